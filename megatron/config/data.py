@@ -1,0 +1,102 @@
+"""Settings of the tokenizer and of the token files."""
+
+import re
+from typing import Literal
+
+from pydantic import NonNegativeFloat, model_validator
+
+from megatron.config.section import Section, require
+
+TokenizerType = Literal[
+    "GPT2BPETokenizer",
+    "HFTokenizer",
+    "HFGPT2Tokenizer",
+    "SPMTokenizer",
+    "CharLevelTokenizer",
+    "TiktokenTokenizer",
+]
+SplitName = Literal["train", "valid", "test"]
+SPLITS: tuple[SplitName, ...] = ("train", "valid", "test")
+
+
+class TokenizerConfig(Section):
+    """Tokenizer"""
+
+    tokenizer_type: TokenizerType = "GPT2BPETokenizer"
+    """Which library reads `vocab_file`."""
+    vocab_file: str | None = None
+    """The tokenizer's file; a name for `HFGPT2Tokenizer` and `TiktokenTokenizer`."""
+    merge_file: str | None = None
+    """The merges that go with a `GPT2BPETokenizer` vocabulary."""
+
+
+class DataConfig(Section):
+    """Data"""
+
+    data_path: str | None = None
+    """Prefix of one `.bin`/`.idx` pair, which `split` divides."""
+    split: str = "969, 30, 1"
+    """Shares of the documents of `data_path` for training, validation and test."""
+    train_data_paths: list[str] | None = None
+    """Prefixes that are blended for training, in place of `data_path`."""
+    valid_data_paths: list[str] | None = None
+    """Prefixes that are blended for validation."""
+    test_data_paths: list[str] | None = None
+    """Prefixes that are blended for the final test."""
+    train_data_weights: list[NonNegativeFloat] | None = None
+    """Relative share of each training prefix. Equal by default."""
+    valid_data_weights: list[NonNegativeFloat] | None = None
+    """Relative share of each validation prefix. Equal by default."""
+    test_data_weights: list[NonNegativeFloat] | None = None
+    """Relative share of each test prefix. Equal by default."""
+    weight_by_num_documents: bool = False
+    """Weigh each prefix by p^alpha x (1 - p), where p is its share of the documents."""
+    weighted_sampler_alpha: float = 1.0
+    """The alpha of `weight_by_num_documents`."""
+    pack_impl: Literal["packed", "pack_until_overflow", "unpacked"] = "packed"
+    """Cut samples from one stream, fill them with whole documents, or give each one document."""
+    allow_chopped: bool = True
+    """Outside `packed`: cut a document that is too long for a sample. False skips it."""
+    eod_mask_loss: bool = False
+    """Do not train on the prediction that follows an end-of-document token."""
+    use_shared_fs: bool = True
+    """False when each host has its own copy of the token files."""
+
+    def paths(self, split: SplitName) -> list[str]:
+        return getattr(self, f"{split}_data_paths") or []
+
+    def weights(self, split: SplitName) -> list[float]:
+        return getattr(self, f"{split}_data_weights") or [1.0] * len(self.paths(split))
+
+    @property
+    def split_shares(self) -> list[float]:
+        """The three shares of `split`, which sum to 1."""
+        try:
+            parts = [float(part) for part in re.split("[,/]", self.split)]
+        except ValueError:
+            parts = []
+        require(
+            1 <= len(parts) <= 3 and min(parts) >= 0 and 0 < sum(parts) < float("inf"),
+            f'split is "{self.split}"; write up to three shares, such as "969,30,1"',
+        )
+        return [part / sum(parts) for part in [*parts, 0.0, 0.0][:3]]
+
+    @model_validator(mode="after")
+    def _check(self) -> "DataConfig":
+        require(self.split_shares[0] > 0, "split leaves no documents for training")
+        for split in SPLITS:
+            paths, weights = self.paths(split), self.weights(split)
+            require(
+                not (paths and self.data_path),
+                f"data_path and {split}_data_paths exclude each other; remove one",
+            )
+            require(
+                not paths or self.train_data_paths, f"{split}_data_paths needs train_data_paths"
+            )
+            require(
+                len(weights) == len(paths),
+                f"{split}_data_weights has {len(weights)} entries "
+                f"but {split}_data_paths has {len(paths)}",
+            )
+            require(not paths or sum(weights) > 0, f"{split}_data_weights are all 0")
+        return self

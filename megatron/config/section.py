@@ -1,0 +1,63 @@
+"""The base of every typed config section."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+
+Probability = Annotated[float, Field(ge=0, lt=1)]
+
+
+def _members(annotation: Any) -> list[Any]:
+    """The plain types and literal values that an annotation admits."""
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    if get_origin(annotation) is Annotated:
+        return _members(get_args(annotation)[0])
+    if get_origin(annotation) in (list, tuple, dict) or not get_args(annotation):
+        return [annotation]
+    return [member for argument in get_args(annotation) for member in _members(argument)]
+
+
+class Section(BaseModel):
+    """Frozen settings whose fields carry GPT-NeoX's key names. Null means the default."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+        protected_namespaces=(),
+        defer_build=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, values: Any) -> Any:
+        if isinstance(values, Mapping):
+            return {key: value for key, value in values.items() if value is not None}
+        return values
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_as_typed(cls, value: Any, info: ValidationInfo) -> Any:
+        members = _members(cls.model_fields[str(info.field_name)].annotation)
+        if isinstance(value, bool) and bool not in members and Any not in members:
+            raise ValueError("this key does not take true or false")
+        if isinstance(value, str):
+            choices = {member.lower(): member for member in members if isinstance(member, str)}
+            return choices.get(value.lower(), value)
+        return value
+
+
+class Block(Section):
+    """A nested DeepSpeed block. Real files carry junk in these, so unknown keys are kept aside."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+def require(condition: object, message: str) -> None:
+    """A check that spans several keys. `message` names them."""
+    if not condition:
+        raise ValueError(message)

@@ -1,0 +1,34 @@
+"""Errors that the user can mend, and that end in one message instead of a traceback."""
+
+import importlib
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+
+USER_ERROR_STATUS = 2
+
+
+class UserError(Exception):
+    """Bad input. The message names the file, key or line, and the remedy."""
+
+
+@contextmanager
+def exit_on_user_error() -> Iterator[None]:
+    """Wrap a command's body: bad input prints one message and exits non-zero."""
+    try:
+        yield
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(USER_ERROR_STATUS) from None
+
+
+def import_optional(module: str, needed_for: str, extra: str) -> ModuleType:
+    """Import a module of an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f"{needed_for} needs {module}, which does not import ({error}). "
+            f'In the deepy checkout, run: pip install ".[{extra}]"'
+        ) from None
