@@ -1,6 +1,7 @@
 """Settings of the tokenizer and of the token files."""
 
 import re
+from pathlib import Path
 from typing import Literal
 
 from pydantic import NonNegativeFloat, model_validator
@@ -15,6 +16,7 @@ TokenizerType = Literal[
     "CharLevelTokenizer",
     "TiktokenTokenizer",
 ]
+PackImpl = Literal["packed", "pack_until_overflow", "unpacked"]
 SplitName = Literal["train", "valid", "test"]
 SPLITS: tuple[SplitName, ...] = ("train", "valid", "test")
 
@@ -25,9 +27,16 @@ class TokenizerConfig(Section):
     tokenizer_type: TokenizerType = "GPT2BPETokenizer"
     """Which library reads `vocab_file`."""
     vocab_file: str | None = None
-    """The tokenizer's file; a name for `HFGPT2Tokenizer` and `TiktokenTokenizer`."""
+    """The tokenizer's file, a Hugging Face folder or hub name, or a tiktoken encoding's name."""
     merge_file: str | None = None
     """The merges that go with a `GPT2BPETokenizer` vocabulary."""
+
+    def inside(self, folder: Path) -> "TokenizerConfig":
+        """Resolve a config that `Tokenizer.save` returned against the folder it was saved in."""
+        files = {"vocab_file": self.vocab_file, "merge_file": self.merge_file}
+        return self.model_copy(
+            update={key: str(folder.absolute() / name) for key, name in files.items() if name}
+        )
 
 
 class DataConfig(Section):
@@ -53,14 +62,16 @@ class DataConfig(Section):
     """Weigh each prefix by p^alpha x (1 - p), where p is its share of the documents."""
     weighted_sampler_alpha: float = 1.0
     """The alpha of `weight_by_num_documents`."""
-    pack_impl: Literal["packed", "pack_until_overflow", "unpacked"] = "packed"
+    pack_impl: PackImpl = "packed"
     """Cut samples from one stream, fill them with whole documents, or give each one document."""
     allow_chopped: bool = True
     """Outside `packed`: cut a document that is too long for a sample. False skips it."""
     eod_mask_loss: bool = False
     """Do not train on the prediction that follows an end-of-document token."""
     use_shared_fs: bool = True
-    """False when each host has its own copy of the token files."""
+    """Either value works: each file system that lacks the sample order gets its own copy."""
+    data_cache_path: str | None = None
+    """Folder for cached sample orders. By default `index_cache` beside the token files."""
 
     def paths(self, split: SplitName) -> list[str]:
         return getattr(self, f"{split}_data_paths") or []

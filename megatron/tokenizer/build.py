@@ -1,0 +1,24 @@
+"""From `tokenizer_type` to a tokenizer."""
+
+from megatron.config.data import TokenizerConfig
+from megatron.tokenizer import huggingface
+from megatron.tokenizer.base import Tokenizer
+from megatron.tokenizer.byte_level import ByteTokenizer
+from megatron.tokenizer.sentencepiece import SentencePieceTokenizer
+from megatron.tokenizer.tiktoken import TiktokenTokenizer
+
+
+def build_tokenizer(config: TokenizerConfig) -> Tokenizer:
+    match config.tokenizer_type:
+        case "GPT2BPETokenizer":
+            return huggingface.from_vocab_and_merges(config.vocab_file, config.merge_file)
+        case "HFTokenizer":
+            return huggingface.from_file_or_model(config.vocab_file)
+        case "HFGPT2Tokenizer":
+            return huggingface.from_gpt2_model(config.vocab_file)
+        case "SPMTokenizer":
+            return SentencePieceTokenizer(config.vocab_file)
+        case "TiktokenTokenizer":
+            return TiktokenTokenizer(config.vocab_file)
+        case "CharLevelTokenizer":
+            return ByteTokenizer()

@@ -1,0 +1,47 @@
+"""`TiktokenTokenizer`: one of tiktoken's encodings, by name or as a checkpoint saved it."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from megatron.config.data import TokenizerConfig
+from megatron.errors import UserError, import_optional
+from megatron.tokenizer.base import END_OF_TEXT, Tokenizer, existing_file, loading
+
+SAVED_FILE = "tiktoken.json"
+
+
+class TiktokenTokenizer(Tokenizer):
+    def __init__(self, name: str | None) -> None:
+        if name is None:
+            raise UserError("vocab_file is not set; name a tiktoken encoding, such as cl100k_base")
+        library = import_optional("tiktoken", "TiktokenTokenizer", "tiktoken")
+        with loading(name, "a tiktoken encoding"):
+            if name.endswith(".json"):
+                saved = json.loads(existing_file("vocab_file", name).read_bytes())
+                ranks = {bytes.fromhex(token): rank for token, rank in saved.pop("ranks").items()}
+                self._encoding = library.Encoding(**saved, mergeable_ranks=ranks)
+            else:
+                self._encoding = library.get_encoding(name)
+        has_eod = END_OF_TEXT in self._encoding.special_tokens_set
+        eod = self._encoding.eot_token if has_eod else None
+        super().__init__(name, self._encoding.n_vocab, eod)
+
+    def tokenize(self, text: str) -> list[int]:
+        return self._encoding.encode(text, allowed_special="all")
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        return self._encoding.decode(list(ids))
+
+    def save(self, folder: Path) -> TokenizerConfig:
+        # The whole encoding, because loading one by name needs the network.
+        encoding = self._encoding
+        saved = {
+            "name": encoding.name,
+            "pat_str": encoding._pat_str,
+            "special_tokens": encoding._special_tokens,
+            "ranks": {token.hex(): rank for token, rank in encoding._mergeable_ranks.items()},
+        }
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / SAVED_FILE).write_text(json.dumps(saved))
+        return TokenizerConfig(tokenizer_type="TiktokenTokenizer", vocab_file=SAVED_FILE)
