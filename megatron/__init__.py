@@ -2,8 +2,6 @@
 
 import os
 
-__version__ = "0.1.0"
-
 
 def print_rank_0(*message: object) -> None:
     """Print from the first process of the job only."""

@@ -1,0 +1,47 @@
+"""CPU processes over gloo."""
+
+import os
+import resource
+import shutil
+import sys
+
+import torch
+
+from megatron.backends.base import Backend
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+    process_group_backend = "gloo"
+    pins_memory = False
+    # Larger blocks come fresh from the kernel each time, and page faults then dominate.
+    logits_per_chunk = 7 * 2**20
+
+    def check_usable(self) -> None:
+        pass
+
+    def device_count(self) -> None:
+        return None
+
+    def claim_device(self, local_rank: int) -> torch.device:
+        return torch.device("cpu")
+
+    def can_compile(self) -> bool:
+        default = "clang++" if sys.platform == "darwin" else "g++"
+        return shutil.which(os.environ.get("CXX", default)) is not None
+
+    def make_deterministic(self) -> None:
+        pass
+
+    def seed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+
+    def synchronize(self) -> None:
+        pass
+
+    def peak_memory(self) -> int:
+        unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+    def peak_tflops(self, dtype: torch.dtype) -> None:
+        return None

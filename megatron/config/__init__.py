@@ -1,0 +1,35 @@
+"""YAML files to typed, frozen sections. Nothing here imports PyTorch, so faults show at once."""
+
+from megatron.config.checkpoint import CheckpointConfig
+from megatron.config.data import DataConfig, TokenizerConfig
+from megatron.config.inference import InferenceConfig
+from megatron.config.launch import LaunchConfig
+from megatron.config.model import ModelConfig
+from megatron.config.optim import OptimConfig, Schedule
+from megatron.config.parallel import Layout, ParallelConfig
+from megatron.config.precision import PrecisionConfig
+from megatron.config.reader import Settings, read_files
+from megatron.config.reporting import ReportingConfig
+from megatron.config.root import Config, build_section
+from megatron.config.training import Batching, TrainingConfig
+
+__all__ = [
+    "Batching",
+    "CheckpointConfig",
+    "Config",
+    "DataConfig",
+    "InferenceConfig",
+    "LaunchConfig",
+    "Layout",
+    "ModelConfig",
+    "OptimConfig",
+    "ParallelConfig",
+    "PrecisionConfig",
+    "ReportingConfig",
+    "Schedule",
+    "Settings",
+    "TokenizerConfig",
+    "TrainingConfig",
+    "build_section",
+    "read_files",
+]

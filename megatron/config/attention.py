@@ -1,0 +1,114 @@
+"""The nested settings of attention: each layer's type, sparse patterns and rotary scaling."""
+
+from collections.abc import Collection
+from typing import Any, Literal, get_args
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from megatron.config.section import Block, Section, require
+
+SparseType = Literal["sparse_fixed", "sparse_variable", "local", "bigbird", "bslongformer"]
+AttentionType = Literal["global", SparseType]
+SPARSE_TYPES = frozenset(get_args(SparseType))
+_NOT_TRANSFORMERS = ("gmlp", "amlp", "mamba", "rwkv")
+
+
+def expand_attention_config(entries: list[Any] | None, num_layers: int) -> list[AttentionType]:
+    """One type for each layer. `flash` is the same function as `global`."""
+    names: list[Any] = []
+    for entry in entries or [[["global"], "all"]]:
+        if isinstance(entry, str):
+            names.append(entry)
+            continue
+        require(
+            isinstance(entry, list | tuple)
+            and len(entry) == 2
+            and isinstance(entry[0], list | tuple)
+            and entry[0]
+            and (entry[1] == "all" or (isinstance(entry[1], int) and 0 <= entry[1] <= num_layers)),
+            f'attention_config: {entry} is not of the form [[types], repeats or "all"], '
+            f"with at most num_layers ({num_layers}) repeats",
+        )
+        pattern, repeats = entry
+        names += list(pattern) * (num_layers // len(pattern) if repeats == "all" else repeats)
+    types: list[Any] = [str(name).lower() for name in names]
+    known = ["global", "flash", *sorted(SPARSE_TYPES)]
+    for name in types:
+        require(
+            name not in _NOT_TRANSFORMERS,
+            f"attention_config: {name} is not supported; deepy trains transformers only",
+        )
+        require(name in known, f"attention_config: {name} is not one of {', '.join(known)}")
+    require(
+        len(types) == num_layers,
+        f"attention_config describes {len(types)} layers, but num_layers is {num_layers}",
+    )
+    return ["global" if name == "flash" else name for name in types]
+
+
+class SparsityConfig(Block):
+    block: PositiveInt = 16
+    """Tokens in a block."""
+    different_layout_per_head: bool = False
+    """Give each head its own pattern."""
+    num_local_blocks: PositiveInt | None = None
+    """Blocks in a window of `local` and `sparse_fixed`: 4 by default."""
+    num_sliding_window_blocks: PositiveInt | None = None
+    """Blocks in the window, both sides counted, of `bigbird` and `bslongformer`: 3 by default."""
+    num_global_blocks: NonNegativeInt = 1
+    """Blocks that all later ones see, in `sparse_fixed` (for each window) and `bigbird`."""
+    num_different_global_patterns: PositiveInt = 1
+    """`sparse_fixed`: how many choices of global blocks the heads cycle through."""
+    num_random_blocks: NonNegativeInt | None = None
+    """Random blocks in each row: by default 0 in `sparse_variable` and 1 in `bigbird`."""
+    local_window_blocks: list[PositiveInt] = [4]
+    """`sparse_variable`: sizes of the windows. The last one repeats."""
+    global_block_indices: list[NonNegativeInt] = [0]
+    """Global blocks of `sparse_variable` and `bslongformer`, or the starts of their ranges."""
+    global_block_end_indices: list[NonNegativeInt] | None = None
+    """The ends, not included, of those ranges."""
+
+    def pattern(self) -> dict[str, Any]:
+        return self.model_dump(include=set(type(self).model_fields))
+
+    def check(self, types: Collection[str]) -> None:
+        if "sparse_fixed" in types:
+            window, global_blocks = self.num_local_blocks or 4, self.num_global_blocks
+            require(
+                global_blocks > 0 and window % global_blocks == 0,
+                "sparsity_config: num_global_blocks must divide num_local_blocks",
+            )
+            require(
+                self.num_different_global_patterns
+                <= (window // global_blocks if self.different_layout_per_head else 1),
+                "sparsity_config: num_different_global_patterns above 1 needs "
+                "different_layout_per_head, and is at most num_local_blocks / num_global_blocks",
+            )
+        starts, ends = self.global_block_indices, self.global_block_end_indices
+        require(
+            ends is None or (len(starts) == len(ends) and all(map(int.__lt__, starts, ends))),
+            "sparsity_config: each of global_block_indices needs a larger "
+            "entry in global_block_end_indices",
+        )
+        require(self.local_window_blocks, "sparsity_config: local_window_blocks is empty")
+
+
+class RopeScaling(Section):
+    rope_type: Literal["llama3"] = "llama3"
+    """The rule. Llama 3's is the only one."""
+    factor: PositiveFloat = 8.0
+    """The lowest frequencies are divided by this."""
+    low_freq_factor: PositiveFloat = 1.0
+    """Frequencies that turn fewer times than this in the original context are fully scaled."""
+    high_freq_factor: PositiveFloat = 4.0
+    """Frequencies that turn more often than this in the original context are kept."""
+    original_max_position_embeddings: PositiveInt = 8192
+    """The context length before scaling."""
+
+    @model_validator(mode="after")
+    def _check(self) -> "RopeScaling":
+        require(
+            self.low_freq_factor < self.high_freq_factor,
+            "low_freq_factor must be below high_freq_factor",
+        )
+        return self

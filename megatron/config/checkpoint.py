@@ -1,0 +1,59 @@
+"""Settings of saving and loading."""
+
+import math
+from typing import Literal
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from megatron.config.section import Section, require
+
+
+class CheckpointConfig(Section):
+    """Checkpoints"""
+
+    save: str | None = None
+    """Folder for checkpoints. A run that finds its own progress there carries on from it."""
+    load: str | None = None
+    """What to start from: a deepy or GPT-NeoX checkpoint, or a Hugging Face folder or name."""
+    iteration: NonNegativeInt | None = None
+    """The step to take from `load`, instead of its latest."""
+    finetune: bool = False
+    """Take only the weights from `load`, and start at step 0."""
+    checkpoint_factor: PositiveFloat | None = None
+    """Save at multiples of this step, or at its powers. The last step is always saved."""
+    checkpoint_scale: Literal["linear", "log"] = "linear"
+    """Multiples or powers."""
+    extra_save_iters: list[NonNegativeInt] = []
+    """More steps to save at, 0 being the initial weights. These are never deleted."""
+    keep_last_n_checkpoints: PositiveInt | None = None
+    """Delete this run's older checkpoints once there are more than this many."""
+    no_save_optim: bool = False
+    """Leave the optimizer's state out."""
+    no_load_optim: bool = False
+    """Keep the step of `load`, but start the optimizer and the schedule afresh."""
+    checkpoint_validation_with_forward_pass: bool = False
+    """Store the loss on a fixed input, and check after loading that the model still gives it."""
+    s3_path: str | None = None
+    """Also upload each checkpoint under this `s3://` prefix."""
+
+    def is_due(self, step: int) -> bool:
+        factor = self.checkpoint_factor
+        if step in self.extra_save_iters:
+            return True
+        if not factor or step == 0:
+            return False
+        if self.checkpoint_scale == "linear":
+            return step % factor == 0
+        power = math.floor(math.log(step, factor))
+        return step in (int(factor**power), int(factor ** (power + 1)))
+
+    @model_validator(mode="after")
+    def _check(self) -> "CheckpointConfig":
+        factor = self.checkpoint_factor or 2
+        require(
+            factor > 1 if self.checkpoint_scale == "log" else factor == int(factor),
+            "checkpoint_factor must be a whole number, or above 1 with checkpoint_scale: log",
+        )
+        require(self.iteration is None or self.load, "iteration needs load")
+        require(not self.s3_path or self.save, "s3_path needs save")
+        return self

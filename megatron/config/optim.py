@@ -1,0 +1,150 @@
+"""Settings of the optimizer and of the learning-rate schedule."""
+
+import math
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from megatron.config.section import Section, require
+
+DecayStyle = Literal["linear", "cosine", "exponential", "constant", "wsd"]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+_ADAMW_NAMES = ("adam", "adamw", "cpu_adam", "cpu_torch_adam")
+_BUILT_IN = ("adamw", "adam8bit", "sgd", "lion")
+_ALTERNATIVES = {
+    "onebitadam": "Adam, with communication_data_type: bf16 to halve the traffic",
+    "sm3": "Adam8bit or Lion, which also keep less state",
+    "madgrad_wd": "Adam, or a MADGRAD package's class by its dotted path",
+}
+
+
+class OptimizerConfig(Section):
+    type: str = "adamw"
+    """Adam (which means AdamW), AdamW, Adam8bit, SGD, Lion, or the dotted path of a class."""
+    params: dict[str, Any] = {}
+    """Arguments of the optimizer's constructor. `lr` is the schedule's peak."""
+
+    @field_validator("type")
+    @classmethod
+    def _canonical_name(cls, given: str) -> str:
+        name = given.lower()
+        require(name not in _ALTERNATIVES, f"not supported; use {_ALTERNATIVES.get(name)}")
+        if "." in given:
+            return given
+        require(
+            name in _ADAMW_NAMES + _BUILT_IN,
+            "choose Adam, AdamW, Adam8bit, SGD or Lion, or give the dotted path of a class",
+        )
+        return "adamw" if name in _ADAMW_NAMES else name
+
+    @field_validator("params")
+    @classmethod
+    def _check_numbers(cls, params: dict[str, Any]) -> dict[str, Any]:
+        for key in ("lr", "eps", "weight_decay"):
+            value = params.get(key, 0)
+            numeric = type(value) in (int, float) and 0 <= value < math.inf
+            require(
+                numeric or (key == "eps" and isinstance(value, list)),
+                f"{key} is {value!r}, which is not a number of at least 0 (such as 1.0e-8)",
+            )
+        return params
+
+
+class Schedule(Section):
+    """The learning-rate schedule in absolute steps, as checkpoints store it."""
+
+    lr: float
+    min_lr: float
+    lr_decay_style: DecayStyle
+    lr_decay_iters: int
+    warmup_iters: float
+    wsd_decay_iters: float = 0
+
+
+class OptimConfig(Section):
+    """Optimizer and schedule"""
+
+    optimizer: OptimizerConfig = OptimizerConfig()
+    """The optimizer and its arguments."""
+    use_bnb_optimizer: bool = False
+    """Keep Adam's moments in 8 bits: the same as `optimizer.type: Adam8bit`."""
+    lr: NonNegativeFloat = 0.001
+    """The peak learning rate. Usually given in `optimizer.params`."""
+    weight_decay: NonNegativeFloat = 0.1
+    """Decoupled decay of everything but norms and biases. May stand in `optimizer.params`."""
+    gradient_clipping: NonNegativeFloat = 1.0
+    """Gradients are scaled down to this global norm. 0 turns clipping off."""
+    lr_decay_style: DecayStyle = "linear"
+    """The shape after warm-up. `wsd` holds the peak, then falls in a line to `min_lr`."""
+    lr_decay_iters: PositiveInt | None = None
+    """Length of the schedule, warm-up included. By default `train_iters`."""
+    lr_decay_fraction: PositiveFloat | None = None
+    """Length of the schedule as a share of `train_iters`, where `lr_decay_iters` is unset."""
+    min_lr: NonNegativeFloat = 0.0
+    """The rate never decays below this."""
+    warmup: Share = 0.01
+    """Share of the schedule over which the rate climbs to its peak."""
+    wsd_decay_fraction: Annotated[Share, Field(gt=0)] = 0.2
+    """Share of the schedule, at its end, over which `wsd` falls."""
+    override_lr_scheduler: bool = False
+    """On resume, follow this config's schedule even where the checkpoint's differs."""
+    use_checkpoint_lr_scheduler: bool = False
+    """On resume, follow the checkpoint's schedule even where this config's differs."""
+
+    @property
+    def optimizer_name(self) -> str:
+        return "adam8bit" if self.use_bnb_optimizer else self.optimizer.type
+
+    def schedule(self, train_iters: int) -> Schedule:
+        length = self.lr_decay_iters or max(int(train_iters * (self.lr_decay_fraction or 1)), 1)
+        return Schedule(
+            lr=self.lr,
+            min_lr=self.min_lr,
+            lr_decay_style=self.lr_decay_style,
+            lr_decay_iters=length,
+            warmup_iters=self.warmup * length,
+            wsd_decay_iters=self.wsd_decay_fraction * length * (self.lr_decay_style == "wsd"),
+        )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lift_from_params(cls, values: dict[str, Any]) -> dict[str, Any]:
+        try:
+            params = OptimizerConfig.model_validate(values.get("optimizer") or {}).params
+        except ValueError:
+            return values  # the field's own validation reports it
+        lifted = {key: params[key] for key in ("lr", "weight_decay") if key in params}
+        for key, nested in lifted.items():
+            require(
+                values.get(key) in (None, nested),
+                f"{key} is {values.get(key)} but optimizer.params.{key} is {nested}; keep one",
+            )
+        return values | lifted
+
+    @model_validator(mode="after")
+    def _check(self) -> "OptimConfig":
+        require(
+            self.min_lr <= self.lr,
+            f"min_lr ({self.min_lr}) exceeds the peak rate, optimizer.params.lr ({self.lr})",
+        )
+        require(
+            not (self.override_lr_scheduler and self.use_checkpoint_lr_scheduler),
+            "override_lr_scheduler and use_checkpoint_lr_scheduler contradict each other",
+        )
+        require(
+            not self.use_bnb_optimizer or self.optimizer.type in ("adamw", "adam8bit"),
+            "use_bnb_optimizer goes with optimizer.type: Adam only",
+        )
+        require(
+            self.lr_decay_style != "wsd" or self.warmup + self.wsd_decay_fraction <= 1,
+            "warmup and wsd_decay_fraction add up to more than the whole schedule",
+        )
+        return self

@@ -1,0 +1,88 @@
+"""Settings of the number formats."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from megatron.config.section import Block, Section, require
+
+DType = Literal["fp32", "bf16", "fp16"]
+DTypeName = Literal["fp32", "float32", "bf16", "bfloat16", "fp16", "float16"]
+
+
+def _short(name: str) -> DType:
+    return "bf16" if name.startswith("b") else "fp16" if name.endswith("16") else "fp32"
+
+
+class Fp16Config(Block):
+    enabled: bool = False
+    """Compute in fp16, with loss scaling."""
+    type: DTypeName = "fp16"
+    """`bfloat16` here makes the block mean bf16."""
+    loss_scale: NonNegativeFloat = 0
+    """A fixed loss scale, or 0 for one that adapts."""
+    initial_scale_power: Annotated[int, Field(ge=0, le=100)] = 16
+    """The adapting scale starts at 2 to this power."""
+    loss_scale_window: PositiveInt = 1000
+    """Steps without an overflow after which the scale doubles."""
+    hysteresis: PositiveInt = 2
+    """Overflows after which the scale starts to halve."""
+    min_loss_scale: PositiveFloat = 1.0
+    """The scale never halves to less than this."""
+
+
+class Bf16Config(Block):
+    enabled: bool = False
+    """Compute in bf16."""
+
+
+class DataTypes(Block):
+    grad_accum_dtype: DTypeName | None = None
+    """The format in which gradients are summed over micro-batches and data ranks."""
+
+
+class PrecisionConfig(Section):
+    """Precision"""
+
+    precision: DTypeName | None = None
+    """The format of the computation. Master weights and optimizer state are always fp32."""
+    fp16: Fp16Config = Fp16Config()
+    """Another way to choose fp16, and its loss scaling."""
+    bf16: Bf16Config = Bf16Config()
+    """Another way to choose bf16."""
+    data_types: DataTypes = DataTypes()
+    """The format of gradient sums: fp32 by default."""
+    communication_data_type: DTypeName | None = None
+    """The same as `data_types.grad_accum_dtype`. Where the two differ, fp32 is used."""
+
+    @property
+    def _choices(self) -> dict[str, DType]:
+        named = {
+            "precision": self.precision,
+            "fp16.enabled": self.fp16.enabled and self.fp16.type,
+            "bf16.enabled": self.bf16.enabled and "bf16",
+        }
+        return {key: _short(name) for key, name in named.items() if name}
+
+    @property
+    def compute(self) -> DType:
+        return next(iter(self._choices.values()), "fp32")
+
+    @property
+    def gradients(self) -> DType:
+        names = (self.data_types.grad_accum_dtype, self.communication_data_type)
+        asked = {_short(name) for name in names if name}
+        return asked.pop() if len(asked) == 1 else "fp32"
+
+    @model_validator(mode="after")
+    def _check(self) -> "PrecisionConfig":
+        require(
+            len(set(self._choices.values())) < 2,
+            ", but ".join(f"{key} asks for {name}" for key, name in self._choices.items()),
+        )
+        require(
+            self.gradients != "fp16" or self.compute == "fp16",
+            "fp16 gradients (data_types, communication_data_type) underflow without the loss "
+            "scaling of precision: fp16",
+        )
+        return self

@@ -1,0 +1,139 @@
+"""YAML files and `--set` overrides, merged into one flat mapping that remembers its sources."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from megatron.errors import UserError
+
+MAX_FILE_BYTES = 4 * 2**20
+MAX_NESTING = 32
+MAX_VALUES = 1_000_000
+
+
+class _Loader(yaml.CSafeLoader):
+    """YAML 1.1, but `1e-4` is a number and `None` is null, as their writers mean."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float",
+    re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
+    list("-+.0123456789"),
+)
+_Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("None$"), ["N"])
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Top-level keys as the user wrote them, before any check."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    origins: dict[str, str] = field(default_factory=dict)
+    """Where each key was set, for messages: a file and line, or a flag."""
+
+    def updated(self, values: Mapping[str, Any], origin: str) -> "Settings":
+        changes = {_normalise(key): value for key, value in values.items()}
+        return Settings(self.values | changes, self.origins | dict.fromkeys(changes, origin))
+
+    def with_defaults(self, values: Mapping[str, Any], origin: str) -> "Settings":
+        unset = {key: value for key, value in values.items() if self.values.get(key) is None}
+        return self.updated(unset, origin)
+
+    def with_assignments(self, assignments: Iterable[str]) -> "Settings":
+        """Apply `key=value` texts. A dotted key changes one entry of a nested block."""
+        settings = self
+        for assignment in assignments:
+            path, equals, text = assignment.partition("=")
+            if not equals or not path.strip():
+                raise UserError(f"--set {assignment}: write it as key=value")
+            key, *inner = path.strip().split(".")
+            value, _ = _parse(text, f"--set {path}")
+            merged = _with_entry(settings.values.get(_normalise(key)), inner, value)
+            settings = settings.updated({key: merged}, "--set")
+        return settings
+
+
+def read_files(paths: Iterable[str | Path]) -> Settings:
+    """Merge the top-level keys of config files. Two files may not set the same key."""
+    merged = Settings()
+    for path in paths:
+        settings = _read_file(Path(path))
+        for key in settings.values:
+            if key in merged.values:
+                raise UserError(
+                    f"{key} is set twice, in {merged.origins[key]} and in "
+                    f"{settings.origins[key]}. Remove one, or override it with --set {key}=VALUE."
+                )
+        merged = Settings(merged.values | settings.values, merged.origins | settings.origins)
+    return merged
+
+
+def _normalise(key: object) -> str:
+    return str(key).replace("-", "_").lower()
+
+
+def _with_entry(block: Any, path: list[str], value: Any) -> Any:
+    if not path:
+        return value
+    block = block if isinstance(block, dict) else {}
+    return block | {path[0]: _with_entry(block.get(path[0]), path[1:], value)}
+
+
+def _read_file(path: Path) -> Settings:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"cannot read the config file {path}: {error.strerror}") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise UserError(f"{path} is over {MAX_FILE_BYTES // 2**20} MiB, too big for a config file")
+    values, root = _parse(content, str(path))
+    if values is None:
+        return Settings()
+    if not isinstance(values, dict):
+        raise UserError(f"{path} must hold `key: value` pairs at its top level")
+    lines = {_normalise(key.value): key.start_mark.line + 1 for key, _ in root.value}
+    values = {_normalise(key): value for key, value in values.items()}
+    return Settings(values, {key: f"{path}:{lines.get(key, 1)}" for key in values})
+
+
+def _parse(content: str | bytes, source: str) -> tuple[Any, Any]:
+    """A YAML document's value and its root node."""
+    try:
+        _check_size(content, source)
+        loader = _Loader(content)
+        root = loader.get_single_node()
+        return (None if root is None else loader.construct_document(root)), root
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = " ".join(filter(None, [error.context, error.problem]))
+        raise UserError(f"{source}{line}: not valid YAML: {problem}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise UserError(f"{source}: not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def _check_size(content: str | bytes, source: str) -> None:
+    """Bound the nesting, and the size that aliases expand to, before anything is built."""
+    total = 0
+    open_collections: list[tuple[str | None, int]] = []
+    anchor_sizes: dict[str | None, int] = {}
+    for event in yaml.parse(content, _Loader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_collections.append((event.anchor, total))
+            anchor_sizes[event.anchor] = MAX_VALUES + 1  # an alias inside it would never end
+            total += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = open_collections.pop()
+            anchor_sizes[anchor] = total - start
+        elif isinstance(event, yaml.AliasEvent):
+            total += anchor_sizes.get(event.anchor, 1)
+        elif isinstance(event, yaml.ScalarEvent):
+            total += 1
+        if len(open_collections) > MAX_NESTING:
+            raise UserError(f"{source} nests deeper than {MAX_NESTING} levels")
+        if total > MAX_VALUES:
+            raise UserError(f"{source} expands to more than {MAX_VALUES:,} values")

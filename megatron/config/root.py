@@ -1,0 +1,177 @@
+"""The whole config: flat keys sorted into their sections, checked, with one message for all faults."""
+
+import difflib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar, get_type_hints
+
+from pydantic import ValidationError
+
+from megatron.config import neox_keys
+from megatron.config.attention import SPARSE_TYPES
+from megatron.config.checkpoint import CheckpointConfig
+from megatron.config.data import DataConfig, TokenizerConfig
+from megatron.config.inference import InferenceConfig
+from megatron.config.launch import LaunchConfig
+from megatron.config.model import ModelConfig
+from megatron.config.optim import OptimConfig
+from megatron.config.parallel import ParallelConfig
+from megatron.config.precision import PrecisionConfig
+from megatron.config.reader import Settings
+from megatron.config.reporting import ReportingConfig
+from megatron.config.section import Section, require
+from megatron.config.training import TrainingConfig
+from megatron.errors import UserError
+
+_SectionT = TypeVar("_SectionT", bound=Section)
+
+
+@dataclass(frozen=True)
+class Config:
+    model: ModelConfig
+    tokenizer: TokenizerConfig
+    data: DataConfig
+    training: TrainingConfig
+    optim: OptimConfig
+    precision: PrecisionConfig
+    parallel: ParallelConfig
+    checkpoint: CheckpointConfig
+    reporting: ReportingConfig
+    inference: InferenceConfig
+    launch: LaunchConfig
+    settings: Settings
+    """What the sections were built from."""
+
+    @classmethod
+    def from_settings(cls, settings: Settings) -> "Config":
+        lifted = _lift_nested_aliases(settings)
+        problems = list(_key_problems(lifted))
+        sections: dict[str, Any] = {}
+        if not problems:
+            for name, section in SECTIONS.items():
+                try:
+                    sections[name] = build_section(section, lifted)
+                except UserError as error:
+                    problems.append(str(error))
+        if problems:
+            raise UserError("\n".join(problems))
+        config = cls(**sections, settings=settings)
+        try:
+            config._check_across_sections()
+        except ValueError as error:
+            raise UserError(_with_origins(str(error), settings)) from None
+        return config
+
+    @classmethod
+    def from_values(cls, values: dict[str, Any]) -> "Config":
+        return cls.from_settings(Settings().updated(values, "the given values"))
+
+    def updated(self, **values: Any) -> "Config":
+        return Config.from_settings(self.settings.updated(values, "an override"))
+
+    @property
+    def seq_length(self) -> int:
+        return self.training.seq_length or self.model.max_position_embeddings
+
+    def resolved(self) -> dict[str, Any]:
+        """Every key that has an effect, with its value or default, as JSON types."""
+        return {
+            key: value
+            for name in SECTIONS
+            for key, value in getattr(self, name).model_dump(mode="json").items()
+        }
+
+    def keys_without_effect(self) -> list[str]:
+        given = {key: value for key, value in self.settings.values.items() if value is not None}
+        for block, entry in neox_keys.NESTED_ALIASES:
+            if isinstance(given.get(block), dict):
+                given[block] = {key: value for key, value in given[block].items() if key != entry}
+        keys = [key for key in given if key in neox_keys.WITHOUT_EFFECT and given[key] != {}]
+        for name in SECTIONS:
+            for key, value in getattr(self, name):
+                if isinstance(value, Section):
+                    keys += [f"{key}.{entry}" for entry in value.model_extra or ()]
+        return sorted(keys)
+
+    def _check_across_sections(self) -> None:
+        model, parallel = self.model, self.parallel
+        parallel.check_fits(model)
+        require(
+            self.seq_length <= model.max_position_embeddings,
+            f"seq_length ({self.seq_length}) exceeds max_position_embeddings "
+            f"({model.max_position_embeddings})",
+        )
+        length_factor = self.training.curriculum_learning.common_factor(self.seq_length)
+        require(
+            not parallel.sequence_parallel or length_factor % parallel.tensor == 0,
+            f"with sequence_parallel, model_parallel_size ({parallel.tensor}) must divide "
+            f"seq_length ({self.seq_length}) and every length of a curriculum",
+        )
+        require(
+            SPARSE_TYPES.isdisjoint(model.attention_types)
+            or self.seq_length % model.sparsity_config.block == 0,
+            f"the block of sparsity_config ({model.sparsity_config.block}) must divide "
+            f"seq_length ({self.seq_length})",
+        )
+
+
+SECTIONS: dict[str, type[Section]] = {
+    name: kind for name, kind in get_type_hints(Config).items() if issubclass(kind, Section)
+}
+SECTION_OF_KEY = {key: name for name, kind in SECTIONS.items() for key in kind.model_fields}
+
+
+def build_section(section: type[_SectionT], settings: Settings) -> _SectionT:
+    """One section, from the keys that belong to it."""
+    values = {key: value for key, value in settings.values.items() if key in section.model_fields}
+    try:
+        return section(**values)
+    except ValidationError as error:
+        problems = [_describe(dict(problem), settings) for problem in error.errors()]
+        raise UserError("\n".join(problems)) from None
+
+
+def _lift_nested_aliases(settings: Settings) -> Settings:
+    for (block, entry), key in neox_keys.NESTED_ALIASES.items():
+        nested = settings.values.get(block)
+        if isinstance(nested, dict) and entry in nested:
+            settings = settings.updated({key: nested[entry]}, settings.origins[block])
+    return settings
+
+
+def _key_problems(settings: Settings) -> Iterator[str]:
+    known = [*SECTION_OF_KEY, *neox_keys.WITHOUT_EFFECT, *neox_keys.REFUSED]
+    for key, value in settings.values.items():
+        origin = settings.origins[key]
+        if key in neox_keys.REFUSED and neox_keys.is_switched_on(key, value):
+            yield f"{origin}: {key}: {neox_keys.REFUSED[key][1]}"
+        elif key not in known:
+            nearest = neox_keys.RENAMED.get(key) or _nearest(key, known)
+            advice = f"Did you mean {nearest}?" if nearest else "docs/config.md lists the keys."
+            yield f"{origin}: unknown key {key}. {advice}"
+
+
+def _nearest(key: str, known: list[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(key, known, n=1)), None)
+
+
+def _describe(problem: dict[str, Any], settings: Settings) -> str:
+    message = problem["msg"].removeprefix("Value error, ")
+    if not problem["loc"]:
+        return _with_origins(message, settings)
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "missing":
+        return f"{key} is required, and no config file sets it"
+    origin = settings.origins[problem["loc"][0]]
+    if problem["type"] == "extra_forbidden":
+        return f"{origin}: unknown key {key}. docs/config.md lists the keys."
+    shown = "" if isinstance(problem["input"], dict) else f" is {problem['input']!r:.80}"
+    return f"{origin}: {key}{shown}: {message[0].lower()}{message[1:]}"
+
+
+def _with_origins(message: str, settings: Settings) -> str:
+    """Append where each key that the message names was set."""
+    words = dict.fromkeys(re.findall(r"\w+", message))
+    places = [f"{word}: {settings.origins[word]}" for word in words if word in settings.origins]
+    return f"{message} [{'; '.join(places)}]" if places else message

@@ -1,0 +1,125 @@
+"""The output layer and its cross-entropy in one pass that never holds all the logits.
+
+Tokens are taken a chunk at a time. A chunk's logits are turned into their gradient in place and
+multiplied out at once, so the backward pass only hands over what the forward pass computed.
+"""
+
+import functools
+import math
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron.backends import backend_of
+from megatron.fused_kernels import softmax_rows
+from megatron.mpu import ALONE, Axis
+
+# Each chunk rounds a half-precision weight gradient once more.
+_MAX_HALF_PRECISION_CHUNKS = 16
+_ROW_MULTIPLE = 64
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    *,
+    axis: Axis = ALONE,
+    vocab_size: int | None = None,
+    z_loss: float = 0.0,
+    gradient_scale: Tensor | None = None,
+    kernels: ModuleType | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Sums over the tokens whose label is not negative: the objective, and its cross-entropy part.
+
+    `weight` is this rank's share of the `vocab_size` rows, and the gradient of `hidden` is this
+    rank's part. `gradient_scale` is the gradient that the objective will receive. It changes
+    no result, but lets fp16 work in the range that the loss scale was chosen for.
+    """
+    if gradient_scale is None:
+        gradient_scale = hidden.new_ones((), dtype=torch.float32)
+    # Inside `forward`, neither the grad mode nor `needs_input_grad` tells this.
+    training = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
+    return _LinearCrossEntropy.apply(
+        hidden,
+        weight,
+        labels,
+        axis,
+        vocab_size or len(weight) * axis.size,
+        z_loss,
+        gradient_scale if training else None,
+        kernels or _kernels_for(hidden.device.type),
+    )
+
+
+@functools.cache
+def _kernels_for(device_type: str) -> ModuleType:
+    if device_type == "cuda" and backend_of(device_type).can_compile():
+        from megatron.fused_kernels import softmax_rows_triton
+
+        return softmax_rows_triton
+    return softmax_rows
+
+
+def _chunk_rows(hidden: Tensor, columns: int) -> int:
+    tokens = hidden.shape[0]
+    budget = backend_of(hidden.device.type).logits_per_chunk
+    chunks = math.ceil(tokens * columns / budget)
+    if hidden.dtype != torch.float32:
+        chunks = min(chunks, _MAX_HALF_PRECISION_CHUNKS)
+    return math.ceil(tokens / chunks / _ROW_MULTIPLE) * _ROW_MULTIPLE
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        axis: Axis,
+        vocab_size: int,
+        z_loss: float,
+        scale: Tensor | None,
+        kernels: ModuleType,
+    ) -> tuple[Tensor, Tensor]:
+        scored = labels >= 0
+        targets = labels - axis.share(vocab_size).start
+        log_sum, picked = hidden.new_empty((2, len(labels)), dtype=torch.float32)
+        rows = _chunk_rows(hidden, math.ceil(vocab_size / axis.size))
+        workspace = hidden.new_empty((min(rows, len(labels)), len(weight)))
+        if scale is not None:
+            token_weight = scored * scale
+            hidden_gradient, weight_gradient = torch.empty_like(hidden), torch.empty_like(weight)
+            ctx.save_for_backward(hidden_gradient, weight_gradient, scale)
+
+        for start in range(0, len(labels), rows):
+            chunk = slice(start, start + rows)
+            x = hidden[chunk]
+            logits = torch.mm(x, weight.T, out=workspace[: len(x)])
+            by_rank = axis.gather(kernels.statistics(logits, targets[chunk]).unsqueeze(0))
+            torch.logsumexp(by_rank[:, 0], 0, out=log_sum[chunk])
+            torch.sum(by_rank[:, 1], 0, out=picked[chunk])
+            if scale is not None:
+                softmax_weight = token_weight[chunk]
+                if z_loss:
+                    softmax_weight = softmax_weight * (1 + 2 * z_loss * log_sum[chunk])
+                kernels.to_gradient_(
+                    logits, targets[chunk], log_sum[chunk], softmax_weight, token_weight[chunk]
+                )
+                torch.mm(logits, weight, out=hidden_gradient[chunk])
+                weight_gradient.addmm_(logits.T, x, beta=1 if start else 0)
+
+        cross_entropy = torch.where(scored, log_sum - picked, 0).sum()
+        ctx.mark_non_differentiable(cross_entropy)
+        penalty = z_loss * torch.where(scored, log_sum.square(), 0).sum() if z_loss else 0
+        return cross_entropy + penalty, cross_entropy
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        hidden_gradient, weight_gradient, scale = ctx.saved_tensors
+        # Out of place: a split backward pass calls this twice.
+        remainder = gradient / scale
+        return hidden_gradient * remainder, weight_gradient * remainder, *[None] * 6

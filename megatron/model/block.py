@@ -1,0 +1,60 @@
+"""A transformer block."""
+
+from torch import Tensor
+
+from megatron.backends import backend_of
+from megatron.config import ModelConfig
+from megatron.model.attention import Attention
+from megatron.model.context import Context, Layer
+from megatron.model.dropout import dropout, fold
+from megatron.model.mlp import Mlp
+from megatron.model.norms import Norm
+from megatron.mpu import Axis, TensorParallel
+
+
+class Block(Layer):
+    def __init__(
+        self, config: ModelConfig, index: int, seed: int, parallel: TensorParallel, kv_copies: Axis
+    ) -> None:
+        super().__init__()
+        self.index = index
+        self.parallel = parallel
+        self.side_by_side = config.gpt_j_residual
+        self.hidden_dropout = config.hidden_dropout
+        self.attention_seed = None
+        if config.attention_dropout:
+            self.attention_seed = fold(fold(seed, index), parallel.axis.rank)
+        shares_norm = config.gpt_j_residual and config.gpt_j_tied
+        self.input_layernorm = Norm(config, config.hidden_size, parallel.axis)
+        self.attention = Attention(config, index, seed, parallel, kv_copies)
+        self.post_attention_layernorm = (
+            None if shares_norm else Norm(config, config.hidden_size, parallel.axis)
+        )
+        self.mlp = Mlp(config, parallel)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        """Does what differs from block to block, so that all share one compiled `compute`."""
+        if self.training and self.attention_seed is not None:
+            # Fused attention kernels draw their masks from the device's generator.
+            backend_of(x.device.type).seed(fold(self.attention_seed, context.first_sample))
+        noise = None if context.noise is None else fold(context.noise, 1 + self.index)
+        return self.compute(x, context, noise)
+
+    def compute(self, x: Tensor, context: Context, noise: Tensor | None) -> Tensor:
+        normed = self.input_layernorm(x)
+        if self.side_by_side and noise is None and self.parallel.axis.size > 1:
+            return x + self._both_branches_in_one_sum(normed, self._mlp_input(x, normed), context)
+        attended = x + dropout(self.attention(normed, context), noise, 0, self.hidden_dropout)
+        mlp_input = self._mlp_input(x if self.side_by_side else attended, normed)
+        return attended + dropout(self.mlp(mlp_input), noise, 1, self.hidden_dropout)
+
+    def _mlp_input(self, x: Tensor, normed: Tensor) -> Tensor:
+        return normed if self.post_attention_layernorm is None else self.post_attention_layernorm(x)
+
+    def _both_branches_in_one_sum(
+        self, normed: Tensor, mlp_input: Tensor, context: Context
+    ) -> Tensor:
+        dense, linear2 = self.attention.dense, self.mlp.linear2
+        attention = dense.partial_product(self.attention.features(normed, context))
+        mlp = linear2.partial_product(self.mlp.features(mlp_input))
+        return linear2.add_bias(dense.add_bias(self.parallel.leave(attention + mlp)))

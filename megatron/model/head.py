@@ -1,0 +1,61 @@
+"""The last layer: the residual stream to a loss, or to logits."""
+
+from dataclasses import replace
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron.config import ModelConfig
+from megatron.fused_kernels import linear_cross_entropy
+from megatron.model.context import Context, Layer
+from megatron.model.norms import Norm
+from megatron.mpu import Axis, ShardedModule, Sharding, TensorParallel, VocabParallelEmbedding
+
+EMBEDDING_NAME = "embedding.word_embeddings.weight"
+
+
+class LanguageModelHead(ShardedModule, Layer):
+    """`embedding` is the word embedding, where it is on this stage; `stages` hold it between them."""
+
+    weight: Tensor | None
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        vocab_size: int,
+        parallel: TensorParallel,
+        embedding: VocabParallelEmbedding | None,
+        stages: Axis,
+        z_loss: float,
+    ) -> None:
+        super().__init__()
+        self.parallel = parallel
+        self.vocab_size = vocab_size
+        self.z_loss = z_loss
+        self.norm = Norm(config, config.hidden_size, parallel.axis)
+        sharding = Sharding.split((vocab_size, config.hidden_size), "input", parallel.axis)
+        if not config.no_weight_tying:
+            sharding = replace(sharding, stages=stages, tied_to=EMBEDDING_NAME)
+        # In a list, so that the embedding is not registered twice.
+        self._tied_here = [embedding] if embedding and not config.no_weight_tying else []
+        self.declare("weight", None if self._tied_here else sharding)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        """The summed loss where there are labels, else this tensor rank's share of the logits."""
+        weight = self._tied_here[0].weight if self.weight is None else self.weight
+        x = self.parallel.enter(self.norm(x))
+        if context.labels is None:
+            rows = (
+                x.view(*context.tokens.shape, -1) if context.select is None else x[context.select]
+            )
+            return F.linear(rows, weight)
+        objective, context.cross_entropy = linear_cross_entropy(
+            x,
+            weight,
+            context.labels.flatten(),
+            axis=self.parallel.axis,
+            vocab_size=self.vocab_size,
+            z_loss=self.z_loss,
+            gradient_scale=context.gradient_scale,
+        )
+        return objective

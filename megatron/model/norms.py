@@ -1,0 +1,80 @@
+"""Normalisation layers."""
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron.config import ModelConfig
+from megatron.mpu import Axis, ShardedModule, Sharding, TensorParallel
+
+
+class Norm(ShardedModule):
+    """The configured norm over the last dimension. Every tensor rank holds its parameters."""
+
+    weight: Tensor | None
+    bias: Tensor | None
+
+    def __init__(self, config: ModelConfig, width: int, axis: Axis) -> None:
+        super().__init__()
+        self.kind = config.norm_kind
+        self.epsilon = config.norm_epsilon
+        self.axis = axis
+        shape = (1,) if self.kind == "scalenorm" else (width,)
+        has_gain = self.kind != "non_parametric_layernorm"
+        self.declare("weight", Sharding.replicated(shape, "ones", axis) if has_gain else None)
+        self.declare(
+            "bias", Sharding.replicated(shape, "zeros", axis) if config.norm_bias else None
+        )
+
+    def sum_gradients_over_tensor_ranks(self) -> None:
+        """Declare that each tensor rank passes different tokens or heads through this norm."""
+        for name, sharding in self.shardings.items():
+            pieces = tuple(replace(piece, partial=True) for piece in sharding.pieces)
+            self.shardings[name] = replace(sharding, pieces=pieces)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.kind == "rmsnorm":
+            return F.rms_norm(x, x.shape[-1:], self.weight, self.epsilon)
+        if self.kind == "scalenorm":
+            return (F.normalize(x.float(), dim=-1, eps=self.epsilon) * self.weight).to(x.dtype)
+        return F.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.epsilon)
+
+
+class AllHeadsNorm(Norm):
+    """GPT-NeoX's QK norm on [..., heads, width], with a gain for each head and channel.
+
+    RMSNorm takes each head alone. LayerNorm takes its statistics over a group of heads, which may
+    lie on several tensor ranks.
+    """
+
+    def __init__(self, config: ModelConfig, axis: Axis) -> None:
+        super().__init__(config, config.head_width, axis)
+        self.heads = config.num_attention_heads
+        self.groups = config.qk_layernorm_groups
+        if self.kind == "scalenorm":
+            self.sum_gradients_over_tensor_ranks()
+            return
+        for name, sharding in list(self.shardings.items()):
+            self.declare(name, Sharding.split((self.heads, config.head_width), sharding.init, axis))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.kind == "scalenorm":
+            return super().forward(x)
+        y = x.float()
+        if self.kind == "rmsnorm":
+            y = F.rms_norm(y, y.shape[-1:], eps=self.epsilon)
+        else:
+            y = y - self._group_mean(y)
+            y = y * torch.rsqrt(self._group_mean(y.square()) + self.epsilon)
+        y = y if self.weight is None else y * self.weight
+        return (y if self.bias is None else y + self.bias).to(x.dtype)
+
+    def _group_mean(self, x: Tensor) -> Tensor:
+        own = self.axis.share(self.heads)
+        by_head = F.pad(x.mean(-1), (own.start, self.heads - own.stop))
+        parallel = TensorParallel(self.axis)
+        grouped = parallel.enter(parallel.leave(by_head)).unflatten(-1, (self.groups, -1))
+        means = grouped.mean(-1, keepdim=True).expand_as(grouped).flatten(-2)
+        return means[..., own.start : own.stop, None]

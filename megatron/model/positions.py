@@ -1,0 +1,40 @@
+"""Rotary and sinusoidal position tables."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from megatron.config.attention import RopeScaling
+
+
+@functools.lru_cache(maxsize=4)
+def angle_tables(
+    length: int, width: int, base: float, scaling: RopeScaling | None, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Cosines and sines, [length, width / 2].
+
+    Not buffers, so that no cast reaches them: late positions need all of fp32.
+    """
+    with torch.inference_mode(False):
+        frequencies = base ** (-torch.arange(0, width, 2, dtype=torch.float64) / width)
+        if scaling:
+            frequencies = _llama3_frequencies(frequencies, scaling)
+        angles = torch.outer(torch.arange(length, dtype=torch.float64), frequencies)
+        return angles.cos().float().to(device), angles.sin().float().to(device)
+
+
+def _llama3_frequencies(frequencies: Tensor, scaling: RopeScaling) -> Tensor:
+    turns = frequencies * scaling.original_max_position_embeddings / (2 * math.pi)
+    low, high = scaling.low_freq_factor, scaling.high_freq_factor
+    kept = ((turns - low) / (high - low)).clamp(0, 1)
+    return frequencies * (kept + (1 - kept) / scaling.factor)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn channel i with channel i + half, in fp32. Channels past the tables' width pass."""
+    half = cos.shape[-1]
+    first, second, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
+    turned = [first * cos - second * sin, second * cos + first * sin]
+    return torch.cat([*(part.to(x.dtype) for part in turned), rest], dim=-1)

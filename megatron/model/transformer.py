@@ -1,0 +1,148 @@
+"""The model: an embedding, blocks and a head, of which a pipeline stage builds its own run."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatron.config import Config
+from megatron.model.block import Block
+from megatron.model.context import Context
+from megatron.model.dropout import token_keys
+from megatron.model.embedding import Embedding
+from megatron.model.head import LanguageModelHead
+from megatron.model.positions import angle_tables
+from megatron.model.recompute import Recompute
+from megatron.model.utils import (
+    SequentialWrapper,
+    mark_norms_for_sequence_parallel_grad_sync,
+    recursive_setattr,
+)
+from megatron.mpu import ALONE, Axis, Mesh, ShardedModule, Sharding, TensorParallel
+
+
+def stage_blocks(num_layers: int, pipe: Axis) -> range:
+    """A stage's blocks. Spare ones go to the earliest stages, as the last has the head to run."""
+    each, spare = divmod(num_layers, pipe.size)
+    start = pipe.rank * each + min(pipe.rank, spare)
+    return range(start, start + each + (pipe.rank < spare))
+
+
+class RelativePositionTable(ShardedModule):
+    """[buckets, heads] biases that all blocks, on all stages, share."""
+
+    weight: Tensor
+
+    def __init__(self, buckets: int, heads: int, mesh: Mesh) -> None:
+        super().__init__()
+        sharding = Sharding.split((buckets, heads), "xavier_normal", mesh.tensor, dim=1)
+        self.declare("weight", replace(sharding, stages=mesh.pipe))
+
+
+class Transformer(SequentialWrapper):
+    """This rank's part of the model. Its parameters start empty.
+
+    The first stage takes [batch, length] tokens, and the stages pass on [tokens, hidden] states.
+    """
+
+    def __init__(self, config: Config, vocab_size: int, mesh: Mesh) -> None:
+        model, seed, memory = config.model, config.training.seed, config.parallel
+        sequence = memory.sequence_parallel and mesh.tensor.size > 1
+        parallel = TensorParallel(mesh.tensor, sequence, mesh.fp32_allreduce)
+        tied_stages = ALONE if model.no_weight_tying else mesh.pipe_ends
+        layers: dict[str, nn.Module] = {}
+        words = None
+        if mesh.is_first_stage:
+            layers["embedding"] = embedding = Embedding(model, vocab_size, parallel, tied_stages)
+            words = embedding.word_embeddings
+        for index in stage_blocks(model.num_layers, mesh.pipe):
+            layers[f"block{index}"] = Block(model, index, seed, parallel, mesh.kv_copies)
+        if mesh.is_last_stage:
+            layers["head"] = LanguageModelHead(
+                model, vocab_size, parallel, words, tied_stages, config.training.logit_z_loss
+            )
+        interval = memory.checkpoint_num_layers if memory.checkpoint_activations else 0
+        super().__init__(layers, interval, Recompute(memory, mesh.tensor), Block.__name__)
+        self.config = model
+        self.seed = seed
+        self.parallel = self._training_parallel = parallel
+        self.rpe = None
+        if model.pos_emb == "rpe":
+            self.rpe = RelativePositionTable(model.rpe_num_buckets, model.num_attention_heads, mesh)
+        mark_norms_for_sequence_parallel_grad_sync(self, memory)
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [layer for layer in self.sequential if isinstance(layer, Block)]
+
+    def declared_parameters(self) -> Iterator[tuple[str, nn.Module, str, Sharding]]:
+        """Each parameter's global name, its module and attribute there, and its sharding."""
+        for path, module in self.named_modules():
+            if isinstance(module, ShardedModule):
+                for attribute, sharding in module.shardings.items():
+                    own_name = f"{path.removeprefix('sequential.')}.{attribute}"
+                    yield sharding.tied_to or own_name, module, attribute, sharding
+
+    def compile_layers(self) -> None:
+        """Compile methods, not modules: FSDP's hooks stay outside, and no name changes."""
+        # With the eager generator, attention dropout draws the same masks compiled or not.
+        options: dict[str, Any] = {"fallback_random": True}
+        for layer in self.sequential:
+            if isinstance(layer, Block):
+                layer.compute = torch.compile(layer.compute, fullgraph=True, options=options)  # type: ignore[method-assign]
+            elif isinstance(layer, Embedding):
+                layer.dropout = torch.compile(layer.dropout, fullgraph=True)
+
+    def inference_mode(self, use_cache: bool = True) -> None:
+        super().inference_mode(use_cache)
+        # Any number of tokens may come, down to one.
+        recursive_setattr(self, "parallel", replace(self.parallel, sequence=False))
+
+    def train_mode(self) -> None:
+        super().train_mode()
+        recursive_setattr(self, "parallel", self._training_parallel)
+
+    def begin(self, x: Any, labels: Tensor | None, context: Context | None) -> tuple[Any, Context]:
+        config = self.config
+        if isinstance(x, tuple):  # GPT-NeoX's (tokens, positions, mask); the last two follow
+            x = x[0]
+        context = context or Context(x, labels)
+        if config.pos_emb == "rotary":
+            cos, sin = angle_tables(
+                config.max_position_embeddings,
+                config.rotary_width,
+                config.rotary_emb_base,
+                config.rope_scaling,
+                x.device,
+            )
+            context.rotary = cos[context.positions, None], sin[context.positions, None]
+        if self.rpe is not None:
+            context.bias_table = self.rpe.weight
+        if self.training and config.hidden_dropout:
+            keys = token_keys(self.seed, context.first_sample, context.tokens)
+            context.noise = self.parallel.own_tokens(keys)
+        return x, context
+
+
+def parameter_shapes(config: Config, vocab_size: int) -> dict[str, tuple[int, ...]]:
+    """The whole model's parameters, by global name."""
+    with torch.device("meta"):
+        model = Transformer(config, vocab_size, Mesh())
+    return {name: sharding.shape for name, _, _, sharding in model.declared_parameters()}
+
+
+def count_parameters(config: Config, vocab_size: int) -> int:
+    return sum(map(math.prod, parameter_shapes(config, vocab_size).values()))
+
+
+def flops_per_token(config: Config, vocab_size: int, length: int) -> int:
+    """Of a forward and a backward pass, with causal attention as half, and no recomputation."""
+    model = config.model
+    attention_width = model.num_attention_heads * model.head_width
+    projections = 2 * attention_width + 2 * model.kv_heads * model.head_width
+    block_weights = model.hidden_size * (projections + (2 + model.gated) * model.ffn_width)
+    weights = model.num_layers * block_weights + vocab_size * model.hidden_size
+    return 6 * weights + 6 * model.num_layers * attention_width * length

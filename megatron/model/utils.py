@@ -1,0 +1,87 @@
+"""GPT-NeoX's `megatron.model.utils`. `neox_args` is any object that has the keys read from it."""
+
+import enum
+from typing import Any
+
+from torch import Tensor, nn
+
+from megatron import mpu
+from megatron.model.norms import Norm
+from megatron.model.sequential import Lambda, SequentialWrapper, recursive_setattr
+
+__all__ = [
+    "Lambda",
+    "SequentialWrapper",
+    "SoftmaxFusionTypes",
+    "exists",
+    "get_fusion_type",
+    "get_parallel_linear",
+    "get_params_for_weight_decay_optimization",
+    "mark_norms_for_sequence_parallel_grad_sync",
+    "recursive_setattr",
+    "reduce_weight_grads_from_model_parallel_region",
+]
+
+_TORCH_NORMS = (nn.LayerNorm, nn.RMSNorm)
+
+
+def exists(x: object) -> bool:
+    return x is not None
+
+
+def get_params_for_weight_decay_optimization(
+    module: nn.Module, neox_args: Any
+) -> list[dict[str, Any]]:
+    """Optimizer groups in which norms and biases do not decay."""
+    decayed: dict[int, nn.Parameter] = {}
+    exempt: dict[int, nn.Parameter] = {}
+    for layer in module.modules():
+        for name, parameter in layer.named_parameters(recurse=False):
+            is_norm = isinstance(layer, (Norm, *_TORCH_NORMS))
+            decays = neox_args.weight_decay and not is_norm and name != "bias"
+            (decayed if decays else exempt)[id(parameter)] = parameter
+    groups = [
+        {"name": "weight_decay_params", "params": list(decayed.values())},
+        {"name": "no_weight_decay_params", "params": list(exempt.values()), "weight_decay": 0.0},
+    ]
+    return groups if neox_args.weight_decay else groups[1:]
+
+
+def mark_norms_for_sequence_parallel_grad_sync(module: nn.Module, neox_args: Any) -> None:
+    """Under sequence parallelism a norm sees only its rank's tokens, so its gradients are summed.
+
+    The engine sums those of our norms, once a step. PyTorch's own norms get a hook that does it.
+    """
+    if not neox_args.sequence_parallel:
+        return
+    for layer in module.modules():
+        if isinstance(layer, Norm):
+            layer.sum_gradients_over_tensor_ranks()
+        elif isinstance(layer, _TORCH_NORMS):
+            for parameter in layer.parameters():
+                parameter.register_hook(reduce_weight_grads_from_model_parallel_region)
+
+
+def reduce_weight_grads_from_model_parallel_region(input_: Tensor) -> Tensor:
+    """The sum of a gradient over the tensor ranks."""
+    mesh = mpu.get_mesh()
+    return mpu.TensorParallel(mesh.tensor, fp32_allreduce=mesh.fp32_allreduce).reduce(input_)
+
+
+def get_parallel_linear(neox_args: Any) -> tuple[type[nn.Module], type[nn.Module]]:
+    return mpu.ColumnParallelLinear, mpu.RowParallelLinear
+
+
+class SoftmaxFusionTypes(enum.Enum):
+    upper_triang = 1
+    general = 2
+    none = 3
+
+
+def get_fusion_type(neox_args: Any) -> SoftmaxFusionTypes:
+    """Which softmax kernel a config names."""
+    if neox_args.scaled_upper_triang_masked_softmax_fusion:
+        return SoftmaxFusionTypes.upper_triang
+    if neox_args.scaled_masked_softmax_fusion:
+        return SoftmaxFusionTypes.general
+    return SoftmaxFusionTypes.none

@@ -1,0 +1,32 @@
+"""The device mesh, collectives with gradients, and layers that are split over ranks."""
+
+from megatron.mpu.cross_entropy import vocab_parallel_cross_entropy
+from megatron.mpu.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from megatron.mpu.mesh import ALONE, Axis, Mesh
+from megatron.mpu.sharding import Box, Piece, Region, ShardedModule, Sharding
+from megatron.mpu.state import (
+    destroy_model_parallel,
+    divide,
+    get_data_parallel_group,
+    get_data_parallel_rank,
+    get_data_parallel_src_rank,
+    get_data_parallel_world_size,
+    get_fp32_allreduce,
+    get_io_parallel_group,
+    get_mesh,
+    get_model_parallel_group,
+    get_model_parallel_rank,
+    get_model_parallel_src_rank,
+    get_model_parallel_world_size,
+    get_pipe_parallel_group,
+    get_pipe_parallel_rank,
+    get_pipe_parallel_world_size,
+    get_tensor_model_parallel_group,
+    get_tensor_model_parallel_rank,
+    get_tensor_model_parallel_world_size,
+    get_topology,
+    initialize_model_parallel,
+    is_unitialized,
+    model_parallel_is_initialized,
+)
+from megatron.mpu.tensor_parallel import TensorParallel

@@ -1,0 +1,64 @@
+"""The collectives, with their gradients, at the edges of a tensor-parallel region.
+
+Activations are [tokens, channels]. Between regions every rank holds all the tokens or, under
+sequence parallelism, its own run of them, so no collective needs a transpose.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron.mpu.mesh import ALONE, Axis
+
+
+@dataclass(frozen=True)
+class TensorParallel:
+    axis: Axis = ALONE
+    sequence: bool = False
+    fp32_allreduce: bool = False
+
+    def enter(self, x: Tensor) -> Tensor:
+        """All tokens on every rank, for each to work on with its own part of the weights."""
+        return x if self.axis.size == 1 else _Enter.apply(x, self)
+
+    def leave(self, partial: Tensor) -> Tensor:
+        """The sum of the ranks' partial results."""
+        return partial if self.axis.size == 1 else _Leave.apply(partial, self)
+
+    def own_tokens(self, x: Tensor) -> Tensor:
+        """The rows of a per-token tensor that this rank holds between regions."""
+        return x.chunk(self.axis.size)[self.axis.rank] if self.sequence else x
+
+    def spread(self, x: Tensor) -> Tensor:
+        return self.axis.gather(x) if self.sequence else x
+
+    def reduce(self, x: Tensor) -> Tensor:
+        dtype = torch.float32 if self.fp32_allreduce else x.dtype
+        if self.sequence:
+            return self.axis.sum_and_scatter(x.to(dtype)).to(x.dtype)
+        summed = x.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        return self.axis.sum_(summed).to(x.dtype)
+
+
+class _Enter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, parallel: TensorParallel) -> Tensor:
+        ctx.parallel = parallel
+        return parallel.spread(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.parallel.reduce(gradient), None
+
+
+class _Leave(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, partial: Tensor, parallel: TensorParallel) -> Tensor:
+        ctx.parallel = parallel
+        return parallel.reduce(partial)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.parallel.spread(gradient), None
