@@ -16,11 +16,12 @@ from megatron.data.cache import ArrayCache, Arrays
 
 LANES = 1024
 LANE_LENGTH = 1024
-BLOCKS_PER_MARK = 16  # the counts at each mark are cached, so that a resume starts near its place
+RUN_UP = 128  # positions before a lane's start, in which most wrong guesses mend themselves
+BLOCKS_PER_MARK = 8  # the counts at each mark are cached, so that a resume starts near its place
 
 
-class Block(NamedTuple):
-    """For each [place in a lane, lane], the source and its sample number; then the final counts."""
+class Lanes(NamedTuple):
+    """The source and its sample number at each [place, lane]; the last counts [lane, source]."""
 
     sources: np.ndarray
     numbers: np.ndarray
@@ -44,60 +45,61 @@ class Blend:
         lanes, places = np.divmod(within, LANE_LENGTH)
         sources, numbers = np.empty_like(positions), np.empty_like(positions)
         for number in np.unique(blocks).tolist():
-            self._reach(number)
+            self._pass_marks(number)
+            self._walk_to(number)
             block, here = self._block(number), blocks == number
             sources[here] = block.sources[places[here], lanes[here]]
             numbers[here] = block.numbers[places[here], lanes[here]]
         return sources, numbers
 
-    def _reach(self, block: int) -> None:
-        """Learn the counts before `block`, going from mark to mark."""
+    def _pass_marks(self, block: int) -> None:
         for mark in range(BLOCKS_PER_MARK, block + 1, BLOCKS_PER_MARK):
             if mark not in self._counts_before:
                 inputs = [self._weights.tolist(), mark * LANES * LANE_LENGTH]
                 stored = self._cache.get("blend", inputs, partial(self._walk_to, mark))
                 self._counts_before[mark] = stored["count"]
-        self._counts_before[block] = self._walk_to(block)["count"]
 
     def _walk_to(self, block: int) -> Arrays:
+        """Learn the counts before `block`, from the nearest earlier block whose are known."""
         known = max(number for number in self._counts_before if number <= block)
-        for number in range(known, block - 1):
-            self._counts_before[number + 1] = self._block(number).counts
-        counts = self._counts_before[block] if known == block else self._block(block - 1).counts
-        return {"count": counts}
+        for number in range(known, block):
+            self._counts_before[number + 1] = self._block(number).counts[-1].copy()
+        return {"count": self._counts_before[block]}
 
-    def _run_block(self, number: int) -> Block:
+    def _run_block(self, number: int) -> Lanes:
+        weights = self._weights
         starts = (number * LANES + np.arange(LANES, dtype=np.float64)) * LANE_LENGTH
-        before = _guess_counts(self._weights, starts)
+        guess = _largest_remainder(weights, starts - RUN_UP)
+        before = _run_lanes(weights, starts - RUN_UP, guess, RUN_UP).counts
         before[0] = self._counts_before[number]
-        sources, numbers, after = _run_lanes(self._weights, starts, before)
+        sources, numbers, after = _run_lanes(weights, starts, before, LANE_LENGTH)
         while len(wrong := 1 + np.flatnonzero((before[1:] != after[:-1]).any(axis=1))):
             before[wrong] = after[wrong - 1]
             sources[:, wrong], numbers[:, wrong], after[wrong] = _run_lanes(
-                self._weights, starts[wrong], before[wrong]
+                weights, starts[wrong], before[wrong], LANE_LENGTH
             )
-        return Block(sources, numbers, after[-1].copy())
+        return Lanes(sources, numbers, after)
 
 
-def _guess_counts(weights: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """Share out each position's samples by largest remainder."""
-    counts, remainders = np.divmod(np.outer(positions, weights), 1)
+def _largest_remainder(weights: np.ndarray, totals: np.ndarray) -> np.ndarray:
+    """Each total shared out in whole samples, as [total, source]."""
+    counts, remainders = np.divmod(np.outer(totals, weights), 1)
     ranks = (-remainders).argsort(axis=1, kind="stable").argsort(axis=1)
-    return counts + (ranks < (positions - counts.sum(axis=1))[:, None])
+    return counts + (ranks < (totals - counts.sum(axis=1))[:, None])
 
 
-def _run_lanes(weights: np.ndarray, starts: np.ndarray, before: np.ndarray) -> Block:
-    """Apply the rule to every lane at once. Counts are float64, as the rule's arithmetic is."""
-    counts = before.copy()
+def _run_lanes(weights: np.ndarray, starts: np.ndarray, before: np.ndarray, length: int) -> Lanes:
+    """Apply the rule in every lane at once. Counts are float64, as the rule's arithmetic is."""
+    counts, lags = before.copy(), np.empty_like(before)
     flat_counts, rows = counts.reshape(-1), np.arange(len(starts)) * len(weights)
-    sources = np.empty((LANE_LENGTH, len(starts)), np.int32)
-    numbers = np.empty((LANE_LENGTH, len(starts)), np.int64)
-    lags = np.empty_like(counts)
-    for place in range(LANE_LENGTH):
-        np.multiply(np.maximum(starts + place, 1)[:, None], weights, out=lags)
+    positions = np.maximum(np.add.outer(np.arange(length), starts), 1)[:, :, None]
+    sources = np.empty((length, len(starts)), np.int32)
+    numbers = np.empty((length, len(starts)), np.int64)
+    for place in range(length):
+        np.multiply(positions[place], weights, out=lags)
         lags -= counts
         sources[place] = chosen = lags.argmax(axis=1)
         chosen += rows
         numbers[place] = given = flat_counts[chosen]
         flat_counts[chosen] = given + 1
-    return Block(sources, numbers, counts)
+    return Lanes(sources, numbers, counts)

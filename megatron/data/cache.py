@@ -72,7 +72,7 @@ def _load(folder: Path, name: str) -> Arrays | None:
             key: np.asarray(np.load(_array_path(folder, name, key), mmap_mode="r"))
             for key in checksums
         }
-    except (OSError, ValueError, EOFError):
+    except Exception:  # NumPy parses a header as Python, so damage there raises anything
         return None
     return arrays if _checksums(arrays) == checksums else None
 

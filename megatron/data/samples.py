@@ -1,8 +1,5 @@
 """A set's samples by number, as the tokens and labels that a model trains on."""
 
-import resource
-from contextlib import suppress
-
 import numpy as np
 
 from megatron.config.data import SplitName
@@ -12,7 +9,6 @@ from megatron.data.source import Source, cache_for
 from megatron.errors import UserError
 
 IGNORED_LABEL = -100
-OPEN_FILES = 1 << 16
 
 
 class Samples:
@@ -62,16 +58,4 @@ def open_samples(
     plan: DataPlan, split: SplitName, *, vocab_size: int, eod: int | None
 ) -> Samples | None:
     """None if there is no such set. With `eod`, what follows that token gets no label."""
-    if split not in plan.sets:
-        return None
-    _allow_many_open_files()
-    return Samples(plan, split, vocab_size, eod)
-
-
-def _allow_many_open_files() -> None:
-    """Each source maps five files, and the usual soft limit of 1,024 is too low for a big blend."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < OPEN_FILES:
-        with suppress(ValueError, OSError):
-            wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return Samples(plan, split, vocab_size, eod) if split in plan.sets else None

@@ -1,9 +1,10 @@
 """GPT-NeoX's token files: PREFIX.bin holds the ids end to end, PREFIX.idx where documents lie."""
 
 import mmap
+import resource
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
@@ -22,12 +23,16 @@ DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f4", 7: "<f8", 8:
 LENGTH, OFFSET = np.dtype("<i4"), np.dtype("<i8")
 FINGERPRINT_PROBES, PROBE_TOKENS = 16, 2048
 WRITE_CHUNK = 1 << 18
+OPEN_FILES = 1 << 16
+
+Integers = Sequence[int] | np.ndarray
 
 
 class TokenFile:
     """A memory-mapped .bin/.idx pair, checked on opening. `file[i]` is document i's tokens."""
 
     def __init__(self, prefix: str | Path) -> None:
+        _allow_many_open_files()
         self.prefix = str(prefix)
         index = _map(f"{prefix}.idx")
         dtype, documents = _read_header(index, f"{prefix}.idx")
@@ -65,6 +70,15 @@ class TokenFile:
             start = len(self._tokens) * probe // FINGERPRINT_PROBES
             digest.update(self._tokens[start : start + PROBE_TOKENS].astype("<i8").data)
         return digest.hexdigest()
+
+
+def _allow_many_open_files() -> None:
+    """Each source maps five files, and the usual soft limit of 1,024 is too low for a big blend."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < OPEN_FILES:
+        with suppress(ValueError, OSError):
+            wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _map(path: str) -> mmap.mmap | bytes:
@@ -112,7 +126,7 @@ class TokenWriter:
         self.tokens = 0
         index.seek(HEADER.size)
 
-    def append(self, tokens: Sequence[int] | np.ndarray, lengths: Sequence[int]) -> None:
+    def append(self, tokens: Integers, lengths: Integers) -> None:
         """Add the documents of these lengths, whose tokens are given end to end."""
         self._content.write(np.ascontiguousarray(tokens, self._dtype).data)
         self._index.write(np.array(lengths, LENGTH).data)
@@ -156,9 +170,7 @@ def writing_token_file(prefix: str | Path, vocab_size: int) -> Iterator[TokenWri
         index_path.unlink(missing_ok=True)
 
 
-def write_token_file(
-    prefix: str | Path, documents: Iterable[Sequence[int]], vocab_size: int
-) -> None:
+def write_token_file(prefix: str | Path, documents: Iterable[Integers], vocab_size: int) -> None:
     with writing_token_file(prefix, vocab_size) as writer:
         for document in documents:
             writer.append(document, [len(document)])

@@ -1,0 +1,112 @@
+import resource
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+
+from megatron.data import source
+from megatron.data.cache import ArrayCache
+from megatron.data.packing import Packed
+from tests.data.helpers import make_plan, numbered_documents, read, write
+
+LENGTHS = [3, 5, 2, 4, 9, 1, 4, 3, 2, 8] * 10
+
+
+@pytest.fixture
+def prefix(tmp_path):
+    return write(tmp_path / "data" / "a", numbered_documents(LENGTHS))
+
+
+def test_a_second_start_builds_nothing(prefix, monkeypatch):
+    monkeypatch.setattr(source, "CACHED_EPOCH_ENTRIES", 0)
+    plan = make_plan(data_path=prefix)
+    first = read(plan, range(300))
+    with patch.object(Packed, "build_order", side_effect=AssertionError):
+        assert read(plan, range(300)) == first
+
+
+@pytest.mark.parametrize(
+    "pattern", ["*_shuffle_idx.npy", "*_doc_idx.npy", "*_end_idx.npy", "*.json"]
+)
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda content: content[: len(content) // 2].ljust(len(content), b"\0"),
+        lambda content: content[: len(content) // 2],
+        lambda content: b"",
+        lambda content: content.replace(b"}", b" ", 1),
+    ],
+    ids=["zeroed", "cut short", "empty", "broken header"],
+)
+def test_a_damaged_cache_is_rebuilt(prefix, tmp_path, pattern, damage):
+    plan = make_plan(data_path=prefix)
+    first = read(plan, range(100))
+    (path,) = (tmp_path / "data" / "index_cache").glob(pattern)
+    intact = path.read_bytes()
+    path.write_bytes(damage(intact))
+    assert read(plan, range(100)) == first
+    assert path.read_bytes() == intact
+
+
+def test_no_order_is_taken_for_another(prefix, tmp_path):
+    other = write(tmp_path / "data" / "b", numbered_documents(LENGTHS[::-1]))
+    changes = [
+        {},
+        {"split": "1,1"},
+        {"seed": 7},
+        {"seq_length": 5},
+        {"train_iters": 200},
+        {"data_path": other},
+        {"pack_impl": "unpacked"},
+        {"pack_impl": "unpacked", "allow_chopped": False},
+    ]
+    for number, change in enumerate(changes):
+        keys = {"data_path": prefix, **change}
+        alone = make_plan(**keys, data_cache_path=str(tmp_path / str(number)))
+        assert read(make_plan(**keys), range(20)) == read(alone, range(20)), change
+
+
+def test_hosts_with_their_own_copies_agree(prefix, tmp_path):
+    shutil.copytree(tmp_path / "data", tmp_path / "host")
+    here = make_plan(data_path=prefix, use_shared_fs=False)
+    there = make_plan(data_path=str(tmp_path / "host" / "a"), use_shared_fs=False)
+    assert read(here, range(100)) == read(there, range(100))
+
+
+def test_without_a_writable_folder(prefix, tmp_path, monkeypatch, caplog):
+    expected = read(make_plan(data_path=prefix, data_cache_path=str(tmp_path / "c")), range(20))
+    # A file in the folder's place stops even root, which permissions would not.
+    (tmp_path / "data" / "index_cache").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    assert read(make_plan(data_path=prefix), range(20)) == expected
+    assert list((tmp_path / "home" / "deepy").rglob("*_shuffle_idx.npy"))
+    monkeypatch.setenv("XDG_CACHE_HOME", f"{prefix}.bin")
+    assert read(make_plan(data_path=prefix), range(20)) == expected
+    assert "set data_cache_path" in caplog.text
+
+
+def test_of_many_who_ask_at_once_one_builds(tmp_path):
+    builds = []
+
+    def build():
+        builds.append(1)
+        time.sleep(0.1)
+        return {"numbers": np.arange(5)}
+
+    # flock belongs to an opened file, so threads contend as processes do.
+    with ThreadPoolExecutor(6) as pool:
+        results = list(pool.map(lambda _: ArrayCache(tmp_path).get("x", [], build), range(6)))
+    assert len(builds) == 1
+    assert all(result["numbers"].tolist() == [0, 1, 2, 3, 4] for result in results)
+
+
+def test_a_blend_of_more_files_than_the_soft_limit_allows(prefix):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (128, limits[1]))
+    try:
+        assert len(read(make_plan(train_data_paths=[prefix] * 70), range(70))) == 70
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
