@@ -146,5 +146,5 @@ def _explain(error: Exception) -> str:
         case UnicodeEncodeError():
             return "the text holds half of a surrogate pair"
         case json.JSONDecodeError():
-            return f"not one JSON object ({error.msg}: column {error.colno})"
+            return f"not one JSON object, as each line must be ({error.msg}: column {error.colno})"
     return str(error)
