@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any, Literal, get_args
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from megatron.config.section import Block, Section, require
 
@@ -61,19 +61,25 @@ class SparsityConfig(Block):
     """`sparse_fixed`: how many choices of global blocks the heads cycle through."""
     num_random_blocks: NonNegativeInt | None = None
     """Random blocks in each row: by default 0 in `sparse_variable` and 1 in `bigbird`."""
-    local_window_blocks: list[PositiveInt] = [4]
+    local_window_blocks: list[PositiveInt] = Field(default=[4])
     """`sparse_variable`: sizes of the windows. The last one repeats."""
-    global_block_indices: list[NonNegativeInt] = [0]
+    global_block_indices: list[NonNegativeInt] = Field(default=[0])
     """Global blocks of `sparse_variable` and `bslongformer`, or the starts of their ranges."""
     global_block_end_indices: list[NonNegativeInt] | None = None
     """The ends, not included, of those ranges."""
+    random_blocks: list[list[list[list[NonNegativeInt]]]] | None = None
+    """Random blocks to use instead of drawn ones: the columns for each layer, head and row."""
+
+    @property
+    def fixed_window(self) -> int:
+        return self.num_local_blocks or 4
 
     def pattern(self) -> dict[str, Any]:
         return self.model_dump(include=set(type(self).model_fields))
 
     def check(self, types: Collection[str]) -> None:
         if "sparse_fixed" in types:
-            window, global_blocks = self.num_local_blocks or 4, self.num_global_blocks
+            window, global_blocks = self.fixed_window, self.num_global_blocks
             require(
                 global_blocks > 0 and window % global_blocks == 0,
                 "sparsity_config: num_global_blocks must divide num_local_blocks",
@@ -91,6 +97,17 @@ class SparsityConfig(Block):
             "entry in global_block_end_indices",
         )
         require(self.local_window_blocks, "sparsity_config: local_window_blocks is empty")
+        if self.random_blocks:
+            require(
+                len(self.random_blocks) == len(types),
+                f"sparsity_config: random_blocks needs an entry for each of the {len(types)} "
+                "layers; write [] for a layer that has none",
+            )
+            heads = (head for layer in self.random_blocks for head in layer)
+            require(
+                all(max(row, default=0) <= at for head in heads for at, row in enumerate(head)),
+                "sparsity_config: a row of random_blocks names a block after its own",
+            )
 
 
 class RopeScaling(Section):

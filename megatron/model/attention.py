@@ -15,7 +15,13 @@ class Attention(nn.Module):
     """The global rows of `query_key_value` are all query heads, all key heads, all value heads."""
 
     def __init__(
-        self, config: ModelConfig, layer: int, seed: int, parallel: TensorParallel, kv_copies: Axis
+        self,
+        config: ModelConfig,
+        layer: int,
+        seed: int,
+        parallel: TensorParallel,
+        kv_copies: Axis,
+        seq_length: int | None = None,
     ) -> None:
         super().__init__()
         axis, width, hidden = parallel.axis, config.head_width, config.hidden_size
@@ -40,7 +46,7 @@ class Attention(nn.Module):
         self.qk_layernorm = AllHeadsNorm(config, axis) if config.use_qk_layernorm else None
         self.query_norm = _head_norm(config, axis)
         self.key_norm = _head_norm(config, axis)
-        self.core = AttentionCore(config, layer, seed, own)
+        self.core = AttentionCore(config, layer, seed, own, seq_length=seq_length)
         self.dense = RowParallelLinear(
             heads * width, hidden, parallel, config.use_bias_in_attn_linear
         )

@@ -5,12 +5,43 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron.config import ModelConfig
+from megatron.errors import UserError
+from megatron.model.masked_attention import MaskedAttention
+from megatron.model.position_bias import PositionBias, alibi_slopes, rpe_bucket, rpe_by_distance
+from megatron.model.sparse_layout import SparsePattern
 
 
 class AttentionCore(nn.Module):
-    def __init__(self, config: ModelConfig, layer: int, seed: int, heads: range) -> None:
+    """`heads` are this rank's global query heads. Sparse patterns are defined at `seq_length`."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        layer: int,
+        seed: int,
+        heads: range,
+        *,
+        seq_length: int | None = None,
+    ) -> None:
         super().__init__()
+        self.config = config
+        self.heads = heads
+        pattern = _pattern(config, layer, seed, heads, seq_length)
+        window, biased = config.sliding_window_width, config.pos_emb in ("alibi", "rpe")
+        if window and window + 1 >= config.max_position_embeddings:
+            window = None  # It hides nothing, so the faster plain kernel serves.
+        self.plain = pattern is None and window is None and not biased
         self.dropout = config.attention_dropout
+        self.masked = MaskedAttention(pattern, window, self.dropout)
+        self.slopes: Tensor | None = None
+        self.bucket_of_distance: Tensor | None = None
+        self.device: torch.device | None = None
+
+    def prepare(self, length: int, device: torch.device) -> None:
+        """Build what `forward` reads. Compiled callers call this first, outside their graph."""
+        if device != self.device:
+            self._place_bias_constants(device)
+        self.masked.prepare(length, device)
 
     def forward(
         self,
@@ -25,16 +56,51 @@ class AttentionCore(nn.Module):
 
         `query_positions` is [batch or 1, queries]; without it query i stands at position i.
         """
-        mask = None
-        if query_positions is not None:
-            keys = torch.arange(key.shape[2], device=key.device)
-            mask = query_positions[:, None, :, None] >= keys
-        return F.scaled_dot_product_attention(
-            query,
-            key,
-            value,
-            attn_mask=mask,
-            dropout_p=self.dropout if self.training else 0.0,
-            is_causal=mask is None,
-            enable_gqa=query.shape[1] != key.shape[1],
+        if self.plain and query_positions is None:
+            return F.scaled_dot_product_attention(
+                query,
+                key,
+                value,
+                dropout_p=self.dropout if self.training else 0.0,
+                is_causal=True,
+                enable_gqa=query.shape[1] != key.shape[1],
+            )
+        if not torch.compiler.is_compiling():
+            self.prepare(query.shape[2], query.device)
+        table = None
+        if self.bucket_of_distance is not None:
+            if bias_table is None:
+                raise ValueError("pos_emb: rpe needs bias_table")
+            table = rpe_by_distance(bias_table, self.bucket_of_distance, query.shape[3])
+        bias = PositionBias(self.slopes, table)
+        return self.masked(query, key, value, bias=bias, query_positions=query_positions)
+
+    @torch.inference_mode(False)
+    def _place_bias_constants(self, device: torch.device) -> None:
+        """Not buffers, so that neither `to_empty` nor a cast reaches them."""
+        config, self.device = self.config, device
+        if config.pos_emb == "alibi":
+            slopes = alibi_slopes(config.num_attention_heads)
+            own = [slopes[head] for head in self.heads]
+            self.slopes = torch.tensor(own, dtype=torch.float32, device=device)
+        if config.pos_emb == "rpe":
+            count, farthest = config.rpe_num_buckets, config.rpe_max_distance
+            distances = range(min(farthest, config.max_position_embeddings) + 1)
+            buckets = [rpe_bucket(distance, count, farthest) for distance in distances]
+            self.bucket_of_distance = torch.tensor(buckets, device=device)
+
+
+def _pattern(
+    config: ModelConfig, layer: int, seed: int, heads: range, seq_length: int | None
+) -> SparsePattern | None:
+    kind, sparsity = config.attention_types[layer], config.sparsity_config
+    if kind == "global":
+        return None
+    stored_heads = len(sparsity.random_blocks[layer]) if sparsity.random_blocks else 0
+    if stored_heads not in (0, 1, config.num_attention_heads):
+        raise UserError(
+            f"sparsity_config: random_blocks has {stored_heads} heads in layer {layer}; give one "
+            f"for all, or num_attention_heads ({config.num_attention_heads})"
         )
+    longest = config.max_position_embeddings
+    return SparsePattern(kind, sparsity, seq_length or longest, longest, seed, layer, heads)

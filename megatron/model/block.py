@@ -14,7 +14,13 @@ from megatron.mpu import Axis, TensorParallel
 
 class Block(Layer):
     def __init__(
-        self, config: ModelConfig, index: int, seed: int, parallel: TensorParallel, kv_copies: Axis
+        self,
+        config: ModelConfig,
+        index: int,
+        seed: int,
+        parallel: TensorParallel,
+        kv_copies: Axis,
+        seq_length: int | None = None,
     ) -> None:
         super().__init__()
         self.index = index
@@ -26,7 +32,7 @@ class Block(Layer):
             self.attention_seed = fold(fold(seed, index), parallel.axis.rank)
         shares_norm = config.gpt_j_residual and config.gpt_j_tied
         self.input_layernorm = Norm(config, config.hidden_size, parallel.axis)
-        self.attention = Attention(config, index, seed, parallel, kv_copies)
+        self.attention = Attention(config, index, seed, parallel, kv_copies, seq_length)
         self.post_attention_layernorm = (
             None if shares_norm else Norm(config, config.hidden_size, parallel.axis)
         )
@@ -38,6 +44,7 @@ class Block(Layer):
             # Fused attention kernels draw their masks from the device's generator.
             backend_of(x.device.type).seed(fold(self.attention_seed, context.first_sample))
         noise = None if context.noise is None else fold(context.noise, 1 + self.index)
+        self.attention.core.prepare(context.tokens.shape[1], x.device)
         return self.compute(x, context, noise)
 
     def compute(self, x: Tensor, context: Context, noise: Tensor | None) -> Tensor:

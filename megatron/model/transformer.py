@@ -59,7 +59,9 @@ class Transformer(SequentialWrapper):
             layers["embedding"] = embedding = Embedding(model, vocab_size, parallel, tied_stages)
             words = embedding.word_embeddings
         for index in stage_blocks(model.num_layers, mesh.pipe):
-            layers[f"block{index}"] = Block(model, index, seed, parallel, mesh.kv_copies)
+            layers[f"block{index}"] = Block(
+                model, index, seed, parallel, mesh.kv_copies, config.seq_length
+            )
         if mesh.is_last_stage:
             layers["head"] = LanguageModelHead(
                 model, vocab_size, parallel, words, tied_stages, config.training.logit_z_loss
@@ -96,10 +98,11 @@ class Transformer(SequentialWrapper):
             elif isinstance(layer, Embedding):
                 layer.dropout = torch.compile(layer.dropout, fullgraph=True)
 
-    def inference_mode(self, use_cache: bool = True) -> None:
+    def inference_mode(self, use_cache: bool = True, any_length: bool = True) -> None:
+        """`any_length` gives up sequence parallelism, which needs lengths that it can split."""
         super().inference_mode(use_cache)
-        # Any number of tokens may come, down to one.
-        recursive_setattr(self, "parallel", replace(self.parallel, sequence=False))
+        if any_length:
+            recursive_setattr(self, "parallel", replace(self.parallel, sequence=False))
 
     def train_mode(self) -> None:
         super().train_mode()

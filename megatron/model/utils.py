@@ -6,13 +6,17 @@ from typing import Any
 from torch import Tensor, nn
 
 from megatron import mpu
+from megatron.config.attention import SPARSE_TYPES, SparsityConfig
+from megatron.model.masked_attention import MaskedAttention
 from megatron.model.norms import Norm
 from megatron.model.sequential import Lambda, SequentialWrapper, recursive_setattr
+from megatron.model.sparse_layout import SparsePattern
 
 __all__ = [
     "Lambda",
     "SequentialWrapper",
     "SoftmaxFusionTypes",
+    "configure_sparse_attention",
     "exists",
     "get_fusion_type",
     "get_parallel_linear",
@@ -62,10 +66,26 @@ def mark_norms_for_sequence_parallel_grad_sync(module: nn.Module, neox_args: Any
                 parameter.register_hook(reduce_weight_grads_from_model_parallel_region)
 
 
-def reduce_weight_grads_from_model_parallel_region(input_: Tensor) -> Tensor:
-    """The sum of a gradient over the tensor ranks."""
-    mesh = mpu.get_mesh()
-    return mpu.TensorParallel(mesh.tensor, fp32_allreduce=mesh.fp32_allreduce).reduce(input_)
+def reduce_weight_grads_from_model_parallel_region(
+    input_: Tensor, axis: mpu.Axis | None = None
+) -> Tensor:
+    """The sum of a gradient over the tensor ranks, or over those of `axis`, taken in fp32."""
+    return mpu.TensorParallel(axis or mpu.get_mesh().tensor, fp32_allreduce=True).reduce(input_)
+
+
+def configure_sparse_attention(
+    neox_args: Any, attention_type: str, num_attention_heads: int, mpu: Any
+) -> MaskedAttention:
+    """The module that sparse layers run, for this tensor rank's `num_attention_heads` heads."""
+    if attention_type not in SPARSE_TYPES:
+        raise ValueError(f"{attention_type} is not one of {', '.join(sorted(SPARSE_TYPES))}")
+    sparsity = SparsityConfig.model_validate(neox_args.sparsity_config or {})
+    sparsity = sparsity.model_copy(update={"random_blocks": None})  # They belong to layers.
+    sparsity.check([attention_type])
+    first = num_attention_heads * (mpu.get_model_parallel_rank() if mpu else 0)
+    heads, length = range(first, first + num_attention_heads), neox_args.seq_length
+    seed = getattr(neox_args, "seed", 0)
+    return MaskedAttention(SparsePattern(attention_type, sparsity, length, length, seed, 0, heads))
 
 
 def get_parallel_linear(neox_args: Any) -> tuple[type[nn.Module], type[nn.Module]]:

@@ -1,0 +1,78 @@
+"""Time one layer's attention, forward and backward, against dense causal attention."""
+
+import argparse
+import math
+import time
+from typing import Any
+
+import torch
+
+from megatron.backends import DTYPES, select_backend
+from megatron.config import ModelConfig
+from megatron.model.attention_core import AttentionCore
+
+WINDOW = {"sliding_window_width": 256}
+CASES: dict[str, dict[str, Any]] = {
+    "dense causal": {},
+    "window 256": WINDOW,
+    "window 256, alibi": WINDOW | {"pos_emb": "alibi"},
+    "window 256, rpe": WINDOW | {"pos_emb": "rpe"},
+    "local, 256 back": {"attention_config": ["local"], "sparsity_config": {"num_local_blocks": 32}},
+    "sparse_fixed": {"attention_config": ["sparse_fixed"]},
+    "sparse_variable": {"attention_config": ["sparse_variable"]},
+    "bigbird": {"attention_config": ["bigbird"]},
+    "bslongformer": {"attention_config": ["bslongformer"]},
+    "bslongformer, late global": {
+        "attention_config": ["bslongformer"],
+        "sparsity_config": {"global_block_indices": [0, 500]},
+    },
+    "dense, alibi": {"pos_emb": "alibi"},
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--dtype", choices=DTYPES, default="fp32")
+    parser.add_argument("--length", type=int, default=8192)
+    parser.add_argument("--heads", type=int, default=4)
+    parser.add_argument("--head-width", type=int, default=64)
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    backend = select_backend(args.device)
+    device, dtype = backend.claim_device(0), DTYPES[args.dtype]
+    shape = (1, args.heads, args.length, args.head_width)
+    query, key, value, gradient = (torch.randn(shape, device=device, dtype=dtype) for _ in range(4))
+
+    def best_seconds(settings: dict[str, Any]) -> float:
+        config = ModelConfig(
+            num_layers=1,
+            hidden_size=args.heads * args.head_width,
+            num_attention_heads=args.heads,
+            max_position_embeddings=args.length,
+            **settings,
+        )
+        core = AttentionCore(config, 0, 0, range(args.heads))
+        table = torch.randn(config.rpe_num_buckets, args.heads, device=device, dtype=dtype) / 8
+        leaves = [tensor.requires_grad_() for tensor in (query, key, value, table)]
+        torch.compiler.reset()  # The cases together would pass the limit on recompilations.
+        best = math.inf
+        for _ in range(1 + args.repeats):  # The first pass builds the mask, and may compile.
+            backend.synchronize()
+            start = time.perf_counter()
+            mixed = core(query, key, value, bias_table=table)
+            torch.autograd.grad(mixed, leaves, gradient, allow_unused=True)
+            backend.synchronize()
+            best = min(best, time.perf_counter() - start)
+        return best
+
+    print(f"{device}, {args.dtype}, {shape}, {torch.get_num_threads()} threads")
+    seconds = {}
+    for name, settings in CASES.items():
+        seconds[name] = best_seconds(settings)
+        speedup = seconds["dense causal"] / seconds[name]
+        print(f"{name:<28}{1000 * seconds[name]:9.1f} ms{speedup:7.1f}x", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""The CUDA kernel: FlexAttention, which skips the tiles that the mask hides entirely."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from megatron.backends import backend_of
+from megatron.model.masked_attention.mask import Mask, flagged_first
+from megatron.model.position_bias import PositionBias
+
+TILE = 128
+"""FlexAttention's default, and a multiple of every tile size that its kernels are tuned with."""
+
+
+@functools.cache
+def runs_on(device: torch.device) -> bool:
+    """Elsewhere FlexAttention has no backward."""
+    return device.type == "cuda" and backend_of("cuda").can_compile()
+
+
+def serves(query: Tensor, bias: PositionBias, dropout: float) -> bool:
+    # Triton multiplies nothing narrower than 16, and the kernels are tuned for widths up to 256.
+    if dropout or query.dtype == torch.float64 or not 16 <= query.shape[3] <= 256:
+        return False
+    # The gradient of a captured tensor is summed with atomics.
+    return bias.table is None or not torch.are_deterministic_algorithms_enabled()
+
+
+def list_tiles(mask: Mask, length: int) -> dict[str, Tensor]:
+    """The tensors of a `BlockMask`, by its constructor's names for them."""
+    touched, full = mask.tiles(length, TILE, TILE)
+    lists = {}
+    for prefix, tiles in (("", touched & ~full), ("full_", full)):
+        for side, flags in (("kv", tiles[None]), ("q", tiles[None].swapaxes(2, 3))):
+            lists[f"{prefix}{side}_num_blocks"] = flags.sum(-1)
+            lists[f"{prefix}{side}_indices"] = flagged_first(flags)
+    return {name: mask.to_device(array.astype(np.int32)) for name, array in lists.items()}
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Mask,
+    tiles: dict[str, Tensor],
+    bias: PositionBias,
+) -> Tensor:
+    # Uncompiled, FlexAttention computes and stores every score.
+    run = _attend if torch.compiler.is_compiling() else _compiled()
+    return run(query, key, value, mask, tiles, bias)
+
+
+@functools.cache
+def _compiled() -> Callable[..., Tensor]:
+    return torch.compile(_attend)
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Mask,
+    tiles: dict[str, Tensor],
+    bias: PositionBias,
+) -> Tensor:
+    def mask_mod(batch: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Tensor:
+        return mask.allows(head, row, column)
+
+    def score_mod(
+        score: Tensor, batch: Tensor, head: Tensor, row: Tensor, column: Tensor
+    ) -> Tensor:
+        return bias.add_to_score(score, head, row - column)
+
+    # Assembled in the graph: the compiler would take a stored length for a constant.
+    block_mask = BlockMask(
+        seq_lengths=(query.shape[2], key.shape[2]),
+        BLOCK_SIZE=(TILE, TILE),
+        mask_mod=mask_mod,
+        **tiles,  # type: ignore[arg-type]
+    )
+    grouped = query.shape[1] != key.shape[1]
+    return flex_attention(query, key, value, score_mod, block_mask, enable_gqa=grouped)

@@ -1,0 +1,248 @@
+"""The kernel for every device: each tile of queries attends to a copy of the blocks it sees.
+
+Tiles that see about as many blocks go through SDPA together, as one chunk. The backward pass
+computes each chunk again, so only the inputs are kept and memory grows linearly with the length.
+
+The whole is one operator, opaque to the compiler. So chunks may differ between layers and lengths
+under one compiled graph, and gradients are added in a fixed order.
+"""
+
+import contextlib
+import functools
+import itertools
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron.model.masked_attention.dense import dense_attention
+from megatron.model.masked_attention.mask import Mask, flagged_first
+from megatron.model.position_bias import PositionBias
+
+_TILE = 64
+_LEAST_FILL = 0.75
+"""No tile joins a chunk if it needs less than this share of the chunk's width."""
+# A CPU is fastest within its caches; an accelerator needs large launches.
+_CPU_SCORES_PER_CHUNK = 2**20
+_ACCELERATOR_SCORES_PER_CHUNK = 2**26
+
+_masks: dict[int, Mask] = {}
+_ticket_numbers = itertools.count()
+
+
+@torch.inference_mode(False)
+def ticket_for(mask: Mask) -> Tensor:
+    """A host tensor that stands for `mask` while it lives, as operators take no objects."""
+    number = next(_ticket_numbers)
+    ticket = torch.tensor([number], device="cpu")
+    _masks[number] = mask
+    weakref.finalize(ticket, _masks.pop, number)
+    return ticket
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, ticket: Tensor, bias: PositionBias, dropout: float
+) -> Tensor:
+    return _forward(query, key, value, ticket, bias.slopes, bias.table, dropout)[0]
+
+
+class Chunk(NamedTuple):
+    tiles: Tensor
+    """[tiles]."""
+    blocks: Tensor
+    """[heads or 1, tiles, width]. Short rows are filled up with blocks that the mask hides."""
+
+
+def tile_sizes(mask: Mask) -> tuple[int, int]:
+    """Tokens in a tile of queries, and in a block of keys."""
+    block = _TILE if mask.layout is None else mask.block
+    return max(_TILE // block, 1) * block, block
+
+
+def list_chunks(mask: Mask, length: int, scores_per_head: int) -> list[Chunk]:
+    tile, block = tile_sizes(mask)
+    touched, _ = mask.tiles(length, tile, block)
+    blocks, widths = flagged_first(touched), touched.sum(2).max(0)
+    waiting = np.argsort(-widths, kind="stable")
+    chunks = []
+    while len(waiting):
+        width = widths[waiting[0]]
+        alike = np.count_nonzero(widths[waiting] >= _LEAST_FILL * width)
+        fitting = max(scores_per_head // (tile * width * block), 1)
+        tiles, waiting = np.split(waiting, [min(alike, fitting)])
+        chunks.append(Chunk(mask.to_device(tiles), mask.to_device(blocks[:, tiles, :width])))
+    return chunks
+
+
+class _Tiling:
+    """One call's inputs, cut into pieces: [batch, heads x pieces, tokens, width]."""
+
+    def __init__(self, query: Tensor, key: Tensor, value: Tensor, ticket: Tensor) -> None:
+        self.mask = _masks[int(ticket)]
+        self.batch, self.heads, self.length, _ = query.shape
+        self.group = self.heads // key.shape[1]
+        self.tile, self.block = tile_sizes(self.mask)
+        self.padded_length = self.length + -self.length % self.tile
+        self.inputs = [
+            self.cut(query, self.tile),
+            self.cut(key, self.block),
+            self.cut(value, self.block),
+        ]
+
+    def cut(self, x: Tensor, tokens: int) -> Tensor:
+        padded = F.pad(x, (0, 0, 0, self.padded_length - self.length))
+        return padded.reshape(self.batch, -1, tokens, x.shape[3])
+
+    def join(self, pieces: Tensor) -> Tensor:
+        padded = pieces.view(self.batch, -1, self.padded_length, pieces.shape[3])
+        return padded[:, :, : self.length].contiguous()
+
+    def chunks(self) -> Iterator[tuple[Chunk, list[Tensor], list[Tensor]]]:
+        """Each chunk, with the indices of its pieces in each input, and those pieces."""
+        on_cpu = self.mask.device.type == "cpu"
+        scores = _CPU_SCORES_PER_CHUNK if on_cpu else _ACCELERATOR_SCORES_PER_CHUNK
+        head = self._count(self.heads)[:, None]
+        first_tile = head * (self.padded_length // self.tile)
+        first_block = head // self.group * (self.padded_length // self.block)
+        for chunk in self.mask.plan(list_chunks, self.length, scores // (self.batch * self.heads)):
+            blocks = (first_block + chunk.blocks.flatten(1)).flatten()
+            indices = [(first_tile + chunk.tiles).flatten(), blocks, blocks]
+            pairs = zip(self.inputs, indices, strict=True)
+            yield chunk, indices, [x.index_select(1, index) for x, index in pairs]
+
+    def attend(
+        self,
+        chunk: Chunk,
+        dropout: float,
+        slopes: Tensor | None,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        table: Tensor | None = None,
+    ) -> Tensor:
+        # [heads, tiles, queries, keys]. Padding repeats the last query, so no row is empty.
+        rows = chunk.tiles[:, None, None] * self.tile + self._count(self.tile)[:, None]
+        rows = rows.clamp(max=self.length - 1)
+        columns = (chunk.blocks[..., None] * self.block + self._count(self.block)).flatten(2)
+        columns = columns[:, :, None]
+        allowed = self.mask.allows(self._count(self.mask.heads)[:, None, None, None], rows, columns)
+        scores_shape = (1, query.shape[1], self.tile, columns.shape[3])
+        bias = None
+        if slopes is not None or table is not None:
+            bias = PositionBias(slopes, table).at((rows - columns).flatten(1, 2)[None])
+        keys_shape = (self.batch, query.shape[1], columns.shape[3], -1)
+        return dense_attention(
+            query,
+            key.view(keys_shape),
+            value.view(keys_shape),
+            allowed.expand(self.heads, -1, -1, -1).reshape(scores_shape),
+            None if bias is None else bias.reshape(scores_shape),
+            dropout,
+        )
+
+    def _count(self, stop: int) -> Tensor:
+        return torch.arange(stop, device=self.mask.device)
+
+
+def _generator_module(device: torch.device) -> Any:
+    return torch if device.type == "cpu" else torch.get_device_module(device)
+
+
+def _generator_state(device: torch.device, dropout: float) -> Tensor:
+    if not dropout:
+        return torch.empty(0, dtype=torch.uint8, device=device)
+    return _generator_module(device).get_rng_state()
+
+
+@contextlib.contextmanager
+def _replaying(device: torch.device, state: Tensor) -> Iterator[None]:
+    generator = _generator_module(device)
+    present = generator.get_rng_state()
+    generator.set_rng_state(state)
+    try:
+        yield
+    finally:
+        generator.set_rng_state(present)
+
+
+@torch.library.custom_op(
+    "deepy::gathered_attention", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded]
+)
+def _forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    ticket: Tensor,
+    slopes: Tensor | None,
+    table: Tensor | None,
+    dropout: float,
+) -> tuple[Tensor, Tensor]:
+    """The result, and the state of the generator from which dropout drew."""
+    state = _generator_state(query.device, dropout)
+    tiling = _Tiling(query, key, value, ticket)
+    mixed = query.new_empty(tiling.inputs[0].shape)
+    for chunk, indices, (queries, keys, values) in tiling.chunks():
+        part = tiling.attend(chunk, dropout, slopes, queries, keys, values, table)
+        mixed.index_copy_(1, indices[0], part)
+    return tiling.join(mixed), state
+
+
+@torch.library.custom_op("deepy::gathered_attention_backward", mutates_args=())
+def _backward(
+    gradient: Tensor,
+    state: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    ticket: Tensor,
+    slopes: Tensor | None,
+    table: Tensor | None,
+    dropout: float,
+) -> list[Tensor]:
+    """The gradients of the query, the key, the value and, if there is one, the table."""
+    tiling = _Tiling(query, key, value, ticket)
+    gradient = tiling.cut(gradient, tiling.tile)
+    wide = torch.promote_types(query.dtype, torch.float32)
+    sums = [x.new_zeros(x.shape, dtype=wide) for x in tiling.inputs]
+    tables = [] if table is None else [table]
+    table_sums = [x.new_zeros(x.shape) for x in tables]
+    with _replaying(query.device, state) if dropout else contextlib.nullcontext():
+        for chunk, indices, pieces in tiling.chunks():
+            # Autograd is off inside an operator, but `torch.func` is not.
+            attend_chunk = functools.partial(tiling.attend, chunk, dropout, slopes)
+            pull_back = torch.func.vjp(attend_chunk, *pieces, *tables)[1]
+            parts = pull_back(gradient.index_select(1, indices[0]))
+            for total, index, part in zip(sums, indices, parts[:3], strict=True):
+                total.index_add_(1, index, part.to(wide))
+            for total, part in zip(table_sums, parts[3:], strict=True):
+                total.add_(part)
+    return [tiling.join(total).to(query.dtype) for total in sums] + table_sums
+
+
+@_forward.register_fake
+def _forward_shapes(query: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    state = _generator_state(query.device, dropout=others[-1])
+    return query.new_empty(query.shape), torch.empty_like(state)
+
+
+@_backward.register_fake
+def _backward_shapes(gradient: Tensor, state: Tensor, *inputs: Any) -> list[Tensor]:
+    query, key, value, _, _, table, _ = inputs
+    return [x.new_empty(x.shape) for x in (query, key, value, table) if x is not None]
+
+
+def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    *tensors, ctx.dropout = inputs
+    ctx.save_for_backward(output[1], *tensors)
+
+
+def _input_gradients(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    query, key, value, *table = _backward(gradient, *ctx.saved_tensors, ctx.dropout)
+    return query, key, value, None, None, table[0] if table else None, None
+
+
+_forward.register_autograd(_input_gradients, setup_context=_keep_inputs)
