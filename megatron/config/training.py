@@ -128,6 +128,9 @@ class TrainingConfig(Section):
     exit_interval: PositiveInt | None = None
     """Save and stop at the next step that is a multiple of this."""
 
+    def exits_after(self, step: int) -> bool:
+        return self.exit_interval is not None and step % self.exit_interval == 0
+
     def batching(self, data_ranks: int, kept_size: int | None = None) -> Batching:
         """Derive the missing batch keys. `kept_size` is the batch of the run that is resumed."""
         size, accumulation = self.train_batch_size, self.gradient_accumulation_steps

@@ -1,6 +1,7 @@
 """The grid of ranks, and this rank's place along each of its axes."""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -8,6 +9,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from megatron.config import Layout
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,12 @@ class Axis:
         joined = tensor.new_empty((tensor.shape[0] * self.size, *tensor.shape[1:]))
         dist.all_gather_into_tensor(joined, tensor.contiguous(), group=self.group)
         return joined
+
+    def gather_objects(self, value: _T) -> list[_T]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.group)
+        return values
 
     def sum_and_scatter(self, tensor: Tensor) -> Tensor:
         """This rank's rows of the sum of every rank's tensor."""

@@ -1,0 +1,82 @@
+"""What a run needs of a checkpoint, whichever framework wrote it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from pydantic import BaseModel, ConfigDict
+from torch import Tensor
+
+from megatron.config import ModelConfig, Schedule, TokenizerConfig
+from megatron.data import DataPlan
+from megatron.mpu import Box
+from megatron.optim import LossScaleState
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+class Counters(Record):
+    """How far a run has come. The defaults are those of a new one."""
+
+    step: int = 0
+    samples: int = 0
+    tokens: int = 0
+    updates: int = 0
+    """Steps that were applied since the schedule began."""
+    skips_in_a_row: int = 0
+    unlogged_steps: int = 0
+    """Steps applied since the last line of the log."""
+    unlogged_loss: float = 0.0
+    """The sum of their losses."""
+
+
+class Progress(Record):
+    """All that it takes, beside the tensors, to carry a run on."""
+
+    counters: Counters
+    batch_size: int
+    schedule: Schedule
+    optimizer: str
+    """The canonical `optimizer.type`."""
+    optimizer_steps: int
+    """Steps that the stored optimizer state has seen. 0 where none is stored."""
+    loss_scale: LossScaleState | None = None
+    data_plan: DataPlan | None = None
+    """None for another framework's run, whose order follows from its config."""
+
+
+def state_name(parameter: str, key: str) -> str:
+    """The name of a parameter's optimizer state, such as its `exp_avg`."""
+    return f"{parameter}:{key}"
+
+
+class Tensors(Protocol):
+    """Whole tensors in our global names and layouts, read a block at a time."""
+
+    @property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]: ...
+
+    def read(self, name: str, box: Box) -> Tensor:
+        """A CPU tensor, in the dtype in which it is stored."""
+
+
+class Checkpoint(ABC):
+    """Opening one reads its description only."""
+
+    location: str
+    vocab_size: int
+    """Rows of the embedding."""
+    settings: dict[str, Any]
+    """Config keys that describe it. Empty where it does not say what model it holds."""
+    tokenizer: TokenizerConfig | None = None
+    progress: Progress | None = None
+    """None for weights alone."""
+
+    def inherited(self, model: ModelConfig) -> dict[str, Any]:
+        """Model keys that the weights dictate, whatever the config says."""
+        return {}
+
+    @abstractmethod
+    def tensors(self, model: ModelConfig) -> Tensors: ...

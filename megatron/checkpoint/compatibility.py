@@ -1,0 +1,76 @@
+"""A config beside a checkpoint: what it takes from it, and what it may not contradict."""
+
+from typing import Any
+
+from megatron.checkpoint.base import Checkpoint
+from megatron.config import Config, ModelConfig, Settings, TokenizerConfig, build_section
+from megatron.errors import UserError
+from megatron.model import parameter_shapes
+
+# How far the model can see, which fine-tuning for longer contexts changes.
+_REACH_KEYS = ("rotary_emb_base", "rope_scaling", "sliding_window_width")
+
+
+def config_with(settings: Settings, checkpoint: Checkpoint | None) -> Config:
+    """Settings that describe no model, or no tokenizer, take the checkpoint's."""
+    if checkpoint is None:
+        return Config.from_settings(settings)
+    origin = checkpoint.location
+    if settings.values.get("num_layers") is None:
+        stored = {k: v for k, v in checkpoint.settings.items() if k in ModelConfig.model_fields}
+        settings = settings.with_defaults(stored, origin)
+    names_tokenizer = any(settings.values.get(key) for key in TokenizerConfig.model_fields)
+    if checkpoint.tokenizer and not names_tokenizer:
+        settings = settings.with_defaults(checkpoint.tokenizer.model_dump(), origin)
+    config = Config.from_settings(settings)
+    inherited = checkpoint.inherited(config.model)
+    return Config.from_settings(settings.updated(inherited, origin)) if inherited else config
+
+
+def check_same_model(
+    config: Config, checkpoint: Checkpoint, tokenizer_size: int, weights_only: bool
+) -> None:
+    """Where only the weights are taken, the keys of the model's reach may differ."""
+    if tokenizer_size > checkpoint.vocab_size:
+        raise UserError(
+            f"the tokenizer has {tokenizer_size} tokens, but the embedding in {checkpoint.location} "
+            f"has {checkpoint.vocab_size} rows. Check tokenizer_type and vocab_file."
+        )
+    differences = _key_differences(config, checkpoint, weights_only)
+    differences = differences or _shape_differences(config, checkpoint)
+    if differences:
+        raise UserError(
+            f"the config describes another model than {checkpoint.location} holds: "
+            f"{'; '.join(differences)}. Correct the config, or use another save or load folder."
+        )
+
+
+def describe_differences(wanted: dict[str, Any], stored: dict[str, Any]) -> list[str]:
+    return [
+        f"{key} is {value}, but {stored[key]} there"
+        for key, value in wanted.items()
+        if key in stored and stored[key] != value
+    ]
+
+
+def _key_differences(config: Config, checkpoint: Checkpoint, weights_only: bool) -> list[str]:
+    if "num_layers" not in checkpoint.settings:
+        return []
+    values = checkpoint.settings | checkpoint.inherited(config.model)
+    stored = build_section(ModelConfig, Settings().updated(values, checkpoint.location))
+    wanted = config.model.function()
+    if weights_only:
+        wanted = {key: value for key, value in wanted.items() if key not in _REACH_KEYS}
+    return describe_differences(wanted, stored.function())
+
+
+def _shape_differences(config: Config, checkpoint: Checkpoint) -> list[str]:
+    wanted = parameter_shapes(config, checkpoint.vocab_size)
+    stored = checkpoint.tensors(config.model).shapes
+    weights = {name: tuple(shape) for name, shape in stored.items() if ":" not in name}
+    differences = [
+        *describe_differences(wanted, weights),
+        *(f"{name} is not there" for name in wanted if name not in weights),
+        *(f"{name} is there, but not in the config" for name in weights if name not in wanted),
+    ]
+    return differences[:4]

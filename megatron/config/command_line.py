@@ -1,0 +1,67 @@
+"""The arguments that `deepy.py` and the scripts it starts have in common."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from megatron.config.reader import Settings, read_files
+
+_ENDINGS = (".yml", ".yaml", ".json")
+_FLAGS: dict[str, tuple[list[str], dict[str, Any]]] = {
+    "hostfile": (["-H", "--hostfile"], {}),
+    "wandb_group": (["--wandb_group"], {}),
+    "wandb_run_name": (["--wandb_run_name"], {}),
+    "wandb_team": (["--wandb_team"], {}),
+    "eval_tasks": (["--eval_tasks"], {"nargs": "+"}),
+    "iteration": (["--iteration"], {"type": int}),
+    "eval_results_prefix": (["--eval_results_prefix"], {}),
+    "sample_input_file": (["-i", "--sample_input_file"], {}),
+    "sample_output_file": (["-o", "--sample_output_file"], {}),
+    "autotuning_run": (["--autotuning"], {"choices": ["tune", "run"]}),
+}
+
+
+def config_parser(
+    prog: str | None = None, description: str | None = None
+) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog,
+        description=description,
+        allow_abbrev=False,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("configs", nargs="*", metavar="CONFIG", help="YAML files, merged")
+    parser.add_argument("-d", "--conf_dir", default="", help="folder that the configs are in")
+    parser.add_argument(
+        "--set",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="KEY=VALUE",
+        help="override a key; a dotted key reaches into a block",
+    )
+    for key, (flags, options) in _FLAGS.items():
+        parser.add_argument(*flags, dest=key, help=f"override the key {key}", **options)
+    return parser
+
+
+def settings_from(arguments: argparse.Namespace) -> Settings:
+    # Files may follow `--set key=value`, which takes every word up to the next flag.
+    assignments = [word for word in arguments.set if not _is_file_name(word)]
+    names = [*arguments.configs, *filter(_is_file_name, arguments.set)]
+    flags = {key: value for key in _FLAGS if (value := getattr(arguments, key)) is not None}
+    settings = read_files(_config_path(arguments.conf_dir, name) for name in names)
+    return settings.updated(flags, "the command line").with_assignments(assignments)
+
+
+def parse_settings(argv: Sequence[str] | None) -> Settings:
+    return settings_from(config_parser().parse_intermixed_args(argv))
+
+
+def _is_file_name(word: str) -> bool:
+    return "=" not in word and word.lower().endswith(_ENDINGS)
+
+
+def _config_path(folder: str, name: str) -> Path:
+    return Path(folder, name if name.lower().endswith(_ENDINGS) else f"{name}.yml")

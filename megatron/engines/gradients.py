@@ -1,0 +1,41 @@
+"""What is done to a rank's gradients between the backward pass and the update."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from megatron.model.utils import reduce_weight_grads_from_model_parallel_region
+from megatron.mpu import Axis, Shard
+
+
+def gradient_of(shard: Shard) -> Tensor:
+    assert shard.values.grad is not None
+    return shard.values.grad
+
+
+def sum_over_copies(shards: list[Shard]) -> None:
+    """Complete the gradients of which each tensor rank, or each stage, has seen a part."""
+    partial: dict[Axis, list[Tensor]] = defaultdict(list)
+    for shard in shards:
+        for region in shard.regions:
+            if region.piece.partial and region.piece.copies.size > 1:
+                partial[region.piece.copies].append(gradient_of(shard)[region.local])
+    for axis, parts in partial.items():
+        flat = torch.cat([part.flatten() for part in parts])
+        sums = reduce_weight_grads_from_model_parallel_region(flat, axis)
+        pieces = sums.split([part.numel() for part in parts])
+        torch._foreach_copy_(parts, list(map(Tensor.view_as, pieces, parts)))
+    for shard in shards:
+        if shard.regions:
+            shard.sharding.stages.sum_(gradient_of(shard))
+
+
+def sum_of_squares(tensors: list[Tensor], device: torch.device) -> Tensor:
+    if not tensors:
+        return torch.zeros((), dtype=torch.float64, device=device)
+    if device.type == "cpu":
+        # A CPU norm adds up in one fp32 sum, which is off by 1e-3 at the size of an embedding.
+        norms = [torch.linalg.vector_norm(tensor, dim=-1).flatten() for tensor in tensors]
+        return torch.cat(norms).double().square().sum()
+    return torch.stack(torch._foreach_norm(tensors)).double().square().sum()

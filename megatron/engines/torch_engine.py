@@ -1,0 +1,111 @@
+"""The default engine: FSDP2 for ZeRO, our own tensor parallelism, PyTorch's pipeline schedules."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron.config import Schedule
+from megatron.engines.batch import Batch
+from megatron.engines.gradients import gradient_of, sum_of_squares, sum_over_copies
+from megatron.engines.pipeline import Pipeline
+from megatron.engines.sharded_model import ShardedModel, local
+from megatron.model import Context
+from megatron.model.utils import get_params_for_weight_decay_optimization
+from megatron.optim import LossScaler, Optimizer
+
+_NORM_EPSILON = 1e-6
+
+
+class StepResult(NamedTuple):
+    """Scalars on the device, equal on all ranks. Reading one waits for the step."""
+
+    loss: Tensor
+    grad_norm: Tensor
+    skipped: Tensor
+    loss_scale: Tensor
+    updates: Tensor
+
+
+class TorchEngine:
+    """A step is `accumulate`, then `update`. Neither reads a value back from the device."""
+
+    def __init__(self, model: ShardedModel, schedule: Schedule) -> None:
+        config = model.config
+        self.model = model
+        self.mesh = model.mesh
+        self.scaler = LossScaler(config.precision, model.device)
+        masters = {id(weight): shard.values for shard, weight in model.parameters.items()}
+        groups = get_params_for_weight_decay_optimization(model.module, config.optim)
+        for group in groups:
+            held = (masters[id(weight)] for weight in group["params"])
+            group["params"] = [values for values in held if values.numel()]
+        self.optimizer = Optimizer(config.optim, schedule, groups, model.device)
+        self._pipeline = Pipeline(model) if self.mesh.pipe.size > 1 else None
+
+    def accumulate(self, batch: Batch) -> None:
+        """Leave on each shard the gradient of the step's mean loss, times the loss scale."""
+        scored = self.mesh.data.sum_((batch.labels >= 0).sum()).clamp(min=1)
+        contexts = batch.contexts(gradient_scale=self.scaler.scale / scored)
+        if self._pipeline:
+            self._pipeline.run(contexts)
+        else:
+            self._run_in_turn(contexts)
+        self._loss_share = self._own_loss(contexts) / scored
+        for shard, parameter in self.model.parameters.items():
+            assert parameter.grad is not None, f"{shard.name} got no gradient"
+            # FSDP may move an unevenly split parameter during its first forward pass.
+            shard.values.data = local(parameter)
+            shard.values.grad, parameter.grad = local(parameter.grad), None
+        sum_over_copies(self.model.shards)
+
+    def update(self) -> StepResult:
+        """Clip and apply the gradients, or skip the step on all ranks if any is not finite."""
+        shards, scale = self.model.shards, self.scaler.scale
+        owned = [part for shard in shards for part in shard.owned_parts(gradient_of(shard))]
+        shares = torch.stack([sum_of_squares(owned, self.model.device), self._loss_share])
+        squares, loss = self.mesh.world.sum_(shares)
+        norm = (squares.sqrt() / scale).float()
+        skipped = ~(norm.isfinite() & loss.isfinite())
+        divisor = scale
+        if limit := self.model.config.optim.gradient_clipping:
+            divisor = scale * ((norm + _NORM_EPSILON) / limit).clamp(min=1)
+        self.optimizer.step(divisor, skipped)
+        self.scaler.update(skipped)
+        for shard in shards:
+            shard.values.grad = None
+        return StepResult(loss, norm, skipped, self.scaler.scale, self.optimizer.updates)
+
+    def evaluate(self, batches: Iterable[Batch]) -> float:
+        """The mean loss over the scored tokens of all data ranks' batches."""
+        totals = torch.zeros(2, dtype=torch.float64, device=self.model.device)
+        self.model.module.inference_mode(use_cache=False, any_length=False)
+        for batch in batches:
+            contexts = batch.contexts()
+            for context in contexts:
+                self.model.forward(context)
+            totals[0] += self._own_loss(contexts)
+            totals[1] += (batch.labels >= 0).sum() * self._reports_loss
+        self.model.release()
+        self.model.module.train_mode()
+        loss, scored = self.mesh.world.sum_(totals).tolist()
+        return loss / max(scored, 1)
+
+    def _run_in_turn(self, contexts: list[Context]) -> None:
+        assert self.model.zero is not None
+        for context in contexts:
+            loss = self.model.module(context.tokens, context=context)
+            self.model.zero.before_backward(is_last=context is contexts[-1])
+            loss.backward(context.gradient_scale)
+
+    @property
+    def _reports_loss(self) -> bool:
+        """True on one rank of each copy of the model."""
+        return self.mesh.is_last_stage and self.mesh.tensor.rank == 0
+
+    def _own_loss(self, contexts: list[Context]) -> Tensor:
+        sums = [c.cross_entropy for c in contexts if c.cross_entropy is not None]
+        if not self._reports_loss:
+            return torch.zeros((), dtype=torch.float64, device=self.model.device)
+        return torch.stack(sums).double().sum()

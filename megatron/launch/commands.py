@@ -1,0 +1,44 @@
+"""The built-in scripts: what the launcher checks for each, and what a rank then runs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from megatron.backends import select_backend
+from megatron.config import Settings
+from megatron.config.command_line import parse_settings
+from megatron.engines.sharded_model import compiles
+from megatron.launch.worker import as_rank
+from megatron.optim import check_optimizer
+from megatron.training.loop import train
+from megatron.training.run import plan_run
+from megatron.training.trackers import import_trackers
+
+
+@dataclass(frozen=True)
+class Command:
+    check: Callable[[Settings, int], object]
+    """Raises `UserError` for whatever would fail on that many ranks."""
+    run: Callable[[Settings], object]
+
+    def main(
+        self,
+        input_args: Sequence[str] | None = None,
+        overwrite_values: Mapping[str, Any] | None = None,
+    ) -> None:
+        with as_rank():
+            self.run(parse_settings(input_args).updated(overwrite_values or {}, "the script"))
+
+
+def _check_training(settings: Settings, world_size: int) -> None:
+    config = plan_run(settings, world_size).config
+    backend = select_backend(config.parallel.device)
+    compiles(config, backend.name)
+    import_trackers(config.reporting)
+    if "." not in config.optim.optimizer_name:  # another library's may run on a GPU only
+        check_optimizer(config.optim, torch.device("cpu"))
+
+
+COMMANDS = {"train": Command(_check_training, train)}

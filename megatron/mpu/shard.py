@@ -1,0 +1,38 @@
+"""The part of a parameter that one rank stores."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
+
+from megatron.mpu.mesh import Axis
+from megatron.mpu.sharding import Region, Sharding
+
+
+@dataclass(eq=False)
+class Shard:
+    name: str
+    sharding: Sharding
+    values: Tensor
+    """A plain tensor over the parameter's own memory: the master weights, in training."""
+    first_row: int
+    """Where ZeRO's cut of the tensor rank's part starts."""
+    data_copies: Axis
+    """The data ranks that hold these same values."""
+
+    @cached_property
+    def regions(self) -> list[Region]:
+        return list(self.sharding.regions(range(self.first_row, self.first_row + len(self.values))))
+
+    @cached_property
+    def owned_regions(self) -> list[Region]:
+        """Those of which this rank has the first copy. Over all ranks they tile the parameter."""
+        if self.data_copies.rank or self.sharding.stages.rank:
+            return []
+        return [region for region in self.regions if region.piece.copies.rank == 0]
+
+    def owned_parts(self, like_values: Tensor) -> list[Tensor]:
+        """The owned regions of the values, their gradient or their optimizer state."""
+        if len(self.owned_regions) == len(self.regions):
+            return [like_values] if self.regions else []
+        return [like_values[region.local] for region in self.owned_regions]

@@ -1,0 +1,89 @@
+"""Joining the job that `deepy.py`, `torchrun`, `srun` or `mpirun` started."""
+
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from megatron.backends import select_backend
+from megatron.config import Config, LaunchConfig
+from megatron.errors import UserError
+from megatron.mpu import state
+from megatron.mpu.mesh import Mesh
+
+LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+_DEFAULT_PORT = 29500
+_PLACE_VARIABLES = [
+    ("RANK", "LOCAL_RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_SIZE"),
+    # An sbatch script has SLURM_PROCID too, but only srun's tasks belong to a step.
+    ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_STEP_NUM_TASKS"),
+]
+
+
+@dataclass(frozen=True)
+class Place:
+    """This process among those of the job."""
+
+    rank: int = 0
+    local_rank: int = 0
+    world_size: int = 1
+
+    @classmethod
+    def from_environment(cls) -> "Place":
+        for names in _PLACE_VARIABLES:
+            if all(name in os.environ for name in names):
+                return cls(*(int(os.environ[name]) for name in names))
+        return cls()
+
+
+def join_job(config: Config) -> tuple[Mesh, torch.device]:
+    """Claim a device, meet the other ranks unless a script has already, and build the mesh."""
+    backend = select_backend(config.parallel.device)
+    place = Place.from_environment()
+    device = backend.claim_device(place.local_rank)
+    if config.parallel.deterministic:
+        backend.make_deterministic()
+    if not dist.is_initialized():
+        _meet(place, config.launch, backend.process_group_backend)
+    layout = config.parallel.layout(dist.get_world_size())
+    mesh = state.initialize_model_parallel(
+        layout.tensor,
+        layout,
+        config.parallel.fp32_allreduce,
+        kv_copies=max(layout.tensor // config.model.kv_heads, 1),
+    )
+    return mesh, device
+
+
+def leave_job() -> None:
+    state.destroy_model_parallel()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else Place.from_environment().world_size
+
+
+def _meet(place: Place, launch: LaunchConfig, backend: str) -> None:
+    os.environ["RANK"] = str(place.rank)  # `print_rank_0` reads it
+    if place.world_size == 1:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        return
+    if "MASTER_ADDR" not in os.environ:
+        os.environ["MASTER_ADDR"] = launch.master_addr or _first_slurm_host()
+    os.environ.setdefault("MASTER_PORT", str(launch.master_port or _DEFAULT_PORT))
+    dist.init_process_group(backend, rank=place.rank, world_size=place.world_size)
+
+
+def _first_slurm_host() -> str:
+    hosts = os.environ.get("SLURM_STEP_NODELIST")
+    if not hosts:
+        raise UserError("the ranks need an address to meet at: set master_addr or MASTER_ADDR")
+    names = subprocess.check_output(["scontrol", "show", "hostnames", hosts], text=True)
+    return names.split()[0]

@@ -1,0 +1,129 @@
+"""The train loop, for every layout and device."""
+
+from contextlib import ExitStack, closing
+from typing import Protocol
+
+from megatron.checkpoint import CheckpointWriter, Manifest, load_optimizer, load_weights
+from megatron.config import Settings
+from megatron.engines import ShardedModel, TorchEngine
+from megatron.mpu.startup import join_job, world_size
+from megatron.training.batches import Batches
+from megatron.training.evaluation import Evaluator
+from megatron.training.meter import Meter
+from megatron.training.probe import check_probe_loss, probe_loss
+from megatron.training.profiling import Profiler
+from megatron.training.reporting import Reporter
+from megatron.training.run import Run, plan_run
+from megatron.training.tensor_statistics import tensor_statistics
+
+
+class HasSettings(Protocol):
+    @property
+    def settings(self) -> Settings: ...
+
+
+def pretrain(neox_args: HasSettings) -> None:
+    """Train, or carry on training, what a `Config` or a `NeoXArgs` describes."""
+    train(neox_args.settings)
+
+
+def train(settings: Settings) -> None:
+    run = plan_run(settings, world_size())
+    with ExitStack() as resources:
+        Trainer(run, resources).train()
+
+
+def build_engine(run: Run) -> TorchEngine:
+    """Join the job, and bring this rank's part of the model to the state at which the run starts."""
+    mesh, device = join_job(run.config)
+    model = ShardedModel(run.config, run.vocab_size, mesh, device, training=True)
+    engine = TorchEngine(model, run.start.schedule)
+    if run.source is None:
+        model.initialize()
+        return engine
+    tensors = run.source.tensors(run.config.model)
+    load_weights(model, tensors)
+    load_optimizer(engine, tensors, run.start)
+    check_probe_loss(engine, run)
+    return engine
+
+
+class Trainer:
+    def __init__(self, run: Run, resources: ExitStack) -> None:
+        self.run = run
+        self.config = config = run.config
+        self.engine = engine = build_engine(run)
+        self.writer = None
+        if config.checkpoint.save:
+            # First, for its lock: a second job must not touch the first one's logs either.
+            self.writer = CheckpointWriter(config.checkpoint, run.tokenizer)
+            resources.enter_context(closing(self.writer))
+        self.reporter = resources.enter_context(closing(Reporter(run, engine.model)))
+        self.profiler = resources.enter_context(closing(Profiler(config.reporting, engine.model)))
+        self.batches = Batches(run, "train", engine.mesh.data, engine.model.device)
+        self.evaluator = Evaluator(run, engine, self.reporter)
+        self.meter = Meter(run, engine.model, self.reporter)
+        self.saved_step = run.start.counters.step if run.is_saved else None
+
+    def train(self) -> None:
+        config, engine, meter = self.config, self.engine, self.meter
+        start, curriculum = self.run.start.counters, config.training.curriculum_learning
+        steps = range(start.step + 1, self.run.train_iters + 1)
+        lengths = (curriculum.length(step, config.seq_length) for step in steps)
+        if start.step == 0 and config.checkpoint.is_due(0):
+            self.save()
+        if self.evaluator.is_due(start.step) and self.reporter.lacks_validation:
+            self.validate()
+
+        for step, batch in zip(steps, self.batches.stream(start.samples, lengths), strict=True):
+            self.profiler.before(step)
+            engine.accumulate(batch)
+            if step % config.reporting.log_interval == 0:
+                self.reporter.values(step, tensor_statistics(engine, config.reporting))
+            meter.add(engine.update(), length=batch.tokens.shape[-1])
+            self.profiler.after(step)
+
+            self.poll_writer()
+            if config.checkpoint.is_due(step):
+                self.save()
+            if self.evaluator.is_due(step):
+                self.validate()
+            if config.training.exits_after(step) and step < self.run.train_iters:
+                self.save(wait=True)
+                self.reporter.say(f"stopping after step {step} (exit_interval)")
+                return
+
+        self.save()
+        self.evaluator.conclude(meter.counters().step)
+        self.poll_writer(wait=True)
+
+    def validate(self) -> None:
+        with self.meter.paused() as counters:
+            self.evaluator.validate(counters.step)
+
+    def save(self, wait: bool = False) -> None:
+        run, engine, saving = self.run, self.engine, self.config.checkpoint
+        with self.meter.paused() as counters:
+            if self.writer and counters.step != self.saved_step:
+                changes = {
+                    "counters": counters,
+                    "optimizer_steps": 0 if saving.no_save_optim else engine.optimizer.state_steps,
+                    "loss_scale": engine.scaler.state(),
+                    "data_plan": run.data_plan,
+                }
+                manifest = Manifest(
+                    lineage=run.lineage,
+                    progress=run.start.model_copy(update=changes),
+                    vocab_size=run.vocab_size,
+                    settings=self.config.resolved(),
+                    tokenizer=self.config.tokenizer,
+                    probe_loss=probe_loss(engine, run),
+                )
+                self.poll_writer(wait=True)
+                self.writer.save(engine, manifest)
+                self.saved_step = counters.step
+            self.poll_writer(wait)
+
+    def poll_writer(self, wait: bool = False) -> None:
+        for line in self.writer.poll(wait) if self.writer else ():
+            self.reporter.say(line)

@@ -1,0 +1,71 @@
+"""What a run reports, under the names that `metrics.jsonl` and GPT-NeoX's dashboards use."""
+
+import math
+from dataclasses import asdict, dataclass
+
+from megatron.config.data import SplitName
+
+
+@dataclass(frozen=True)
+class Interval:
+    """The steps since the last line of the log. Its fields are the keys of `metrics.jsonl`."""
+
+    step: int
+    loss: float
+    """The mean over the steps that were not skipped."""
+    lr: float
+    grad_norm: float
+    """Of the last step, before clipping."""
+    tokens: int
+    step_seconds: float
+    samples_per_second: float
+    tokens_per_second: float
+    seq_length: int
+    flops_per_device: float
+    """Per second, recomputation included."""
+    mfu: float | None
+    hfu: float | None
+    peak_memory: int
+    """Bytes, on the rank that has held the most."""
+    loss_scale: float | None
+    skipped_steps: int
+    nan_steps: int
+
+    def fields(self) -> dict[str, float]:
+        return {key: value for key, value in asdict(self).items() if value is not None}
+
+    def dashboard(self) -> dict[str, float | None]:
+        return {
+            "runtime/samples_per_sec": self.samples_per_second,
+            "runtime/iteration_time": self.step_seconds,
+            "runtime/steps_per_sec": 1 / self.step_seconds,
+            "runtime/tokens_per_sec": self.tokens_per_second,
+            "runtime/flops_per_sec_per_gpu": self.flops_per_device,
+            "runtime/model_flops_utilization": self.mfu,
+            "runtime/hardware_flops_utilization": self.hfu,
+            "runtime/peak_memory": self.peak_memory,
+            "curriculum_seqlen": self.seq_length,
+        }
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    step: int
+    split: SplitName
+    final: bool
+    loss: float
+    loss_per_character: float | None
+
+    def dashboard(self) -> dict[str, float | None]:
+        prefix = "validation" if self.split == "valid" else "test"
+        return {f"{prefix}/{name}": value for name, value in self.results().items()}
+
+    def results(self) -> dict[str, float]:
+        results = {"lm_loss": self.loss, "lm_loss_ppl": _perplexity(self.loss)}
+        if self.loss_per_character is not None:
+            results["lm_loss_char_lvl_ppl"] = _perplexity(self.loss_per_character)
+        return results
+
+
+def _perplexity(loss: float) -> float:
+    return math.inf if loss > 700 else math.exp(loss)
