@@ -26,15 +26,17 @@ def corpus(tmp_path_factory):
     """The config keys of real text, tokenized with an odd vocabulary of 301."""
     from pydoc_data.topics import topics
 
+    from megatron.config import TokenizerConfig
     from megatron.data import write_token_file
-    from megatron.tokenizer import train_byte_level_bpe
+    from megatron.tokenizer import build_tokenizer, train_byte_level_bpe
 
     folder = tmp_path_factory.mktemp("corpus")
     texts = [text[at : at + 1500] for text in topics.values() for at in range(0, len(text), 1500)]
-    tokenizer = train_byte_level_bpe(texts, 301)
+    keys = {"tokenizer_type": "HFTokenizer", "vocab_file": str(folder / "tokenizer.json")}
+    train_byte_level_bpe(texts, 301).save(keys["vocab_file"])
+    tokenizer = build_tokenizer(TokenizerConfig(**keys))
     documents = [[*ids, tokenizer.eod] for ids in tokenizer.tokenize_batch(texts)]
     write_token_file(str(folder / "text"), documents, tokenizer.vocab_size)
-    keys = tokenizer.save(folder).inside(folder).model_dump(exclude_none=True)
     return keys | {"data_path": str(folder / "text"), "split": "90,5,5"}
 
 

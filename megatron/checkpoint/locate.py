@@ -1,5 +1,6 @@
 """Which checkpoint `save` and `load` point to."""
 
+import re
 from pathlib import Path
 
 from megatron.checkpoint.base import Checkpoint
@@ -8,6 +9,8 @@ from megatron.checkpoint.reader import NativeCheckpoint
 from megatron.config import CheckpointConfig
 from megatron.errors import UserError
 
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?")
+
 
 def open_checkpoint(location: str, iteration: int | None = None) -> Checkpoint:
     """A run's folder, one step's folder, or a Hugging Face folder or name."""
@@ -15,6 +18,14 @@ def open_checkpoint(location: str, iteration: int | None = None) -> Checkpoint:
     folder = _chosen_step(root, iteration) or root
     if is_ours(folder):
         return NativeCheckpoint(folder)
+    if any(folder.glob("*_model_states.pt")):
+        from megatron.checkpoint.neox import NeoxCheckpoint
+
+        return NeoxCheckpoint(folder)
+    if (folder / "config.json").is_file() or _is_hub_name(location):
+        from megatron.checkpoint.huggingface import HuggingFaceCheckpoint
+
+        return HuggingFaceCheckpoint(location)
     raise UserError(
         f"load: there is no checkpoint at {location}. Correct the path, or remove load to start "
         "from scratch."
@@ -53,6 +64,11 @@ def _loads_from_save(config: CheckpointConfig) -> bool:
     if config.load is None or config.save is None:
         return False
     return Path(config.load).resolve() == Path(config.save).resolve()
+
+
+def _is_hub_name(location: str) -> bool:
+    """`owner/name[@revision]`. Under a folder that exists here, it is a mistyped path instead."""
+    return bool(_HUB_NAME.fullmatch(location)) and not Path(location.partition("/")[0]).exists()
 
 
 def _holds_a_model(folder: Path) -> bool:
