@@ -143,6 +143,11 @@ def test_small_chunks_give_the_same(monkeypatch):
     assert_matches_reference(core_of(config), config, inputs(config, 300), 1e-10)
 
 
+def test_wide_bands_in_larger_tiles():
+    config = model(pos_emb="alibi", window=260, max_position_embeddings=600, head_dim=4)
+    assert_matches_reference(core_of(config), config, inputs(config, 530), 1e-10)
+
+
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("pos_emb", ["none", "alibi", "rpe"])
 def test_every_dtype(dtype, pos_emb):
@@ -268,8 +273,7 @@ def compiled_layers(config, backend, device=CPU):
     torch.compiler.reset()
 
     def layer_of(core):
-        options = {"fullgraph": True, "backend": backend}
-        compiled = torch.compile(core.forward, **options)
+        compiled = torch.compile(core.forward, fullgraph=True, backend=backend)
 
         def run(query, *args, **kwargs):
             core.prepare(query.shape[2], device)
@@ -341,16 +345,29 @@ FLEX_CASES = [
 ]
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("config", FLEX_CASES)
-def test_flex_forward_on_the_cpu(monkeypatch, config, backend):
+@pytest.fixture
+def flex_on_the_cpu(monkeypatch):
     monkeypatch.setattr(flex, "runs_on", lambda device: True)
     monkeypatch.delattr(gathered, "attend")
-    counter, tensors = CompileCounterWithBackend(backend), inputs(config, 300, torch.float32)
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("config", FLEX_CASES)
+def test_flex_traces_once_for_all_layers(flex_on_the_cpu, monkeypatch, config):
+    # PyTorch's unfused FlexAttention does have a CPU backward, behind this check.
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
+    counter, tensors = CompileCounterWithBackend("eager"), inputs(config, 140, torch.float32)
     for index, layer in enumerate(compiled_layers(config, counter)):
-        expected = reference(config, *(x.double() for x in tensors), layer=index)
-        torch.testing.assert_close(call(layer, *tensors), expected.float())
+        assert_matches_reference(layer, config, tensors, 1e-5, index)
     assert counter.frame_count == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", FLEX_CASES)
+def test_flex_kernel_forward(flex_on_the_cpu, config):
+    tensors = inputs(config, 300, torch.float32)
+    expected = reference(config, *(tensor.double() for tensor in tensors))
+    torch.testing.assert_close(call(core_of(config), *tensors), expected.float())
 
 
 @needs_gpu

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megatron.model.masked_attention.dense import dense_attention
 from megatron.model.masked_attention.mask import Mask, flagged_first
@@ -29,6 +30,8 @@ _LEAST_FILL = 0.75
 # A CPU is fastest within its caches; an accelerator needs large launches.
 _CPU_SCORES_PER_CHUNK = 2**20
 _ACCELERATOR_SCORES_PER_CHUNK = 2**26
+_DROPOUT_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""Both passes must draw one mask, and whether cuDNN is chosen depends on the need for gradients."""
 
 _masks: dict[int, Mask] = {}
 _ticket_numbers = itertools.count()
@@ -57,14 +60,18 @@ class Chunk(NamedTuple):
     """[heads or 1, tiles, width]. Short rows are filled up with blocks that the mask hides."""
 
 
-def tile_sizes(mask: Mask) -> tuple[int, int]:
+def tile_sizes(mask: Mask, length: int) -> tuple[int, int]:
     """Tokens in a tile of queries, and in a block of keys."""
-    block = _TILE if mask.layout is None else mask.block
-    return max(_TILE // block, 1) * block, block
+    if mask.layout is not None:
+        return max(_TILE // mask.block, 1) * mask.block, mask.block
+    # Larger tiles copy less, but compute more hidden scores along the edges of the band.
+    band = min(mask.window or length, length // 2)
+    tile = _TILE * min(max(band // (2 * _TILE), 1), 4)
+    return tile, tile
 
 
 def list_chunks(mask: Mask, length: int, scores_per_head: int) -> list[Chunk]:
-    tile, block = tile_sizes(mask)
+    tile, block = tile_sizes(mask, length)
     touched, _ = mask.tiles(length, tile, block)
     blocks, widths = flagged_first(touched), touched.sum(2).max(0)
     waiting = np.argsort(-widths, kind="stable")
@@ -85,7 +92,7 @@ class _Tiling:
         self.mask = _masks[int(ticket)]
         self.batch, self.heads, self.length, _ = query.shape
         self.group = self.heads // key.shape[1]
-        self.tile, self.block = tile_sizes(self.mask)
+        self.tile, self.block = tile_sizes(self.mask, self.length)
         self.padded_length = self.length + -self.length % self.tile
         self.inputs = [
             self.cut(query, self.tile),
@@ -94,8 +101,9 @@ class _Tiling:
         ]
 
     def cut(self, x: Tensor, tokens: int) -> Tensor:
-        padded = F.pad(x, (0, 0, 0, self.padded_length - self.length))
-        return padded.reshape(self.batch, -1, tokens, x.shape[3])
+        if self.padded_length > self.length:
+            x = F.pad(x, (0, 0, 0, self.padded_length - self.length))
+        return x.contiguous().view(self.batch, -1, tokens, x.shape[3])
 
     def join(self, pieces: Tensor) -> Tensor:
         padded = pieces.view(self.batch, -1, self.padded_length, pieces.shape[3])
@@ -135,14 +143,15 @@ class _Tiling:
         if slopes is not None or table is not None:
             bias = PositionBias(slopes, table).at((rows - columns).flatten(1, 2)[None])
         keys_shape = (self.batch, query.shape[1], columns.shape[3], -1)
-        return dense_attention(
-            query,
-            key.view(keys_shape),
-            value.view(keys_shape),
-            allowed.expand(self.heads, -1, -1, -1).reshape(scores_shape),
-            None if bias is None else bias.reshape(scores_shape),
-            dropout,
-        )
+        with sdpa_kernel(_DROPOUT_KERNELS) if dropout else contextlib.nullcontext():
+            return dense_attention(
+                query,
+                key.view(keys_shape),
+                value.view(keys_shape),
+                allowed.expand(self.heads, -1, -1, -1).reshape(scores_shape),
+                None if bias is None else bias.reshape(scores_shape),
+                dropout,
+            )
 
     def _count(self, stop: int) -> Tensor:
         return torch.arange(stop, device=self.mask.device)
@@ -226,7 +235,9 @@ def _backward(
 @_forward.register_fake
 def _forward_shapes(query: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     state = _generator_state(query.device, dropout=others[-1])
-    return query.new_empty(query.shape), torch.empty_like(state)
+    return query.new_empty(query.shape), torch.empty(
+        state.shape, dtype=state.dtype, device=state.device
+    )
 
 
 @_backward.register_fake
