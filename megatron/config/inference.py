@@ -6,11 +6,13 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from megatron.config.section import Section
 
+PromptSource = Literal["unconditional", "input-file", "interactive"]
+
 
 class InferenceConfig(Section):
     """Generation and evaluation"""
 
-    text_gen_type: Literal["unconditional", "input-file", "interactive"] | None = None
+    text_gen_type: PromptSource | None = None
     """Where prompts come from. By default `sample_input_file` if it is set, else nowhere."""
     sample_input_file: str | None = None
     """A file of prompts."""
@@ -32,7 +34,19 @@ class InferenceConfig(Section):
     """Add each new token's logits to the output."""
     recompute: bool = False
     """Generate without a key/value cache."""
+    inference_batch_size: PositiveInt = 16
+    """The most sequences that a data rank generates or scores at a time."""
     eval_tasks: list[str] | None = None
     """`lm-eval` tasks for `eval.py`. Training also runs them at each validation."""
     eval_results_prefix: str = ""
     """The start of the results file's name."""
+    eval_num_fewshot: NonNegativeInt | None = None
+    """Solved examples to put before each question. By default the task's own number."""
+    eval_limit: PositiveInt | None = None
+    """Score only this many examples of each task, instead of all."""
+    eval_task_dir: str | None = None
+    """A folder of your own `lm-eval` task files."""
+
+    @property
+    def prompt_source(self) -> PromptSource:
+        return self.text_gen_type or ("input-file" if self.sample_input_file else "unconditional")

@@ -10,6 +10,7 @@ from megatron.backends import select_backend
 from megatron.config import Settings
 from megatron.config.command_line import parse_settings
 from megatron.engines.sharded_model import compiles
+from megatron.inference.generation import generate, plan_generation
 from megatron.launch.worker import as_rank
 from megatron.optim import check_optimizer
 from megatron.training.loop import train
@@ -41,4 +42,7 @@ def _check_training(settings: Settings, world_size: int) -> None:
         check_optimizer(config.optim, torch.device("cpu"))
 
 
-COMMANDS = {"train": Command(_check_training, train)}
+COMMANDS = {
+    "train": Command(_check_training, train),
+    "generate": Command(lambda settings, _: plan_generation(settings), generate),
+}

@@ -1,0 +1,1 @@
+"""Generation, scoring and the lm-eval adapter."""

@@ -1,0 +1,146 @@
+"""Continuing prompts, a token at a time."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron.inference.language_model import LanguageModel, longest_first
+from megatron.inference.sampling import Sampling
+from megatron.model import Context
+from megatron.model.dropout import fold
+from megatron.tokenizer import Tokenizer
+
+# Reading tokens back stalls an accelerator, so it is done only this often.
+_STEPS_BETWEEN_READS = 8
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: Sequence[int]
+    room: int
+    """The most tokens to add, 1 or more."""
+    number: int = 0
+    """Together with the seed, it decides the random draws."""
+    stop_texts: Sequence[str] = ()
+
+
+@dataclass
+class Continuation:
+    tokens: list[int] = field(default_factory=list)
+    """Without the end-of-document token."""
+    stopped: bool = False
+    """It reached that token, or a stop text."""
+    logits: list[list[float]] = field(default_factory=list)
+    seconds: float = 0.0
+    """What its batch took."""
+
+
+def continue_prompts(
+    model: LanguageModel, prompts: Sequence[Prompt], sampling: Sampling, keep_logits: bool = False
+) -> list[Continuation]:
+    settings = model.config.inference
+    order = longest_first([len(prompt.tokens) for prompt in prompts])
+    size = min(settings.inference_batch_size, -(-len(prompts) // model.mesh.data.size) or 1)
+    batches = [order[start : start + size] for start in range(0, len(order), size)]
+    work = partial(_continue_batch, model, sampling, keep_logits)
+    return model.map_batches(work, prompts, batches, use_cache=not settings.recompute)
+
+
+def _continue_batch(
+    model: LanguageModel, sampling: Sampling, keep_logits: bool, prompts: list[Prompt]
+) -> list[Continuation]:
+    started = time.perf_counter()
+    decoder = _Decoder(model, sampling, prompts)
+    results = [Continuation() for _ in prompts]
+    between_reads = 1 if model.device.type == "cpu" else _STEPS_BETWEEN_READS
+    while count := min(_steps_left(model, prompts, results), between_reads):
+        steps = [decoder.step() for _ in range(count)]
+        for tokens, logits in steps:
+            for row, token in enumerate(tokens.tolist()):
+                is_added = _add(token, results[row], prompts[row], model.tokenizer)
+                if is_added and keep_logits and logits is not None:
+                    results[row].logits.append(logits[row].tolist())
+    for result in results:
+        result.seconds = time.perf_counter() - started
+    return results
+
+
+def _room_left(result: Continuation, prompt: Prompt) -> int:
+    return 0 if result.stopped else prompt.room - len(result.tokens)
+
+
+def _steps_left(model: LanguageModel, prompts: list[Prompt], results: list[Continuation]) -> int:
+    steps = max(map(_room_left, results, prompts))
+    if model.model.zero:  # which may gather weights from every data rank in each pass
+        return int(model.mesh.data.max_(torch.tensor(steps, device=model.device)))
+    return steps
+
+
+def _add(token: int, result: Continuation, prompt: Prompt, tokenizer: Tokenizer) -> bool:
+    """Whether the token became part of the continuation."""
+    if not _room_left(result, prompt):
+        return False
+    if token == tokenizer.eod:
+        result.stopped = True
+        return False
+    result.tokens.append(token)
+    if prompt.stop_texts:
+        text = tokenizer.detokenize(result.tokens)
+        result.stopped = any(stop in text for stop in prompt.stop_texts)
+    return True
+
+
+class _Decoder:
+    """One batch on the device. A row that has ended runs on, and its tokens are ignored."""
+
+    def __init__(self, model: LanguageModel, sampling: Sampling, prompts: list[Prompt]) -> None:
+        self._model = model
+        self._sampling = sampling
+        self._steps = 0
+        self._longest = max(len(prompt.tokens) for prompt in prompts)
+        width = max(len(prompt.tokens) + prompt.room for prompt in prompts)
+        tokens = model.padded([prompt.tokens for prompt in prompts])
+        self._tokens = F.pad(tokens, (0, width - self._longest))
+        column = partial(torch.tensor, device=model.device)
+        self._positions = column([[len(prompt.tokens) - 1] for prompt in prompts])
+        """Of each row's newest token."""
+        seed = model.config.training.seed
+        self._keys = column([fold(seed, prompt.number) for prompt in prompts])
+
+    def step(self) -> tuple[Tensor, Tensor | None]:
+        """Each row's next token and, on the last stage, the logits that it was chosen from."""
+        mesh = self._model.mesh
+        logits = self._model.model.forward(self._context())
+        if logits is None:
+            chosen = torch.empty_like(self._keys)
+        else:
+            logits = self._over_tokenizer(logits.flatten(0, -2))
+            chosen = self._sampling.choose(logits, fold(self._keys, self._steps))
+            mesh.tensor.broadcast_(chosen, 0)  # a GPU's running sums differ from call to call
+        mesh.pipe.broadcast_(chosen, mesh.pipe.size - 1)
+        # A row at the length limit stays there while others go on.
+        self._positions = (self._positions + 1).clamp_(max=self._tokens.shape[1] - 1)
+        self._tokens.scatter_(1, self._positions, chosen.unsqueeze(1))
+        self._steps += 1
+        return chosen, logits
+
+    def _context(self) -> Context:
+        positions = self._positions
+        if self._steps and not self._model.config.inference.recompute:
+            return Context(self._tokens.gather(1, positions), positions=positions)
+        tokens = self._tokens[:, : self._longest + self._steps]
+        row_starts = torch.arange(len(tokens), device=tokens.device) * tokens.shape[1]
+        return Context(tokens, select=row_starts + positions.flatten())
+
+    def _over_tokenizer(self, own_logits: Tensor) -> Tensor:
+        """All tensor ranks' logits, without those of the embedding's padding rows."""
+        model, logits = self._model, own_logits.float()
+        if model.mesh.tensor.size > 1:
+            margins = model.own_ids.start, model.model.vocab_size - model.own_ids.stop
+            logits = model.mesh.tensor.sum_(F.pad(logits, margins))
+        return logits[:, : model.tokenizer.vocab_size]

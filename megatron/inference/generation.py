@@ -1,0 +1,107 @@
+"""`generate.py`: prompts in, GPT-NeoX's sample records out."""
+
+import json
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from megatron import print_rank_0
+from megatron.config import InferenceConfig, Settings
+from megatron.errors import UserError
+from megatron.inference.decoding import Continuation, Prompt, continue_prompts
+from megatron.inference.language_model import LanguageModel
+from megatron.inference.loading import StoredModel
+from megatron.inference.output import check_writable, write_lines
+from megatron.inference.prompts import ask_for_prompts, read_prompts
+from megatron.inference.sampling import Sampling
+
+Sample = dict[str, Any]
+
+
+def plan_generation(settings: Settings) -> tuple[StoredModel, list[str] | None]:
+    """The model and the prompts, which are None where the user is to type them."""
+    stored = StoredModel.find(settings)
+    inference = stored.config.inference
+    if inference.prompt_source == "interactive":
+        return stored, None
+    output = Path(inference.sample_output_file)
+    check_writable(output, "sample_output_file")
+    if inference.prompt_source == "unconditional":
+        return stored, [""] * inference.num_samples
+    texts = read_prompts(inference.sample_input_file, inference.prompt_end)
+    if output.exists() and output.samefile(str(inference.sample_input_file)):
+        raise UserError(f"sample_output_file: {output} holds the prompts. Name another file.")
+    return stored, texts
+
+
+def generate(settings: Settings) -> None:
+    stored, texts = plan_generation(settings)
+    model = stored.load()
+    if texts is None:
+        _converse(model, stored.config.inference)
+    else:
+        _write_samples(model, texts, Path(stored.config.inference.sample_output_file))
+
+
+def generate_samples(
+    model: LanguageModel, texts: Sequence[str], first_number: int = 0
+) -> list[Sample]:
+    """A record for each text, in order. An empty text starts a new document."""
+    inference, limit = model.config.inference, model.config.seq_length
+    prompts = [
+        Prompt(ids, min(inference.maximum_tokens, limit - len(ids)), number)
+        for number, tokens in enumerate(model.tokenizer.tokenize_batch(texts), first_number)
+        for ids in [tokens or [model.tokenizer.eod]]
+    ]
+    sampling = Sampling(inference.temperature, inference.top_k, inference.top_p)
+    with_room = [prompt for prompt in prompts if prompt.room > 0]
+    results = iter(continue_prompts(model, with_room, sampling, inference.return_logits))
+    return [
+        _record(model, text, prompt, next(results) if prompt.room > 0 else Continuation())
+        for text, prompt in zip(texts, prompts, strict=True)
+    ]
+
+
+def _record(model: LanguageModel, text: str, prompt: Prompt, result: Continuation) -> Sample:
+    inference, limit = model.config.inference, model.config.seq_length
+    message = None
+    if prompt.room <= 0:
+        message = (
+            f"the prompt has {len(prompt.tokens)} tokens, which leaves no room within seq_length "
+            f"({limit}). Shorten it."
+        )
+    elif not result.stopped and prompt.room < inference.maximum_tokens:
+        message = f"the text was cut at seq_length ({limit}), short of maximum_tokens"
+    return {
+        "context": text,
+        "text": model.tokenizer.detokenize(result.tokens) or None,
+        "length": len(result.tokens),
+        "finished": result.stopped,
+        "message": message,
+        "duration_seconds": result.seconds,
+        **({"logits": result.logits} if inference.return_logits else {}),
+    }
+
+
+def _write_samples(model: LanguageModel, texts: list[str], output: Path) -> None:
+    started = time.perf_counter()
+    samples = generate_samples(model, texts)
+    rate = sum(sample["length"] for sample in samples) / (time.perf_counter() - started)
+    if model.mesh.world.rank > 0:
+        return
+    write_lines(output, map(json.dumps, samples), "sample_output_file")
+    for number, sample in enumerate(samples, 1):
+        _show(sample, lead=f"--- sample {number} of {len(samples)} ---\n{sample['context']}")
+    print_rank_0(f"wrote {output} ({rate:,.0f} tokens/s)")
+
+
+def _converse(model: LanguageModel, inference: InferenceConfig) -> None:
+    for number, text in enumerate(ask_for_prompts(model.mesh.host, inference.prompt_end)):
+        _show(generate_samples(model, [text], number)[0], lead="Generated Text: ")
+
+
+def _show(sample: Sample, lead: str) -> None:
+    print_rank_0(lead + (sample["text"] or ""))
+    if sample["message"]:
+        print_rank_0(f"warning: {sample['message']}")

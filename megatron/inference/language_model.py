@@ -1,0 +1,75 @@
+"""A model and its tokenizer, and how the ranks share out work on them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from megatron.engines import ShardedModel
+from megatron.tokenizer import Tokenizer
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+class LanguageModel:
+    """Every rank makes the same calls with the same arguments, and gets the same results."""
+
+    def __init__(self, model: ShardedModel, tokenizer: Tokenizer) -> None:
+        self.model = model
+        self.tokenizer = tokenizer
+        self.config = model.config
+        self.mesh = model.mesh
+        self.device = model.device
+        self.own_ids = model.mesh.tensor.share(model.vocab_size)
+        """The token ids that this rank computes logits for."""
+
+    def padded(self, rows: Sequence[Sequence[int]]) -> Tensor:
+        """Padding goes on the right, where causal attention hides it."""
+        width = max(map(len, rows))
+        return torch.tensor([[*row, *[0] * (width - len(row))] for row in rows], device=self.device)
+
+    def map_batches(
+        self,
+        work: Callable[[list[_Item]], Sequence[_Result]],
+        items: Sequence[_Item],
+        batches: Sequence[Sequence[int]],
+        use_cache: bool = False,
+    ) -> list[_Result]:
+        """Each item's result, as the last stage's `work` gives it. `batches` index `items`.
+
+        The data ranks take one batch each at a time. One without a batch repeats another's, since
+        a model in training gathers its weights from all of them.
+        """
+        mesh = self.mesh
+        speaks = mesh.is_last_stage and mesh.tensor.rank == 0
+        results: dict[int, _Result] = {}
+        with self._inferring(use_cache):
+            for start in range(0, len(batches), mesh.data.size):
+                turn = start + mesh.data.rank
+                batch = batches[min(turn, len(batches) - 1)]
+                outcome = work([items[index] for index in batch])
+                is_new = speaks and turn < len(batches)
+                own = dict(zip(batch, outcome, strict=True)) if is_new else {}
+                for part in mesh.host.gather_objects(own):
+                    results |= part
+        return [results[index] for index in range(len(items))]
+
+    @contextmanager
+    def _inferring(self, use_cache: bool) -> Iterator[None]:
+        module = self.model.module
+        was_training = module.training
+        module.inference_mode(use_cache)
+        try:
+            yield
+        finally:
+            self.model.release()
+            module.train_mode()
+            module.train(was_training)
+
+
+def longest_first(lengths: Sequence[int]) -> list[int]:
+    """Indices in an order that keeps padding small, and runs out of memory at once if at all."""
+    return sorted(range(len(lengths)), key=lambda index: -lengths[index])
