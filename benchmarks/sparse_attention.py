@@ -43,6 +43,9 @@ def main() -> None:
     device, dtype = backend.claim_device(0), DTYPES[args.dtype]
     shape = (1, args.heads, args.length, args.head_width)
     query, key, value, gradient = (torch.randn(shape, device=device, dtype=dtype) for _ in range(4))
+    # On one thread, processor time measures the same and is not disturbed by other programs.
+    one_thread = device.type == "cpu" and torch.get_num_threads() == 1
+    clock = time.process_time if one_thread else time.perf_counter
 
     def best_seconds(settings: dict[str, Any]) -> float:
         config = ModelConfig(
@@ -59,11 +62,11 @@ def main() -> None:
         best = math.inf
         for _ in range(1 + args.repeats):  # The first pass builds the mask, and may compile.
             backend.synchronize()
-            start = time.perf_counter()
+            start = clock()
             mixed = core(query, key, value, bias_table=table)
             torch.autograd.grad(mixed, leaves, gradient, allow_unused=True)
             backend.synchronize()
-            best = min(best, time.perf_counter() - start)
+            best = min(best, clock() - start)
         return best
 
     print(f"{device}, {args.dtype}, {shape}, {torch.get_num_threads()} threads")

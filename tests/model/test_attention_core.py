@@ -320,10 +320,11 @@ def test_flex_tiles_cover_the_mask(kind, data, length):
     core = core_of(data.draw(models(kind)).model_copy(update=changes))
     core.prepare(length, CPU)
     mask, positions = core.masked.mask, torch.arange(length)
-    allowed = mask.allows(torch.arange(mask.heads)[:, None, None], positions[:, None], positions)
+    lists, order = flex.list_tiles(mask, length, globals_first=kind == "sparse_fixed")
+    columns = positions if order is None else order
+    allowed = mask.allows(torch.arange(mask.heads)[:, None, None], positions[:, None], columns)
     padded = F.pad(allowed.expand(mask.heads, -1, -1), (0, -length % 128) * 2)
     pairs = padded.unflatten(2, (-1, 128)).unflatten(1, (-1, 128)).sum((2, 4))[None]
-    lists = flex.list_tiles(mask, length)
 
     def listed(name):
         indices = lists[f"{name}_indices"].long()
@@ -338,7 +339,16 @@ def test_flex_tiles_cover_the_mask(kind, data, length):
     assert torch.equal(listed("full_q"), listed("full_kv").mT)
 
 
+def test_flex_skips_most_tiles_of_sparse_fixed(flex_on_the_cpu):
+    core = core_of(model("sparse_fixed", max_position_embeddings=8192))
+    core.prepare(8192, CPU)
+    lists = core.masked.flex_tiles.lists
+    computed = lists["kv_num_blocks"].sum() + lists["full_kv_num_blocks"].sum()
+    assert computed / (64 * 65 / 2) < 0.32
+
+
 FLEX_CASES = [
+    model("sparse_fixed", "alibi", layers=2),
     model("bigbird", "rpe", None, PER_HEAD, layers=2),
     model("global", "alibi", 270, layers=2),
     model("local", "none", 20, {"block": 24}, layers=2, num_kv_heads=HEADS),

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from megatron.backends import backend_of
 from megatron.model.masked_attention.mask import Mask, flagged_first
 from megatron.model.position_bias import PositionBias
+from megatron.model.sparse_layout import Flags
 
 TILE = 128
 """FlexAttention's default, and a multiple of every tile size that its kernels are tuned with."""
@@ -30,15 +32,36 @@ def serves(query: Tensor, bias: PositionBias, dropout: float) -> bool:
     return bias.table is None or not torch.are_deterministic_algorithms_enabled()
 
 
-def list_tiles(mask: Mask, length: int) -> dict[str, Tensor]:
+class Tiles(NamedTuple):
+    lists: dict[str, Tensor]
     """The tensors of a `BlockMask`, by its constructor's names for them."""
-    touched, full = mask.tiles(length, TILE, TILE)
+    key_order: Tensor | None
+    """The position of the key in each column, unless the keys stay in their places."""
+
+
+def list_tiles(mask: Mask, length: int, globals_first: bool) -> Tiles:
+    """`globals_first` is for layouts whose global blocks would otherwise touch every tile."""
+    order = None
+    if globals_first:
+        order = flagged_first(mask.seen_by_all_later(length))
+        touched, full = (by_key[..., order] for by_key in mask.tiles(length, TILE, 1))
+        touched, full = _in_tiles(touched).max(-1), _in_tiles(full).min(-1)
+    else:
+        touched, full = mask.tiles(length, TILE, TILE)
     lists = {}
     for prefix, tiles in (("", touched & ~full), ("full_", full)):
         for side, flags in (("kv", tiles[None]), ("q", tiles[None].swapaxes(2, 3))):
             lists[f"{prefix}{side}_num_blocks"] = flags.sum(-1)
             lists[f"{prefix}{side}_indices"] = flagged_first(flags)
-    return {name: mask.to_device(array.astype(np.int32)) for name, array in lists.items()}
+    return Tiles(
+        {name: mask.to_device(array.astype(np.int32)) for name, array in lists.items()},
+        None if order is None else mask.to_device(order.astype(np.int32)),
+    )
+
+
+def _in_tiles(by_key: Flags) -> Flags:
+    padded = np.pad(by_key, [(0, 0), (0, 0), (0, -by_key.shape[2] % TILE)])
+    return padded.reshape(*by_key.shape[:2], -1, TILE)
 
 
 def attend(
@@ -46,7 +69,7 @@ def attend(
     key: Tensor,
     value: Tensor,
     mask: Mask,
-    tiles: dict[str, Tensor],
+    tiles: Tiles,
     bias: PositionBias,
 ) -> Tensor:
     # Uncompiled, FlexAttention computes and stores every score.
@@ -64,23 +87,31 @@ def _attend(
     key: Tensor,
     value: Tensor,
     mask: Mask,
-    tiles: dict[str, Tensor],
+    tiles: Tiles,
     bias: PositionBias,
 ) -> Tensor:
+    order = tiles.key_order
+    if order is not None:
+        key, value = key.index_select(2, order), value.index_select(2, order)
+
+    def position(column: Tensor) -> Tensor:
+        # The last tile may overhang the keys.
+        return column if order is None else order[column.clamp(max=order.shape[0] - 1)]
+
     def mask_mod(batch: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Tensor:
-        return mask.allows(head, row, column)
+        return mask.allows(head, row, position(column))
 
     def score_mod(
         score: Tensor, batch: Tensor, head: Tensor, row: Tensor, column: Tensor
     ) -> Tensor:
-        return bias.add_to_score(score, head, row - column)
+        return bias.add_to_score(score, head, row - position(column))
 
     # Assembled in the graph: the compiler would take a stored length for a constant.
     block_mask = BlockMask(
         seq_lengths=(query.shape[2], key.shape[2]),
         BLOCK_SIZE=(TILE, TILE),
         mask_mod=mask_mod,
-        **tiles,  # type: ignore[arg-type]
+        **tiles.lists,  # type: ignore[arg-type]
     )
     grouped = query.shape[1] != key.shape[1]
     return flex_attention(query, key, value, score_mod, block_mask, enable_gqa=grouped)

@@ -62,6 +62,12 @@ class Mask:
             full & ~_any_within(_any_within(~self.host_layout, rows, 1), columns, 2),
         )
 
+    def seen_by_all_later(self, length: int) -> Flags:
+        """For each position, whether its block is global in some head's layout."""
+        assert self.host_layout is not None
+        hidden = np.logical_or.reduce(np.tril(~self.host_layout.any(0)))
+        return ~hidden[np.arange(length) // self.block]
+
     def plan(self, build: Callable[..., _Plan], *sizes: int) -> _Plan:
         """`build(self, *sizes)`, kept until the sizes change."""
         if build not in self._plans or self._plans[build][0] != sizes:

@@ -24,7 +24,7 @@ class MaskedAttention(nn.Module):
         self.window = window
         self.dropout = dropout
         self.device: torch.device | None = None
-        self.flex_tiles: dict[str, Tensor] | None = None
+        self.flex_tiles: flex.Tiles | None = None
 
     def prepare(self, length: int, device: torch.device) -> None:
         """Build what `forward` reads. Compiled callers call this first, outside their graph."""
@@ -36,7 +36,10 @@ class MaskedAttention(nn.Module):
             self.mask = shared_mask(layout, block, self.window, device)
             self.ticket = gathered.ticket_for(self.mask)
             self.device = device
-        self.flex_tiles = self.mask.plan(flex.list_tiles, length) if flex.runs_on(device) else None
+        globals_first = pattern is not None and pattern.kind == "sparse_fixed"
+        self.flex_tiles = (
+            self.mask.plan(flex.list_tiles, length, globals_first) if flex.runs_on(device) else None
+        )
 
     def forward(
         self,
