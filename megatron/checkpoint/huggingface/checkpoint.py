@@ -1,0 +1,153 @@
+"""A Hugging Face model behind our checkpoint interface."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import torch
+from pydantic import ValidationError
+from torch import Tensor
+
+from megatron.checkpoint.base import Checkpoint
+from megatron.checkpoint.compatibility import describe_differences
+from megatron.checkpoint.huggingface.families import FAMILIES
+from megatron.checkpoint.huggingface.family import Family
+from megatron.checkpoint.huggingface.model_folder import CONFIG_FILE, ModelFolder
+from megatron.checkpoint.huggingface.weight_files import WeightFiles
+from megatron.config import Config, ModelConfig, Settings, TokenizerConfig
+from megatron.config.section import require
+from megatron.errors import UserError
+from megatron.model import parameter_shapes
+from megatron.model.head import EMBEDDING_NAME
+from megatron.mpu import Box
+from megatron.mpu.sharding import overlap
+
+# Masks and frequencies that older releases saved, and that follow from the config.
+_BUFFERS = (".attn.bias", ".attention.bias", ".masked_bias", ".rotary_emb.inv_freq")
+_ROWS_COMPARED_FOR_TYING = 256
+
+
+class HuggingFaceCheckpoint(Checkpoint):
+    """`location` is a folder, or `owner/name[@revision]` on the hub."""
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+        self.folder = ModelFolder(location)
+        self.their_config = theirs = self.folder.read_json(CONFIG_FILE)
+        origin = f"{location}/{CONFIG_FILE}"
+        try:
+            self.family = _family_of(theirs.get("model_type"))
+            keys = self.family.read_config(theirs)
+            self.vocab_size = theirs.get("vocab_size", self.family.default_vocab_size)
+            require(
+                isinstance(self.vocab_size, int) and self.vocab_size > 0,
+                "vocab_size must be a whole number above 0",
+            )
+        except (ValueError, TypeError) as error:
+            reason = _first_problem(error) if isinstance(error, ValidationError) else error
+            raise UserError(
+                f"{origin}: {reason}. docs/huggingface.md lists the models that deepy loads."
+            ) from None
+        self._config = Config.from_settings(Settings().updated(keys, origin))
+        self.settings = self._config.model.model_dump(mode="json", exclude_unset=True)
+        self.tokenizer = _tokenizer_in(self.folder)
+
+    def tensors(self, model: ModelConfig) -> "HuggingFaceTensors":
+        return self._tensors
+
+    @cached_property
+    def _tensors(self) -> "HuggingFaceTensors":
+        shapes = parameter_shapes(self._config, self.vocab_size)
+        return HuggingFaceTensors(self.folder, self.family, self._config.model, shapes)
+
+
+class HuggingFaceTensors:
+    """Checks that the files hold exactly the model that their config describes."""
+
+    def __init__(
+        self,
+        folder: ModelFolder,
+        family: Family,
+        model: ModelConfig,
+        shapes: Mapping[str, tuple[int, ...]],
+    ) -> None:
+        self.shapes = shapes
+        self._files = WeightFiles(folder)
+        self._parts = {name: family.parts(model, name, shape) for name, shape in shapes.items()}
+        self._stored_name = {
+            _full_name(family, name): name
+            for name in self._files.shapes
+            if not name.endswith(_BUFFERS)
+        }
+        output_layer = f"{family.output_layer}.weight"
+        tied_copy = None if model.no_weight_tying else self._stored_name.pop(output_layer, None)
+        problems = self._mismatches()
+        if not problems and tied_copy and not self._equals_embedding(tied_copy):
+            problems = [f"tie_word_embeddings is true, but {tied_copy} is not the embedding"]
+        if problems:
+            more = f"; and {len(problems) - 4} more" if problems[4:] else ""
+            raise UserError(
+                f"the weights in {folder.location} are not those of the model in its "
+                f"{CONFIG_FILE}: {'; '.join(problems[:4])}{more}. Correct the config, or copy or "
+                "download the weights again."
+            )
+
+    def read(self, name: str, box: Box) -> Tensor:
+        blocks: dict[int, Tensor] = {}
+        for part in self._parts[name]:
+            with self._files.sliceable(self._stored_name[part.name]) as stored:
+                their_row = 0
+                for run in part.runs:
+                    if common := overlap(box, (slice(run.start, run.stop), *box[1:])):
+                        shift = their_row - run.start
+                        theirs = (slice(common[0].start + shift, common[0].stop + shift), *box[1:])
+                        block = stored[theirs[::-1]].t() if part.transposed else stored[theirs]
+                        blocks[common[0].start] = block
+                    their_row += len(run)
+        return torch.cat([blocks[row] for row in sorted(blocks)])
+
+    def _mismatches(self) -> list[str]:
+        stored = {full: self._files.shapes[name] for full, name in self._stored_name.items()}
+        wanted = {
+            part.name: part.shape(self.shapes[name])
+            for name, parts in self._parts.items()
+            for part in parts
+        }
+        return [
+            *(f"{name} is missing" for name in wanted if name not in stored),
+            *(f"{self._stored_name[name]} is surplus" for name in stored if name not in wanted),
+            *describe_differences(wanted, stored),
+        ]
+
+    def _equals_embedding(self, stored_name: str) -> bool:
+        rows, width = self.shapes[EMBEDDING_NAME]
+        box = (slice(0, min(rows, _ROWS_COMPARED_FOR_TYING)), slice(0, width))
+        with self._files.sliceable(stored_name) as stored:
+            return torch.equal(stored[box], self.read(EMBEDDING_NAME, box))
+
+
+def _family_of(model_type: object) -> Family:
+    by_type = {family.model_type: family for family in FAMILIES.values()}
+    known = ", ".join(by_type)
+    require(model_type in by_type, f"model_type is {model_type!r:.80}, and not one of {known}")
+    return by_type[str(model_type)]
+
+
+def _first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    return f"{'.'.join(['rope_scaling', *map(str, problem['loc'])])}: {problem['msg']}"
+
+
+def _full_name(family: Family, name: str) -> str:
+    """The name that an export gives. A model saved without its head has no trunk prefix."""
+    if name in ("lm_head.weight", f"{family.output_layer}.weight"):
+        return f"{family.output_layer}.weight"
+    return family.trunk + name.removeprefix(family.trunk)
+
+
+def _tokenizer_in(folder: ModelFolder) -> TokenizerConfig | None:
+    if folder.has("tokenizer.json") or folder.has("merges.txt"):
+        return TokenizerConfig(tokenizer_type="HFTokenizer", vocab_file=".").inside(folder.path)
+    if folder.has("tokenizer.model"):
+        config = TokenizerConfig(tokenizer_type="SPMTokenizer", vocab_file="tokenizer.model")
+        return config.inside(folder.path)
+    return None

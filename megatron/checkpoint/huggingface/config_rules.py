@@ -1,0 +1,191 @@
+"""Rules that tie keys of a config.json to ours. Each one works in both directions."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from megatron.config import ModelConfig
+from megatron.config.attention import RopeScaling
+from megatron.config.model import GATE_FUNCTIONS
+from megatron.config.section import require
+
+Keys = dict[str, Any]
+
+
+class Rule(Protocol):
+    def read(self, config: Keys) -> Keys:
+        """Our keys. Raises `ValueError`, naming theirs, for what we cannot express."""
+
+    def write(self, model: ModelConfig) -> Keys:
+        """Their keys, as near as they come. Reading them back shows what was lost."""
+
+
+@dataclass(frozen=True)
+class Same:
+    """One value under two names. `default` is what `transformers` takes where theirs is absent."""
+
+    ours: str
+    theirs: str
+    default: Any
+
+    def read(self, config: Keys) -> Keys:
+        return {self.ours: config.get(self.theirs, self.default)}
+
+    def write(self, model: ModelConfig) -> Keys:
+        resolved = model.function().get(self.ours)
+        return {self.theirs: getattr(model, self.ours) if resolved is None else resolved}
+
+
+@dataclass(frozen=True)
+class Only:
+    """A key of theirs that changes the function, and of which we express one value."""
+
+    theirs: str
+    value: Any
+
+    def read(self, config: Keys) -> Keys:
+        found = config.get(self.theirs, self.value)
+        require(found == self.value, f"{self.theirs} is {found!r:.80}, which is not supported")
+        return {}
+
+    def write(self, model: ModelConfig) -> Keys:
+        return {}
+
+
+@dataclass(frozen=True)
+class Tying:
+    default: bool
+
+    def read(self, config: Keys) -> Keys:
+        return {"no_weight_tying": not config.get("tie_word_embeddings", self.default)}
+
+    def write(self, model: ModelConfig) -> Keys:
+        return {"tie_word_embeddings": not model.no_weight_tying}
+
+
+class LlamaHeadWidth:
+    """Free, but `transformers` 5 refuses a Llama whose heads do not divide its hidden size."""
+
+    def read(self, config: Keys) -> Keys:
+        return {"head_dim": config.get("head_dim")}
+
+    def write(self, model: ModelConfig) -> Keys:
+        divides = model.hidden_size % model.num_attention_heads == 0
+        return {"head_dim": model.head_width} if divides else {}
+
+
+# Their name to our elementwise function. The first name of a function is the one written.
+_FUNCTIONS = {
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+    "mish": "mish",
+    "sigmoid": "sigmoid",
+    "linear": "identity",
+}
+_GATED: dict[str, Keys] = {gate: {"activation": name} for name, gate in GATE_FUNCTIONS.items()}
+_PLAIN: dict[str, Keys] = {
+    **{name: {"activation": name} for name in ("gelu", "relu", "silu", "mish")},
+    "gelu_tanh": {"activation": "gelu", "bias_gelu_fusion": True},
+}
+
+
+@dataclass(frozen=True)
+class Activation:
+    theirs: str
+    default: str
+    gated: bool
+
+    @property
+    def _choices(self) -> dict[str, Keys]:
+        ours = _GATED if self.gated else _PLAIN
+        return {name: ours[function] for name, function in _FUNCTIONS.items() if function in ours}
+
+    def read(self, config: Keys) -> Keys:
+        name = config.get(self.theirs, self.default)
+        known = ", ".join(self._choices)
+        require(name in self._choices, f"{self.theirs} is {name!r:.80}, and not one of {known}")
+        return self._choices[name]
+
+    def write(self, model: ModelConfig) -> Keys:
+        names = (name for name in self._choices if _FUNCTIONS[name] == model.activation_function)
+        return {self.theirs: next(names, self.default)}
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Reads `rope_parameters` too, but writes the older keys, which every release reads."""
+
+    base_key: str = "rope_theta"
+    share_key: str | None = None
+    """None where the whole head always rotates."""
+    default_share: float = 1.0
+
+    def read(self, config: Keys) -> Keys:
+        block_key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+        block = dict(config.get(block_key) or {})
+        base = block.pop("rope_theta", config.get(self.base_key, 10000.0))
+        outer_share = config.get(self.share_key or "partial_rotary_factor", self.default_share)
+        share = block.pop("partial_rotary_factor", outer_share)
+        require(
+            self.share_key or share in (1, None),
+            f"partial_rotary_factor is {share}, but this model_type rotates whole heads",
+        )
+        kind = block.pop("rope_type", block.pop("type", "default"))
+        require(
+            kind in ("default", "llama3"),
+            f"{block_key} has rope_type {kind!r:.80}, and only default and llama3 are supported",
+        )
+        expected = set(RopeScaling.model_fields) - {"rope_type"} if kind == "llama3" else set()
+        require(
+            set(block) == expected,
+            f"{block_key} has missing or unknown keys: {', '.join(sorted(set(block) ^ expected))}",
+        )
+        return {
+            "pos_emb": "rotary",
+            "rotary_emb_base": base,
+            "rotary_pct": share,
+            "rope_scaling": RopeScaling(**block) if block else None,
+        }
+
+    def write(self, model: ModelConfig) -> Keys:
+        return {
+            self.base_key: model.rotary_emb_base,
+            "rope_scaling": model.rope_scaling and model.rope_scaling.model_dump(),
+            **({self.share_key: model.rotary_pct} if self.share_key else {}),
+        }
+
+
+@dataclass(frozen=True)
+class Window:
+    """Their `sliding_window` counts the token itself, and our width does not."""
+
+    switched: bool
+    """Qwen's: off without `use_sliding_window`, and then on from layer `max_window_layers`."""
+
+    def read(self, config: Keys) -> Keys:
+        keys = config.get("sliding_window", 4096)
+        if keys is None or (self.switched and not config.get("use_sliding_window")):
+            return {}
+        first = config.get("max_window_layers", 28) if self.switched else 0
+        types = config.get("layer_types") or [
+            "sliding_attention" if layer >= first else "full_attention"
+            for layer in range(config.get("num_hidden_layers", 32))
+        ]
+        if set(types) == {"full_attention"}:
+            return {}
+        require(
+            set(types) == {"sliding_attention"},
+            "layer_types or max_window_layers gives only some layers the sliding_window, and "
+            "deepy has one window for all",
+        )
+        return {"sliding_window_width": keys - 1}
+
+    def write(self, model: ModelConfig) -> Keys:
+        width = model.sliding_window_width
+        switch = {"use_sliding_window": bool(width), "max_window_layers": 0}
+        return {"sliding_window": width and width + 1, **(switch if self.switched else {})}

@@ -1,0 +1,141 @@
+"""Small `transformers` models, and our model on the same weights."""
+
+import json
+
+import torch
+from safetensors.torch import load_file
+
+from megatron.checkpoint import config_with, load_weights, open_checkpoint
+from megatron.config import Settings
+from megatron.engines import ShardedModel
+from megatron.engines.gradients import sum_over_copies
+from megatron.model import Context
+from megatron.mpu import Mesh
+from megatron.mpu.startup import join_job
+
+VOCAB_SIZE = 307
+TOKENS = torch.randint(301, (2, 16), generator=torch.Generator().manual_seed(0))
+LLAMA3_SCALING = {
+    "rope_type": "llama3",
+    "factor": 4.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 3.0,
+    "original_max_position_embeddings": 16,
+}
+
+_SIZES = {
+    "num_hidden_layers": 2,
+    "hidden_size": 32,
+    "num_attention_heads": 4,
+    "intermediate_size": 48,
+    "max_position_embeddings": 64,
+}
+_GROUPED = _SIZES | {"num_key_value_heads": 2, "rms_norm_eps": 1e-3, "rope_theta": 50.0}
+_WINDOW = {"sliding_window": 5, "use_sliding_window": True, "max_window_layers": 0}
+MODELS = {
+    "pythia": ("gpt_neox", _SIZES | {"rotary_pct": 0.5, "rotary_emb_base": 50}),
+    "neox-serial": (
+        "gpt_neox",
+        _SIZES
+        | {"use_parallel_residual": False, "attention_bias": False, "hidden_act": "gelu_fast"}
+        | {"tie_word_embeddings": True, "layer_norm_eps": 1e-2},
+    ),
+    "gpt2": ("gpt2", {"n_layer": 2, "n_embd": 32, "n_head": 4, "n_positions": 64}),
+    # Grouped heads and a large epsilon: both have been imported wrongly, and silently, elsewhere.
+    "llama": (
+        "llama",
+        _GROUPED | {"num_attention_heads": 8, "intermediate_size": 96, "rms_norm_eps": 1e-2},
+    ),
+    "llama3": ("llama", _GROUPED | {"rope_scaling": LLAMA3_SCALING, "head_dim": 12}),
+    "llama-biased": (
+        "llama",
+        _SIZES | {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"},
+    ),
+    "mistral": ("mistral", _GROUPED | {"sliding_window": 5, "num_key_value_heads": 1}),
+    "qwen2": ("qwen2", _GROUPED | {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", _GROUPED | _WINDOW | {"head_dim": 16}),
+}
+
+
+def random_model(name):
+    """Every value is drawn, norms and biases too, so that a wrong mapping shows."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    model_type, keys = MODELS[name]
+    keys = json.loads(json.dumps(keys))  # the library edits nested blocks
+    config = AutoConfig.for_model(model_type, vocab_size=VOCAB_SIZE, **keys)
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    for parameter in model.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    return model
+
+
+def their_model(location):
+    """Loaded in fp32, with no weight missing or left over."""
+    from transformers import AutoModelForCausalLM
+
+    model, report = AutoModelForCausalLM.from_pretrained(
+        location, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model
+
+
+@torch.no_grad()
+def their_logits(location, tokens=TOKENS):
+    return their_model(location)(tokens).logits
+
+
+def our_model(location, tensor_size=None):
+    """With a `tensor_size`, this rank's part of it."""
+    checkpoint = open_checkpoint(str(location))
+    keys = {"device": "cpu", "model_parallel_size": tensor_size or 1}
+    config = config_with(Settings().updated(keys, "the test"), checkpoint)
+    mesh = join_job(config)[0] if tensor_size else Mesh()
+    model = ShardedModel(config, checkpoint.vocab_size, mesh, torch.device("cpu"), training=False)
+    load_weights(model, checkpoint.tensors(config.model))
+    return model
+
+
+def logits_of(model, tokens=TOKENS):
+    return torch.cat(model.mesh.tensor.gather_objects(model.forward(Context(tokens))), dim=-1)
+
+
+def our_logits(location, tensor_size=None):
+    return logits_of(our_model(location, tensor_size))
+
+
+def gradients_of(model):
+    """This rank's blocks of the gradient of the summed loss, as (name, box, values)."""
+    model.module(TOKENS, context=Context(TOKENS, TOKENS.roll(-1, 1))).backward()
+    for shard, parameter in model.parameters.items():
+        shard.values.grad = parameter.grad
+    sum_over_copies(model.shards)
+    return [
+        (shard.name, region.box, shard.values.grad[region.local])
+        for shard in model.shards
+        for region in shard.regions
+    ]
+
+
+def relative_error(found, expected):
+    assert found.shape == expected.shape
+    return float((found - expected).abs().max() / expected.abs().max())
+
+
+def stored_tensors(folder):
+    files = sorted(folder.glob("*.safetensors"))
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def assert_same_bits(found, expected):
+    assert found.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert (found[name].dtype, found[name].shape) == (tensor.dtype, tensor.shape), name
+        assert torch.equal(found[name].view(torch.uint8), tensor.view(torch.uint8)), name
+
+
+def edit_json(path, remove=(), **changes):
+    content = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: content[key] for key in content if key not in remove}))
