@@ -80,3 +80,7 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def tensors(self, model: ModelConfig) -> Tensors: ...
+
+    def tensors_with_optimizer(self, model: ModelConfig) -> Tensors:
+        """The optimizer's state too, and its master weights. Raises if that state is unusable."""
+        return self.tensors(model)

@@ -41,7 +41,9 @@ def build_engine(run: Run) -> TorchEngine:
     if run.source is None:
         model.initialize()
         return engine
-    tensors = run.source.tensors(run.config.model)
+    source = run.source
+    open_tensors = source.tensors_with_optimizer if run.start.optimizer_steps else source.tensors
+    tensors = open_tensors(run.config.model)
     load_weights(model, tensors)
     load_optimizer(engine, tensors, run.start)
     check_probe_loss(engine, run)

@@ -79,6 +79,8 @@ def plan_run(settings: Settings, world_size: int) -> Run:
         stored_plan = resumed.data_plan or _plan_data(config, batching, ordered_for)
         data_plan = resume_plan(stored_plan, data_plan)
         start = _carry_on(resumed, start, config, source.location, is_own=own is not None)
+        if start.optimizer_steps:
+            source.tensors_with_optimizer(config.model)  # refused here, before any rank starts
 
     lineage = Lineage(
         run_id=uuid.uuid4().hex,

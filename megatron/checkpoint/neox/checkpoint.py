@@ -1,0 +1,137 @@
+"""One step's folder of a GPT-NeoX run, behind the interface of our own checkpoints."""
+
+from contextlib import suppress
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from megatron.checkpoint.base import Checkpoint, Progress
+from megatron.checkpoint.neox.inheritance import (
+    check_copies_agree,
+    check_gated_width,
+    dictated_keys,
+)
+from megatron.checkpoint.neox.joining import JoinedTensors
+from megatron.checkpoint.neox.metadata import Metadata, model_file
+from megatron.checkpoint.neox.optimizer import AdamState
+from megatron.checkpoint.neox.optimizer_layouts import find_layout
+from megatron.checkpoint.neox.pickles import Pickles
+from megatron.checkpoint.neox.progress import Scheduler, counters, gradient_factor, loss_scale
+from megatron.checkpoint.neox.stored_config import stored_settings, stored_tokenizer
+from megatron.checkpoint.neox.weights import Weights
+from megatron.config import Config, ModelConfig, Settings, TrainingConfig, build_section
+from megatron.config.optim import OptimizerConfig
+from megatron.errors import UserError
+from megatron.model import parameter_shapes
+from megatron.optim import LossScaleState
+
+
+class NeoxCheckpoint(Checkpoint):
+    """Only `progress` and `tensors_with_optimizer` touch the optimizer's state."""
+
+    def __init__(self, folder: Path) -> None:
+        self.location = str(folder)
+        self._pickles = Pickles(folder)
+        if "zero_pp_rank_0_mp_rank_00_model_states.pt" in self._pickles.names:
+            raise UserError(
+                f"{folder} was written under ZeRO 3, which cannot be imported. Gather its weights "
+                "with DeepSpeed's zero_to_fp32.py, as docs/neox-checkpoints.md shows."
+            )
+        self._metadata = self._pickles[model_file(0)].parsed(Metadata)
+        self._weights = Weights(self._pickles, self._metadata)
+        self.vocab_size = self._weights.vocab_size
+        values = stored_settings(folder)
+        if not self._is_described_by(values):
+            values = {k: v for k, v in values.items() if k not in ModelConfig.model_fields}
+        self.settings = values
+        self.tokenizer = stored_tokenizer(values)
+
+    def inherited(self, model: ModelConfig) -> dict[str, Any]:
+        self._check_sizes(model)
+        check_gated_width(self._joined(model).shapes, model, self.location)
+        return dictated_keys(self._weights, model)
+
+    def tensors(self, model: ModelConfig) -> JoinedTensors:
+        self._check_sizes(model)
+        self._weights.check_files(model)
+        check_copies_agree(self._weights)
+        return self._joined(model)
+
+    def tensors_with_optimizer(self, model: ModelConfig) -> JoinedTensors:
+        sources = self.tensors(model).sources
+        try:
+            adam, _ = self._optimizer
+            if adam is None:
+                raise UserError("it holds weights only.")
+            adam.check_covers(chain.from_iterable(sources.values()))
+        except UserError as error:
+            raise UserError(
+                f"cannot resume the optimizer of {self.location}: {error} To go on without its "
+                "state, set no_load_optim: true or finetune: true."
+            ) from None
+        return JoinedTensors(self._weights, model, adam.master, adam.moments)
+
+    @cached_property
+    def progress(self) -> Progress | None:  # type: ignore[override]
+        metadata, file = self._metadata, self._pickles[model_file(0)]
+        if not metadata.batch_size or "lr_scheduler" not in file:
+            return None  # a converter wrote it, or nothing was trained yet
+        scheduler = file["lr_scheduler"].parsed(Scheduler)
+        # An unusable state counts as there, so that a run that needs it is told what is wrong.
+        steps, scale = max(scheduler.num_iters, 1), None
+        with suppress(UserError):
+            adam, scale = self._optimizer
+            steps = adam.steps if adam else 0
+        training = build_section(TrainingConfig, Settings(self.settings))
+        length = training.seq_length or metadata.args.max_position_embeddings
+        return Progress(
+            counters=counters(metadata, scheduler.num_iters, training, length),
+            batch_size=metadata.batch_size,
+            schedule=scheduler.schedule,
+            optimizer=self._optimizer_name,
+            optimizer_steps=steps,
+            loss_scale=scale,
+        )
+
+    @cached_property
+    def _optimizer(self) -> tuple[AdamState | None, LossScaleState | None]:
+        layout = find_layout(self._pickles, self._weights)
+        if layout is None:
+            return None, None
+        if self._optimizer_name != "adamw":
+            raise UserError(
+                f"it holds the state of {self._optimizer_name}, and only Adam's can be imported."
+            )
+        factor = gradient_factor(self._metadata, self._weights.is_pipeline)
+        return AdamState(layout, self._weights, factor), loss_scale(layout.wrappers[0])
+
+    @property
+    def _optimizer_name(self) -> str:
+        if self.settings.get("use_bnb_optimizer"):
+            return "adam8bit"
+        block = self._metadata.ds_config.optimizer or self.settings.get("optimizer") or {}
+        name = str(block.get("type") or "adam").lower()
+        with suppress(ValueError):
+            return OptimizerConfig(type=name).type
+        return name
+
+    def _joined(self, model: ModelConfig) -> JoinedTensors:
+        return JoinedTensors(self._weights, model, self._weights.values, {})
+
+    def _check_sizes(self, model: ModelConfig) -> None:
+        if contradictions := self._metadata.args.contradictions(model):
+            raise UserError(
+                f"the config describes another model than {self.location} holds: "
+                f"{'; '.join(contradictions)}. Correct the config, or use another load folder."
+            )
+
+    def _is_described_by(self, values: dict[str, Any]) -> bool:
+        """A script may have overridden the files, and old releases read some keys differently."""
+        keys = {key: value for key, value in values.items() if key in ModelConfig.model_fields}
+        try:
+            config = Config.from_values(keys | {"seq_length": values.get("seq_length")})
+            config = config.updated(**self.inherited(config.model))
+        except UserError:
+            return False
+        return self.tensors(config.model).shapes == parameter_shapes(config, self.vocab_size)

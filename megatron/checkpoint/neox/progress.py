@@ -1,0 +1,76 @@
+"""GPT-NeoX's counters, schedule and loss scale in our terms."""
+
+from pydantic import BaseModel, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+
+from megatron.checkpoint.base import Counters
+from megatron.checkpoint.neox.metadata import Metadata
+from megatron.checkpoint.neox.pickles import Entry
+from megatron.config import Schedule, TrainingConfig
+from megatron.config.optim import DecayStyle
+from megatron.optim import LossScaleState
+
+
+class Scheduler(BaseModel):
+    """The defaults stand for a scheduler of DeepSpeed's, which only 1-bit Adam used."""
+
+    start_lr: float = 0
+    min_lr: float = 0
+    warmup_iter: float = 0
+    end_iter: NonNegativeInt = 0
+    decay_style: DecayStyle = "constant"
+    num_iters: NonNegativeInt = 0
+    """Updates applied, so skipped steps aside."""
+
+    @field_validator("decay_style", mode="before")
+    @classmethod
+    def _in_any_case(cls, style: object) -> str:
+        return str(style).lower()
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(
+            lr=self.start_lr,
+            min_lr=self.min_lr,
+            lr_decay_style=self.decay_style,
+            lr_decay_iters=self.end_iter,
+            warmup_iters=self.warmup_iter,
+        )
+
+
+class _Scaler(BaseModel):
+    cur_scale: PositiveFloat
+    cur_iter: int
+    last_overflow_iter: int
+    scale_window: PositiveInt
+    cur_hysteresis: int = 1
+
+
+def counters(metadata: Metadata, updates: int, training: TrainingConfig, length: int) -> Counters:
+    """GPT-NeoX finds its place in the data from the step, whatever DeepSpeed has counted."""
+    step, batch, curriculum = metadata.iteration, metadata.batch_size, training.curriculum_learning
+    positions = step * length
+    if curriculum.enabled:
+        positions = sum(curriculum.length(done, length) for done in range(1, step + 1))
+    return Counters(step=step, samples=step * batch, tokens=positions * batch, updates=updates)
+
+
+def loss_scale(wrapper: Entry) -> LossScaleState | None:
+    if "dynamic_loss_scale" not in wrapper or not wrapper["dynamic_loss_scale"].parsed(bool):
+        return None
+    scaler = (wrapper.get("loss_scaler") or wrapper).parsed(_Scaler)
+    since_overflow = scaler.cur_iter - scaler.last_overflow_iter - 1
+    return LossScaleState(
+        scaler.cur_scale, since_overflow % scaler.scale_window, scaler.cur_hysteresis
+    )
+
+
+def gradient_factor(metadata: Metadata, is_pipeline: bool) -> int:
+    """How many times larger than ours the gradients were that Adam saw.
+
+    The pipeline engine of DeepSpeed 0.16 sums micro-batches, where earlier ones average them.
+    Clipping takes away a part of that factor which no file records, and all of it on a step that
+    the average would be clipped on too.
+    """
+    config = metadata.ds_config
+    is_summed = is_pipeline and metadata.ds_version.startswith("0.16.")
+    return config.gradient_accumulation_steps if is_summed and not config.gradient_clipping else 1

@@ -1,0 +1,84 @@
+"""Each tensor rank's weights, from the layer files of a pipeline or a sequential model's file."""
+
+import math
+import re
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from megatron.checkpoint.neox.metadata import Metadata, model_file
+from megatron.checkpoint.neox.names import FIRST_BLOCK, StoredName
+from megatron.checkpoint.neox.pickles import Entry, Pickles
+from megatron.config import ModelConfig
+
+_EMBEDDING = StoredName(0, "word_embeddings.weight")
+_LAYER_FILE = re.compile(r"layer_(\d+)-model_(\d+)-model_states\.pt")
+_MODEL_FILE = re.compile(r"mp_rank_(\d+)_model_states\.pt")
+
+
+class Weights:
+    def __init__(self, pickles: Pickles, metadata: Metadata) -> None:
+        self._pickles = pickles
+        self.is_pipeline = "module" not in pickles[model_file(0)]
+        files = [match for name in pickles.names if (match := _LAYER_FILE.fullmatch(name))]
+        self._layers = sorted({0, *(int(match[1]) for match in files)})
+        model_files = [match for name in pickles.names if (match := _MODEL_FILE.fullmatch(name))]
+        model_ranks = metadata.mp_world_size or 1 + max(int(match[1]) for match in model_files)
+        layer_ranks = 1 + max((int(match[2]) for match in files), default=0)
+        self.tensor_size = metadata.args.model_parallel_size or (
+            layer_ranks if self.is_pipeline else model_ranks
+        )
+        self.stages = max(model_ranks // self.tensor_size, 1) if self.is_pipeline else 1
+
+        self.names = list(self._pipeline_names() if self.is_pipeline else self._sequential_names())
+        """Parameters and buffers, in the order of the model's modules."""
+        self.shapes = {name: self._shape(name) for name in self.names if name.is_parameter}
+        """Of one tensor rank's share of each parameter, in the same order."""
+        self.vocab_size = self._shape(_EMBEDDING)[0] * self.tensor_size
+
+    def check_files(self, model: ModelConfig) -> None:
+        final_norm = FIRST_BLOCK + model.num_layers + 1
+        layers = [0, *range(FIRST_BLOCK, FIRST_BLOCK + model.num_layers)]
+        layers += [final_norm] * (model.norm_kind != "non_parametric_layernorm")
+        layers += [final_norm + 1] * model.no_weight_tying
+        for layer in layers:
+            for rank in range(self.tensor_size):
+                self._file(layer, rank)
+
+    def entry(self, name: StoredName, rank: int) -> Entry:
+        file = self._file(name.layer, rank)
+        return file[name.name] if self.is_pipeline else file["module"][f"sequential.{name}"]
+
+    def values(self, name: StoredName, rank: int, start: int, stop: int) -> Tensor:
+        entry = self.entry(name, rank)
+        if entry.shape != self.shapes[name]:
+            raise entry.fault(f"has shape {entry.shape}, but {self.shapes[name]} on tensor rank 0")
+        return entry.values(start, stop)
+
+    def whole(self, name: StoredName, rank: int) -> Tensor:
+        entry = self.entry(name, rank)
+        return entry.values(0, math.prod(entry.shape)).view(entry.shape)
+
+    def _shape(self, name: StoredName) -> tuple[int, ...]:
+        entry = self.entry(name, 0)
+        if len(entry.shape) not in (1, 2):
+            raise entry.fault("is neither a vector nor a matrix")
+        return entry.shape
+
+    def _file(self, layer: int, rank: int) -> Entry:
+        if not self.is_pipeline:
+            return self._pickles[model_file(rank)]
+        return self._pickles[f"layer_{layer:02}-model_{rank:02}-model_states.pt"]
+
+    def _pipeline_names(self) -> Iterator[StoredName]:
+        for layer in self._layers:
+            for name in self._file(layer, 0).parsed(dict[str, object]):
+                yield StoredName(layer, name)
+
+    def _sequential_names(self) -> Iterator[StoredName]:
+        module = self._pickles[model_file(0)]["module"]
+        for path in module.parsed(dict[str, object]):
+            name = StoredName.parse(path)
+            if name is None:
+                raise module[path].fault("is not named sequential.LAYER.NAME")
+            yield name
