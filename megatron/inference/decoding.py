@@ -15,9 +15,6 @@ from megatron.model import Context
 from megatron.model.dropout import fold
 from megatron.tokenizer import Tokenizer
 
-# Reading tokens back stalls an accelerator, so it is done only this often.
-_STEPS_BETWEEN_READS = 8
-
 
 @dataclass(frozen=True)
 class Prompt:
@@ -57,8 +54,7 @@ def _continue_batch(
     started = time.perf_counter()
     decoder = _Decoder(model, sampling, prompts)
     results = [Continuation() for _ in prompts]
-    between_reads = 1 if model.device.type == "cpu" else _STEPS_BETWEEN_READS
-    while count := min(_steps_left(model, prompts, results), between_reads):
+    while count := min(_steps_left(model, prompts, results), _steps_between_reads(model.device)):
         steps = [decoder.step() for _ in range(count)]
         for tokens, logits in steps:
             for row, token in enumerate(tokens.tolist()):
@@ -68,6 +64,11 @@ def _continue_batch(
     for result in results:
         result.seconds = time.perf_counter() - started
     return results
+
+
+def _steps_between_reads(device: torch.device) -> int:
+    """Reading tokens back stalls an accelerator."""
+    return 1 if device.type == "cpu" else 8
 
 
 def _room_left(result: Continuation, prompt: Prompt) -> int:

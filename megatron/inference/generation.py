@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from megatron import print_rank_0
-from megatron.config import InferenceConfig, Settings
+from megatron.config import Settings
 from megatron.errors import UserError
 from megatron.inference.decoding import Continuation, Prompt, continue_prompts
 from megatron.inference.language_model import LanguageModel
+from megatron.inference.leader import Leader, lead
 from megatron.inference.loading import StoredModel
 from megatron.inference.output import check_writable, write_lines
 from megatron.inference.prompts import ask_for_prompts, read_prompts
@@ -39,7 +39,7 @@ def generate(settings: Settings) -> None:
     stored, texts = plan_generation(settings)
     model = stored.load()
     if texts is None:
-        _converse(model, stored.config.inference)
+        lead(model, _converse)
     else:
         _write_samples(model, texts, Path(stored.config.inference.sample_output_file))
 
@@ -49,10 +49,11 @@ def generate_samples(
 ) -> list[Sample]:
     """A record for each text, in order. An empty text starts a new document."""
     inference, limit = model.config.inference, model.config.seq_length
+    tokenizer = model.tokenizer
+    rows = [(text and tokenizer.tokenize(text)) or [tokenizer.eod] for text in texts]
     prompts = [
-        Prompt(ids, min(inference.maximum_tokens, limit - len(ids)), number)
-        for number, tokens in enumerate(model.tokenizer.tokenize_batch(texts), first_number)
-        for ids in [tokens or [model.tokenizer.eod]]
+        Prompt(tokens, min(inference.maximum_tokens, limit - len(tokens)), number)
+        for number, tokens in enumerate(rows, first_number)
     ]
     sampling = Sampling(inference.temperature, inference.top_k, inference.top_p)
     with_room = [prompt for prompt in prompts if prompt.room > 0]
@@ -92,16 +93,17 @@ def _write_samples(model: LanguageModel, texts: list[str], output: Path) -> None
         return
     write_lines(output, map(json.dumps, samples), "sample_output_file")
     for number, sample in enumerate(samples, 1):
-        _show(sample, lead=f"--- sample {number} of {len(samples)} ---\n{sample['context']}")
-    print_rank_0(f"wrote {output} ({rate:,.0f} tokens/s)")
+        _show(f"--- sample {number} of {len(samples)} ---\n{sample['context']}", sample)
+    print(f"wrote {output} ({rate:,.0f} tokens/s)")
 
 
-def _converse(model: LanguageModel, inference: InferenceConfig) -> None:
-    for number, text in enumerate(ask_for_prompts(model.mesh.host, inference.prompt_end)):
-        _show(generate_samples(model, [text], number)[0], lead="Generated Text: ")
+def _converse(leader: Leader) -> None:
+    for number, text in enumerate(ask_for_prompts(leader.model.config.inference.prompt_end)):
+        (sample,) = leader.on_all_ranks(generate_samples, [text], number)
+        _show("Generated Text: ", sample)
 
 
-def _show(sample: Sample, lead: str) -> None:
-    print_rank_0(lead + (sample["text"] or ""))
+def _show(heading: str, sample: Sample) -> None:
+    print(heading + (sample["text"] or ""), flush=True)
     if sample["message"]:
-        print_rank_0(f"warning: {sample['message']}")
+        print(f"warning: {sample['message']}", flush=True)

@@ -1,11 +1,13 @@
 """A model and its tokenizer, and how the ranks share out work on them."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from megatron.engines import ShardedModel
 from megatron.tokenizer import Tokenizer
@@ -46,8 +48,10 @@ class LanguageModel:
         mesh = self.mesh
         speaks = mesh.is_last_stage and mesh.tensor.rank == 0
         results: dict[int, _Result] = {}
+        starts = range(0, len(batches), mesh.data.size)
+        is_quiet = mesh.world.rank > 0 or not sys.stderr.isatty()
         with self._inferring(use_cache):
-            for start in range(0, len(batches), mesh.data.size):
+            for start in tqdm(starts, unit="batch", delay=2, leave=False, disable=is_quiet):
                 turn = start + mesh.data.rank
                 batch = batches[min(turn, len(batches) - 1)]
                 outcome = work([items[index] for index in batch])

@@ -1,15 +1,10 @@
 """Prompts from a file, or from the keyboard."""
 
-import queue
 import sys
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 
 from megatron.errors import UserError
-from megatron.mpu import Axis
-
-_HEARTBEAT_SECONDS = 1.0
 
 
 def read_prompts(name: str | None, prompt_end: str) -> list[str]:
@@ -28,28 +23,15 @@ def read_prompts(name: str | None, prompt_end: str) -> list[str]:
     return prompts
 
 
-def ask_for_prompts(ranks: Axis, prompt_end: str) -> Iterator[str]:
-    """What rank 0's user types, on every rank, until the input ends."""
-    while (typed := _wait_for_user(ranks, prompt_end)) != "":
+def ask_for_prompts(prompt_end: str) -> Iterator[str]:
+    """What the user types, until the input ends."""
+    while typed := _read_typed(prompt_end):
         yield from _split(typed, prompt_end)
+    print(flush=True)
 
 
 def _split(text: str, prompt_end: str) -> list[str]:
     return [prompt for piece in text.split(prompt_end) if (prompt := piece.strip())]
-
-
-def _wait_for_user(ranks: Axis, prompt_end: str) -> str:
-    """Rank 0 reports at every heartbeat, so no collective times out however long the user takes."""
-    inbox: queue.SimpleQueue[str] = queue.SimpleQueue()
-    if ranks.rank == 0:
-        threading.Thread(target=lambda: inbox.put(_read_typed(prompt_end)), daemon=True).start()
-    while True:
-        try:
-            own = inbox.get(timeout=_HEARTBEAT_SECONDS) if ranks.rank == 0 else None
-        except queue.Empty:
-            own = None
-        if (typed := ranks.gather_objects(own)[0]) is not None:
-            return typed
 
 
 def _read_typed(prompt_end: str) -> str:
@@ -58,6 +40,4 @@ def _read_typed(prompt_end: str) -> str:
     typed = ""
     while prompt_end not in typed and (line := sys.stdin.buffer.readline()):
         typed += line.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
-    if not typed:
-        print(flush=True)
     return typed

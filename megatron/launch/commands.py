@@ -10,7 +10,9 @@ from megatron.backends import select_backend
 from megatron.config import Settings
 from megatron.config.command_line import parse_settings
 from megatron.engines.sharded_model import compiles
+from megatron.inference.evaluation import check_evaluation, evaluate
 from megatron.inference.generation import generate, plan_generation
+from megatron.inference.tasks import Tasks
 from megatron.launch.worker import as_rank
 from megatron.optim import check_optimizer
 from megatron.training.loop import train
@@ -40,9 +42,12 @@ def _check_training(settings: Settings, world_size: int) -> None:
     import_trackers(config.reporting)
     if "." not in config.optim.optimizer_name:  # another library's may run on a GPU only
         check_optimizer(config.optim, torch.device("cpu"))
+    if config.inference.eval_tasks:
+        Tasks(config.inference)
 
 
 COMMANDS = {
     "train": Command(_check_training, train),
     "generate": Command(lambda settings, _: plan_generation(settings), generate),
+    "eval": Command(lambda settings, _: check_evaluation(settings), evaluate),
 }

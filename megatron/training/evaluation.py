@@ -1,11 +1,15 @@
-"""Validation and test loss."""
+"""Validation and test loss, and the scores on `eval_tasks`."""
 
 from itertools import repeat
 
 import numpy as np
+import torch
 
 from megatron.config.data import SplitName
 from megatron.engines import TorchEngine
+from megatron.inference.language_model import LanguageModel
+from megatron.inference.leader import Leader, lead
+from megatron.inference.tasks import Tasks, metrics_of
 from megatron.training.batches import Batches
 from megatron.training.records import Evaluation
 from megatron.training.reporting import Reporter
@@ -25,15 +29,22 @@ class Evaluator:
             for split in run.data_plan.sets
             if split != "train"
         }
+        self._model = LanguageModel(engine.model, run.tokenizer)
+        self._tasks = None
+        if run.config.inference.eval_tasks:
+            self._tasks = lead(self._model, lambda _: Tasks(run.config.inference))
+        self._scored_step: int | None = None
 
     def is_due(self, step: int) -> bool:
         return self._validations_by(step) > self._validations_by(max(step - 1, 0))
 
     def validate(self, step: int) -> None:
         self._evaluate("valid", step, self._validations_by(step) - 1, final=False)
+        self._score_tasks(step)
 
     def conclude(self, step: int) -> None:
         self._evaluate("valid", step, self._validations_by(step), final=True)
+        self._score_tasks(step)
         self._evaluate("test", step, 0, final=True)
 
     def _validations_by(self, step: int) -> int:
@@ -52,6 +63,21 @@ class Evaluator:
         if config.reporting.char_level_ppl:
             per_character = loss * self._tokens_per_character(split, first_sample)
         self._reporter.evaluation(Evaluation(step, split, final, loss, per_character))
+
+    def _score_tasks(self, step: int) -> None:
+        if not self._run.config.inference.eval_tasks or step == self._scored_step:
+            return
+        self._scored_step = step
+        # Every new length would compile the blocks again.
+        with torch.compiler.set_stance("force_eager"):
+            metrics = lead(self._model, self._task_metrics) or {}
+        scores = "".join(f"{name} value: {value:.6E} | " for name, value in metrics.items())
+        self._reporter.say(f" task results at iteration {step} | {scores}")
+        self._reporter.values(step, {f"validation/{name}": v for name, v in metrics.items()})
+
+    def _task_metrics(self, leader: Leader) -> dict[str, float]:
+        assert self._tasks is not None
+        return metrics_of(self._tasks.run(leader, with_errors=False))
 
     def _tokens_per_character(self, split: SplitName, first_sample: int) -> float:
         count = self._training.eval_iters * self._run.batching.size

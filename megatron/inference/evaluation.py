@@ -1,0 +1,60 @@
+"""`eval.py`: a stored model's scores on lm-eval tasks."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from megatron.config import Config, LaunchConfig, ReportingConfig, Settings
+from megatron.inference.leader import Leader, lead
+from megatron.inference.loading import StoredModel
+from megatron.inference.output import check_writable, write_lines
+from megatron.inference.tasks import Tasks, metrics_of
+
+# Results get published. These keys hold accounts and addresses, and have no bearing on a score.
+_PRIVATE_KEYS = {*ReportingConfig.model_fields, *LaunchConfig.model_fields, "s3_path"}
+
+
+def check_evaluation(settings: Settings) -> None:
+    Tasks(_find_model(settings).config.inference)
+
+
+def evaluate(settings: Settings) -> None:
+    stored = _find_model(settings)
+    lead(stored.load(), lambda leader: _report(leader, stored))
+
+
+def _find_model(settings: Settings) -> StoredModel:
+    stored = StoredModel.find(settings)
+    check_writable(_results_file(stored.config), "eval_results_prefix")
+    return stored
+
+
+def _results_file(config: Config) -> Path:
+    prefix = config.inference.eval_results_prefix
+    return Path(f"{prefix and prefix + '_'}eval_results_{time.strftime('%m-%d-%Y-%H-%M-%S')}.json")
+
+
+def _report(leader: Leader, stored: StoredModel) -> None:
+    results = Tasks(stored.config.inference).run(leader)
+    from lm_eval.utils import handle_non_serializable, make_table
+
+    results["metrics"] = {f"eval/{name}": value for name, value in metrics_of(results).items()}
+    results["config"] = _described(stored)
+    path = _results_file(stored.config)
+    text = json.dumps(results, indent=2, default=handle_non_serializable)
+    print(json.dumps(results["results"], indent=2, default=handle_non_serializable), flush=True)
+    write_lines(path, [text], "eval_results_prefix")
+    print(f"{make_table(results)}\nwrote {path}", flush=True)
+
+
+def _described(stored: StoredModel) -> dict[str, Any]:
+    inference = stored.config.inference
+    resolved = stored.config.resolved()
+    return {
+        "model": stored.checkpoint.location,
+        "model_args": {key: value for key, value in resolved.items() if key not in _PRIVATE_KEYS},
+        "num_fewshot": inference.eval_num_fewshot,
+        "limit": inference.eval_limit,
+        "batch_size": inference.inference_batch_size,
+    }

@@ -1,0 +1,74 @@
+"""Work that rank 0 directs alone, such as a dialogue, while the other ranks stand by."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import torch.distributed as dist
+
+from megatron.inference.language_model import LanguageModel
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+HEARTBEAT_SECONDS = 10.0
+_WAIT, _LEAVE = "wait", "leave"
+
+
+class Leader:
+    """Rank 0's handle on all ranks."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        self.model = model
+        self._speaking = threading.Lock()
+
+    def on_all_ranks(
+        self,
+        function: Callable[Concatenate[LanguageModel, _Arguments], _Result],
+        *args: _Arguments.args,
+        **kwargs: _Arguments.kwargs,
+    ) -> _Result:
+        with self._speaking:
+            _broadcast(self.model, (function, args, kwargs))
+            return function(self.model, *args, **kwargs)
+
+    @contextmanager
+    def heartbeat(self) -> Iterator[None]:
+        """Keep the other ranks' wait from timing out, however long a user or a download takes."""
+        is_over = threading.Event()
+
+        def beat() -> None:
+            while not is_over.wait(HEARTBEAT_SECONDS):
+                with self._speaking:
+                    _broadcast(self.model, _WAIT)
+
+        thread = threading.Thread(target=beat, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            is_over.set()
+            thread.join()
+
+
+def lead(model: LanguageModel, direct: Callable[[Leader], _Result]) -> _Result | None:
+    """Every rank calls this. Rank 0 runs `direct`, and gets its result."""
+    if model.mesh.host.rank == 0:
+        leader = Leader(model)
+        with leader.heartbeat():
+            result = direct(leader)
+        _broadcast(model, _LEAVE)
+        return result
+    while (order := _broadcast(model, None)) != _LEAVE:
+        if order != _WAIT:
+            function, args, kwargs = order
+            function(model, *args, **kwargs)
+    return None
+
+
+def _broadcast(model: LanguageModel, order: object) -> Any:
+    ranks, parcel = model.mesh.host, [order]
+    if ranks.size > 1:
+        dist.broadcast_object_list(parcel, group=ranks.group, group_src=0)
+    return parcel[0]

@@ -1,0 +1,108 @@
+"""The log-probabilities of given continuations."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron import mpu
+from megatron.inference.language_model import LanguageModel, longest_first
+from megatron.model import Context
+
+MAX_LOGITS = 2**27
+"""Of one pass on one rank: 512 MiB in fp32."""
+
+
+class Score(NamedTuple):
+    log_probability: float = 0.0
+    is_greedy: bool = True
+    """Greedy decoding would have written the continuation."""
+
+    def joined(self, other: "Score") -> "Score":
+        total = self.log_probability + other.log_probability
+        return Score(total, self.is_greedy and other.is_greedy)
+
+
+class _Row(NamedTuple):
+    tokens: tuple[int, ...]
+    targets: list[Sequence[int]]
+    """Each is scored at the row's last positions. Answers of one token all share one row."""
+
+
+def score_continuations(
+    model: LanguageModel, pairs: Sequence[tuple[Sequence[int], Sequence[int]]]
+) -> list[Score]:
+    """Of (context, continuation) pairs. A context is never empty, and is cut from the left."""
+    reach = model.config.model.max_position_embeddings
+    most_scored = max(MAX_LOGITS * model.mesh.tensor.size // model.model.vocab_size, 1)
+    askers: dict[tuple[int, ...], list[tuple[int, Sequence[int]]]] = defaultdict(list)
+    for index, (context, continuation) in enumerate(pairs):
+        for tokens, target in _pieces(context, continuation, reach, min(most_scored, reach)):
+            askers[tokens].append((index, target))
+    rows = [_Row(tokens, [target for _, target in asked]) for tokens, asked in askers.items()]
+    batches = _batches(rows, model.config.inference.inference_batch_size, most_scored)
+    row_scores = model.map_batches(partial(_score_batch, model), rows, batches)
+
+    totals = [Score()] * len(pairs)
+    for asked, scores in zip(askers.values(), row_scores, strict=True):
+        for (index, _), score in zip(asked, scores, strict=True):
+            totals[index] = totals[index].joined(score)
+    return totals
+
+
+def _pieces(
+    context: Sequence[int], continuation: Sequence[int], reach: int, size: int
+) -> Iterator[tuple[tuple[int, ...], Sequence[int]]]:
+    """Inputs with their targets, of which a piece has `size` at most."""
+    context = context[-max(reach + 1 - len(continuation), 1) :]
+    for start in range(0, len(continuation), size):
+        seen = continuation[: start + size]
+        yield (*context, *seen[:-1])[-reach:], seen[start:]
+
+
+def _batches(rows: list[_Row], most_rows: int, most_scored: int) -> list[list[int]]:
+    batches: list[list[int]] = []
+    scored = 0
+    for index in longest_first([len(row.tokens) for row in rows]):
+        count = sum(map(len, rows[index].targets))
+        if not batches or len(batches[-1]) == most_rows or scored + count > most_scored:
+            batches.append([])
+            scored = 0
+        batches[-1].append(index)
+        scored += count
+    return batches
+
+
+def _score_batch(model: LanguageModel, rows: list[_Row]) -> list[list[Score]]:
+    tokens = model.padded([row.tokens for row in rows])
+    places: list[int] = []
+    ids: list[int] = []
+    for number, row in enumerate(rows):
+        end = number * tokens.shape[1] + len(row.tokens)
+        for target in row.targets:
+            places += range(end - len(target), end)
+            ids += target
+    select, targets = torch.tensor([places, ids], device=model.device)
+    logits = model.model.forward(Context(tokens, select=select))
+    if logits is None:
+        return []
+    ranks, first_id = model.mesh.tensor, model.own_ids.start
+    losses = mpu.vocab_parallel_cross_entropy(logits, targets, ranks, first_id)
+    lengths = [len(target) for row in rows for target in row.targets]
+    hits = (_likeliest(model, logits) == targets).cpu().split(lengths)
+    scores = (
+        Score(-loss.double().sum().item(), bool(hit.all()))
+        for loss, hit in zip(losses.cpu().split(lengths), hits, strict=True)
+    )
+    return [[next(scores) for _ in row.targets] for row in rows]
+
+
+def _likeliest(model: LanguageModel, own_logits: Tensor) -> Tensor:
+    """`argmax` over all tensor ranks: of equal logits, the lowest id."""
+    ranks = model.mesh.tensor
+    best, columns = own_logits.max(-1)
+    winner = ranks.gather(best.float()[None]).argmax(0, keepdim=True)
+    return ranks.gather(columns[None] + model.own_ids.start).gather(0, winner)[0]

@@ -1,0 +1,106 @@
+"""Finding, loading and running lm-eval's tasks."""
+
+import difflib
+import random
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megatron.config import InferenceConfig
+from megatron.errors import UserError, import_optional
+from megatron.inference.leader import Leader
+
+DEFAULT_TASKS = ("lambada", "piqa", "hellaswag", "winogrande", "mathqa", "pubmedqa", "triviaqa")
+# The defaults of lm-eval's own command, so that both show a model the same examples.
+_PYTHON_SEED, _NUMPY_SEED, _FEWSHOT_SEED = 0, 1234, 1234
+_BOOTSTRAP_SAMPLES = 100_000
+_REFUSED = {"UNSAFE_CODE": "runs code that the model writes", "MULTIMODAL": "is not text alone"}
+
+
+class Tasks:
+    """The tasks that the config names, with their data."""
+
+    def __init__(self, config: InferenceConfig) -> None:
+        self._limit = config.eval_limit
+        patterns = config.eval_tasks or DEFAULT_TASKS
+        catalogue = _catalogue(config.eval_task_dir, patterns)
+        self._loaded = _load(catalogue, _matching(catalogue, patterns))
+        for name, task in self._loaded["tasks"].items():
+            for flag, reason in _REFUSED.items():
+                if getattr(task, flag, False):
+                    raise UserError(
+                        f"eval_tasks: {name} {reason}. Export the model, and run lm-eval on that."
+                    )
+            own, asked = task.get_config("num_fewshot"), config.eval_num_fewshot
+            # A task that says 0 has its examples in the prompt already, or cannot take any.
+            task.set_config("num_fewshot", (own or 0) if own == 0 or asked is None else asked)
+
+    def run(self, leader: Leader, with_errors: bool = True) -> dict[str, Any]:
+        """lm-eval's result dict. Some standard errors take long to estimate."""
+        from lm_eval.evaluator import evaluate
+
+        from megatron.inference.adapter import Adapter
+
+        _seed_like_lm_eval()
+        for task in self._loaded["tasks"].values():
+            task.set_fewshot_seed(_FEWSHOT_SEED)
+        return evaluate(
+            lm=Adapter(leader),
+            task_dict=self._loaded,
+            limit=self._limit,
+            bootstrap_iters=_BOOTSTRAP_SAMPLES if with_errors else 0,
+            log_samples=False,
+        )
+
+
+def metrics_of(results: dict[str, Any]) -> dict[str, float]:
+    """`{task}_{metric}` to its value. A filter other than `none` follows after a comma."""
+    return {
+        f"{task}_{metric.removesuffix(',none')}": float(value)
+        for task, metrics in results["results"].items()
+        for metric, value in metrics.items()
+        if "," in metric and isinstance(value, int | float | np.number)
+    }
+
+
+def _seed_like_lm_eval() -> None:
+    random.seed(_PYTHON_SEED)
+    np.random.seed(_NUMPY_SEED)
+
+
+def _catalogue(folder: str | None, patterns: Sequence[str]) -> Any:
+    manager = import_optional("lm_eval.tasks", "eval_tasks", "eval").TaskManager
+    if folder is None:
+        return manager()
+    if not Path(folder).is_dir():
+        raise UserError(f"eval_task_dir: there is no folder {folder}")
+    # Listing lm-eval's own tasks means parsing thousands of files.
+    own = manager(include_path=folder, include_defaults=False)
+    if not own.all_tasks:
+        raise UserError(
+            f"eval_task_dir: {folder} holds no task: no valid .yaml file with a `task` key"
+        )
+    return own if set(patterns) <= set(own.all_subtasks) else manager(include_path=folder)
+
+
+def _matching(catalogue: Any, patterns: Sequence[str]) -> list[str]:
+    for pattern in patterns:
+        if not catalogue.match_tasks([pattern]):
+            nearest = difflib.get_close_matches(pattern, catalogue.all_tasks, n=1)
+            advice = f"Did you mean {nearest[0]}?" if nearest else "`lm-eval ls tasks` lists them."
+            raise UserError(f"eval_tasks: no task matches {pattern}. {advice}")
+    return catalogue.match_tasks(list(patterns))
+
+
+def _load(catalogue: Any, names: list[str]) -> dict[str, Any]:
+    _seed_like_lm_eval()  # some tasks shuffle their answers as they load
+    try:
+        return catalogue.load(names)
+    except Exception as error:  # from a task's file, its template, its code or its download
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"eval_tasks: cannot load {', '.join(names):.200} ({type(error).__name__}: {reason}). "
+            "Check the task's file, and that its data set is in the cache or can be downloaded."
+        ) from None
