@@ -14,6 +14,16 @@ from megatron.tokenizer.base import END_OF_TEXT, Tokenizer, existing_file, loadi
 
 TOKENIZER_FILE = "tokenizer.json"
 SETTINGS_FILE = "tokenizer_config.json"
+SPECIAL_TOKENS_FILE = "special_tokens_map.json"
+CHAT_TEMPLATE_FILE = "chat_template.jinja"
+MODEL_FILES = (
+    TOKENIZER_FILE,
+    SETTINGS_FILE,
+    SPECIAL_TOKENS_FILE,
+    CHAT_TEMPLATE_FILE,
+    "vocab.json",
+    "merges.txt",
+)
 GPT2_MODEL = "openai-community/gpt2"
 PADDING = "<|padding|>"
 # A bare tokenizer.json does not say which token is its EOS. These are Llama's and Gemma's.
@@ -118,14 +128,18 @@ def _from_model(name: str, added: Sequence[str] = ()) -> HuggingFaceTokenizer:
 def _download(name: str) -> Path:
     from huggingface_hub import snapshot_download  # slow to import, and seldom needed
 
-    files = [TOKENIZER_FILE, SETTINGS_FILE, "vocab.json", "merges.txt"]
-    return Path(snapshot_download(name, allow_patterns=files))
+    return Path(snapshot_download(name, allow_patterns=list(MODEL_FILES)))
 
 
 def _read_settings(folder: Path) -> dict[str, Any]:
-    path = folder / SETTINGS_FILE
-    with loading(path, "JSON"):
-        return json.loads(path.read_bytes()) if path.is_file() else {}
+    """Some releases of `transformers` keep parts of the settings in files of their own."""
+    settings: dict[str, Any] = {}
+    for path in (folder / SPECIAL_TOKENS_FILE, folder / SETTINGS_FILE):
+        with loading(path, "JSON"):
+            settings |= json.loads(path.read_bytes()) if path.is_file() else {}
+    if (folder / CHAT_TEMPLATE_FILE).is_file():
+        settings["chat_template"] = (folder / CHAT_TEMPLATE_FILE).read_text("utf-8")
+    return settings
 
 
 def _eos_token(settings: dict[str, Any]) -> str | None:

@@ -20,22 +20,22 @@ class TiktokenTokenizer(Tokenizer):
             if name.endswith(".json"):
                 saved = json.loads(existing_file("vocab_file", name).read_bytes())
                 ranks = {bytes.fromhex(token): rank for token, rank in saved.pop("ranks").items()}
-                self._encoding = library.Encoding(**saved, mergeable_ranks=ranks)
+                self.encoding = library.Encoding(**saved, mergeable_ranks=ranks)
             else:
-                self._encoding = library.get_encoding(name)
-        has_eod = END_OF_TEXT in self._encoding.special_tokens_set
-        eod = self._encoding.eot_token if has_eod else None
-        super().__init__(name, self._encoding.n_vocab, eod)
+                self.encoding = library.get_encoding(name)
+        has_eod = END_OF_TEXT in self.encoding.special_tokens_set
+        eod = self.encoding.eot_token if has_eod else None
+        super().__init__(name, self.encoding.n_vocab, eod)
 
     def tokenize(self, text: str) -> list[int]:
-        return self._encoding.encode(text, allowed_special="all")
+        return self.encoding.encode(text, allowed_special="all")
 
     def detokenize(self, ids: Sequence[int]) -> str:
-        return self._encoding.decode(list(ids))
+        return self.encoding.decode(list(ids))
 
     def save(self, folder: Path) -> TokenizerConfig:
         # The whole encoding, because loading one by name needs the network.
-        encoding = self._encoding
+        encoding = self.encoding
         saved = {
             "name": encoding.name,
             "pat_str": encoding._pat_str,
