@@ -113,7 +113,7 @@ class Activation:
 
     def write(self, model: ModelConfig) -> Keys:
         names = (name for name in self._choices if _FUNCTIONS[name] == model.activation_function)
-        return {self.theirs: next(names, self.default)}
+        return {self.theirs: next(names, next(iter(self._choices)))}
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron.errors import UserError
+from megatron.tokenizer import huggingface, sentencepiece
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
@@ -17,14 +18,13 @@ _SMALL_FILES = (
     GENERATION_FILE,
     SAFETENSORS_FILE + INDEX_SUFFIX,
     PICKLE_FILE + INDEX_SUFFIX,
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "vocab.json",
-    "merges.txt",
+    sentencepiece.SAVED_FILE,
+    *huggingface.MODEL_FILES,
 )
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
 
 
 class ModelFolder:
