@@ -39,7 +39,7 @@ class Progress(Record):
     batch_size: int
     schedule: Schedule
     optimizer: str
-    """The canonical `optimizer.type`."""
+    """The kind of its state: `OptimConfig.state_kind`."""
     optimizer_steps: int
     """Steps that the stored optimizer state has seen. 0 where none is stored."""
     loss_scale: LossScaleState | None = None
@@ -73,6 +73,8 @@ class Checkpoint(ABC):
     tokenizer: TokenizerConfig | None = None
     progress: Progress | None = None
     """None for weights alone."""
+    free_keys: tuple[str, ...] = ()
+    """Model keys in which a config may differ from `settings`."""
 
     def inherited(self, model: ModelConfig) -> dict[str, Any]:
         """Model keys that the weights dictate, whatever the config says."""

@@ -33,8 +33,8 @@ def check_same_model(
     """Where only the weights are taken, the keys of the model's reach may differ."""
     if tokenizer_size > checkpoint.vocab_size:
         raise UserError(
-            f"the tokenizer has {tokenizer_size} tokens, but the embedding in {checkpoint.location} "
-            f"has {checkpoint.vocab_size} rows. Check tokenizer_type and vocab_file."
+            f"the tokenizer has {tokenizer_size} tokens, but the embedding in "
+            f"{checkpoint.location} has {checkpoint.vocab_size} rows. Check vocab_file."
         )
     differences = _key_differences(config, checkpoint, weights_only)
     differences = differences or _shape_differences(config, checkpoint)
@@ -58,9 +58,8 @@ def _key_differences(config: Config, checkpoint: Checkpoint, weights_only: bool)
         return []
     values = checkpoint.settings | checkpoint.inherited(config.model)
     stored = build_section(ModelConfig, Settings().updated(values, checkpoint.location))
-    wanted = config.model.function()
-    if weights_only:
-        wanted = {key: value for key, value in wanted.items() if key not in _REACH_KEYS}
+    free = checkpoint.free_keys + (_REACH_KEYS if weights_only else ())
+    wanted = {key: value for key, value in config.model.function().items() if key not in free}
     return describe_differences(wanted, stored.function())
 
 

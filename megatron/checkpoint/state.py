@@ -1,5 +1,6 @@
 """Moving an engine's tensors to and from a checkpoint's global names."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,7 +9,6 @@ from torch import Tensor
 
 from megatron.checkpoint.base import Progress, Tensors, state_name
 from megatron.engines import ShardedModel, TorchEngine
-from megatron.errors import UserError
 from megatron.mpu import Shard
 from megatron.mpu.sharding import whole
 
@@ -32,7 +32,7 @@ def owned_blocks(engine: TorchEngine, with_optimizer: bool) -> Iterator[OwnedBlo
                 if tensor.shape == shard.values.shape:
                     yield OwnedBlock(name, shard.sharding.shape, offsets, tensor[region.local])
                 elif not any(offsets):
-                    yield OwnedBlock(name, (), [], tensor.reshape(()))
+                    yield OwnedBlock(name, tuple(tensor.shape), [0] * tensor.ndim, tensor)
 
 
 def load_weights(model: ShardedModel, tensors: Tensors) -> None:
@@ -42,21 +42,27 @@ def load_weights(model: ShardedModel, tensors: Tensors) -> None:
 
 def load_optimizer(engine: TorchEngine, tensors: Tensors, progress: Progress) -> None:
     shard_of = {id(shard.values): shard for shard in engine.model.shards}
+    keys: dict[str, list[str]] = defaultdict(list)
+    for name in tensors.shapes if progress.optimizer_steps else ():
+        parameter, _, key = name.partition(":")
+        keys[parameter] += [key] if key else []
 
-    def read(weight: Tensor, key: str, elementwise: bool) -> Tensor:
+    def read(weight: Tensor) -> dict[str, Tensor]:
         shard = shard_of[id(weight)]
-        name = state_name(shard.name, key)
-        if name not in tensors.shapes:
-            raise UserError(
-                f"the checkpoint has no optimizer state {name}. Restore optimizer.params, or "
-                "load it into a new save folder with no_load_optim: true."
-            )
-        if not elementwise:
-            return tensors.read(name, whole(tensors.shapes[name]))
-        return _fill(torch.empty_like(weight), shard, name, tensors)
+        return {
+            key: _read_state(shard, state_name(shard.name, key), tensors)
+            for key in keys[shard.name]
+        }
 
     engine.optimizer.restore(progress.counters.updates, progress.optimizer_steps, read)
     engine.scaler.restore(progress.loss_scale)
+
+
+def _read_state(shard: Shard, name: str, tensors: Tensors) -> Tensor:
+    shape = tuple(tensors.shapes[name])
+    if shape == shard.sharding.shape:
+        return _fill(torch.empty_like(shard.values), shard, name, tensors)
+    return tensors.read(name, whole(shape))
 
 
 def _fill(target: Tensor, shard: Shard, name: str, tensors: Tensors) -> Tensor:

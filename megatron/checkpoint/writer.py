@@ -13,16 +13,20 @@ from safetensors.torch import save_file
 
 from megatron.backends import backend_of
 from megatron.checkpoint.format import (
+    LATEST,
+    MANIFEST,
     TOKENIZER_FOLDER,
     FileRecord,
     Manifest,
     block_key,
     json_checksum,
     shard_file,
+    step_folder,
     tensor_checksum,
 )
 from megatron.checkpoint.save_folder import SaveFolder, scratch_folder
 from megatron.checkpoint.state import OwnedBlock, owned_blocks
+from megatron.checkpoint.upload import Remote
 from megatron.config import CheckpointConfig
 from megatron.engines import TorchEngine
 from megatron.errors import UserError
@@ -47,6 +51,7 @@ class CheckpointWriter:
         self._root = Path(config.save)
         self._tokenizer = tokenizer
         self._news: list[str] = []
+        self._remote = Remote(config.s3_path) if config.s3_path else None
         self._ranks = new_host_axis()
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
@@ -88,6 +93,29 @@ class CheckpointWriter:
         written = self._on_all_ranks(scratch, partial(self._write_shard, scratch, blocks))
         blocks.clear()
         self._on_all_ranks(scratch, partial(self._commit, scratch, manifest, written))
+        if self._remote:
+            self._upload(self._remote, step_folder(self._root, manifest.progress.counters.step))
+
+    def _upload(self, remote: Remote, folder: Path) -> None:
+        """Each rank sends its shard. The manifest and `latest` go last, and only if all did."""
+        description = [
+            *(folder / TOKENIZER_FOLDER).iterdir(),
+            folder / MANIFEST,
+            self._root / LATEST,
+        ]
+        for files in (
+            folder.glob(shard_file(self._ranks.rank)),
+            description * (self._ranks.rank == 0),
+        ):
+            failure = None
+            try:
+                remote.upload(self._root, files)
+            except Exception as error:  # the checkpoint on disk is whole, so training goes on
+                failure = repr(error)
+            if failure := next(filter(None, self._ranks.gather_objects(failure)), None):
+                self._news.append(f"warning: {folder.name} was not uploaded to s3_path: {failure}")
+                return
+        self._news.append(f"uploaded {folder.name} to s3_path")
 
     def _on_all_ranks(self, scratch: Path, action: Callable[[], _Written | None]) -> list[_Written]:
         """Every rank's result. If one fails, all do, and the earlier checkpoints stand."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron.config.reader import Settings, read_files
+from megatron.config.root import TEXT_KEYS
 
 _ENDINGS = (".yml", ".yaml", ".json")
 _FLAGS: dict[str, tuple[list[str], dict[str, Any]]] = {
@@ -52,7 +53,7 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
     names = [*arguments.configs, *filter(_is_file_name, arguments.set)]
     flags = {key: value for key in _FLAGS if (value := getattr(arguments, key)) is not None}
     settings = read_files(_config_path(arguments.conf_dir, name) for name in names)
-    return settings.updated(flags, "the command line").with_assignments(assignments)
+    return settings.updated(flags, "the command line").with_assignments(assignments, TEXT_KEYS)
 
 
 def parse_settings(argv: Sequence[str] | None) -> Settings:

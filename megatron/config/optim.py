@@ -55,7 +55,13 @@ class OptimizerConfig(Section):
                 numeric or (key == "eps" and isinstance(value, list)),
                 f"{key} is {value!r}, which is not a number of at least 0 (such as 1.0e-8)",
             )
-        return params
+        betas = params.get("betas", [])
+        require(
+            isinstance(betas, list | tuple)
+            and all(type(beta) in (int, float) and 0 <= beta < 1 for beta in betas),
+            f"betas is {betas!r}; write numbers from 0 to below 1, such as [0.9, 0.95]",
+        )
+        return params | ({"betas": tuple(map(float, betas))} if betas else {})
 
 
 class Schedule(Section):
@@ -98,6 +104,11 @@ class OptimConfig(Section):
     """On resume, follow this config's schedule even where the checkpoint's differs."""
     use_checkpoint_lr_scheduler: bool = False
     """On resume, follow the checkpoint's schedule even where this config's differs."""
+
+    @property
+    def state_kind(self) -> str:
+        """Optimizers of one kind can take over each other's state."""
+        return "adamw" if self.optimizer_name == "adam8bit" else self.optimizer_name
 
     @property
     def optimizer_name(self) -> str:

@@ -92,6 +92,9 @@ class ParallelConfig(Section):
             )
         return Layout(world_size // ranks_per_model, self.tensor, self.pipe)
 
+    def splits_weights(self, layout: Layout) -> bool:
+        return layout.tensor > 1 or (layout.data > 1 and self.zero_optimization.stage > 0)
+
     def check_fits(self, model: ModelConfig) -> None:
         tensor = f"model_parallel_size ({self.tensor})"
         require(

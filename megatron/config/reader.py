@@ -1,7 +1,7 @@
 """YAML files and `--set` overrides, merged into one flat mapping that remembers its sources."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,18 @@ from megatron.errors import UserError
 MAX_FILE_BYTES = 4 * 2**20
 MAX_NESTING = 32
 MAX_VALUES = 1_000_000
+_NULL_OR_QUOTED = re.compile(r"|null|None|\".*\"|'.*'")
 
 
 class _Loader(yaml.CSafeLoader):
-    """YAML 1.1, but `1e-4` is a number and `None` is null, as their writers mean."""
+    """YAML 1.1 as its writers mean it: `1e-4` is a number, `010` ten, `None` null, a date text."""
+
+    def construct_integer(self, node: yaml.ScalarNode) -> int:
+        return int(node.value) if node.value.isdigit() else self.construct_yaml_int(node)
 
 
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float",
     re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
@@ -43,15 +49,19 @@ class Settings:
         unset = {key: value for key, value in values.items() if self.values.get(key) is None}
         return self.updated(unset, origin)
 
-    def with_assignments(self, assignments: Iterable[str]) -> "Settings":
-        """Apply `key=value` texts. A dotted key changes one entry of a nested block."""
+    def with_assignments(self, assignments: Iterable[str], text_keys: Container[str]) -> "Settings":
+        """Apply `key=value` texts. A dotted key changes one entry of a nested block.
+
+        Values are YAML, but those of `text_keys` are taken as typed, unless null or quoted.
+        """
         settings = self
         for assignment in assignments:
             path, equals, text = assignment.partition("=")
             if not equals or not path.strip():
                 raise UserError(f"--set {assignment}: write it as key=value")
             key, *inner = path.strip().split(".")
-            value, _ = _parse(text, f"--set {path}")
+            as_typed = _normalise(key) in text_keys and not _NULL_OR_QUOTED.fullmatch(text)
+            value = text if as_typed else _parse(text, f"--set {path}")[0]
             merged = _with_entry(settings.values.get(_normalise(key)), inner, value)
             settings = settings.updated({key: merged}, "--set")
         return settings

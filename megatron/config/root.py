@@ -1,4 +1,4 @@
-"""The whole config: flat keys sorted into their sections, checked, with one message for all faults."""
+"""The whole config: flat keys sorted into their sections, and checked."""
 
 import difflib
 import re
@@ -20,7 +20,7 @@ from megatron.config.parallel import ParallelConfig
 from megatron.config.precision import PrecisionConfig
 from megatron.config.reader import Settings
 from megatron.config.reporting import ReportingConfig
-from megatron.config.section import Section, require
+from megatron.config.section import Section, admitted, require
 from megatron.config.training import TrainingConfig
 from megatron.errors import UserError
 
@@ -120,6 +120,12 @@ SECTIONS: dict[str, type[Section]] = {
     name: kind for name, kind in get_type_hints(Config).items() if issubclass(kind, Section)
 }
 SECTION_OF_KEY = {key: name for name, kind in SECTIONS.items() for key in kind.model_fields}
+TEXT_KEYS = {
+    key
+    for kind in SECTIONS.values()
+    for key, field in kind.model_fields.items()
+    if str in admitted(field.annotation)
+}
 
 
 def build_section(section: type[_SectionT], settings: Settings) -> _SectionT:
@@ -148,7 +154,9 @@ def _key_problems(settings: Settings) -> Iterator[str]:
             yield f"{origin}: {key}: {neox_keys.REFUSED[key][1]}"
         elif key not in known:
             nearest = neox_keys.RENAMED.get(key) or _nearest(key, known)
-            advice = f"Did you mean {nearest}?" if nearest else "docs/config.md lists the keys."
+            advice = (
+                f"Did you mean {nearest}?" if nearest else "docs/config-keys.md lists the keys."
+            )
             yield f"{origin}: unknown key {key}. {advice}"
 
 
@@ -165,7 +173,7 @@ def _describe(problem: dict[str, Any], settings: Settings) -> str:
         return f"{key} is required, and no config file sets it"
     origin = settings.origins[problem["loc"][0]]
     if problem["type"] == "extra_forbidden":
-        return f"{origin}: unknown key {key}. docs/config.md lists the keys."
+        return f"{origin}: unknown key {key}. docs/config-keys.md lists the keys."
     shown = "" if isinstance(problem["input"], dict) else f" is {problem['input']!r:.80}"
     return f"{origin}: {key}{shown}: {message[0].lower()}{message[1:]}"
 

@@ -1,5 +1,6 @@
 """The base of every typed config section."""
 
+import difflib
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -8,15 +9,15 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 Probability = Annotated[float, Field(ge=0, lt=1)]
 
 
-def _members(annotation: Any) -> list[Any]:
+def admitted(annotation: Any) -> list[Any]:
     """The plain types and literal values that an annotation admits."""
     if get_origin(annotation) is Literal:
         return list(get_args(annotation))
     if get_origin(annotation) is Annotated:
-        return _members(get_args(annotation)[0])
+        return admitted(get_args(annotation)[0])
     if get_origin(annotation) in (list, tuple, dict) or not get_args(annotation):
         return [annotation]
-    return [member for argument in get_args(annotation) for member in _members(argument)]
+    return [member for argument in get_args(annotation) for member in admitted(argument)]
 
 
 class Section(BaseModel):
@@ -42,7 +43,7 @@ class Section(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _read_as_typed(cls, value: Any, info: ValidationInfo) -> Any:
-        members = _members(cls.model_fields[str(info.field_name)].annotation)
+        members = admitted(cls.model_fields[str(info.field_name)].annotation)
         if isinstance(value, bool) and bool not in members and Any not in members:
             raise ValueError("this key does not take true or false")
         if isinstance(value, str):
@@ -55,6 +56,13 @@ class Block(Section):
     """A nested DeepSpeed block. Real files carry junk in these, so unknown keys are kept aside."""
 
     model_config = ConfigDict(extra="allow")
+
+    @model_validator(mode="after")
+    def _refuse_typos(self) -> "Block":
+        for key in self.model_extra or ():
+            nearest = difflib.get_close_matches(key.lower(), type(self).model_fields, 1, 0.85)
+            require(not nearest, f"unknown entry {key}; did you mean {''.join(nearest)}?")
+        return self
 
 
 def require(condition: object, message: str) -> None:

@@ -41,7 +41,8 @@ class TorchEngine:
         for group in groups:
             held = (masters[id(weight)] for weight in group["params"])
             group["params"] = [values for values in held if values.numel()]
-        self.optimizer = Optimizer(config.optim, schedule, groups, model.device)
+        split = config.parallel.splits_weights(self.mesh.layout)
+        self.optimizer = Optimizer(config.optim, schedule, groups, model.device, split)
         self._pipeline = Pipeline(model) if self.mesh.pipe.size > 1 else None
 
     def accumulate(self, batch: Batch) -> None:

@@ -1,5 +1,7 @@
 """The built-in scripts: what the launcher checks for each, and what a rank then runs."""
 
+import io
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +33,8 @@ class Command:
         input_args: Sequence[str] | None = None,
         overwrite_values: Mapping[str, Any] | None = None,
     ) -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a model writes what the locale may lack
+            sys.stdout.reconfigure(errors="replace")
         with as_rank():
             self.run(parse_settings(input_args).updated(overwrite_values or {}, "the script"))
 
@@ -41,7 +45,7 @@ def _check_training(settings: Settings, world_size: int) -> None:
     compiles(config, backend.name)
     import_trackers(config.reporting)
     if "." not in config.optim.optimizer_name:  # another library's may run on a GPU only
-        check_optimizer(config.optim, torch.device("cpu"))
+        check_optimizer(config.optim, torch.device("cpu"), split=False)
     if config.inference.eval_tasks:
         Tasks(config.inference)
 

@@ -43,7 +43,7 @@ class Block(Layer):
         if self.training and self.attention_seed is not None:
             # Fused attention kernels draw their masks from the device's generator.
             backend_of(x.device.type).seed(fold(self.attention_seed, context.first_sample))
-        noise = None if context.noise is None else fold(context.noise, 1 + self.index)
+        noise = None if context.noise is None else context.noise[:, self.index]
         self.attention.core.prepare(context.tokens.shape[1], x.device)
         return self.compute(x, context, noise)
 

@@ -25,17 +25,20 @@ def fold(key: _Bits, value: _Bits | int) -> _Bits:
     return _scramble((_scramble(key) + value) & _WORD)
 
 
-def token_keys(seed: int, first_sample: int, tokens: Tensor) -> Tensor:
-    """One key for each token of [batch, length] `tokens`, flattened."""
+def token_keys(seed: int, first_sample: int, tokens: Tensor, layers: int) -> Tensor:
+    """[tokens, layers, 2]: a key for each of [batch, length] `tokens` and each layer's branches."""
+    keys = torch.full((), seed, device=tokens.device)
     batch, length = tokens.shape
-    samples = torch.arange(first_sample, first_sample + batch, device=tokens.device)
-    sample_keys = fold(torch.full_like(samples, seed), samples)
-    return fold(sample_keys.unsqueeze(1), torch.arange(length, device=tokens.device)).flatten()
+    for start, count in [(first_sample, batch), (0, length), (0, layers), (0, 2)]:
+        keys = fold(keys.unsqueeze(-1), torch.arange(start, start + count, device=tokens.device))
+    return keys.flatten(0, 1)
 
 
-def dropout(x: Tensor, keys: Tensor | None, site: int, probability: float) -> Tensor:
-    """Drop channels of [tokens, channels] `x`. No keys means no dropout."""
+def dropout(x: Tensor, keys: Tensor | None, branch: int, probability: float) -> Tensor:
+    """Drop channels of [tokens, channels] `x`, given a layer's [tokens, 2] keys, or none."""
     if keys is None:
         return x
-    bits = fold(fold(keys, site).unsqueeze(1), torch.arange(x.shape[1], device=x.device))
-    return torch.where(bits >= int(probability * 2**32), x / (1 - probability), 0)
+    # One round only: the compiler's time doubles with every shift that it inlines.
+    counters = keys[:, branch, None] + torch.arange(x.shape[1], device=x.device)
+    kept = _scramble(counters & _WORD) >= int(probability * 2**32)
+    return torch.where(kept, x / (1 - probability), 0)

@@ -50,7 +50,7 @@ class Embedding(Layer):
             x = x + self._position_vectors(positions).to(x.dtype)
         if context.noise is None:
             return x
-        return self.dropout(x, context.noise, 0, config.hidden_dropout)
+        return self.dropout(x, context.noise[:, -1], 0, config.hidden_dropout)
 
     def _position_vectors(self, positions: Tensor) -> Tensor:
         config = self.config

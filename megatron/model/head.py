@@ -15,7 +15,7 @@ EMBEDDING_NAME = "embedding.word_embeddings.weight"
 
 
 class LanguageModelHead(ShardedModule, Layer):
-    """`embedding` is the word embedding, where it is on this stage; `stages` hold it between them."""
+    """Tied weights are `embedding`'s if it is on this stage, else a copy that `stages` share."""
 
     weight: Tensor | None
 

@@ -38,6 +38,7 @@ class Norm(ShardedModule):
         if self.kind == "rmsnorm":
             return F.rms_norm(x, x.shape[-1:], self.weight, self.epsilon)
         if self.kind == "scalenorm":
+            assert self.weight is not None
             return (F.normalize(x.float(), dim=-1, eps=self.epsilon) * self.weight).to(x.dtype)
         return F.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.epsilon)
 

@@ -90,6 +90,8 @@ class Transformer(SequentialWrapper):
 
     def compile_layers(self) -> None:
         """Compile methods, not modules: FSDP's hooks stay outside, and no name changes."""
+        # Attention types, training and evaluation, and changing lengths each multiply the graphs.
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
         # With the eager generator, attention dropout draws the same masks compiled or not.
         options: dict[str, Any] = {"fallback_random": True}
         for layer in self.sequential:
@@ -125,7 +127,8 @@ class Transformer(SequentialWrapper):
         if self.rpe is not None:
             context.bias_table = self.rpe.weight
         if self.training and config.hidden_dropout:
-            keys = token_keys(self.seed, context.first_sample, context.tokens)
+            layers = config.num_layers + 1  # the last keys are the embedding's
+            keys = token_keys(self.seed, context.first_sample, context.tokens, layers)
             context.noise = self.parallel.own_tokens(keys)
         return x, context
 

@@ -44,7 +44,7 @@ def get_params_for_weight_decay_optimization(
             is_norm = isinstance(layer, (Norm, *_TORCH_NORMS))
             decays = neox_args.weight_decay and not is_norm and name != "bias"
             (decayed if decays else exempt)[id(parameter)] = parameter
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"name": "weight_decay_params", "params": list(decayed.values())},
         {"name": "no_weight_decay_params", "params": list(exempt.values()), "weight_decay": 0.0},
     ]

@@ -50,12 +50,11 @@ def join_job(config: Config) -> tuple[Mesh, torch.device]:
     if not dist.is_initialized():
         _meet(place, config.launch, backend.process_group_backend)
     layout = config.parallel.layout(dist.get_world_size())
-    mesh = state.initialize_model_parallel(
-        layout.tensor,
-        layout,
-        config.parallel.fp32_allreduce,
-        kv_copies=max(layout.tensor // config.model.kv_heads, 1),
-    )
+    kv_copies = max(layout.tensor // config.model.kv_heads, 1)
+    wanted = (layout, config.parallel.fp32_allreduce, kv_copies)
+    mesh = state.get_mesh() if state.model_parallel_is_initialized() else None
+    if mesh is None or (mesh.layout, mesh.fp32_allreduce, mesh.kv_copies.size) != wanted:
+        mesh = state.initialize_model_parallel(layout.tensor, *wanted[:2], kv_copies=kv_copies)
     return mesh, device
 
 

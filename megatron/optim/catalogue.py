@@ -9,12 +9,14 @@ import torch
 
 from megatron.config import OptimConfig
 from megatron.errors import UserError
+from megatron.optim.adam8bit import Adam8bit
 from megatron.optim.lion import Lion
 
 _Constructor = Callable[..., torch.optim.Optimizer]
 
 OPTIMIZERS: dict[str, _Constructor] = {
     "adamw": partial(torch.optim.AdamW, fused=True),
+    "adam8bit": Adam8bit,
     "sgd": torch.optim.SGD,
     "lion": Lion,
 }

@@ -20,6 +20,10 @@ class LossScaleState:
 class LossScaler:
     """Adapts only for fp16 without a fixed `loss_scale`. In other formats the scale is 1."""
 
+    scale: Tensor
+    _clean_steps: Tensor
+    _hysteresis: Tensor
+
     def __init__(self, precision: PrecisionConfig, device: torch.device) -> None:
         self._config = config = precision.fp16
         self._device = device
@@ -50,6 +54,6 @@ class LossScaler:
             self._set(state)
 
     def _set(self, state: LossScaleState) -> None:
-        self.scale: Tensor = torch.tensor(state.scale, dtype=torch.float32, device=self._device)
+        self.scale = torch.tensor(state.scale, dtype=torch.float32, device=self._device)
         self._clean_steps = torch.tensor(state.clean_steps, device=self._device)
         self._hysteresis = torch.tensor(state.hysteresis, device=self._device)

@@ -8,32 +8,10 @@ from torch import Tensor
 
 from megatron.config import OptimConfig, Schedule
 from megatron.errors import UserError
+from megatron.optim.adam8bit import Quantized
 from megatron.optim.catalogue import construct
+from megatron.optim.probe import check_optimizer
 from megatron.optim.schedule import learning_rate
-
-_PROBE_SHAPE = (3, 5)
-
-
-def check_optimizer(config: OptimConfig, device: torch.device) -> torch.optim.Optimizer:
-    """Step the optimizer on one small matrix. That checks its arguments and shows its state."""
-    weight = torch.ones(_PROBE_SHAPE, device=device)
-    weight.grad = torch.ones_like(weight)
-    try:
-        probe = construct(config, [{"params": [weight]}])
-        probe.step()
-    except (TypeError, ValueError, RuntimeError, IndexError) as error:
-        raise UserError(
-            f"optimizer: {config.optimizer.type} does not work with optimizer.params "
-            f"{config.optimizer.params}: {error}"
-        ) from None
-    for key, value in probe.state[weight].items():
-        if not (_is_elementwise(value) or _is_scalar(value)):
-            raise UserError(
-                f"optimizer.type: {config.optimizer.type} keeps state ({key}) that is not one "
-                "number for each weight, so its result would depend on the layout. Use an "
-                "elementwise optimizer."
-            )
-    return probe
 
 
 class Optimizer:
@@ -45,12 +23,13 @@ class Optimizer:
         schedule: Schedule,
         groups: list[dict[str, Any]],
         device: torch.device,
+        split: bool,
     ) -> None:
         self.schedule = schedule
         self.updates = torch.zeros((), dtype=torch.int64, device=device)
         """Steps applied, so skipped ones aside: the position in the schedule."""
         self._first_update = 0
-        self._probe = check_optimizer(config, device)
+        self._probe = check_optimizer(config, device, split)
         self._template: dict[str, Any] = next(iter(self._probe.state.values()), {})
         self._inner = construct(config, groups)
         self._steps_on_device = config.optimizer_name == "adamw"
@@ -71,7 +50,7 @@ class Optimizer:
         self.updates = self.updates + ~skip
 
     def state_of(self, weight: Tensor) -> dict[str, Tensor]:
-        """Tensors of the weight's shape, and scalars. The step count is `state_steps`."""
+        """All but the step count, which is `state_steps`."""
         state = self._inner.state.get(weight, {})
         return {key: _as_tensor(value) for key, value in state.items() if key != "step"}
 
@@ -81,9 +60,9 @@ class Optimizer:
         return int(self.updates) - self._first_update
 
     def restore(
-        self, updates: int, state_steps: int, read: Callable[[Tensor, str, bool], Tensor]
+        self, updates: int, state_steps: int, read: Callable[[Tensor], dict[str, Tensor]]
     ) -> None:
-        """`read(weight, key, elementwise)` gives what `state_of(weight)[key]` gave."""
+        """`read(weight)` gives what `state_of(weight)` gave."""
         self.updates.fill_(updates)
         self._first_update = updates - state_steps
         if state_steps == 0:
@@ -94,14 +73,18 @@ class Optimizer:
                     self._probe.param_groups[0]["step"], torch.tensor(state_steps)
                 )
             for weight in group["params"]:
-                self._inner.state[weight] = {
-                    key: _like(
-                        example,
-                        torch.tensor(state_steps)
-                        if key == "step"
-                        else read(weight, key, _is_elementwise(example)),
+                stored = read(weight)
+                if "step" in self._template:
+                    stored["step"] = torch.tensor(state_steps)
+                if weight.ndim == 2 and stored.keys() != self._template.keys():  # as the probe's
+                    raise UserError(
+                        f"the optimizer keeps {sorted(self._template)}, but the checkpoint has "
+                        f"{sorted(stored)}. Restore optimizer.params, or load it into a new save "
+                        "folder with no_load_optim: true."
                     )
-                    for key, example in self._template.items()
+                self._inner.state[weight] = {
+                    key: _like(self._template.get(key, weight), value)
+                    for key, value in stored.items()
                 }
 
     def _set_rate(self, rate: Tensor | float) -> None:
@@ -109,19 +92,15 @@ class Optimizer:
             group["lr"] = rate
 
 
-def _is_elementwise(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.shape == _PROBE_SHAPE
-
-
-def _is_scalar(value: Any) -> bool:
-    return isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
-
-
-def _as_tensor(value: Tensor | float) -> Tensor:
+def _as_tensor(value: Tensor | Quantized | float) -> Tensor:
+    if isinstance(value, Quantized):
+        return value.decode()
     return value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
 
 
 def _like(example: Any, stored: Tensor) -> Any:
+    if isinstance(example, Quantized):
+        return Quantized(stored, example.signed)
     if not isinstance(example, Tensor):
         return type(example)(stored.item())
-    return (stored.reshape(example.shape) if example.numel() == 1 else stored).to(example)
+    return stored.to(example, copy=True)

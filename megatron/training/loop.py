@@ -34,7 +34,7 @@ def train(settings: Settings) -> None:
 
 
 def build_engine(run: Run) -> TorchEngine:
-    """Join the job, and bring this rank's part of the model to the state at which the run starts."""
+    """Join the job, and bring this rank's part of the model to the run's starting state."""
     mesh, device = join_job(run.config)
     model = ShardedModel(run.config, run.vocab_size, mesh, device, training=True)
     engine = TorchEngine(model, run.start.schedule)

@@ -70,7 +70,7 @@ def plan_run(settings: Settings, world_size: int) -> Run:
         counters=Counters(),
         batch_size=batching.size,
         schedule=config.optim.schedule(data_plan.train_iters),
-        optimizer=config.optim.optimizer_name,
+        optimizer=config.optim.state_kind,
         optimizer_steps=0,
     )
     if source and resumed:
@@ -128,7 +128,8 @@ def _carry_on(
     if stored.optimizer_steps and stored.optimizer != fresh.optimizer:
         raise UserError(
             f"optimizer.type is {fresh.optimizer}, but {location} has the state of "
-            f"{stored.optimizer}. Restore it, or load with no_load_optim: true into a new save folder."
+            f"{stored.optimizer}. Restore it, or load with no_load_optim: true into a new "
+            "save folder."
         )
     schedule = _schedule(stored.schedule, fresh.schedule, config, location)
     return stored.model_copy(update={"schedule": schedule, "optimizer": fresh.optimizer})
@@ -140,8 +141,8 @@ def _schedule(stored: Schedule, wanted: Schedule, config: Config, location: str)
     differences = describe_differences(wanted.model_dump(), stored.model_dump())
     if differences and not config.optim.override_lr_scheduler:
         raise UserError(
-            f"the learning-rate schedule differs from that in {location}: {'; '.join(differences)}. "
-            "Set override_lr_scheduler: true to follow the config, or "
+            f"the learning-rate schedule differs from that in {location}: "
+            f"{'; '.join(differences)}. Set override_lr_scheduler: true to follow the config, or "
             "use_checkpoint_lr_scheduler: true to follow the checkpoint."
         )
     return wanted

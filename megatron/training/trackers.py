@@ -1,7 +1,7 @@
 """TensorBoard, Weights & Biases and Comet. Each runs only when the config asks for it."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Protocol
 
@@ -34,7 +34,11 @@ def open_trackers(run: Run, run_id: str, rank: int) -> Iterator[Tracker]:
     config = run.config.reporting
     if rank and not (config.use_wandb and config.wandb_init_all_ranks):
         return
-    kinds = {"tensorboard_dir": _TensorBoard, "use_wandb": _Wandb, "use_comet": _Comet}
+    kinds: dict[str, Callable[..., Tracker]] = {
+        "tensorboard_dir": _TensorBoard,
+        "use_wandb": _Wandb,
+        "use_comet": _Comet,
+    }
     for key, library in import_trackers(config).items():
         if rank == 0 or key == "use_wandb":
             try:

@@ -1,0 +1,29 @@
+# GPT-2 small on 10B tokens. For one GPU or more.
+num_layers: 12
+hidden_size: 768
+num_attention_heads: 12
+max_position_embeddings: 1024
+pos_emb: learned
+bias_gelu_fusion: true  # GPT-2's tanh GELU
+
+optimizer:
+  type: AdamW
+  params: {lr: 6.0e-4, betas: [0.9, 0.95], eps: 1.0e-8}
+min_lr: 6.0e-5
+lr_decay_style: cosine
+warmup: 0.035
+weight_decay: 0.1
+gradient_clipping: 1.0
+
+train_iters: 20000
+train_batch_size: 512
+train_micro_batch_size_per_gpu: 16
+
+precision: bf16
+zero_optimization: {stage: 1}
+
+checkpoint_factor: 1000
+keep_last_n_checkpoints: 3
+eval_interval: 1000
+eval_iters: 10
+log_interval: 10

@@ -1,0 +1,92 @@
+"""The key reference and the JSON schema, made from the sections' types.
+
+`python -m megatron.config.reference` rewrites docs/config-keys.md and configs/schema.json.
+"""
+
+import json
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from megatron.config.neox_keys import REFUSED, WITHOUT_EFFECT
+from megatron.config.root import SECTIONS
+
+
+def json_schema() -> dict[str, Any]:
+    """Of one config file. No key is required, since files are merged."""
+    properties: dict[str, Any] = {}
+    definitions: dict[str, Any] = {}
+    for section in SECTIONS.values():
+        schema = section.model_json_schema()
+        properties |= schema["properties"]
+        definitions |= schema.get("$defs", {})
+    properties |= {key: {"description": "Has no effect."} for key in sorted(WITHOUT_EFFECT)}
+    properties |= {
+        key: {"description": f"Refused when on: {why}."} for key, (_, why) in REFUSED.items()
+    }
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "deepy config",
+        "type": "object",
+        "properties": properties,
+        "additionalProperties": False,
+        "$defs": definitions,
+    }
+
+
+def markdown() -> str:
+    lines = [
+        "# Config keys",
+        "",
+        "Generated from `megatron/config/` by `python -m megatron.config.reference`.",
+        "[Configuration](config.md) tells how files are read and merged.",
+    ]
+    for section in SECTIONS.values():
+        schema = section.model_json_schema()
+        lines += [
+            "",
+            f"## {section.__doc__}",
+            "",
+            "| Key | Type | Default | Meaning |",
+            "|---|---|---|---|",
+        ]
+        lines += _rows(schema, schema.get("$defs", {}), prefix="")
+    lines += ["", "## Refused when switched on", "", "| Keys | Why |", "|---|---|"]
+    for reason in dict.fromkeys(why for _, why in REFUSED.values()):
+        keys = ", ".join(f"`{key}`" for key, (_, why) in REFUSED.items() if why == reason)
+        lines.append(f"| {keys} | {reason} |")
+    idle = ", ".join(f"`{key}`" for key in sorted(WITHOUT_EFFECT))
+    lines += ["", "## Accepted without effect", "", *textwrap.wrap(f"{idle}.", 100), ""]
+    return "\n".join(lines)
+
+
+def _rows(schema: dict[str, Any], definitions: dict[str, Any], prefix: str) -> Iterator[str]:
+    for key, field in schema["properties"].items():
+        options = [option for option in field.get("anyOf", [field]) if option.get("type") != "null"]
+        block = definitions.get(options[0].get("$ref", "").rpartition("/")[2])
+        default = field.get("default")
+        shown = "" if block or default is None else f"`{json.dumps(default)}`"
+        if key in schema.get("required", ()):
+            shown = "required"
+        kind = "block" if block else " or ".join(map(_type_name, options))
+        yield f"| `{prefix}{key}` | {kind} | {shown} | {' '.join(field['description'].split())} |"
+        if block:
+            yield from _rows(block, definitions, f"{prefix}{key}.")
+
+
+def _type_name(option: dict[str, Any]) -> str:
+    choices = option.get("enum") or ([option["const"]] if "const" in option else [])
+    return ", ".join(f"`{choice}`" for choice in choices) or option.get("type", "any")
+
+
+def generated_files() -> dict[str, str]:
+    return {
+        "docs/config-keys.md": markdown(),
+        "configs/schema.json": json.dumps(json_schema(), indent=1) + "\n",
+    }
+
+
+if __name__ == "__main__":
+    for name, content in generated_files().items():
+        Path(name).write_text(content)

@@ -1,0 +1,193 @@
+"""A resumed run is the unbroken one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from megatron.checkpoint import open_checkpoint
+from megatron.config import Settings
+from megatron.errors import UserError
+from megatron.mpu.sharding import whole
+from megatron.training.run import plan_run
+from tests.harness import column, read_metrics, train
+from tests.parallel.probes import LLAMA, layout
+
+DROPOUT = {"hidden_dropout": 0.1, "attention_dropout": 0.1}
+
+
+def named(values, tmp_path, name):
+    return values | {"save": str(tmp_path / name), "log_dir": str(tmp_path / f"{name}-logs")}
+
+
+def stored(location, iteration=None):
+    tensors = open_checkpoint(location, iteration).tensors(None)
+    return {name: tensors.read(name, whole(shape)) for name, shape in tensors.shapes.items()}
+
+
+def assert_bit_equal(actual, expected):
+    assert actual.keys() == expected.keys()
+    assert [name for name in expected if not torch.equal(actual[name], expected[name])] == []
+
+
+def repeatable(metrics):
+    keys = ("step", "loss", "lr", "grad_norm", "tokens", "loss_scale", "valid_loss", "test_loss")
+    return [{key: line[key] for key in keys if key in line} for line in metrics]
+
+
+def plan(values, world_size=1):
+    return plan_run(Settings().updated(values, "the test"), world_size)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        layout(log_interval=2, optimizer={"type": "Lion", "params": {"lr": 1e-3}}),
+        layout(2, 2, zero=1, checkpoint_activations=True),
+        layout(
+            2, zero=3, precision="fp16", fp16={"initial_scale_power": 20, "loss_scale_window": 3}
+        ),
+        pytest.param(
+            layout(2, 2, 2, zero=2, sequence=True, precision="bf16", compile=True),
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_bit_for_bit_on_the_same_layout(tiny, tmp_path, keys):
+    values, ranks = tiny | DROPOUT | keys, keys["num_gpus"]
+    unbroken, broken = named(values, tmp_path, "unbroken"), named(values, tmp_path, "broken")
+    expected = train(unbroken, ranks)
+    assert train(broken | {"exit_interval": 7}, ranks)[-1]["step"] <= 7
+    assert repeatable(train(broken, ranks)) == repeatable(expected)
+    assert_bit_equal(stored(broken["save"]), stored(unbroken["save"]))
+
+
+def test_on_other_layouts_with_the_batch_kept(tiny, tmp_path):
+    # As in GPT-NeoX's configs, only the micro-batch is given: 2 x 2 x 2 data ranks make 8.
+    values = tiny | LLAMA | {"train_batch_size": None, "hidden_dropout": 0.1}
+    expected = train(named(values, tmp_path, "unbroken") | {"gradient_accumulation_steps": 4})
+    values = named(values, tmp_path, "moved") | {
+        "gradient_accumulation_steps": 2,
+        "exit_interval": 2,
+    }
+    for keys in (
+        layout(2, 2, 2, zero=1, sequence=True),
+        layout(),
+        layout(data=4, zero=3),
+        layout(tensor=4),
+        layout(data=2, pipe=3),
+    ):
+        actual = train(values | keys, keys["num_gpus"])
+    for key in ("loss", "valid_loss", "grad_norm", "lr", "tokens"):
+        assert column(actual, key) == pytest.approx(column(expected, key), abs=1e-4)
+
+
+def test_tied_weights_and_copies_are_stored_once(tiny, tmp_path):
+    values = named(tiny | LLAMA | layout(2, 2, 2), tmp_path, "save") | {"train_iters": 1}
+    train(values, 8)
+    tensors = stored(values["save"])
+    assert [name for name in tensors if tensors[name].shape[0] == 301] == [
+        f"embedding.word_embeddings.weight{key}" for key in ("", ":exp_avg", ":exp_avg_sq")
+    ]
+    files = list(Path(values["save"]).glob("*/*.safetensors"))
+    headers = sum(8 + int.from_bytes(file.read_bytes()[:8], "little") for file in files)
+    payload = sum(file.stat().st_size for file in files) - headers
+    assert payload == sum(4 * tensor.numel() for tensor in tensors.values())
+
+
+@pytest.fixture
+def halfway(tiny, tmp_path):
+    """The config of a run that stopped at step 5 of 10."""
+    values = named(tiny, tmp_path, "save") | {"checkpoint_factor": 2}
+    train(values | {"exit_interval": 5})
+    return values
+
+
+def test_a_changed_run_is_refused_by_key(halfway):
+    for change, message in [
+        ({"hidden_size": 64}, "hidden_size is 64, but 32 there"),
+        ({"activation": "relu"}, "activation is relu, but gelu there"),
+        ({"seed": 5}, "seed"),
+        ({"split": "80,10,10"}, "split"),
+        ({"min_lr": 1e-4}, "min_lr is 0.0001, but 0.0 there.*override_lr_scheduler"),
+        ({"train_iters": 20}, "lr_decay_iters is 20, but 10 there"),
+        ({"train_batch_size": 16}, "train_batch_size is 16, but the run being resumed has 8"),
+        ({"train_batch_size": None, "train_micro_batch_size_per_gpu": 3}, "fit.*: 1, 2, 4, 8"),
+        ({"optimizer": {"type": "Lion", "params": {"lr": 3e-3}}}, "optimizer.type is lion"),
+        ({"load": halfway["save"], "iteration": 2}, "set save to a new folder"),
+        ({"load": halfway["save"], "iteration": 3, "save": None}, "Its steps are: 2, 4, 5"),
+        ({"load": halfway["save"] + "-typo", "save": None}, "there is no checkpoint at"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            plan(halfway | change)
+    assert plan(halfway | {"min_lr": 1e-4, "override_lr_scheduler": True}).start.schedule.min_lr
+    kept = plan(halfway | {"min_lr": 1e-4, "use_checkpoint_lr_scheduler": True})
+    assert kept.start.schedule.min_lr == 0
+
+
+def test_extending_a_run_keeps_its_order(halfway, tmp_path):
+    expected = train(named(halfway, tmp_path, "unbroken"))
+    longer = train(halfway | {"train_iters": 400, "lr_decay_iters": 10, "exit_interval": 10})
+    assert column(longer, "loss") == column(expected, "loss")
+
+
+def test_finetune_takes_the_weights_alone_and_only_once(halfway, tmp_path):
+    still = {"optimizer": {"type": "Adam", "params": {"lr": 0}}, "precision": "bf16"}
+    values = named(halfway, tmp_path, "tuned") | {"load": halfway["save"], "finetune": True}
+    values |= still | layout(data=2, zero=1) | {"exit_interval": 2}
+    assert column(train(values, 2), "step") == [1, 2]
+    before, after = stored(halfway["save"]), stored(values["save"])
+    assert all(torch.equal(after[name], before[name]) for name in before if ":" not in name)
+    assert plan(values).start.counters.step == 2
+
+
+def test_without_optimizer_state_the_step_is_kept(halfway, tmp_path):
+    values = named(halfway, tmp_path, "fresh") | {"load": halfway["save"], "no_load_optim": True}
+    metrics = train(values | {"no_save_optim": True, "exit_interval": 2})
+    assert (metrics[0]["step"], metrics[0]["lr"]) == (6, 3e-3)  # one step into the schedule
+    assert not any(":" in name for name in stored(values["save"]))
+    assert column(train(values), "lr")[1] == pytest.approx(3e-3 * 8 / 9)
+
+
+def test_the_log_reads_as_one_run_after_going_back(halfway):
+    expected = repeatable(train(halfway))
+    Path(halfway["save"], "latest").write_text("global_step4\r\n")
+    with Path(halfway["log_dir"], "metrics.jsonl").open("a") as file:
+        file.write('{"step": 11, "lo')
+    assert repeatable(train(halfway)) == expected
+    assert len(list(Path(halfway["save"]).glob("global_step10.superseded-*"))) == 1
+    assert repeatable(train(halfway)) == expected  # with nothing left to do
+
+
+def test_a_validation_that_a_kill_cut_off_is_made_up_for(halfway):
+    lines = read_metrics(halfway["log_dir"])
+    text = "".join(json.dumps(line) + "\n" for line in lines[:-1])
+    Path(halfway["log_dir"], "metrics.jsonl").write_text(text)
+    assert "valid_loss" in lines[-1]
+    assert train(halfway)[len(lines) - 1] == lines[-1]
+
+
+def test_rotation_spares_extra_steps_and_what_others_wrote(halfway, tmp_path):
+    values = named(halfway, tmp_path, "rotated")
+    values |= {"keep_last_n_checkpoints": 2, "extra_save_iters": [0, 3]}
+    train(values | {"exit_interval": 4})
+    shutil.copytree(Path(halfway["save"], "global_step5"), Path(values["save"], "global_step5"))
+    train(values)
+    kept = sorted(path.name for path in Path(values["save"]).iterdir())
+    assert kept == [".lock", *(f"global_step{step}" for step in (0, 10, 3, 5, 8)), "latest"]
+
+
+def test_the_forward_pass_check_notices_another_function(tiny, tmp_path):
+    from megatron.checkpoint import Manifest
+
+    values = named(tiny, tmp_path, "save") | {"checkpoint_validation_with_forward_pass": True}
+    train(values | {"exit_interval": 2})
+    train(values | {"exit_interval": 4} | layout(tensor=2))
+    folder = Path(values["save"], "global_step4")
+    manifest = Manifest.read(folder)
+    changed = manifest.model_copy(update={"probe_loss": manifest.probe_loss + 0.01})
+    changed.write(folder / "manifest.json")
+    with pytest.raises(UserError, match="computes another function"):
+        train(values)

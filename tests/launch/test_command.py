@@ -1,0 +1,197 @@
+"""`deepy.py` as users run it."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.harness import ROOT, column, read_metrics, run_script, train, write_config
+
+
+@pytest.fixture
+def config(tiny, tmp_path):
+    return write_config(tmp_path / "a $b 'c'.yml", tiny)
+
+
+def assert_one_message(result, pattern, status=2):
+    assert result.returncode == status, result.stderr
+    assert re.fullmatch(rf"error: .*{pattern}.*\n", result.stderr), result.stderr
+
+
+def test_train_stop_and_resume_on_another_layout(tiny, config, tmp_path):
+    expected = train(tiny | {"log_dir": str(tmp_path / "expected")})
+    command = ["train.py", config, "--set", "save=the $run", "peak_theoretical_tflops=1"]
+    first = run_script(
+        "deepy.py", *command, "pipe_parallel_size=2", "exit_interval=6", cwd=tmp_path
+    )
+    second = run_script("deepy.py", *command, cwd=tmp_path)
+    assert (first.returncode, first.stderr, second.returncode, second.stderr) == (0, "", 0, "")
+    assert "resuming from the $run/global_step6 at step 6" in second.stdout
+    actual = read_metrics(tiny["log_dir"])
+    assert column(actual, "loss") == pytest.approx(column(expected, "loss"), abs=1e-4)
+    assert column(actual, "tokens") == [128 * step for step in range(1, 11)]
+    neox_line = (
+        r"^ samples/sec: \d+\.\d{3} \| iteration {8}7/ {6}10 \| elapsed time per iteration \(ms\): "
+        r"\d+\.\d \| learning rate: 1\.000E-03 \| approx flops per GPU: \d+\.\d[KMG]FLOPS \| "
+        r"MFU: \d+\.\d\d% \| HFU: \d+\.\d\d% \| lm_loss: \d\.\d{6}E\+00 \| number of skipped "
+        r"iterations:   0 \| number of nan iterations:   0 \|"
+    )
+    assert re.search(neox_line, second.stdout, re.MULTILINE)
+    assert "\n validation results at iteration 10 | lm_loss value: " in second.stdout
+    [copy] = Path(tiny["log_dir"]).glob("*_stdout.txt")
+    assert copy.read_text() == first.stdout + second.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "pattern"),
+    [
+        (["--set", "num_layer=2"], r"unknown key num_layer\. Did you mean num_layers\?"),
+        (["--set", "model_parallel_size=3"], "must divide num_attention_heads"),
+        (["--set", "model_parallel_size=2", "num_gpus=3"], "needs a multiple of 2 processes"),
+        (["absent.yml"], "cannot read the config file absent.yml"),
+        (["--set", "data_path=absent"], "data_path: .*absent"),
+    ],
+)
+def test_bad_input_ends_in_one_message(config, arguments, pattern):
+    assert_one_message(run_script("deepy.py", "train.py", config, *arguments), pattern)
+
+
+def test_a_config_error_needs_no_pytorch(config):
+    environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    result = run_script("deepy.py", "train.py", config, "--set", "sead=1", env=environment)
+    assert "Did you mean seed?" in result.stderr
+    assert "| pydantic" in re.sub(" +", " ", result.stderr)
+    assert "torch" not in result.stderr
+
+
+def test_allocated_gpus_that_do_not_work_stop_the_run(config):
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "63"}
+    result = run_script("deepy.py", "train.py", config, "--set", "device=auto", env=environment)
+    assert_one_message(result, "meant for GPUs.*device=cpu")
+
+
+@pytest.fixture
+def running(tiny, config):
+    """A launcher whose two ranks are training, and the port on which they met."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    keys = ["num_gpus=2", "train_iters=100000", f"master_port={port}"]
+    command = [sys.executable, ROOT / "deepy.py", "train.py", config, "--set", *keys]
+    with subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+    ) as job:
+        try:
+            metrics = Path(tiny["log_dir"], "metrics.jsonl")
+            while not (metrics.exists() and metrics.read_text()):
+                assert job.poll() is None, job.stderr.read()
+                time.sleep(0.1)
+            children = psutil.Process(job.pid).children()
+            yield job, {int(child.environ()["RANK"]): child for child in children}, port
+        finally:
+            job.kill()
+
+
+def assert_all_gone(ranks):
+    _, alive = psutil.wait_procs(ranks.values(), timeout=10)
+    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_a_dead_rank_is_named_and_nothing_is_left(running):
+    job, ranks, port = running
+    processes = [psutil.Process(job.pid), *ranks.values()]
+    listening = [c.laddr for p in processes for c in p.net_connections() if c.status == "LISTEN"]
+    assert {address.ip for address in listening} == {"127.0.0.1"}
+    assert port in {address.port for address in listening}
+    ranks[1].kill()
+    assert job.wait(60) == 1
+    assert re.fullmatch(r"error: rank 1 was killed by SIGKILL.*\n", job.stderr.read())
+    assert_all_gone(ranks)
+    socket.create_server(("127.0.0.1", port)).close()
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", pytest.param("SIGKILL", marks=pytest.mark.slow)])
+def test_no_rank_outlives_the_launcher(running, name):
+    job, ranks, _ = running
+    job.send_signal(signal.Signals[name])
+    assert job.wait(60) == {"SIGTERM": 143, "SIGKILL": -9}[name]
+    assert_all_gone(ranks)
+
+
+USERS_SCRIPT = """
+from megatron import mpu, print_rank_0
+from megatron.engines import TorchEngine
+from megatron.neox_arguments import NeoXArgs
+from megatron.training import pretrain
+
+args = NeoXArgs.consume_neox_args(overwrite_values={"eval_iters": 0})
+args.configure_distributed_args()
+args.build_tokenizer()
+args.initialize_tensorboard_writer()
+args.log_interval = 2
+print_rank_0("ranks", mpu.get_data_parallel_world_size(), "vocabulary", args.tokenizer.vocab_size)
+
+update = TorchEngine.update
+def faulty(engine):
+    if args.rank == 1 and engine.optimizer.updates == 4:
+        raise ZeroDivisionError("in step 5")
+    return update(engine)
+TorchEngine.update = faulty
+pretrain(neox_args=args)
+"""
+
+
+def test_a_users_script_runs_and_its_exception_is_shown_once(tiny, config, tmp_path):
+    (tmp_path / "train.py").write_text(USERS_SCRIPT)
+    result = run_script("deepy.py", "train.py", config, "--set", "num_gpus=2", cwd=tmp_path)
+    assert result.stdout.count("ranks 2 vocabulary 301") == 1
+    assert column(read_metrics(tiny["log_dir"]), "step") == [2, 4]
+    assert result.returncode == 1
+    assert result.stderr.startswith("error: rank 1 failed:\nTraceback")
+    assert result.stderr.count("Traceback") == 1
+    assert result.stderr.endswith("ZeroDivisionError: in step 5\n")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("starter", ["torchrun", "srun"])
+def test_other_launchers(tiny, config, tmp_path, starter):
+    """Real `torchrun`. For `srun`, two processes with the variables that it sets stand in."""
+    expected = train(tiny | {"log_dir": str(tmp_path / "expected")})
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    script = [ROOT / "train.py", config, "--set", "model_parallel_size=2"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    if starter == "torchrun":
+        options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+        command = [sys.executable, "-m", "torch.distributed.run", *options, *script]
+        jobs = [subprocess.Popen(command, env=environment)]
+    else:
+        command = [sys.executable, *script, "master_addr=127.0.0.1", f"master_port={port}"]
+        tasks = [{"SLURM_PROCID": r, "SLURM_LOCALID": r, "SLURM_STEP_NUM_TASKS": "2"} for r in "01"]
+        jobs = [subprocess.Popen(command, env=environment | task) for task in tasks]
+    assert {job.wait(300) for job in jobs} == {0}
+    actual = read_metrics(tiny["log_dir"])
+    assert column(actual, "loss") == pytest.approx(column(expected, "loss"), abs=1e-4)
+
+
+def test_plan_needs_no_data(tmp_path):
+    configs = ["-d", ROOT / "configs", "llama-70B", "local_setup"]
+    result = run_script("deepy.py", "plan", *configs, "--world-size", "512", cwd=tmp_path)
+    assert "layout: 16 data x 8 tensor x 4 pipeline, sequence parallel" in result.stdout
+    assert "1024 samples of 8192 tokens = 1 micro-batch x 64 accumulation x 16" in result.stdout
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.slow
+def test_the_demo_learns(tmp_path):
+    result = run_script("tools/demo.py", tmp_path / "demo")
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("device: cpu, compiled") == 2
+    loss, entropy = re.search(r"loss ([\d.]+), against .* of ([\d.]+)\. ", result.stdout).groups()
+    assert float(loss) < float(entropy) - 1.5

@@ -1,0 +1,107 @@
+"""What the layout tests run on each rank, and how they put the ranks' answers together."""
+
+import zlib
+
+import torch
+
+from megatron.config import Settings
+from megatron.mpu.startup import world_size
+from megatron.training.batches import Batches
+from megatron.training.loop import build_engine
+from megatron.training.run import plan_run
+from tests.harness import run_ranks
+
+GPT2 = {"bias_gelu_fusion": True}
+PYTHIA = {
+    "pos_emb": "rotary",
+    "rotary_pct": 0.25,
+    "gpt_j_residual": True,
+    "no_weight_tying": True,
+    "init_method": "small_init",
+    "output_layer_init_method": "wang_init",
+}
+# One key/value head, tied embeddings and an MLP width that no tensor size divides.
+LLAMA = {
+    "pos_emb": "rotary",
+    "norm": "rmsnorm",
+    "activation": "swiglu",
+    "mlp_width": 43,
+    "num_kv_heads": 1,
+    "use_bias_in_attn_linear": False,
+    "use_bias_in_mlp": False,
+}
+
+
+def layout(data=1, tensor=1, pipe=1, zero=0, sequence=False, **more):
+    return {
+        "num_gpus": data * tensor * pipe,
+        "model_parallel_size": tensor,
+        "pipe_parallel_size": pipe,
+        "zero_optimization": {"stage": zero},
+        "sequence_parallel": sequence,
+        **more,
+    }
+
+
+def start(values, steps=1):
+    """This rank's engine and its first batches."""
+    run = plan_run(Settings().updated(values, "the test"), world_size())
+    engine = build_engine(run)
+    batches = Batches(run, "train", engine.mesh.data, engine.model.device)
+    return engine, list(batches.stream(0, [run.config.seq_length] * steps))
+
+
+def _perturb(engine):
+    """Gains of 1 and biases of 0 would hide a bias that is added twice."""
+    for shard in engine.model.shards:
+        generator = torch.Generator().manual_seed(zlib.crc32(shard.name.encode()))
+        noise = 0.1 * torch.randn(shard.sharding.shape, generator=generator)
+        for region in shard.regions:
+            shard.values[region.local] += noise[region.box].to(shard.values.device)
+
+
+def blocks_of(engine, pick):
+    return [
+        (shard.name, shard.sharding.shape, region.box, pick(shard)[region.local].cpu().clone())
+        for shard in engine.model.shards
+        for region in shard.regions
+    ]
+
+
+def assemble(blocks_by_rank):
+    """Whole tensors. Every value must be held by some rank, and its copies must be equal."""
+    whole = {}
+    for name, shape, box, values in (block for blocks in blocks_by_rank for block in blocks):
+        tensor = whole.setdefault(name, torch.full(shape, torch.nan))
+        assert tensor[box].isnan().all() or torch.equal(tensor[box], values), f"{name} differs"
+        tensor[box] = values
+    assert not any(tensor.isnan().any() for tensor in whole.values())
+    return whole
+
+
+def _first_step(values):
+    engine, [batch] = start(values)
+    _perturb(engine)
+    engine.accumulate(batch)
+    gradients = blocks_of(engine, lambda shard: shard.values.grad / engine.scaler.scale)
+    result = engine.update()
+    return gradients, float(result.loss), float(result.grad_norm), engine.evaluate([batch])
+
+
+def first_step(values):
+    """The whole gradients, the loss, the gradient norm, and the loss after the update."""
+    answers = run_ranks(values.get("num_gpus", 1), _first_step, values)
+    assert len({answer[1:] for answer in answers}) == 1
+    return assemble([answer[0] for answer in answers]), *answers[0][1:]
+
+
+def assert_same_step(actual, expected, tolerance=1e-5):
+    """Each gradient is judged by its own norm, with a floor for those that are zero in theory."""
+    assert actual[0].keys() == expected[0].keys()
+    norm = torch.cat([gradient.flatten() for gradient in expected[0].values()]).double().norm()
+    for name, gradient in expected[0].items():
+        error = (actual[0][name] - gradient).norm() / gradient.norm().clamp(min=1e-3 * norm)
+        assert error < tolerance, f"{name}: {error:.1e}"
+    assert abs(actual[1] - expected[1]) < tolerance * expected[1]
+    assert abs(actual[2] - norm) < tolerance * norm
+    assert abs(actual[3] - expected[3]) < 10 * tolerance
