@@ -168,6 +168,13 @@ def test_a_contradicting_key_is_named(tmp_path, change, message):
         opened(run.write(tmp_path), run.keys | change)
 
 
+def test_the_config_chooses_the_form_of_gelu(tmp_path):
+    run = NeoxRun({"bias_gelu_fusion": True})
+    folder = run.write(tmp_path)
+    assert opened(folder, {})[1].activation_function == "gelu_tanh"
+    assert opened(folder, run.keys | {"bias_gelu_fusion": False})[1].activation_function == "gelu"
+
+
 @pytest.mark.parametrize(
     "stored_keys", [{"num_attention_heads": 3}, {"use_bias_in_mlp": False}, {"norm": "a fork's"}]
 )
@@ -181,7 +188,7 @@ def test_config_files_that_do_not_fit_the_weights_are_set_aside(tmp_path, stored
 
 @pytest.mark.skipif(not Path("/proc/self/smaps").exists(), reason="needs Linux's /proc")
 def test_pages_that_were_read_do_not_pile_up(tmp_path, monkeypatch):
-    monkeypatch.setattr(pickles, "MAX_MAPPED_BYTES", 2**20)
+    monkeypatch.setattr(pickles, "MAX_MAPPED_BYTES", 2**22)
     run = NeoxRun({"num_layers": 8, "hidden_size": 192}, pp=0, state="plain")
     checkpoint, model = opened(run.write(tmp_path), {})
 

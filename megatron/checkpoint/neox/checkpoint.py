@@ -21,7 +21,7 @@ from megatron.checkpoint.neox.progress import Scheduler, counters, gradient_fact
 from megatron.checkpoint.neox.stored_config import stored_settings, stored_tokenizer
 from megatron.checkpoint.neox.weights import Weights
 from megatron.config import Config, ModelConfig, Settings, TrainingConfig, build_section
-from megatron.config.optim import OptimizerConfig
+from megatron.config.optim import OptimConfig, OptimizerConfig
 from megatron.errors import UserError
 from megatron.model import parameter_shapes
 from megatron.optim import LossScaleState
@@ -29,6 +29,9 @@ from megatron.optim import LossScaleState
 
 class NeoxCheckpoint(Checkpoint):
     """Only `progress` and `tensors_with_optimizer` touch the optimizer's state."""
+
+    # GPT-NeoX offers it as a choice of kernel, so its users switch it on one set of weights.
+    free_keys = ("bias_gelu_fusion",)
 
     def __init__(self, folder: Path) -> None:
         self.location = str(folder)
@@ -89,7 +92,7 @@ class NeoxCheckpoint(Checkpoint):
             counters=counters(metadata, scheduler.num_iters, training, length),
             batch_size=metadata.batch_size,
             schedule=scheduler.schedule,
-            optimizer=self._optimizer_name,
+            optimizer=self._state_kind,
             optimizer_steps=steps,
             loss_scale=scale,
         )
@@ -99,7 +102,7 @@ class NeoxCheckpoint(Checkpoint):
         layout = find_layout(self._pickles, self._weights)
         if layout is None:
             return None, None
-        if self._optimizer_name != "adamw":
+        if self._state_kind != "adamw" or self._optimizer_name == "adam8bit":
             raise UserError(
                 f"it holds the state of {self._optimizer_name}, and only Adam's can be imported."
             )
@@ -111,10 +114,13 @@ class NeoxCheckpoint(Checkpoint):
         if self.settings.get("use_bnb_optimizer"):
             return "adam8bit"
         block = self._metadata.ds_config.optimizer or self.settings.get("optimizer") or {}
-        name = str(block.get("type") or "adam").lower()
+        return str(block.get("type") or "adam").lower()
+
+    @property
+    def _state_kind(self) -> str:
         with suppress(ValueError):
-            return OptimizerConfig(type=name).type
-        return name
+            return OptimConfig(optimizer=OptimizerConfig(type=self._optimizer_name)).state_kind
+        return self._optimizer_name
 
     def _joined(self, model: ModelConfig) -> JoinedTensors:
         return JoinedTensors(self._weights, model, self._weights.values, {})

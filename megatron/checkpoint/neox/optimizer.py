@@ -60,12 +60,13 @@ class AdamState:
                     f"{self._weights.entry(name, rank).path}, so the two files come from different "
                     "saves. Restore them from one, or load with no_load_optim: true."
                 )
-        return torch.cat(runs)
+        return _end_to_end(runs)
 
     def _moment(self, key: str, name: StoredName, rank: int, start: int, stop: int) -> Tensor:
         runs = self._runs(name, rank, start, stop)
-        values = torch.cat([part.state[key].values(first, last) for part, first, last in runs])
-        return values.div_(self._gradient_factor ** _POWER_OF_GRADIENT[key])
+        values = _end_to_end([part.state[key].values(first, last) for part, first, last in runs])
+        divisor = self._gradient_factor ** _POWER_OF_GRADIENT[key]
+        return values if divisor == 1 else values / divisor
 
     def _runs(
         self, name: StoredName, rank: int, start: int, stop: int
@@ -84,6 +85,10 @@ class AdamState:
         for key in _POWER_OF_GRADIENT:
             if math.prod(part.state[key].shape) != size:
                 raise part.state[key].fault(f"does not have {size} values")
+
+
+def _end_to_end(runs: list[Tensor]) -> Tensor:
+    return runs[0] if len(runs) == 1 else torch.cat(runs)
 
 
 def _steps_of(optimizer: Entry) -> int:
