@@ -1,5 +1,6 @@
 """Choosing the next token from its logits."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -20,26 +21,37 @@ class Sampling:
         """A token for each row of fp32 `logits`. A row's draw depends on its key alone."""
         if not (self.temperature or self.top_k or self.top_p):
             return logits.argmax(-1)
-        # Unlike a search through summed probabilities, the Gumbel maximum all but ignores the
-        # rounding in which layouts and batch sizes differ.
-        return (self.filter(logits) + _gumbel_noise(keys, logits.shape[-1])).argmax(-1)
+        scores, width = self._log_probabilities(logits), logits.shape[-1]
+        if not logits.is_cpu:  # picking the candidates out would stall the device
+            return self._draw(scores, torch.arange(width, device=logits.device), keys)
+        # All the tokens below this together lie past `top_p`, so they need no sorting.
+        floor = math.log((1 - self.top_p) / width / 2) if 0 < self.top_p < 1 else -math.inf
+        chosen = []
+        for row, key in zip(scores, keys, strict=True):
+            ids = (~(row <= floor)).nonzero()[:, 0]  # a diverged model's NaNs stay in
+            chosen.append(self._draw(row[ids], ids, key))
+        return torch.stack(chosen)
 
-    def filter(self, logits: Tensor) -> Tensor:
-        """The logits to sample from, with -inf for the tokens that are ruled out."""
+    def _log_probabilities(self, logits: Tensor) -> Tensor:
         if self.temperature:
             logits = (logits - logits.amax(-1, keepdim=True)) / self.temperature
         if 0 < self.top_k < logits.shape[-1]:
             least = logits.topk(self.top_k).values[:, -1:]
             logits = logits.masked_fill(logits < least, -torch.inf)
+        return logits.log_softmax(-1)
+
+    def _draw(self, scores: Tensor, ids: Tensor, keys: Tensor) -> Tensor:
+        """`scores` are the log-probabilities of `ids`, for one key or for several."""
         if 0 < self.top_p < 1:
-            ranked, ids = logits.sort(descending=True, stable=True)
-            probabilities = ranked.softmax(-1)
-            is_past = probabilities.cumsum(-1) - probabilities > self.top_p
-            logits = logits.masked_fill(is_past.scatter(-1, ids, is_past), -torch.inf)
-        return logits
+            ranked, places = scores.exp().sort(descending=True, stable=True)
+            is_past = ranked.cumsum(-1) - ranked > self.top_p
+            scores = scores.masked_fill(is_past.scatter(-1, places, is_past), -torch.inf)
+        # Unlike a search through summed probabilities, the Gumbel maximum all but ignores the
+        # rounding in which layouts and batch sizes differ.
+        return ids[(scores + _gumbel_noise(keys, ids)).argmax(-1)]
 
 
-def _gumbel_noise(keys: Tensor, width: int) -> Tensor:
-    bits = fold(keys.unsqueeze(1), torch.arange(width, device=keys.device))
+def _gumbel_noise(keys: Tensor, ids: Tensor) -> Tensor:
+    bits = fold(keys.unsqueeze(-1), ids)
     uniform = ((bits + 0.5) / 2**32).clamp_(max=1 - 2**-24)  # fp32 rounds the top ones to 1
     return -torch.log(-torch.log1p(-uniform))

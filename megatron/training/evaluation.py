@@ -24,7 +24,7 @@ class Evaluator:
         self._training = run.config.training
         self._engine = engine
         self._reporter = reporter
-        self._sets = {
+        self._sets: dict[SplitName, Batches] = {
             split: Batches(run, split, engine.mesh.data, engine.model.device)
             for split in run.data_plan.sets
             if split != "train"

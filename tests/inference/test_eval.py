@@ -69,24 +69,37 @@ def exported(trained, tmp_path_factory):
 def test_eval_py_gives_the_scores_of_lm_evals_own_backend(
     trained, tasks, exported, tmp_path, values
 ):
-    from lm_eval import simple_evaluate
-    from lm_eval.models.huggingface import HFLM
-    from lm_eval.tasks import TaskManager
-
     config = harness.write_config(tmp_path / "a.yml", trained | tasks | values)
     result = harness.run_script("deepy.py", "eval.py", config, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("|local_perplexity") == 1
+    assert_scores_of_lm_evals_backend(tmp_path, str(exported), tasks | values)
+
+
+@pytest.mark.slow
+def test_a_real_model_with_a_bos_token_gets_those_scores_too(tasks, tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    values = tasks | {"load": name, "eval_limit": 4, "eval_results_prefix": str(tmp_path / "real")}
+    harness.run_ranks(1, evaluate, settings(values | {"device": "cpu"}))
+    assert_scores_of_lm_evals_backend(tmp_path, name, values)
+
+
+def assert_scores_of_lm_evals_backend(results_folder, model, values):
+    from lm_eval import simple_evaluate
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.tasks import TaskManager
+
     theirs = simple_evaluate(
-        HFLM(str(exported), device="cpu"),
-        tasks=tasks["eval_tasks"],
+        HFLM(model, device="cpu", dtype="float32"),
+        tasks=values["eval_tasks"],
         num_fewshot=values.get("eval_num_fewshot"),
-        task_manager=TaskManager(include_path=tasks["eval_task_dir"], include_defaults=False),
+        limit=values.get("eval_limit"),
+        task_manager=TaskManager(include_path=values["eval_task_dir"], include_defaults=False),
         bootstrap_iters=0,
     )
     expected = metrics_of(theirs)
     assert len(expected) == 8 and expected["local_generation_chrf"] > 0
-    ours = without_errors(metrics_of(read_results(tmp_path)[1]))
+    ours = without_errors(metrics_of(read_results(results_folder)[1]))
     assert ours == pytest.approx(expected, rel=1e-4)
 
 
