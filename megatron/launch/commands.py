@@ -19,7 +19,7 @@ from megatron.launch.worker import as_rank
 from megatron.optim import check_optimizer
 from megatron.training.loop import train
 from megatron.training.run import plan_run
-from megatron.training.trackers import import_trackers
+from megatron.training.trackers import check_trackers
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def _check_training(settings: Settings, world_size: int) -> None:
     config = plan_run(settings, world_size).config
     backend = select_backend(config.parallel.device)
     compiles(config, backend.name)
-    import_trackers(config.reporting)
+    check_trackers(config.reporting)
     if "." not in config.optim.optimizer_name:  # another library's may run on a GPU only
         check_optimizer(config.optim, torch.device("cpu"), split=False)
     if config.inference.eval_tasks:

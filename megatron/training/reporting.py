@@ -38,7 +38,9 @@ class Reporter:
             self._console = Console(step, run.train_iters, copy)
             for line in _opening_lines(run, model):
                 self.say(line)
-        lacks_validation = bool(self._metrics and not self._metrics.has_validation(step))
+        lacks_validation = bool(
+            run.is_saved and self._metrics and not self._metrics.has_validation(step)
+        )
         run_id, self.lacks_validation = ranks.gather_objects(
             (run.lineage.run_id, lacks_validation)
         )[0]

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterator
-from types import ModuleType
 from typing import Protocol
 
 from megatron.config import ReportingConfig
@@ -16,41 +15,36 @@ class Tracker(Protocol):
     def close(self) -> None: ...
 
 
-def import_trackers(config: ReportingConfig) -> dict[str, ModuleType]:
-    """The libraries that the config asks for, by key."""
-    libraries = {
-        "tensorboard_dir": ("torch.utils.tensorboard", "tensorboard"),
-        "use_wandb": ("wandb", "wandb"),
-        "use_comet": ("comet_ml", "comet"),
-    }
-    return {
-        key: import_optional(module, key, extra)
-        for key, (module, extra) in libraries.items()
-        if getattr(config, key)
-    }
+def check_trackers(config: ReportingConfig) -> None:
+    """Their libraries are optional."""
+    if config.use_wandb:
+        import_optional("wandb", "use_wandb", "wandb")
+    if config.use_comet:
+        import_optional("comet_ml", "use_comet", "comet")
 
 
 def open_trackers(run: Run, run_id: str, rank: int) -> Iterator[Tracker]:
     config = run.config.reporting
-    if rank and not (config.use_wandb and config.wandb_init_all_ranks):
+    kinds: dict[str, Callable[[Run, str], Tracker]] = {"use_wandb": _Wandb}
+    if rank == 0:
+        kinds |= {"tensorboard_dir": _TensorBoard, "use_comet": _Comet}
+    elif not config.wandb_init_all_ranks:
         return
-    kinds: dict[str, Callable[..., Tracker]] = {
-        "tensorboard_dir": _TensorBoard,
-        "use_wandb": _Wandb,
-        "use_comet": _Comet,
-    }
-    for key, library in import_trackers(config).items():
-        if rank == 0 or key == "use_wandb":
-            try:
-                yield kinds[key](library, run, f"{run_id}-{rank}" if rank else run_id)
-            except Exception as error:  # each library has errors of its own
-                raise UserError(f"{key}: the logger did not start: {error}") from None
+    check_trackers(config)
+    for key, kind in kinds.items():
+        try:
+            if getattr(config, key):
+                yield kind(run, f"{run_id}-{rank}" if rank else run_id)
+        except Exception as error:  # each library has errors of its own
+            raise UserError(f"{key}: the logger did not start: {error}") from None
 
 
 class _TensorBoard:
-    def __init__(self, library: ModuleType, run: Run, run_id: str) -> None:
+    def __init__(self, run: Run, run_id: str) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
         # `purge_step` hides what an earlier attempt logged past the checkpoint.
-        self._writer = library.SummaryWriter(
+        self._writer = SummaryWriter(
             run.config.reporting.tensorboard_dir, purge_step=run.start.counters.step + 1
         )
 
@@ -63,11 +57,13 @@ class _TensorBoard:
 
 
 class _Wandb:
-    def __init__(self, library: ModuleType, run: Run, run_id: str) -> None:
+    def __init__(self, run: Run, run_id: str) -> None:
+        import wandb
+
         config = run.config.reporting
         if config.wandb_host:
             os.environ["WANDB_BASE_URL"] = config.wandb_host
-        self._run = library.init(
+        self._run = wandb.init(
             project=config.wandb_project,
             entity=config.wandb_team,
             group=config.wandb_group,
@@ -89,13 +85,15 @@ class _Wandb:
 
 
 class _Comet:
-    def __init__(self, library: ModuleType, run: Run, run_id: str) -> None:
+    def __init__(self, run: Run, run_id: str) -> None:
+        import comet_ml
+
         config = run.config.reporting
-        self._experiment = library.start(
+        self._experiment = comet_ml.start(
             workspace=config.comet_workspace,
             project_name=config.comet_project,
             experiment_key=run_id,
-            experiment_config=library.ExperimentConfig(
+            experiment_config=comet_ml.ExperimentConfig(
                 name=config.comet_experiment_name, tags=config.comet_tags or None
             ),
         )
