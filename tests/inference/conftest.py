@@ -21,9 +21,9 @@ def trained(corpus, tmp_path_factory):
     values |= {
         "pos_emb": "rotary",
         "make_vocab_size_divisible_by": 5,
-        "optimizer": {"type": "Adam", "params": {"lr": 1e-2}},
+        "optimizer": {"type": "Adam", "params": {"lr": 5e-3}},
         "train_micro_batch_size_per_gpu": 8,
-        "train_iters": 120,
+        "train_iters": 300,
         "eval_iters": 1,
         "extra_save_iters": [0],
         "compile": False,

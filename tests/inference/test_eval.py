@@ -41,7 +41,7 @@ def test_the_results_file(trained, tasks, tmp_path):
     path, results = read_results(tmp_path)
     assert re.fullmatch(r"mine_eval_results_\d\d-\d\d-\d{4}(-\d\d){3}\.json", path.name)
     assert "secret" not in path.read_text()
-    assert results["config"]["model"].endswith("global_step120")
+    assert results["config"]["model"].endswith("global_step300")
     assert results["config"]["model_args"]["hidden_size"] == 32
     assert results["n-shot"] == {"local_choice": 1, "local_perplexity": 0}
     assert results["n-samples"]["local_choice"] == {"original": 9, "effective": 4}
@@ -54,7 +54,7 @@ def exported(trained, tmp_path_factory):
     folder = tmp_path_factory.mktemp("exported")
     result = harness.run_script(
         "tools/ckpts/convert_neox_to_hf.py",
-        *("--input_dir", Path(trained["save"], "global_step120"), "--output_dir", folder),
+        *("--input_dir", Path(trained["save"], "global_step300"), "--output_dir", folder),
     )
     assert result.returncode == 0, result.stderr
     return folder

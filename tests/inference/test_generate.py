@@ -123,7 +123,7 @@ def test_a_slow_user_times_no_collective_out(trained):
 
 def test_iteration_picks_the_step(trained):
     values = trained | {"load": trained["save"]}
-    assert StoredModel.find(settings(values)).checkpoint.location.endswith("step120")
+    assert StoredModel.find(settings(values)).checkpoint.location.endswith("step300")
     first = StoredModel.find(settings(values | {"iteration": 0}))
     assert first.checkpoint.location.endswith("step0")
 
