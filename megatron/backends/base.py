@@ -36,6 +36,10 @@ class Backend(ABC):
         """Keep to kernels whose results repeat bit for bit."""
 
     @abstractmethod
+    def allow_tf32(self) -> None:
+        """Let fp32 matrix products use the device's faster, rounder format, if it has one."""
+
+    @abstractmethod
     def seed(self, seed: int) -> None:
         """Seed the generator that kernels on this process's device draw from."""
 

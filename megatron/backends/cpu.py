@@ -33,6 +33,9 @@ class CpuBackend(Backend):
     def make_deterministic(self) -> None:
         pass
 
+    def allow_tf32(self) -> None:
+        pass
+
     def seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
 

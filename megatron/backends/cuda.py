@@ -69,6 +69,9 @@ class CudaBackend(Backend):
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
 
+    def allow_tf32(self) -> None:
+        torch.set_float32_matmul_precision("high")
+
     def seed(self, seed: int) -> None:
         torch.cuda.manual_seed(seed)
 

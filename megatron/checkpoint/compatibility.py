@@ -23,14 +23,21 @@ def config_with(settings: Settings, checkpoint: Checkpoint | None) -> Config:
     if checkpoint.tokenizer and not names_tokenizer:
         settings = settings.with_defaults(checkpoint.tokenizer.model_dump(), origin)
     config = Config.from_settings(settings)
-    inherited = checkpoint.inherited(config.model)
-    return Config.from_settings(settings.updated(inherited, origin)) if inherited else config
+    settings = settings.with_defaults(_pattern_keys(config, checkpoint), origin)
+    return Config.from_settings(settings.updated(checkpoint.inherited(config.model), origin))
+
+
+def _pattern_keys(config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
+    """Weights are tied to their sparse patterns, which a new `seed` or length must not redraw."""
+    stored = checkpoint.settings
+    keys = ("seed", "seq_length") if config.model.is_sparse else ()
+    return {f"sparsity_{key}": stored.get(f"sparsity_{key}") or stored.get(key) for key in keys}
 
 
 def check_same_model(
     config: Config, checkpoint: Checkpoint, tokenizer_size: int, weights_only: bool
 ) -> None:
-    """Where only the weights are taken, the keys of the model's reach may differ."""
+    """Where only the weights are taken, a config may set the keys of the model's reach anew."""
     if tokenizer_size > checkpoint.vocab_size:
         raise UserError(
             f"the tokenizer has {tokenizer_size} tokens, but the embedding in "
@@ -56,9 +63,11 @@ def describe_differences(wanted: dict[str, Any], stored: dict[str, Any]) -> list
 def _key_differences(config: Config, checkpoint: Checkpoint, weights_only: bool) -> list[str]:
     if "num_layers" not in checkpoint.settings:
         return []
-    values = checkpoint.settings | checkpoint.inherited(config.model)
+    values = checkpoint.settings | _pattern_keys(config, checkpoint)
+    values |= checkpoint.inherited(config.model)
     stored = build_section(ModelConfig, Settings().updated(values, checkpoint.location))
-    free = checkpoint.free_keys + (_REACH_KEYS if weights_only else ())
+    asked = [key for key in _REACH_KEYS if weights_only and key in config.settings.values]
+    free = [*checkpoint.free_keys, *asked]
     wanted = {key: value for key, value in config.model.function().items() if key not in free}
     return describe_differences(wanted, stored.function())
 

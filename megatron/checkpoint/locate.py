@@ -27,8 +27,8 @@ def open_checkpoint(location: str, iteration: int | None = None) -> Checkpoint:
 
         return HuggingFaceCheckpoint(location)
     raise UserError(
-        f"load: there is no checkpoint at {location}. Correct the path, or remove load to start "
-        "from scratch."
+        f"load: there is no checkpoint at {location}. Name a deepy or GPT-NeoX run or step, "
+        "or a Hugging Face folder or model."
     )
 
 

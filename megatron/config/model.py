@@ -145,6 +145,10 @@ class ModelConfig(Section):
     """Each layer's attention type: a list of `[[types], repeats or "all"]`, or of plain names."""
     sparsity_config: SparsityConfig = SparsityConfig()
     """The patterns of the block-sparse layers."""
+    sparsity_seed: PositiveInt | None = None
+    """Seeds the patterns' random blocks. By default the checkpoint's value, or else `seed`."""
+    sparsity_seq_length: PositiveInt | None = None
+    """The length at which the patterns are laid out: the checkpoint's, or else `seq_length`."""
     sliding_window_width: PositiveInt | None = None
     """A token attends to itself and to this many tokens before it."""
 
@@ -222,13 +226,16 @@ class ModelConfig(Section):
     def attention_types(self) -> list[AttentionType]:
         return expand_attention_config(self.attention_config, self.num_layers)
 
+    @property
+    def is_sparse(self) -> bool:
+        return not SPARSE_TYPES.isdisjoint(self.attention_types)
+
     def padded_vocab_size(self, tokenizer_size: int) -> int:
         return round_up(tokenizer_size, self.make_vocab_size_divisible_by)
 
     def function(self) -> dict[str, Any]:
         """What weights are tied to, by key: equal for two configs that spell one model."""
-        rotary, types = self.pos_emb == "rotary", self.attention_types
-        sparse = not SPARSE_TYPES.isdisjoint(types)
+        rotary, sparse = self.pos_emb == "rotary", self.is_sparse
         rpe, learned = self.pos_emb == "rpe", self.pos_emb == "learned"
         return {
             "num_layers": self.num_layers,
@@ -259,8 +266,10 @@ class ModelConfig(Section):
             "rope_scaling": self.rope_scaling and self.rope_scaling.model_dump(),
             "rpe_num_buckets": self.rpe_num_buckets if rpe else None,
             "rpe_max_distance": self.rpe_max_distance if rpe else None,
-            "attention_config": types if sparse else None,
+            "attention_config": self.attention_types if sparse else None,
             "sparsity_config": self.sparsity_config.pattern() if sparse else None,
+            "sparsity_seed": self.sparsity_seed if sparse else None,
+            "sparsity_seq_length": self.sparsity_seq_length if sparse else None,
             "sliding_window_width": self.sliding_window_width,
         }
 

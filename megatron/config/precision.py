@@ -50,6 +50,8 @@ class PrecisionConfig(Section):
     """Another way to choose fp16, and its loss scaling."""
     bf16: Bf16Config = Bf16Config()
     """Another way to choose bf16."""
+    allow_tf32: bool = False
+    """On CUDA, round the inputs of fp32 matrix products to 10 bits, for the tensor cores."""
     data_types: DataTypes = DataTypes()
     """The format of gradient sums: fp32 by default."""
     communication_data_type: DTypeName | None = None

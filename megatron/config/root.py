@@ -9,7 +9,7 @@ from typing import Any, TypeVar, get_type_hints
 from pydantic import ValidationError
 
 from megatron.config import neox_keys
-from megatron.config.attention import SPARSE_TYPES
+from megatron.config.bench import BenchConfig
 from megatron.config.checkpoint import CheckpointConfig
 from megatron.config.data import DataConfig, TokenizerConfig
 from megatron.config.inference import InferenceConfig
@@ -39,6 +39,7 @@ class Config:
     checkpoint: CheckpointConfig
     reporting: ReportingConfig
     inference: InferenceConfig
+    bench: BenchConfig
     launch: LaunchConfig
     settings: Settings
     """What the sections were built from."""
@@ -80,7 +81,7 @@ class Config:
             key: value
             for name in SECTIONS
             for key, value in getattr(self, name).model_dump(mode="json").items()
-        }
+        } | {"seq_length": self.seq_length}
 
     def keys_without_effect(self) -> list[str]:
         given = {key: value for key, value in self.settings.values.items() if value is not None}
@@ -109,8 +110,7 @@ class Config:
             f"seq_length ({self.seq_length}) and every length of a curriculum",
         )
         require(
-            SPARSE_TYPES.isdisjoint(model.attention_types)
-            or self.seq_length % model.sparsity_config.block == 0,
+            not model.is_sparse or self.seq_length % model.sparsity_config.block == 0,
             f"the block of sparsity_config ({model.sparsity_config.block}) must divide "
             f"seq_length ({self.seq_length})",
         )

@@ -57,6 +57,19 @@ class ShardedModel:
     def shards(self) -> list[Shard]:
         return list(self.parameters)
 
+    @property
+    def description(self) -> str:
+        return f"{self.device.type}, {'compiled' if self.compiled else 'eager'}"
+
+    @property
+    def peak_tflops(self) -> float | None:
+        given = self.config.reporting.peak_theoretical_tflops
+        return given or backend_of(self.device.type).peak_tflops(self.dtype)
+
+    def peak_memory(self) -> int:
+        """Bytes, on the rank that has held the most. Every rank calls this together."""
+        return int(self.mesh.host.max_(torch.tensor(backend_of(self.device.type).peak_memory())))
+
     def initialize(self) -> None:
         model, seed = self.config.model, self.config.training.seed
         for shard in self.shards:

@@ -19,9 +19,10 @@ def check_evaluation(settings: Settings) -> None:
     Tasks(_find_model(settings).config.inference)
 
 
-def evaluate(settings: Settings) -> None:
+def evaluate(settings: Settings) -> tuple[StoredModel, dict[str, float] | None]:
+    """The model that was scored and, on rank 0, its metrics."""
     stored = _find_model(settings)
-    lead(stored.load(), lambda leader: _report(leader, stored))
+    return stored, lead(stored.load(), lambda leader: _report(leader, stored))
 
 
 def _find_model(settings: Settings) -> StoredModel:
@@ -35,7 +36,7 @@ def _results_file(config: Config) -> Path:
     return Path(f"{prefix and prefix + '_'}eval_results_{time.strftime('%m-%d-%Y-%H-%M-%S')}.json")
 
 
-def _report(leader: Leader, stored: StoredModel) -> None:
+def _report(leader: Leader, stored: StoredModel) -> dict[str, float]:
     results = Tasks(stored.config.inference).run(leader)
     from lm_eval.utils import handle_non_serializable, make_table
 
@@ -46,6 +47,7 @@ def _report(leader: Leader, stored: StoredModel) -> None:
     print(json.dumps(results["results"], indent=2, default=handle_non_serializable), flush=True)
     write_lines(path, [text], "eval_results_prefix")
     print(f"{make_table(results)}\nwrote {path}", flush=True)
+    return results["metrics"]
 
 
 def _described(stored: StoredModel) -> dict[str, Any]:

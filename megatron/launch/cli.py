@@ -14,6 +14,7 @@ Check the configs, then start SCRIPT on every rank. SCRIPT is one of:
   train.py      train, or carry on from the progress in `save`
   generate.py   write text with the model in `load`
   eval.py       score the model in `load` on lm-eval tasks
+  bench         time the train step, on the config's data or on synthetic tokens
   plan          check and describe a config; needs no data, tokenizer or accelerator
   a file        your own script"""
 
@@ -29,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.add_argument("--world-size", type=int, help="number of ranks over all hosts")
     arguments = parser.parse_intermixed_args(script_arguments)
     with exit_on_user_error():
-        command = "plan" if script == "plan" else _built_in(script)
+        command = script if script in ("plan", "bench") else _built_in(script)
         settings = settings_from(arguments)
         if not _may_take_model_from_checkpoint(settings):
             Config.from_settings(settings)
@@ -54,7 +55,7 @@ def _built_in(script: str) -> str | None:
         return path.stem
     if not path.is_file():
         raise UserError(
-            f"there is no script {script}. Name train.py, generate.py, eval.py or plan."
+            f"there is no script {script}. Name train.py, generate.py, eval.py, bench or plan."
         )
     return None
 

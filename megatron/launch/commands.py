@@ -2,7 +2,9 @@
 
 import io
 import sys
+import uuid
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,9 +19,10 @@ from megatron.inference.generation import generate, plan_generation
 from megatron.inference.tasks import Tasks
 from megatron.launch.worker import as_rank
 from megatron.optim import check_optimizer
+from megatron.training.benchmark import benchmark, plan_benchmark
 from megatron.training.loop import train
 from megatron.training.run import plan_run
-from megatron.training.trackers import check_trackers
+from megatron.training.trackers import check_trackers, open_trackers
 
 
 @dataclass(frozen=True)
@@ -50,8 +53,17 @@ def _check_training(settings: Settings, world_size: int) -> None:
         Tasks(config.inference)
 
 
+def _evaluate(settings: Settings) -> None:
+    stored, metrics = evaluate(settings)
+    progress = stored.checkpoint.progress
+    for tracker in open_trackers(stored.config, uuid.uuid4().hex, None, 0) if metrics else ():
+        with closing(tracker):
+            tracker.log(progress.counters.step if progress else 0, metrics or {})
+
+
 COMMANDS = {
     "train": Command(_check_training, train),
     "generate": Command(lambda settings, _: plan_generation(settings), generate),
-    "eval": Command(lambda settings, _: check_evaluation(settings), evaluate),
+    "eval": Command(lambda settings, _: check_evaluation(settings), _evaluate),
+    "bench": Command(plan_benchmark, benchmark),
 }

@@ -1,12 +1,8 @@
 """`deepy plan`: check and describe a config, without data or an accelerator."""
 
 from megatron.checkpoint import config_with, open_checkpoint
-from megatron.config import CheckpointConfig, Config, Settings, build_section
-from megatron.errors import UserError
-from megatron.tokenizer import build_tokenizer
-from megatron.training.summary import describe
-
-_GPT2_TOKENS = 50257
+from megatron.config import CheckpointConfig, Settings, build_section
+from megatron.training.summary import describe, likely_vocab_size
 
 
 def print_plan(settings: Settings, world_size: int | None) -> None:
@@ -20,19 +16,10 @@ def print_plan(settings: Settings, world_size: int | None) -> None:
     layout = parallel.layout(world_size)
     has_batch = training.train_batch_size or training.train_micro_batch_size_per_gpu
     batching = training.batching(layout.data) if has_batch else None
-    vocab_size = checkpoint.vocab_size if checkpoint else _vocab_size(config)
+    vocab_size = checkpoint.vocab_size if checkpoint else likely_vocab_size(config)
     print(*describe(config, vocab_size, layout, batching), sep="\n")
     if not batching:
         print("batch: not set; training needs train_micro_batch_size_per_gpu or train_batch_size")
     elif training.train_iters:
         tokens = training.train_iters * batching.size * config.seq_length
         print(f"run: {training.train_iters:,} steps, {tokens:,} tokens")
-
-
-def _vocab_size(config: Config) -> int:
-    try:
-        tokens = build_tokenizer(config.tokenizer).vocab_size
-    except UserError:
-        tokens = _GPT2_TOKENS
-        print(f"note: the tokenizer is not at hand, so GPT-2's {tokens:,} tokens are assumed")
-    return config.model.padded_vocab_size(tokens)

@@ -103,4 +103,5 @@ def _pattern(
             f"for all, or num_attention_heads ({config.num_attention_heads})"
         )
     longest = config.max_position_embeddings
-    return SparsePattern(kind, sparsity, seq_length or longest, longest, seed, layer, heads)
+    length, seed = config.sparsity_seq_length or seq_length or longest, config.sparsity_seed or seed
+    return SparsePattern(kind, sparsity, length, longest, seed, layer, heads)

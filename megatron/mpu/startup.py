@@ -47,6 +47,8 @@ def join_job(config: Config) -> tuple[Mesh, torch.device]:
     device = backend.claim_device(place.local_rank)
     if config.parallel.deterministic:
         backend.make_deterministic()
+    if config.precision.allow_tf32:
+        backend.allow_tf32()
     if not dist.is_initialized():
         _meet(place, config.launch, backend.process_group_backend)
     layout = config.parallel.layout(dist.get_world_size())

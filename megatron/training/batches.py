@@ -2,30 +2,42 @@
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol
 
 import numpy as np
 import torch
 
 from megatron.backends import backend_of
+from megatron.config import Batching
 from megatron.config.data import SplitName
 from megatron.data import open_samples
-from megatron.engines import Batch
+from megatron.engines import Batch, ShardedModel
 from megatron.model.sequential import shorten
 from megatron.mpu import Axis
 from megatron.training.run import Run
 
 
+class SampleSource(Protocol):
+    def read(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
+
+
 class Batches:
-    def __init__(self, run: Run, split: SplitName, data: Axis, device: torch.device) -> None:
-        eod = run.tokenizer.eod if run.config.data.eod_mask_loss else None
-        samples = open_samples(run.data_plan, split, vocab_size=run.vocab_size, eod=eod)
-        assert samples is not None
+    def __init__(
+        self, samples: SampleSource, batching: Batching, data: Axis, device: torch.device
+    ) -> None:
         self.samples = samples
-        self._batching = batching = run.batching
+        self._batching = batching
         self._device = device
         # Each run of micro x data ranks samples is one micro-step, of which a rank takes its turn.
         dealt = np.arange(batching.size).reshape(batching.accumulation, data.size, batching.micro)
         self._offsets = dealt[:, data.rank]
+
+    @classmethod
+    def of(cls, run: Run, split: SplitName, model: ShardedModel) -> "Batches":
+        eod = run.tokenizer.eod if run.config.data.eod_mask_loss else None
+        samples = open_samples(run.data_plan, split, vocab_size=run.vocab_size, eod=eod)
+        assert samples is not None
+        return cls(samples, run.batching, model.mesh.data, model.device)
 
     def stream(self, first_sample: int, lengths: Iterable[int]) -> Iterator[Batch]:
         """Consecutive global batches, one for each length that their samples are cut to."""

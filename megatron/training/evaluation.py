@@ -25,7 +25,7 @@ class Evaluator:
         self._engine = engine
         self._reporter = reporter
         self._sets: dict[SplitName, Batches] = {
-            split: Batches(run, split, engine.mesh.data, engine.model.device)
+            split: Batches.of(run, split, engine.model)
             for split in run.data_plan.sets
             if split != "train"
         }

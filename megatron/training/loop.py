@@ -62,7 +62,7 @@ class Trainer:
             resources.enter_context(closing(self.writer))
         self.reporter = resources.enter_context(closing(Reporter(run, engine.model)))
         self.profiler = resources.enter_context(closing(Profiler(config.reporting, engine.model)))
-        self.batches = Batches(run, "train", engine.mesh.data, engine.model.device)
+        self.batches = Batches.of(run, "train", engine.model)
         self.evaluator = Evaluator(run, engine, self.reporter)
         self.meter = Meter(run, engine.model, self.reporter)
         self.saved_step = run.start.counters.step if run.is_saved else None

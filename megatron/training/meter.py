@@ -7,7 +7,6 @@ from contextlib import contextmanager
 
 import torch
 
-from megatron.backends import backend_of
 from megatron.checkpoint import Counters
 from megatron.engines import ShardedModel, StepResult
 from megatron.errors import UserError
@@ -96,11 +95,10 @@ class Meter:
     def _log_interval(self, counters: Counters, last: StepResult, length: int) -> None:
         seconds = time.perf_counter() - self._began
         run, model = self._run, self._model
-        config, backend = run.config, backend_of(model.device.type)
+        config, peak = run.config, model.peak_tflops
         flops = flops_per_token(config, run.vocab_size, length) * self._tokens
         model_rate = flops / seconds / run.layout.world_size
         rate = model_rate * (_RECOMPUTATION_FACTOR if config.parallel.checkpoint_activations else 1)
-        peak = config.reporting.peak_theoretical_tflops or backend.peak_tflops(model.dtype)
         applied = counters.unlogged_steps
         interval = Interval(
             step=counters.step,
@@ -115,7 +113,7 @@ class Meter:
             flops_per_device=rate,
             mfu=model_rate / (peak * 1e12) if peak else None,
             hfu=rate / (peak * 1e12) if peak else None,
-            peak_memory=int(model.mesh.host.max_(torch.tensor(backend.peak_memory()))),
+            peak_memory=model.peak_memory(),
             loss_scale=float(last.loss_scale) if self._scales_loss else None,
             skipped_steps=self._skipped,
             nan_steps=self._not_finite,

@@ -1,6 +1,8 @@
 """Profiler traces and memory snapshots over a range of steps."""
 
+import json
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -36,12 +38,29 @@ class Profiler:
             self._trace.stop()
             folder = _created(config.tensorboard_dir or config.log_dir)
             self._trace.export_chrome_trace(str(folder / f"rank{self._rank}.pt.trace.json"))
+            operators = json.dumps(_operators(self._trace), indent=1)
+            (folder / f"rank{self._rank}.operators.json").write_text(operators)
         if self._records_memory:
             suffix = f"_rank{self._rank}" if self._rank else ""
             folder = _created(config.memory_profiling_path or config.log_dir)
             torch.cuda.memory._dump_snapshot(str(folder / f"mem_snapshot{suffix}.pickle"))
             torch.cuda.memory._record_memory_history(enabled=None)
         self._trace, self._records_memory = None, False
+
+
+def _operators(trace: torch.profiler.profile) -> list[dict[str, Any]]:
+    """Each operator at each set of shapes, the costliest first. Times leave out what it calls."""
+    rows = [
+        {
+            "name": event.key,
+            "shapes": event.input_shapes,
+            "calls": event.count,
+            "device_microseconds": event.self_device_time_total,
+            "host_microseconds": event.self_cpu_time_total,
+        }
+        for event in trace.key_averages(group_by_input_shape=True)
+    ]
+    return sorted(rows, key=lambda row: (-row["device_microseconds"], -row["host_microseconds"]))
 
 
 def _created(folder: str | None) -> Path:

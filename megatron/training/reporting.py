@@ -45,7 +45,7 @@ class Reporter:
             (run.lineage.run_id, lacks_validation)
         )[0]
         """The run was cut off between its checkpoint and that step's validation, if one was due."""
-        self._trackers = list(open_trackers(run, run_id, ranks.rank))
+        self._trackers = list(open_trackers(run.config, run_id, step + 1, ranks.rank))
 
     def say(self, line: str) -> None:
         if self._console:
@@ -77,7 +77,7 @@ class Reporter:
 
 def _opening_lines(run: Run, model: ShardedModel) -> Iterator[str]:
     yield from describe(run.config, run.vocab_size, run.layout, run.batching)
-    yield f"device: {model.device.type}, {'compiled' if model.compiled else 'eager'}"
+    yield f"device: {model.description}"
     yield from run.data_plan.describe()
     step = run.start.counters.step
     if run.source is None:

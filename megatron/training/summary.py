@@ -2,8 +2,25 @@
 
 from collections.abc import Iterator
 
+from megatron import print_rank_0
 from megatron.config import Batching, Config, Layout
+from megatron.errors import UserError
 from megatron.model import count_parameters
+from megatron.tokenizer import build_tokenizer
+
+_GPT2_TOKENS = 50257
+
+
+def likely_vocab_size(config: Config) -> int:
+    """For commands that need no tokenizer."""
+    try:
+        tokens = build_tokenizer(config.tokenizer).vocab_size
+    except UserError:
+        tokens = _GPT2_TOKENS
+        print_rank_0(
+            f"note: the tokenizer is not at hand, so GPT-2's {tokens:,} tokens are assumed"
+        )
+    return config.model.padded_vocab_size(tokens)
 
 
 def describe(

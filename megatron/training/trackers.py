@@ -4,9 +4,8 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
-from megatron.config import ReportingConfig
+from megatron.config import Config, ReportingConfig
 from megatron.errors import UserError, import_optional
-from megatron.training.run import Run
 
 
 class Tracker(Protocol):
@@ -23,9 +22,11 @@ def check_trackers(config: ReportingConfig) -> None:
         import_optional("comet_ml", "use_comet", "comet")
 
 
-def open_trackers(run: Run, run_id: str, rank: int) -> Iterator[Tracker]:
-    config = run.config.reporting
-    kinds: dict[str, Callable[[Run, str], Tracker]] = {"use_wandb": _Wandb}
+def open_trackers(
+    whole: Config, run_id: str, first_step: int | None, rank: int
+) -> Iterator[Tracker]:
+    config = whole.reporting
+    kinds: dict[str, Callable[[Config, str, int | None], Tracker]] = {"use_wandb": _Wandb}
     if rank == 0:
         kinds |= {"tensorboard_dir": _TensorBoard, "use_comet": _Comet}
     elif not config.wandb_init_all_ranks:
@@ -34,19 +35,17 @@ def open_trackers(run: Run, run_id: str, rank: int) -> Iterator[Tracker]:
     for key, kind in kinds.items():
         try:
             if getattr(config, key):
-                yield kind(run, f"{run_id}-{rank}" if rank else run_id)
+                yield kind(whole, f"{run_id}-{rank}" if rank else run_id, first_step)
         except Exception as error:  # each library has errors of its own
             raise UserError(f"{key}: the logger did not start: {error}") from None
 
 
 class _TensorBoard:
-    def __init__(self, run: Run, run_id: str) -> None:
+    def __init__(self, whole: Config, run_id: str, first_step: int | None) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         # `purge_step` hides what an earlier attempt logged past the checkpoint.
-        self._writer = SummaryWriter(
-            run.config.reporting.tensorboard_dir, purge_step=run.start.counters.step + 1
-        )
+        self._writer = SummaryWriter(whole.reporting.tensorboard_dir, purge_step=first_step)
 
     def log(self, step: int, values: dict[str, float]) -> None:
         for name, value in values.items():
@@ -57,10 +56,10 @@ class _TensorBoard:
 
 
 class _Wandb:
-    def __init__(self, run: Run, run_id: str) -> None:
+    def __init__(self, whole: Config, run_id: str, first_step: int | None) -> None:
         import wandb
 
-        config = run.config.reporting
+        config = whole.reporting
         if config.wandb_host:
             os.environ["WANDB_BASE_URL"] = config.wandb_host
         self._run = wandb.init(
@@ -71,7 +70,7 @@ class _Wandb:
             id=run_id,
             resume="allow",
             dir=config.log_dir,
-            config=run.config.resolved(),
+            config=whole.resolved(),
             allow_val_change=True,
         )
         # W&B's own step drops what it has seen, and a resume goes back to the checkpoint.
@@ -85,10 +84,10 @@ class _Wandb:
 
 
 class _Comet:
-    def __init__(self, run: Run, run_id: str) -> None:
+    def __init__(self, whole: Config, run_id: str, first_step: int | None) -> None:
         import comet_ml
 
-        config = run.config.reporting
+        config = whole.reporting
         self._experiment = comet_ml.start(
             workspace=config.comet_workspace,
             project_name=config.comet_project,
@@ -97,7 +96,7 @@ class _Comet:
                 name=config.comet_experiment_name, tags=config.comet_tags or None
             ),
         )
-        self._experiment.log_parameters(run.config.resolved())
+        self._experiment.log_parameters(whole.resolved())
         self._experiment.log_others(config.comet_others)
 
     def log(self, step: int, values: dict[str, float]) -> None:

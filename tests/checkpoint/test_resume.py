@@ -10,6 +10,8 @@ import torch
 from megatron.checkpoint import open_checkpoint
 from megatron.config import Settings
 from megatron.errors import UserError
+from megatron.model import Transformer
+from megatron.mpu import Mesh
 from megatron.mpu.sharding import whole
 from megatron.training.run import plan_run
 from tests.harness import column, read_metrics, train
@@ -141,6 +143,27 @@ def test_finetune_takes_the_weights_alone_and_only_once(halfway, tmp_path):
     before, after = stored(halfway["save"]), stored(values["save"])
     assert all(torch.equal(after[name], before[name]) for name in before if ":" not in name)
     assert plan(values).start.counters.step == 2
+
+
+def test_loaded_weights_keep_their_function(tiny, tmp_path):
+    sparse = {"attention_config": [[["sparse_variable"], "all"]], "pos_emb": "rotary"}
+    sparse["sparsity_config"] = {"block": 1, "num_random_blocks": 3}
+    values = named(tiny, tmp_path, "save") | sparse | {"seed": 7, "rotary_emb_base": 500}
+    train(values | {"train_iters": 1})
+    tuned = named(values, tmp_path, "tuned") | {"load": values["save"], "finetune": True}
+
+    def pattern(keys):
+        run = plan(keys)
+        model = Transformer(run.config, run.vocab_size, Mesh())
+        return model.blocks[0].attention.core.masked.pattern.layout()
+
+    trained_with = pattern(values | {"train_iters": 1})
+    assert (pattern(tuned | {"seed": 8, "seq_length": 8}) == trained_with).all()
+    assert (pattern(tuned | {"seed": 8, "load": None}) != trained_with).any()
+    assert plan(tuned | {"rotary_emb_base": 900}).config.model.rotary_emb_base == 900
+    del tuned["rotary_emb_base"]  # forgotten, not changed
+    with pytest.raises(UserError, match=r"rotary_emb_base is 10000\.0, but 500\.0 there"):
+        plan(tuned)
 
 
 def test_without_optimizer_state_the_step_is_kept(halfway, tmp_path):

@@ -47,7 +47,7 @@ def start(values, steps=1):
     """This rank's engine and its first batches."""
     run = plan_run(Settings().updated(values, "the test"), world_size())
     engine = build_engine(run)
-    batches = Batches(run, "train", engine.mesh.data, engine.model.device)
+    batches = Batches.of(run, "train", engine.model)
     return engine, list(batches.stream(0, [run.config.seq_length] * steps))
 
 

@@ -1,0 +1,158 @@
+"""`deepy bench`: the real train step, timed. It saves no checkpoint and writes no log."""
+
+import itertools
+import json
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from megatron.backends import backend_of
+from megatron.checkpoint import (
+    Checkpoint,
+    check_same_model,
+    config_with,
+    load_weights,
+    starting_point,
+)
+from megatron.config import Batching, CheckpointConfig, Config, Settings, build_section
+from megatron.data.synthetic import SyntheticSamples
+from megatron.engines import Batch, ShardedModel, TorchEngine
+from megatron.inference.output import check_writable, write_lines
+from megatron.model import count_parameters, flops_per_token
+from megatron.mpu.startup import join_job, world_size
+from megatron.training.batches import Batches
+from megatron.training.profiling import Profiler
+from megatron.training.run import Run, plan_run
+from megatron.training.summary import describe, likely_vocab_size
+
+
+@dataclass(frozen=True)
+class Workload:
+    config: Config
+    batching: Batching
+    weights: Checkpoint | None
+    run: Run | None
+    """None where the config names no data, and the tokens are synthetic."""
+
+
+@dataclass(frozen=True)
+class Result:
+    steps: int
+    median_step_seconds: float
+    p90_step_seconds: float
+    slowest_step_seconds: float
+    tokens_per_second: float
+    tflops_per_device: float
+    mfu: float | None
+    peak_memory: int
+    trainable_parameters: int
+    skipped_steps: int
+    losses: list[float]
+    """Of every step, the warm-up included."""
+
+    def table(self) -> str:
+        rows = {
+            f"step time, median of {self.steps}": f"{self.median_step_seconds * 1e3:,.1f} ms",
+            "step time, 90th percentile": f"{self.p90_step_seconds * 1e3:,.1f} ms",
+            "step time, slowest": f"{self.slowest_step_seconds * 1e3:,.1f} ms",
+            "tokens/s": f"{self.tokens_per_second:,.0f}",
+            "TFLOP/s for each rank": f"{self.tflops_per_device:,.3f}",
+            "MFU": f"{self.mfu:.1%}" if self.mfu else "set peak_theoretical_tflops",
+            "peak memory of a rank": f"{self.peak_memory / 2**30:.2f} GiB",
+            "trainable parameters": f"{self.trainable_parameters:,}",
+            "skipped steps": str(self.skipped_steps),
+            "loss": f"{self.losses[0]:.4f} to {self.losses[-1]:.4f}",
+        }
+        return "\n".join(f"{name:<30}{value}" for name, value in rows.items())
+
+
+def plan_benchmark(settings: Settings, world_size: int) -> Workload:
+    weights = starting_point(build_section(CheckpointConfig, settings))
+    # A fresh run from those weights, so that nothing stored holds the batch or the optimizer.
+    fresh = {"save": None, "load": None, "iteration": None, "s3_path": None}
+    config = config_with(settings, weights).updated(**fresh)
+    if weights:
+        check_same_model(config, weights, tokenizer_size=0, weights_only=True)
+    if config.bench.bench_output:
+        check_writable(Path(config.bench.bench_output), "bench_output")
+    batching = config.training.batching(config.parallel.layout(world_size).data)
+    has_data = config.data.data_path or config.data.train_data_paths
+    return Workload(
+        config, batching, weights, plan_run(config.settings, world_size) if has_data else None
+    )
+
+
+def benchmark(settings: Settings) -> None:
+    workload = plan_benchmark(settings, world_size())
+    config, run, weights = workload.config, workload.run, workload.weights
+    mesh, device = join_job(config)
+    sized = weights or run
+    vocab_size = sized.vocab_size if sized else likely_vocab_size(config)
+    model = ShardedModel(config, vocab_size, mesh, device, training=True)
+    engine = TorchEngine(model, config.optim.schedule(config.training.train_iters or 1000))
+    if weights:
+        load_weights(model, weights.tensors(config.model))
+    else:
+        model.initialize()
+    if run:
+        batches = Batches.of(run, "train", model)
+    else:
+        samples = SyntheticSamples(config.training.seed, config.seq_length, vocab_size)
+        batches = Batches(samples, workload.batching, mesh.data, device)
+
+    result = _measure(
+        engine, batches.stream(0, itertools.repeat(config.seq_length)), workload.batching
+    )
+    if mesh.world.rank == 0:
+        print(*describe(config, vocab_size, mesh.layout, workload.batching), sep="\n")
+        print(f"device: {model.description}; {'real' if run else 'synthetic'} tokens\n")
+        print(result.table(), flush=True)
+        if output := config.bench.bench_output:
+            write_lines(Path(output), [json.dumps(asdict(result), indent=1)], "bench_output")
+
+
+def _measure(engine: TorchEngine, batches: Iterator[Batch], batching: Batching) -> Result:
+    model, config = engine.model, engine.model.config
+    bench, backend, ranks = config.bench, backend_of(model.device.type), model.mesh.host
+    seconds: list[float] = []
+    losses, skipped = [], 0
+    with closing(Profiler(config.reporting, model)) as profiler:
+        for step in itertools.count(1):
+            profiler.before(step)
+            began = time.perf_counter()
+            engine.accumulate(next(batches))
+            result = engine.update()
+            backend.synchronize()
+            # All ranks get the slowest one's time, so they also stop together.
+            slowest = float(ranks.max_(torch.tensor(time.perf_counter() - began)))
+            profiler.after(step)
+            losses.append(float(result.loss))
+            if step > bench.bench_warmup_steps:
+                seconds.append(slowest)
+                skipped += bool(result.skipped)
+            limit = bench.bench_seconds
+            if sum(seconds) >= limit if limit else len(seconds) == bench.bench_steps:
+                break
+
+    tokens_per_second = batching.size * config.seq_length / statistics.median(seconds)
+    flops = flops_per_token(config, model.vocab_size, config.seq_length)
+    tflops = tokens_per_second * flops / ranks.size / 1e12
+    return Result(
+        steps=len(seconds),
+        median_step_seconds=statistics.median(seconds),
+        p90_step_seconds=float(np.percentile(seconds, 90)),
+        slowest_step_seconds=max(seconds),
+        tokens_per_second=tokens_per_second,
+        tflops_per_device=tflops,
+        mfu=tflops / model.peak_tflops if model.peak_tflops else None,
+        peak_memory=model.peak_memory(),
+        trainable_parameters=count_parameters(config, model.vocab_size),
+        skipped_steps=skipped,
+        losses=losses,
+    )
