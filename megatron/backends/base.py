@@ -1,10 +1,21 @@
 """What the rest of the package may ask of a device."""
 
+import shutil
+import sysconfig
 from abc import ABC, abstractmethod
+from pathlib import Path
 
 import torch
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def can_build_extensions(*compilers: str) -> bool:
+    """Whether one of the compilers is installed, and Python's headers."""
+    return (
+        any(map(shutil.which, compilers))
+        and Path(sysconfig.get_path("include"), "Python.h").exists()
+    )
 
 
 class Backend(ABC):

@@ -2,12 +2,11 @@
 
 import os
 import resource
-import shutil
 import sys
 
 import torch
 
-from megatron.backends.base import Backend
+from megatron.backends.base import Backend, can_build_extensions
 
 
 class CpuBackend(Backend):
@@ -28,7 +27,7 @@ class CpuBackend(Backend):
 
     def can_compile(self) -> bool:
         default = "clang++" if sys.platform == "darwin" else "g++"
-        return shutil.which(os.environ.get("CXX", default)) is not None
+        return can_build_extensions(os.environ.get("CXX", default))
 
     def make_deterministic(self) -> None:
         pass

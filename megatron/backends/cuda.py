@@ -2,12 +2,11 @@
 
 import importlib.util
 import os
-import shutil
 from pathlib import Path
 
 import torch
 
-from megatron.backends.base import Backend
+from megatron.backends.base import Backend, can_build_extensions
 from megatron.errors import UserError
 
 # Dense 16-bit TFLOP/s. The first name found in the device's own wins.
@@ -63,7 +62,7 @@ class CudaBackend(Backend):
     def can_compile(self) -> bool:
         # Triton builds its launchers with the host's C compiler.
         compilers = (os.environ.get("CC", "gcc"), "clang")
-        return importlib.util.find_spec("triton") is not None and any(map(shutil.which, compilers))
+        return importlib.util.find_spec("triton") is not None and can_build_extensions(*compilers)
 
     def make_deterministic(self) -> None:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

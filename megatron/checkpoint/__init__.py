@@ -1,7 +1,7 @@
 """The sharded store, and other frameworks' checkpoints behind the same interface."""
 
 from megatron.checkpoint.base import Checkpoint, Counters, Progress
-from megatron.checkpoint.compatibility import check_same_model, config_with
+from megatron.checkpoint.compatibility import check_same_model, check_same_tokenizer, config_with
 from megatron.checkpoint.format import Lineage, Manifest
 from megatron.checkpoint.locate import open_checkpoint, own_progress, starting_point
 from megatron.checkpoint.reader import NativeCheckpoint
@@ -17,6 +17,7 @@ __all__ = [
     "NativeCheckpoint",
     "Progress",
     "check_same_model",
+    "check_same_tokenizer",
     "config_with",
     "load_optimizer",
     "load_weights",

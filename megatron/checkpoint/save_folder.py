@@ -46,7 +46,7 @@ class SaveFolder:
         except OSError:
             pass  # some cluster file systems have no locks
         for leftover in root.glob(_SCRATCH_PATTERN):
-            shutil.rmtree(leftover)
+            shutil.rmtree(leftover, ignore_errors=True)
 
     def close(self) -> None:
         self._lock.close()
@@ -60,30 +60,37 @@ class SaveFolder:
             if path.name not in manifest.shards:  # each rank has synced its own
                 sync(path)
         if final.exists() and is_ours(final):
-            self._set_aside(final)
+            # A run that went back to an earlier step keeps what it had written before.
+            final.rename(self.root / _unique(final, "superseded"))
         scratch.rename(final)
         sync(self.root)
         with replacing(self.root / LATEST) as latest:
             latest.write_text(final.name)
         return final
 
-    def rotate(self, manifest: Manifest, config: CheckpointConfig) -> list[Path]:
-        """Delete this run's older checkpoints beyond `keep_last_n_checkpoints`."""
+    def rotate(self, manifest: Manifest, config: CheckpointConfig) -> Iterator[str]:
+        """Delete this run's older checkpoints beyond `keep_last_n_checkpoints`, and say so."""
         if not config.keep_last_n_checkpoints:
-            return []
+            return
         surplus = list(self._rolling(manifest, config))[: -config.keep_last_n_checkpoints]
         for folder in surplus:
-            # Renamed first, so that a kill leaves no half of a checkpoint under its name.
-            shutil.rmtree(folder.rename(self.root / f".{folder.name}.old.partial"))
-        return surplus
+            try:
+                # Renamed first, so that a kill leaves no half of a checkpoint under its name.
+                shutil.rmtree(folder.rename(self.root / f".{_unique(folder, 'old')}.partial"))
+                yield f"deleted {folder} (keep_last_n_checkpoints)"
+            except OSError as error:
+                yield f"warning: could not delete {folder}: {error}"
 
     def _rolling(self, newest: Manifest, config: CheckpointConfig) -> Iterator[Path]:
         for step, folder in step_folders(self.root).items():
-            if step <= newest.progress.counters.step and step not in config.extra_save_iters:
-                with suppress(UserError):  # GPT-NeoX's, or damaged: not ours to delete
-                    if Manifest.read(folder).lineage.run_id == newest.lineage.run_id:
-                        yield folder
+            if step > newest.progress.counters.step or folder.is_symlink():
+                continue
+            with suppress(UserError):  # GPT-NeoX's, or damaged: not ours to delete
+                stored = Manifest.read(folder)
+                spared = step in (*config.extra_save_iters, *stored.settings["extra_save_iters"])
+                if stored.lineage.run_id == newest.lineage.run_id and not spared:
+                    yield folder
 
-    def _set_aside(self, folder: Path) -> None:
-        """A run that went back to an earlier step keeps what it had written before."""
-        folder.rename(folder.with_name(f"{folder.name}.superseded-{uuid.uuid4().hex[:8]}"))
+
+def _unique(folder: Path, label: str) -> str:
+    return f"{folder.name}.{label}-{uuid.uuid4().hex[:8]}"

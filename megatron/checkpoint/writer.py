@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -34,6 +35,9 @@ from megatron.files import sync
 from megatron.mpu.mesh import new_host_axis
 from megatron.tokenizer import Tokenizer
 
+# Ranks with nothing to write wait for the slowest disk or upload.
+_PATIENCE = timedelta(days=1)
+
 
 class _Written(NamedTuple):
     """What one rank adds to the manifest."""
@@ -52,7 +56,7 @@ class CheckpointWriter:
         self._tokenizer = tokenizer
         self._news: list[str] = []
         self._remote = Remote(config.s3_path) if config.s3_path else None
-        self._ranks = new_host_axis()
+        self._ranks = new_host_axis(_PATIENCE)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
         self._folder = SaveFolder(self._root) if self._ranks.rank == 0 else None
@@ -162,5 +166,4 @@ class CheckpointWriter:
             }
         )
         self._news.append(f"saved {self._folder.commit(manifest)}")
-        for folder in self._folder.rotate(manifest, self._config):
-            self._news.append(f"deleted {folder} (keep_last_n_checkpoints)")
+        self._news += self._folder.rotate(manifest, self._config)

@@ -2,7 +2,7 @@
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from megatron.config.section import Section
+from megatron.config.section import LocalPath, Section
 
 
 class BenchConfig(Section):
@@ -14,5 +14,5 @@ class BenchConfig(Section):
     """Steps to time."""
     bench_seconds: PositiveFloat | None = None
     """Time steps until they add up to this long, in place of `bench_steps`."""
-    bench_output: str | None = None
+    bench_output: LocalPath | None = None
     """A file that receives the results as JSON."""

@@ -5,15 +5,15 @@ from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from megatron.config.section import Section, require
+from megatron.config.section import LocalPath, Section, require
 
 
 class CheckpointConfig(Section):
     """Checkpoints"""
 
-    save: str | None = None
+    save: LocalPath | None = None
     """Folder for checkpoints. A run that finds its own progress there carries on from it."""
-    load: str | None = None
+    load: LocalPath | None = None
     """What to start from: a deepy or GPT-NeoX checkpoint, or a Hugging Face folder or name."""
     iteration: NonNegativeInt | None = None
     """The step to take from `load`, instead of its latest."""

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import NonNegativeFloat, model_validator
 
-from megatron.config.section import Section, require
+from megatron.config.section import LocalPath, Section, require
 
 TokenizerType = Literal[
     "GPT2BPETokenizer",
@@ -26,9 +26,9 @@ class TokenizerConfig(Section):
 
     tokenizer_type: TokenizerType = "GPT2BPETokenizer"
     """Which library reads `vocab_file`."""
-    vocab_file: str | None = None
+    vocab_file: LocalPath | None = None
     """The tokenizer's file, a Hugging Face folder or hub name, or a tiktoken encoding's name."""
-    merge_file: str | None = None
+    merge_file: LocalPath | None = None
     """The merges that go with a `GPT2BPETokenizer` vocabulary."""
 
     def inside(self, folder: Path) -> "TokenizerConfig":
@@ -42,15 +42,15 @@ class TokenizerConfig(Section):
 class DataConfig(Section):
     """Data"""
 
-    data_path: str | None = None
+    data_path: LocalPath | None = None
     """Prefix of one `.bin`/`.idx` pair, which `split` divides."""
     split: str = "969, 30, 1"
     """Shares of the documents of `data_path` for training, validation and test."""
-    train_data_paths: list[str] | None = None
+    train_data_paths: list[LocalPath] | None = None
     """Prefixes that are blended for training, in place of `data_path`."""
-    valid_data_paths: list[str] | None = None
+    valid_data_paths: list[LocalPath] | None = None
     """Prefixes that are blended for validation."""
-    test_data_paths: list[str] | None = None
+    test_data_paths: list[LocalPath] | None = None
     """Prefixes that are blended for the final test."""
     train_data_weights: list[NonNegativeFloat] | None = None
     """Relative share of each training prefix. Equal by default."""
@@ -70,7 +70,7 @@ class DataConfig(Section):
     """Do not train on the prediction that follows an end-of-document token."""
     use_shared_fs: bool = True
     """Either value works: each file system that lacks the sample order gets its own copy."""
-    data_cache_path: str | None = None
+    data_cache_path: LocalPath | None = None
     """Folder for cached sample orders. By default `index_cache` beside the token files."""
 
     def paths(self, split: SplitName) -> list[str]:

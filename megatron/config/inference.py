@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from megatron.config.section import Section
+from megatron.config.section import LocalPath, Section
 
 PromptSource = Literal["unconditional", "input-file", "interactive"]
 
@@ -14,9 +14,9 @@ class InferenceConfig(Section):
 
     text_gen_type: PromptSource | None = None
     """Where prompts come from. By default `sample_input_file` if it is set, else nowhere."""
-    sample_input_file: str | None = None
+    sample_input_file: LocalPath | None = None
     """A file of prompts."""
-    sample_output_file: str = "samples.txt"
+    sample_output_file: LocalPath = "samples.txt"
     """Receives one JSON object for each sample."""
     prompt_end: Annotated[str, Field(min_length=1)] = "\n"
     """The text that ends a prompt."""
@@ -44,7 +44,7 @@ class InferenceConfig(Section):
     """Solved examples to put before each question. By default the task's own number."""
     eval_limit: PositiveInt | None = None
     """Score only this many examples of each task, instead of all."""
-    eval_task_dir: str | None = None
+    eval_task_dir: LocalPath | None = None
     """A folder of your own `lm-eval` task files."""
 
     @property

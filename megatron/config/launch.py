@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from megatron.config.section import Section
+from megatron.config.section import LocalPath, Section
 
 
 class LaunchConfig(Section):
@@ -16,7 +16,7 @@ class LaunchConfig(Section):
     """Under `srun`, the address of rank 0. By default the job's first host."""
     master_port: Annotated[int, Field(gt=0, lt=65536)] | None = None
     """The port on which the ranks meet. By default a free one; under `srun`, 29500."""
-    hostfile: str | None = None
+    hostfile: LocalPath | None = None
     """A file of `name slots=N` lines. `deepy.py` takes one that names this host alone."""
     include: str | None = None
     """GPUs to use, as `localhost:0,1`."""

@@ -20,7 +20,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 _ADAMW_NAMES = ("adam", "adamw", "cpu_adam", "cpu_torch_adam")
 _BUILT_IN = ("adamw", "adam8bit", "sgd", "lion")
 _ALTERNATIVES = {
-    "onebitadam": "Adam, with communication_data_type: bf16 to halve the traffic",
+    "onebitadam": "Adam; more gradient_accumulation_steps also lessen the traffic",
     "sm3": "Adam8bit or Lion, which also keep less state",
     "madgrad_wd": "Adam, or a MADGRAD package's class by its dotted path",
 }

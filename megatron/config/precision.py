@@ -10,7 +10,7 @@ DType = Literal["fp32", "bf16", "fp16"]
 DTypeName = Literal["fp32", "float32", "bf16", "bfloat16", "fp16", "float16"]
 
 
-def _short(name: str) -> DType:
+def short_name(name: str) -> DType:
     return "bf16" if name.startswith("b") else "fp16" if name.endswith("16") else "fp32"
 
 
@@ -55,7 +55,7 @@ class PrecisionConfig(Section):
     data_types: DataTypes = DataTypes()
     """The format of gradient sums: fp32 by default."""
     communication_data_type: DTypeName | None = None
-    """The same as `data_types.grad_accum_dtype`. Where the two differ, fp32 is used."""
+    """The format in which gradients are sent. Below ZeRO 2, `grad_accum_dtype` must match it."""
 
     @property
     def _choices(self) -> dict[str, DType]:
@@ -64,17 +64,22 @@ class PrecisionConfig(Section):
             "fp16.enabled": self.fp16.enabled and self.fp16.type,
             "bf16.enabled": self.bf16.enabled and "bf16",
         }
-        return {key: _short(name) for key, name in named.items() if name}
+        return {key: short_name(name) for key, name in named.items() if name}
 
     @property
     def compute(self) -> DType:
         return next(iter(self._choices.values()), "fp32")
 
-    @property
-    def gradients(self) -> DType:
-        names = (self.data_types.grad_accum_dtype, self.communication_data_type)
-        asked = {_short(name) for name in names if name}
-        return asked.pop() if len(asked) == 1 else "fp32"
+    def gradients(self, zero_stage: int) -> DType:
+        """Below ZeRO 2, micro-batches are summed in the format in which the sum is then sent."""
+        summed, sent = self.data_types.grad_accum_dtype, self.communication_data_type
+        if zero_stage >= 2:
+            return short_name(sent or summed or "fp32")
+        return (
+            short_name(summed)
+            if summed and short_name(sent or summed) == short_name(summed)
+            else "fp32"
+        )
 
     @model_validator(mode="after")
     def _check(self) -> "PrecisionConfig":
@@ -83,7 +88,7 @@ class PrecisionConfig(Section):
             ", but ".join(f"{key} asks for {name}" for key, name in self._choices.items()),
         )
         require(
-            self.gradients != "fp16" or self.compute == "fp16",
+            self.gradients(zero_stage=2) != "fp16" or self.compute == "fp16",
             "fp16 gradients (data_types, communication_data_type) underflow without the loss "
             "scaling of precision: fp16",
         )

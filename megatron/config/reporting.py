@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from megatron.config.section import Section
+from megatron.config.section import LocalPath, Section
 
 
 class ReportingConfig(Section):
@@ -12,7 +12,7 @@ class ReportingConfig(Section):
 
     log_interval: PositiveInt = 100
     """Steps between lines of the console and of `metrics.jsonl`."""
-    log_dir: str | None = None
+    log_dir: LocalPath | None = None
     """Folder for `metrics.jsonl` and for copies of each host's console output."""
     peak_theoretical_tflops: PositiveFloat | None = None
     """One device's peak rate, for MFU. Known for common GPUs."""
@@ -26,7 +26,7 @@ class ReportingConfig(Section):
     """Report the percentage of zeros in each gradient."""
     log_optimizer_states: bool = False
     """Report the norm of each tensor of optimizer state."""
-    tensorboard_dir: str | None = None
+    tensorboard_dir: LocalPath | None = None
     """Folder for TensorBoard events and profiler traces."""
     use_wandb: bool = False
     """Report to Weights & Biases."""
@@ -62,5 +62,5 @@ class ReportingConfig(Section):
     """The last step to profile."""
     memory_profiling: bool = False
     """Record CUDA allocations, and write a snapshot after `profile_step_stop`."""
-    memory_profiling_path: str | None = None
+    memory_profiling_path: LocalPath | None = None
     """Folder for that snapshot."""

@@ -17,7 +17,7 @@ from megatron.config.launch import LaunchConfig
 from megatron.config.model import ModelConfig
 from megatron.config.optim import OptimConfig
 from megatron.config.parallel import ParallelConfig
-from megatron.config.precision import PrecisionConfig
+from megatron.config.precision import PrecisionConfig, short_name
 from megatron.config.reader import Settings
 from megatron.config.reporting import ReportingConfig
 from megatron.config.section import Section, admitted, require
@@ -89,6 +89,10 @@ class Config:
             if isinstance(given.get(block), dict):
                 given[block] = {key: value for key, value in given[block].items() if key != entry}
         keys = [key for key in given if key in neox_keys.WITHOUT_EFFECT and given[key] != {}]
+        sent = self.precision.communication_data_type
+        in_use = self.precision.gradients(self.parallel.zero_optimization.stage)
+        if sent and short_name(sent) != in_use:
+            keys.append("communication_data_type")
         for name in SECTIONS:
             for key, value in getattr(self, name):
                 if isinstance(value, Section):

@@ -1,11 +1,27 @@
 """The base of every typed config section."""
 
 import difflib
+import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
+
+def _local_path(text: str) -> str:
+    require("://" not in text, "this key takes a local path; s3_path uploads checkpoints")
+    return os.path.expanduser(text)  # noqa: PTH111  (pathlib would also rewrite the rest)
+
+
+LocalPath = Annotated[str, AfterValidator(_local_path)]
 Probability = Annotated[float, Field(ge=0, lt=1)]
 
 

@@ -15,17 +15,25 @@ def gradient_of(shard: Shard) -> Tensor:
 
 
 def sum_over_copies(shards: list[Shard]) -> None:
-    """Complete the gradients of which each tensor rank, or each stage, has seen a part."""
-    partial: dict[Axis, list[Tensor]] = defaultdict(list)
+    """Give every copy of a value the same, whole gradient.
+
+    Copies that each saw all of it are averaged, since ranks may tune kernels to round differently.
+    """
+    copied: dict[Axis, list[Tensor]] = defaultdict(list)
+    repeated: dict[Axis, list[Tensor]] = defaultdict(list)
     for shard in shards:
         for region in shard.regions:
-            if region.piece.partial and region.piece.copies.size > 1:
-                partial[region.piece.copies].append(gradient_of(shard)[region.local])
-    for axis, parts in partial.items():
+            if (axis := region.piece.copies).size > 1:
+                copied[axis].append(gradient_of(shard)[region.local])
+                if not region.piece.partial:
+                    repeated[axis].append(copied[axis][-1])
+    for axis, parts in copied.items():
         flat = torch.cat([part.flatten() for part in parts])
         sums = reduce_weight_grads_from_model_parallel_region(flat, axis)
         pieces = sums.split([part.numel() for part in parts])
         torch._foreach_copy_(parts, list(map(Tensor.view_as, pieces, parts)))
+    for axis, parts in repeated.items():
+        torch._foreach_div_(parts, axis.size)
     for shard in shards:
         if shard.regions:
             shard.sharding.stages.sum_(gradient_of(shard))

@@ -108,7 +108,7 @@ def compiles(config: Config, device_type: str) -> bool:
     possible = backend_of(device_type).can_compile()
     if config.parallel.compile and not possible:
         needed = "Triton and a C compiler" if device_type == "cuda" else "a C++ compiler"
-        raise UserError(f"compile: true needs {needed}. Install that, or set compile: false.")
+        raise UserError(f"compile: true needs {needed}, and Python's headers. Install them.")
     return possible and config.parallel.compile is not False
 
 

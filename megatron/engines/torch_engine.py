@@ -45,10 +45,20 @@ class TorchEngine:
         self.optimizer = Optimizer(config.optim, schedule, groups, model.device, split)
         self._pipeline = Pipeline(model) if self.mesh.pipe.size > 1 else None
 
+    @property
+    def gradient_scale(self) -> Tensor:
+        """What `accumulate` multiplies the gradients by.
+
+        A loss scale is meant for one data rank's mean. Applied to the mean of a large job's whole
+        batch, it would let the gradients of unlikely tokens underflow.
+        """
+        is_fp16 = self.model.dtype == torch.float16
+        return self.scaler.scale * (self.mesh.data.size if is_fp16 else 1)
+
     def accumulate(self, batch: Batch) -> None:
-        """Leave on each shard the gradient of the step's mean loss, times the loss scale."""
+        """Leave on each shard the gradient of the step's mean loss, times `gradient_scale`."""
         scored = self.mesh.data.sum_((batch.labels >= 0).sum()).clamp(min=1)
-        contexts = batch.contexts(gradient_scale=self.scaler.scale / scored)
+        contexts = batch.contexts(gradient_scale=self.gradient_scale / scored)
         if self._pipeline:
             self._pipeline.run(contexts)
         else:
@@ -63,7 +73,7 @@ class TorchEngine:
 
     def update(self) -> StepResult:
         """Clip and apply the gradients, or skip the step on all ranks if any is not finite."""
-        shards, scale = self.model.shards, self.scaler.scale
+        shards, scale = self.model.shards, self.gradient_scale
         owned = [part for shard in shards for part in shard.owned_parts(gradient_of(shard))]
         shares = torch.stack([sum_of_squares(owned, self.model.device), self._loss_share])
         squares, loss = self.mesh.world.sum_(shares)
@@ -106,7 +116,6 @@ class TorchEngine:
         return self.mesh.is_last_stage and self.mesh.tensor.rank == 0
 
     def _own_loss(self, contexts: list[Context]) -> Tensor:
-        sums = [c.cross_entropy for c in contexts if c.cross_entropy is not None]
         if not self._reports_loss:
             return torch.zeros((), dtype=torch.float64, device=self.model.device)
-        return torch.stack(sums).double().sum()
+        return torch.stack([loss for c in contexts for loss in c.cross_entropies]).double().sum()

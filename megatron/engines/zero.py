@@ -30,7 +30,7 @@ class Zero:
         assert mesh.device_mesh is not None
         device_mesh = mesh.device_mesh["data" if self.stage else ("data", "solo")]
         policy = MixedPrecisionPolicy(
-            compute, DTYPES[config.precision.gradients], cast_forward_inputs=False
+            compute, DTYPES[config.precision.gradients(self.stage)], cast_forward_inputs=False
         )
         # The root takes what is left: the head, and what several layers use.
         layers: list[nn.Module] = [*model.blocks]

@@ -6,6 +6,7 @@ from megatron import print_rank_0
 from megatron.checkpoint import (
     Checkpoint,
     check_same_model,
+    check_same_tokenizer,
     config_with,
     load_weights,
     starting_point,
@@ -39,6 +40,7 @@ class StoredModel:
         config = config_with(settings, checkpoint)
         tokenizer = build_tokenizer(config.tokenizer)
         check_same_model(config, checkpoint, tokenizer.vocab_size, weights_only=True)
+        check_same_tokenizer(tokenizer, config, checkpoint)
         return cls(config, tokenizer, checkpoint)
 
     def load(self) -> LanguageModel:

@@ -17,8 +17,8 @@ _OTHER_HOSTS = (
 
 def local_slots(launch: LaunchConfig, parallel: ParallelConfig, devices: int | None) -> list[int]:
     """One entry for each process: its GPU. `devices` is None on CPU, where any number may run."""
-    if launch.num_nodes > 1 or (launch.launcher == "slurm" and _slurm_hosts() > 1):
-        raise UserError(f"num_nodes or launcher asks for several hosts, but {_OTHER_HOSTS}")
+    if launch.num_nodes > 1 or (launch.num_nodes != 1 and _slurm_hosts() > 1):
+        raise UserError(f"num_nodes or the Slurm allocation has several hosts, but {_OTHER_HOSTS}")
     wanted = launch.num_gpus if launch.num_gpus and launch.num_gpus > 0 else None
     count = _hostfile_slots(launch) or devices or wanted or parallel.tensor * parallel.pipe
     included = _named_slots("include", launch.include)

@@ -37,12 +37,14 @@ class Context:
         self.select = select
         """Indices into the flattened tokens. When given, only these get logits."""
 
-        # The model fills in the rest.
+        self.cross_entropies: list[Tensor] = []
+        """The head adds the summed loss here, without any penalty."""
+        self.moe_losses: list[Tensor] = []
+
+        # The model fills these in on a copy, which lives no longer than the activations.
         self.rotary: tuple[Tensor, Tensor] | None = None
         self.bias_table: Tensor | None = None
         self.noise: Tensor | None = None
-        self.cross_entropy: Tensor | None = None
-        self.moe_losses: list[Tensor] = []
 
 
 class Layer(nn.Module):

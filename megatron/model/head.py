@@ -49,7 +49,7 @@ class LanguageModelHead(ShardedModule, Layer):
                 x.view(*context.tokens.shape, -1) if context.select is None else x[context.select]
             )
             return F.linear(rows, weight)
-        objective, context.cross_entropy = linear_cross_entropy(
+        objective, cross_entropy = linear_cross_entropy(
             x,
             weight,
             context.labels.flatten(),
@@ -58,4 +58,5 @@ class LanguageModelHead(ShardedModule, Layer):
             z_loss=self.z_loss,
             gradient_scale=context.gradient_scale,
         )
+        context.cross_entropies.append(cross_entropy)
         return objective

@@ -1,5 +1,6 @@
 """The model: an embedding, blocks and a head, of which a pipeline stage builds its own run."""
 
+import copy
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -114,7 +115,7 @@ class Transformer(SequentialWrapper):
         config = self.config
         if isinstance(x, tuple):  # GPT-NeoX's (tokens, positions, mask); the last two follow
             x = x[0]
-        context = context or Context(x, labels)
+        context = copy.copy(context) if context else Context(x, labels)
         if config.pos_emb == "rotary":
             cos, sin = angle_tables(
                 config.max_position_embeddings,

@@ -1,6 +1,7 @@
 """The grid of ranks, and this rank's place along each of its axes."""
 
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import TypeVar
 
 import torch
@@ -128,9 +129,9 @@ class Mesh:
         return self.pipe.rank == self.pipe.size - 1
 
 
-def new_host_axis() -> Axis:
+def new_host_axis(timeout: timedelta | None = None) -> Axis:
     """All ranks, over gloo. A thread that communicates needs one of its own."""
-    return Axis.of(dist.new_group(backend="gloo"))
+    return Axis.of(dist.new_group(backend="gloo", timeout=timeout))
 
 
 def _axis_among(rank_lists: Tensor) -> Axis:

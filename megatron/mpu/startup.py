@@ -51,6 +51,12 @@ def join_job(config: Config) -> tuple[Mesh, torch.device]:
         backend.allow_tf32()
     if not dist.is_initialized():
         _meet(place, config.launch, backend.process_group_backend)
+    asked = max(config.launch.num_gpus or 1, 1) * max(config.launch.num_nodes, 1)
+    if dist.get_world_size() < asked:
+        raise UserError(
+            f"num_gpus and num_nodes ask for {asked} ranks, but {dist.get_world_size()} were "
+            "started. Start one process for each GPU, or remove those keys."
+        )
     layout = config.parallel.layout(dist.get_world_size())
     kv_copies = max(layout.tensor // config.model.kv_heads, 1)
     wanted = (layout, config.parallel.fp32_allreduce, kv_copies)

@@ -32,7 +32,7 @@ class Optimizer:
         self._probe = check_optimizer(config, device, split)
         self._template: dict[str, Any] = next(iter(self._probe.state.values()), {})
         self._inner = construct(config, groups)
-        self._steps_on_device = config.optimizer_name == "adamw"
+        self._steps_on_device = config.optimizer_name == "adamw" and self._inner.defaults["fused"]
 
     def step(self, divisor: Tensor, skip: Tensor) -> None:
         """Apply the gradients divided by `divisor`, unless `skip`."""

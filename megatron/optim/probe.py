@@ -24,6 +24,7 @@ def check_optimizer(
                 "so its result would depend on the layout. It needs model_parallel_size: 1 and "
                 "zero_optimization.stage: 0."
             )
+    _stepped(config, [weight[0].clone()], [gradient[0]])  # as a norm's gain
     return probe
 
 

@@ -10,8 +10,11 @@ from megatron.training.records import Evaluation, Interval
 
 
 class MetricsFile:
-    def __init__(self, folder: Path, start_step: int) -> None:
-        """Lines past `start_step` tell of a future that is being replaced. They move aside."""
+    def __init__(self, folder: Path, start_step: int, run_id: str, history: str | None) -> None:
+        """Lines of the run `history` up to `start_step` stay. All others move aside."""
+        owner = folder / "metrics.run_id"
+        if not (owner.exists() and owner.read_text() in (run_id, history)):
+            start_step = 0
         self._path = folder / "metrics.jsonl"
         self._validated_step: int | None = None
         kept: list[bytes] = []
@@ -27,6 +30,8 @@ class MetricsFile:
                 file.writelines(superseded)
         with replacing(self._path) as scratch:
             scratch.write_bytes(b"".join(kept))
+        with replacing(owner) as scratch:
+            scratch.write_text(run_id)
 
     def has_validation(self, step: int) -> bool:
         return self._validated_step == step

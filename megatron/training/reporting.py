@@ -1,9 +1,10 @@
 """Sending a run's news to the console, `metrics.jsonl` and the trackers."""
 
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
+from megatron.checkpoint import NativeCheckpoint
 from megatron.config import ReportingConfig
 from megatron.engines import ShardedModel
 from megatron.errors import UserError
@@ -11,7 +12,7 @@ from megatron.training.console import Console
 from megatron.training.metrics_file import MetricsFile
 from megatron.training.records import Evaluation, Interval
 from megatron.training.run import Run
-from megatron.training.summary import describe
+from megatron.training.summary import opening_lines
 from megatron.training.trackers import open_trackers
 
 
@@ -34,9 +35,11 @@ class Reporter:
         self._console = self._metrics = None
         if ranks.rank == 0:
             copy = log_file(run.config.reporting, "stdout")
-            self._metrics = MetricsFile(copy.parent, step) if copy else None
+            self._metrics = (
+                MetricsFile(copy.parent, step, run.lineage.run_id, _history(run)) if copy else None
+            )
             self._console = Console(step, run.train_iters, copy)
-            for line in _opening_lines(run, model):
+            for line in opening_lines(run, model):
                 self.say(line)
         lacks_validation = bool(
             run.is_saved and self._metrics and not self._metrics.has_validation(step)
@@ -75,23 +78,6 @@ class Reporter:
             sink.close()
 
 
-def _opening_lines(run: Run, model: ShardedModel) -> Iterator[str]:
-    yield from describe(run.config, run.vocab_size, run.layout, run.batching)
-    yield f"device: {model.description}"
-    yield from run.data_plan.describe()
-    step = run.start.counters.step
-    if run.source is None:
-        yield "starting from scratch"
-    elif step == 0:
-        yield f"starting from the weights of {run.source.location}"
-    else:
-        fresh = "" if run.start.optimizer_steps else ", with a fresh optimizer"
-        yield f"resuming from {run.source.location} at step {step}{fresh}"
-    asked = run.config.training.gradient_accumulation_steps
-    if asked not in (None, run.batching.accumulation):
-        yield (
-            f"gradient_accumulation_steps is {run.batching.accumulation} instead of {asked}, "
-            f"to keep the run's batch of {run.batching.size}"
-        )
-    if not run.config.checkpoint.save:
-        yield "warning: save is not set, so nothing that this run learns will be kept"
+def _history(run: Run) -> str | None:
+    """The id of the run whose steps came before this start, where it has one."""
+    return run.source.manifest.lineage.run_id if isinstance(run.source, NativeCheckpoint) else None

@@ -1,6 +1,7 @@
 """Everything that can be settled about a run before any process starts."""
 
 import uuid
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,8 +9,10 @@ from megatron.checkpoint import (
     Checkpoint,
     Counters,
     Lineage,
+    NativeCheckpoint,
     Progress,
     check_same_model,
+    check_same_tokenizer,
     config_with,
     own_progress,
     starting_point,
@@ -28,6 +31,9 @@ from megatron.config import (
 from megatron.data import DataPlan, plan_data, resume_plan
 from megatron.errors import UserError
 from megatron.tokenizer import Tokenizer, build_tokenizer
+
+# They change what a step trains on, and the data plan does not hold them.
+_DATA_KEYS = ("eod_mask_loss", "curriculum_learning")
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,7 @@ def plan_run(settings: Settings, world_size: int) -> Run:
     vocab_size = config.model.padded_vocab_size(tokenizer.vocab_size)
     if source:
         check_same_model(config, source, tokenizer.vocab_size, weights_only=not resumed)
+        check_same_tokenizer(tokenizer, config, source)
         vocab_size = source.vocab_size
 
     data_plan = _plan_data(config, batching, config.training.train_iters)
@@ -79,6 +86,16 @@ def plan_run(settings: Settings, world_size: int) -> Run:
         stored_plan = resumed.data_plan or _plan_data(config, batching, ordered_for)
         data_plan = resume_plan(stored_plan, data_plan)
         start = _carry_on(resumed, start, config, source.location, is_own=own is not None)
+        if changes := changes_since(source, config, _DATA_KEYS):
+            raise UserError(
+                f"the training data differs from that in {source.location}: {'; '.join(changes)}. "
+                "Restore it, or start a new run from those weights with finetune."
+            )
+        if not own and start.counters.step > data_plan.train_iters:
+            raise UserError(
+                f"load: {source.location} is at step {start.counters.step}, past train_iters "
+                f"({data_plan.train_iters}). Raise that, or start at step 0 with finetune."
+            )
         if start.optimizer_steps:
             source.tensors_with_optimizer(config.model)  # refused here, before any rank starts
 
@@ -101,6 +118,14 @@ def plan_run(settings: Settings, world_size: int) -> Run:
     )
     _check_room_to_save(run)
     return run
+
+
+def changes_since(checkpoint: Checkpoint, config: Config, keys: Iterable[str]) -> list[str]:
+    """Only our own checkpoints store every key's resolved value."""
+    if not isinstance(checkpoint, NativeCheckpoint):
+        return []
+    resolved = config.resolved()
+    return describe_differences({key: resolved[key] for key in keys}, checkpoint.settings)
 
 
 def _plan_data(config: Config, batching: Batching, train_iters: int | None) -> DataPlan:

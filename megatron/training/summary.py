@@ -4,11 +4,21 @@ from collections.abc import Iterator
 
 from megatron import print_rank_0
 from megatron.config import Batching, Config, Layout
+from megatron.engines import ShardedModel
 from megatron.errors import UserError
 from megatron.model import count_parameters
 from megatron.tokenizer import build_tokenizer
+from megatron.training.run import Run, changes_since
 
 _GPT2_TOKENS = 50257
+_KEYS_FREE_TO_CHANGE = (
+    "optimizer",
+    "weight_decay",
+    "gradient_clipping",
+    "logit_z_loss",
+    "hidden_dropout",
+    "attention_dropout",
+)
 
 
 def likely_vocab_size(config: Config) -> int:
@@ -47,3 +57,32 @@ def describe(
         )
     if idle := config.keys_without_effect():
         yield f"keys without effect here: {', '.join(idle)}"
+
+
+def opening_lines(run: Run, model: ShardedModel) -> Iterator[str]:
+    yield from describe(run.config, run.vocab_size, run.layout, run.batching)
+    yield f"device: {model.description}"
+    yield from run.data_plan.describe()
+    step = run.start.counters.step
+    if run.source is None:
+        yield "starting from scratch"
+    elif step == 0:
+        yield f"starting from the weights of {run.source.location}"
+    else:
+        fresh = "" if run.start.optimizer_steps else ", with a fresh optimizer"
+        yield f"resuming from {run.source.location} at step {step}{fresh}"
+        if changes := changes_since(run.source, run.config, _KEYS_FREE_TO_CHANGE):
+            yield f"changed since the checkpoint: {'; '.join(changes)}"
+        if run.is_saved and changes_since(run.source, run.config, ["load", "finetune"]):
+            yield "warning: load and finetune are not heeded, since save holds a run's progress"
+    asked = run.config.training.gradient_accumulation_steps
+    if asked not in (None, run.batching.accumulation):
+        yield (
+            f"gradient_accumulation_steps is {run.batching.accumulation} instead of {asked}, "
+            f"to keep the run's batch of {run.batching.size}"
+        )
+    saving = run.config.checkpoint
+    if saving.save and not (saving.checkpoint_factor or saving.extra_save_iters):
+        yield "warning: checkpoint_factor is not set, so nothing is saved before the run ends"
+    if not saving.save:
+        yield "warning: save is not set, so nothing that this run learns will be kept"

@@ -15,7 +15,7 @@ def tensor_statistics(engine: TorchEngine, config: ReportingConfig) -> dict[str,
     wanted = (config.log_param_norm, config.log_grad_norm, config.log_optimizer_states)
     if not any(wanted) and not config.log_grad_pct_zeros:
         return {}
-    device, scale = engine.model.device, float(engine.scaler.scale)
+    device, scale = engine.model.device, float(engine.gradient_scale)
     shares: dict[str, float] = {}
     for shard in engine.model.shards:
         name, gradient = shard.name, gradient_of(shard)

@@ -13,6 +13,7 @@ from megatron.errors import UserError
 from megatron.model import Transformer
 from megatron.mpu import Mesh
 from megatron.mpu.sharding import whole
+from megatron.tokenizer import train_byte_level_bpe
 from megatron.training.run import plan_run
 from tests.harness import column, read_metrics, train
 from tests.parallel.probes import LLAMA, layout
@@ -107,11 +108,19 @@ def halfway(tiny, tmp_path):
     return values
 
 
-def test_a_changed_run_is_refused_by_key(halfway):
+def test_a_changed_run_is_refused_by_key(halfway, tmp_path):
+    other_tokenizer = str(tmp_path / "other.json")
+    train_byte_level_bpe([" ".join(map(str, range(999)))], 301).save(other_tokenizer)
+    tuned = {"load": halfway["save"], "save": None, "finetune": True}
     for change, message in [
         ({"hidden_size": 64}, "hidden_size is 64, but 32 there"),
         ({"activation": "relu"}, "activation is relu, but gelu there"),
         ({"seed": 5}, "seed"),
+        ({"eod_mask_loss": True}, "eod_mask_loss is True, but False there"),
+        ({"tokenizer_type": "CharLevelTokenizer"}, "the tokenizer has 512 tokens"),
+        ({"vocab_file": other_tokenizer}, "is not the one in"),
+        ({"vocab_file": other_tokenizer, **tuned}, "is not the one in"),
+        ({"load": halfway["save"], "save": None, "train_iters": 4, "no_load_optim": True}, "past"),
         ({"split": "80,10,10"}, "split"),
         ({"min_lr": 1e-4}, "min_lr is 0.0001, but 0.0 there.*override_lr_scheduler"),
         ({"train_iters": 20}, "lr_decay_iters is 20, but 10 there"),
@@ -184,6 +193,13 @@ def test_the_log_reads_as_one_run_after_going_back(halfway):
     assert repeatable(train(halfway)) == expected  # with nothing left to do
 
 
+def test_another_runs_lines_do_not_join_the_log(halfway, tmp_path):
+    train(halfway | {"save": str(tmp_path / "other"), "seed": 5})
+    assert column(train(halfway | {"weight_decay": 0}), "step")[0] == 6
+    [console] = Path(halfway["log_dir"]).glob("*_stdout.txt")
+    assert "changed since the checkpoint: weight_decay is 0.0, but 0.1 there" in console.read_text()
+
+
 def test_a_validation_that_a_kill_cut_off_is_made_up_for(halfway):
     lines = read_metrics(halfway["log_dir"])
     text = "".join(json.dumps(line) + "\n" for line in lines[:-1])
@@ -197,9 +213,11 @@ def test_rotation_spares_extra_steps_and_what_others_wrote(halfway, tmp_path):
     values |= {"keep_last_n_checkpoints": 2, "extra_save_iters": [0, 3]}
     train(values | {"exit_interval": 4})
     shutil.copytree(Path(halfway["save"], "global_step5"), Path(values["save"], "global_step5"))
-    train(values)
+    Path(values["save"], "global_step2").rename(tmp_path / "cold")
+    Path(values["save"], "global_step2").symlink_to(tmp_path / "cold")
+    train(values | {"extra_save_iters": []})
     kept = sorted(path.name for path in Path(values["save"]).iterdir())
-    assert kept == [".lock", *(f"global_step{step}" for step in (0, 10, 3, 5, 8)), "latest"]
+    assert kept == [".lock", *(f"global_step{step}" for step in (0, 10, 2, 3, 5, 8)), "latest"]
 
 
 def test_the_forward_pass_check_notices_another_function(tiny, tmp_path):

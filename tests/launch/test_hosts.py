@@ -3,6 +3,7 @@ import pytest
 from megatron.config import LaunchConfig, ParallelConfig
 from megatron.errors import UserError
 from megatron.launch.hosts import local_slots
+from tests.harness import train
 
 
 def slots(gpus, **keys):
@@ -16,6 +17,15 @@ def test_processes_on_this_host(tmp_path):
     assert slots(None, num_gpus=4) == slots(8, num_gpus=4) == slots(4) == [0, 1, 2, 3]
     assert slots(8, hostfile=str(hostfile), exclude="localhost:1,2") == [0, 3]
     assert slots(8, include="localhost:6,2") == [2, 6]
+
+
+def test_hosts_and_gpus_are_not_left_idle_silently(tiny, monkeypatch):
+    with pytest.raises(UserError, match="ask for 16 ranks, but 2 were started"):
+        train(tiny | {"num_gpus": 8, "num_nodes": 2}, world_size=2)
+    monkeypatch.setenv("SLURM_JOB_NUM_NODES", "4")
+    assert slots(2, num_nodes=1) == [0, 1]
+    with pytest.raises(UserError, match="Slurm allocation has several hosts"):
+        slots(2)
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ def _first_step(values):
     engine, [batch] = start(values)
     _perturb(engine)
     engine.accumulate(batch)
-    gradients = blocks_of(engine, lambda shard: shard.values.grad / engine.scaler.scale)
+    gradients = blocks_of(engine, lambda shard: shard.values.grad / engine.gradient_scale)
     result = engine.update()
     return gradients, float(result.loss), float(result.grad_norm), engine.evaluate([batch])
 

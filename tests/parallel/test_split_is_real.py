@@ -134,10 +134,10 @@ def test_sequence_parallelism_replaces_the_all_reduces(tiny):
     micro_batches, layers = 4, 3
     # Each branch sums once forwards and once backwards; the embedding and the head once each.
     sums = micro_batches * (4 * layers + 2)
+    # Two more all-reduces: the norms' gradients, all in one, and the gradient norm.
     plain = run_ranks(2, _traffic, tiny | layout(tensor=2))[0][1]
-    assert (plain["allreduce"], plain["reduce_scatter_base"]) == (sums + 1, 0)
+    assert (plain["allreduce"], plain["reduce_scatter_base"]) == (sums + 2, 0)
     split = run_ranks(2, _traffic, tiny | layout(tensor=2, sequence=True))[0][1]
-    # What is left: the norms' gradients, all in one, and the gradient norm.
     assert (split["allreduce"], split["reduce_scatter_base"]) == (2, sums)
 
 
@@ -165,6 +165,33 @@ def _live_micro_batches(values):
 def test_live_micro_batches_on_each_stage(tiny, schedule, live):
     values = tiny | layout(pipe=3, pipeline_schedule=schedule)
     assert run_ranks(3, _live_micro_batches, values) == live
+
+
+def _bytes_at_the_end_of_a_step(values):
+    engine, batches = start(values, steps=2)
+    engine.accumulate(batches[0])
+    engine.update()
+    passes, held = [], []
+
+    def on_forward(*_):
+        passes.append(None)
+        if len(passes) == values["train_batch_size"]:
+            held.append(live_bytes())
+
+    engine.model.module.blocks[0].register_forward_pre_hook(on_forward)
+    engine.accumulate(batches[1])
+    return held[0]
+
+
+def test_memory_does_not_grow_with_the_number_of_micro_batches(tiny):
+    values = tiny | layout(pipe=3, hidden_size=256, pos_emb="rotary", hidden_dropout=0.1)
+    values["train_micro_batch_size_per_gpu"] = 1
+    few, many = (
+        run_ranks(3, _bytes_at_the_end_of_a_step, values | {"train_batch_size": size})[1]
+        for size in (4, 40)
+    )
+    one_state = 16 * 256 * 4
+    assert (many - few) / 36 < one_state / 10  # the batch's own tokens
 
 
 def _activation_bytes(values):
@@ -214,6 +241,8 @@ def _reduced_dtypes(values):
         (layout(tensor=2, sequence=True), torch.bfloat16),
         (layout(tensor=2, sequence=True, fp32_allreduce=True), torch.float32),
         (layout(data=2, zero=1), torch.float32),
+        (layout(data=2, zero=2, communication_data_type="bf16"), torch.bfloat16),
+        (layout(data=2, zero=1, communication_data_type="bf16"), torch.float32),
         (layout(data=2, zero=1, data_types={"grad_accum_dtype": "bf16"}), torch.bfloat16),
     ],
 )

@@ -46,6 +46,20 @@ def test_half_precision_gradients_are_close(tiny, precision):
     )
 
 
+def _token_weight(values):
+    engine, [batch] = start(values)
+    weights = []
+    head = engine.model.module.sequential.head
+    head.register_forward_pre_hook(lambda _, inputs: weights.append(inputs[1].gradient_scale))
+    engine.accumulate(batch)
+    return float(weights[0])
+
+
+def test_the_loss_scale_applies_to_one_data_ranks_mean(tiny):
+    values = tiny | layout(data=4, fp16={"enabled": True, "loss_scale": 4096})
+    assert run_ranks(4, _token_weight, values) == [4096 / (2 * 16)] * 4
+
+
 @slow
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_two_hundred_compiled_3d_steps_end_where_fp32_does(tiny, tmp_path, precision):

@@ -115,6 +115,7 @@ def test_quantized_state_takes_a_byte_and_survives_a_round_trip(size, signed):
         ({"type": "os.getpid"}, "not a subclass of torch.optim.Optimizer"),
         ({"type": "torch.optim.Adafactor"}, "would depend on the layout"),
         ({"type": "torch.optim.Muon"}, "would depend on the layout"),
+        ({"type": "torch.optim.SparseAdam"}, "does not work with"),
         ({"type": "Adam", "params": {"beta": 0.9}}, "unexpected keyword argument 'beta'"),
     ],
 )
