@@ -13,8 +13,8 @@ class CpuBackend(Backend):
     name = "cpu"
     process_group_backend = "gloo"
     pins_memory = False
-    # Larger blocks come fresh from the kernel each time, and page faults then dominate.
-    logits_per_chunk = 7 * 2**20
+    # 256 rows of GPT-2's vocabulary. Fewer slow the matrix products, and more leave the cache.
+    logits_per_chunk = 13 * 10**6
 
     def check_usable(self) -> None:
         pass

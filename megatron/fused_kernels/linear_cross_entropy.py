@@ -99,16 +99,15 @@ class _LinearCrossEntropy(torch.autograd.Function):
             chunk = slice(start, start + rows)
             x = hidden[chunk]
             logits = torch.mm(x, weight.T, out=workspace[: len(x)])
-            by_rank = axis.gather(kernels.statistics(logits, targets[chunk]).unsqueeze(0))
+            softmax = kernels.SoftmaxRows(logits, targets[chunk])
+            by_rank = axis.gather(softmax.statistics.unsqueeze(0))
             torch.logsumexp(by_rank[:, 0], 0, out=log_sum[chunk])
             torch.sum(by_rank[:, 1], 0, out=picked[chunk])
             if scale is not None:
                 softmax_weight = token_weight[chunk]
                 if z_loss:
                     softmax_weight = softmax_weight * (1 + 2 * z_loss * log_sum[chunk])
-                kernels.to_gradient_(
-                    logits, targets[chunk], log_sum[chunk], softmax_weight, token_weight[chunk]
-                )
+                softmax.write_gradient(log_sum[chunk], softmax_weight, token_weight[chunk])
                 torch.mm(logits, weight, out=hidden_gradient[chunk])
                 weight_gradient.addmm_(logits.T, x, beta=1 if start else 0)
 

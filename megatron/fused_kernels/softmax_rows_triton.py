@@ -58,20 +58,22 @@ def gradient_kernel(
         tl.store(start + column, gradient.to(logits.dtype.element_ty), mask=column < columns)
 
 
-def statistics(logits: Tensor, targets: Tensor) -> Tensor:
-    result = logits.new_empty((2, logits.shape[0]), dtype=torch.float32)
-    _for_each_row(statistics_kernel, logits, targets, result[0], result[1])
-    return result
-
-
-def to_gradient_(
-    logits: Tensor, targets: Tensor, log_sum: Tensor, softmax_weight: Tensor, target_weight: Tensor
-) -> None:
-    _for_each_row(gradient_kernel, logits, targets, log_sum, softmax_weight, target_weight)
-
-
-def _for_each_row(kernel: triton.JITFunction, logits: Tensor, *vectors: Tensor) -> None:
+class SoftmaxRows:
     """All the tensors must be contiguous."""
-    rows, columns = logits.shape
-    block = min(triton.next_power_of_2(columns), _MAX_BLOCK)
-    kernel[(rows,)](logits, *vectors, columns, BLOCK=block, num_warps=_WARPS)
+
+    def __init__(self, logits: Tensor, targets: Tensor) -> None:
+        self._logits, self._targets = logits, targets
+        self.statistics = logits.new_empty((2, len(logits)), dtype=torch.float32)
+        self._for_each_row(statistics_kernel, *self.statistics)
+
+    def write_gradient(
+        self, log_sum: Tensor, softmax_weight: Tensor, target_weight: Tensor
+    ) -> None:
+        self._for_each_row(gradient_kernel, log_sum, softmax_weight, target_weight)
+
+    def _for_each_row(self, kernel: triton.JITFunction, *vectors: Tensor) -> None:
+        rows, columns = self._logits.shape
+        block = min(triton.next_power_of_2(columns), _MAX_BLOCK)
+        kernel[(rows,)](
+            self._logits, self._targets, *vectors, columns, BLOCK=block, num_warps=_WARPS
+        )

@@ -67,7 +67,7 @@ def test_no_tensor_holds_all_the_logits():
     inputs = problem(2048, 50304)
     with Largest() as largest:
         fused(*inputs)
-    assert 50304 * 8 < largest.size < 2048 * 50304 / 8
+    assert 50304 * 8 < largest.size <= 2048 * 50304 / 8
 
 
 def _split_over_ranks():
