@@ -25,7 +25,7 @@ Step = Callable[[Tensor], Tensor]
 
 
 def adamw(model: torch.nn.Module, job: dict[str, Any]) -> torch.optim.AdamW:
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [p for p in model.parameters() if p.ndim > 1]},
         {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
     ]

@@ -130,7 +130,7 @@ def row(shape: str, folder: Path, options: argparse.Namespace) -> str:
         theirs = measure_peer(peer, folder, options)
         if not np.allclose(ours["losses"], theirs["losses"], 0, LOSS_TOLERANCE[options.precision]):
             sys.exit(
-                f"error: {shape}: deepy's losses {ours['losses']} are not {peer}'s {theirs['losses']}"
+                f"error: {shape}: our losses {ours['losses']} are not {peer}'s {theirs['losses']}"
             )
         speed = theirs["median_step_seconds"] / ours["median_step_seconds"]
         cells.append(

@@ -59,7 +59,7 @@ def check_same_tokenizer(tokenizer: Tokenizer, config: Config, checkpoint: Check
     if checkpoint.tokenizer in (None, config.tokenizer):
         return
     try:
-        stored = build_tokenizer(checkpoint.tokenizer)  # type: ignore[arg-type]
+        stored = build_tokenizer(checkpoint.tokenizer)
     except UserError:  # which may be why the config names its own
         return
     shared = min(stored.vocab_size, tokenizer.vocab_size)

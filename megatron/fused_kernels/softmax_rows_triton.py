@@ -15,7 +15,7 @@ def statistics_kernel(
     targets: tl.tensor,
     log_sums: tl.tensor,
     target_logits: tl.tensor,
-    columns: int,
+    columns: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -41,7 +41,7 @@ def gradient_kernel(
     log_sums: tl.tensor,
     softmax_weights: tl.tensor,
     target_weights: tl.tensor,
-    columns: int,
+    columns: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)

@@ -124,9 +124,9 @@ def test_triton_kernels_compile(architecture):
 
     from megatron.fused_kernels.softmax_rows_triton import gradient_kernel, statistics_kernel
 
-    types = {"logits": "*bf16", "targets": "*i64", "columns": "i32", "BLOCK": "constexpr"}
+    types = {"logits": "*bf16", "targets": "*i64", "columns": "constexpr", "BLOCK": "constexpr"}
     for kernel in (statistics_kernel, gradient_kernel):
         signature = {name: types.get(name, "*fp32") for name in kernel.arg_names}
-        source = triton.compiler.ASTSource(kernel, signature, {"BLOCK": 8192})
+        source = triton.compiler.ASTSource(kernel, signature, {"columns": 50304, "BLOCK": 8192})
         compiled = triton.compile(source, GPUTarget("cuda", architecture, 32), {"num_warps": 8})
         assert f".target sm_{architecture}" in compiled.asm["ptx"]
