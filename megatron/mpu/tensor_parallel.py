@@ -42,11 +42,19 @@ class TensorParallel:
         return self.axis.sum_(summed).to(x.dtype)
 
 
+def _unaliased(output: Tensor) -> Tensor:
+    """PyTorch 2.11 compiles a zero gradient for an output that was written in place.
+
+    The compiler removes this copy again.
+    """
+    return output.clone() if torch.compiler.is_compiling() else output
+
+
 class _Enter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, parallel: TensorParallel) -> Tensor:
         ctx.parallel = parallel
-        return parallel.spread(x)
+        return _unaliased(parallel.spread(x))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
@@ -57,7 +65,7 @@ class _Leave(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, partial: Tensor, parallel: TensorParallel) -> Tensor:
         ctx.parallel = parallel
-        return parallel.reduce(partial)
+        return _unaliased(parallel.reduce(partial))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:

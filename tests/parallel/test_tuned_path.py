@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from megatron import mpu
 from tests.harness import column, run_ranks, train
 from tests.parallel.probes import GPT2, LLAMA, PYTHIA, assert_same_step, first_step, layout, start
 
@@ -20,6 +21,23 @@ slow = pytest.mark.slow
 )
 def test_compiled_equals_eager(tiny, keys):
     assert_same_step(first_step(tiny | keys | {"compile": True}), first_step(tiny | keys))
+
+
+def _compiled_collectives():
+    axis = mpu.initialize_model_parallel(2).tensor
+    for sequence in (False, True):
+        parallel = mpu.TensorParallel(axis, sequence)
+
+        def region(x, parallel=parallel):
+            return parallel.leave(parallel.enter(2 * x).sin()).sin().sum()
+
+        x = torch.randn(4, 3, requires_grad=True)
+        compiled = torch.compile(region, backend="aot_eager", fullgraph=True)
+        torch.testing.assert_close(*(torch.autograd.grad(f(x), x) for f in (compiled, region)))
+
+
+def test_collectives_keep_their_gradients_when_traced():
+    run_ranks(2, _compiled_collectives)
 
 
 def _graphs(values):
