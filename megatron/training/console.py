@@ -24,6 +24,7 @@ class Console:
                 self._bar(start_step, "starting"), console=RichConsole(), auto_refresh=False
             )
             self._live.start(refresh=True)
+            self._live.console.show_cursor()  # a killed rank could not bring it back
 
     def say(self, line: str, on_terminal: str | None = None) -> None:
         if self._live:
@@ -77,7 +78,7 @@ class Console:
         row.add_row(
             ProgressBar(self._train_iters, step, width=40), f"{step:,}/{self._train_iters:,}"
         )
-        return Group(row, Text(status, style="bold"))
+        return Group(row, Text(status, style="bold"), Text())
 
     def _time_left(self, interval: Interval) -> datetime.timedelta:
         steps = self._train_iters - interval.step
