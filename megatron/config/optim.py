@@ -12,13 +12,13 @@ from pydantic import (
     model_validator,
 )
 
-from megatron.config.section import Section, require
+from megatron.config.section import Probability, Section, require
 
 DecayStyle = Literal["linear", "cosine", "exponential", "constant", "wsd"]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 _ADAMW_NAMES = ("adam", "adamw", "cpu_adam", "cpu_torch_adam")
-_BUILT_IN = ("adamw", "adam8bit", "sgd", "lion")
+_BUILT_IN = ("adamw", "adam8bit", "sgd", "lion", "muon")
 _ALTERNATIVES = {
     "onebitadam": "Adam; more gradient_accumulation_steps also lessen the traffic",
     "sm3": "Adam8bit or Lion, which also keep less state",
@@ -28,7 +28,7 @@ _ALTERNATIVES = {
 
 class OptimizerConfig(Section):
     type: str = "adamw"
-    """Adam (which means AdamW), AdamW, Adam8bit, SGD, Lion, or the dotted path of a class."""
+    """Adam (which means AdamW), AdamW, Adam8bit, SGD, Lion, Muon, or the dotted path of a class."""
     params: dict[str, Any] = {}
     """Arguments of the optimizer's constructor. `lr` is the schedule's peak."""
 
@@ -41,7 +41,7 @@ class OptimizerConfig(Section):
             return given
         require(
             name in _ADAMW_NAMES + _BUILT_IN,
-            "choose Adam, AdamW, Adam8bit, SGD or Lion, or give the dotted path of a class",
+            "choose Adam, AdamW, Adam8bit, SGD, Lion or Muon, or give a class's dotted path",
         )
         return "adamw" if name in _ADAMW_NAMES else name
 
@@ -86,6 +86,10 @@ class OptimConfig(Section):
     """The peak learning rate. Usually given in `optimizer.params`."""
     weight_decay: NonNegativeFloat = 0.1
     """Decoupled decay of everything but norms and biases. May stand in `optimizer.params`."""
+    muon_momentum: Probability = 0.95
+    """Muon's momentum. Under Muon, `optimizer.params` are those of the AdamW beside it."""
+    muon_steps: PositiveInt = 5
+    """Newton-Schulz iterations with which Muon orthogonalises a matrix."""
     gradient_clipping: NonNegativeFloat = 1.0
     """Gradients are scaled down to this global norm. 0 turns clipping off."""
     lr_decay_style: DecayStyle = "linear"

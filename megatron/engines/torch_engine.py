@@ -14,6 +14,7 @@ from megatron.engines.sharded_model import ShardedModel, local
 from megatron.model import Context
 from megatron.model.utils import get_params_for_weight_decay_optimization
 from megatron.optim import LossScaler, Optimizer
+from megatron.optim.muon import Muon, is_block_matrix
 
 _NORM_EPSILON = 1e-6
 
@@ -32,17 +33,10 @@ class TorchEngine:
     """A step is `accumulate`, then `update`. Neither reads a value back from the device."""
 
     def __init__(self, model: ShardedModel, schedule: Schedule) -> None:
-        config = model.config
         self.model = model
         self.mesh = model.mesh
-        self.scaler = LossScaler(config.precision, model.device)
-        masters = {id(weight): shard.values for shard, weight in model.parameters.items()}
-        groups = get_params_for_weight_decay_optimization(model.module, config.optim)
-        for group in groups:
-            held = (masters[id(weight)] for weight in group["params"])
-            group["params"] = [values for values in held if values.numel()]
-        split = config.parallel.splits_weights(self.mesh.layout)
-        self.optimizer = Optimizer(config.optim, schedule, groups, model.device, split)
+        self.scaler = LossScaler(model.config.precision, model.device)
+        self.optimizer = _build_optimizer(model, schedule)
         self._pipeline = Pipeline(model) if self.mesh.pipe.size > 1 else None
 
     @property
@@ -119,3 +113,20 @@ class TorchEngine:
         if not self._reports_loss:
             return torch.zeros((), dtype=torch.float64, device=self.model.device)
         return torch.stack([loss for c in contexts for loss in c.cross_entropies]).double().sum()
+
+
+def _build_optimizer(model: ShardedModel, schedule: Schedule) -> Optimizer:
+    config, muon, matrices = model.config, None, []
+    if config.optim.optimizer_name == "muon":
+        matrices = list(filter(is_block_matrix, model.shards))
+        dtype = torch.float32 if model.dtype == torch.float32 else torch.bfloat16
+        muon = Muon(config.optim, matrices, model.mesh, dtype)
+    shard_of = {id(weight): shard for shard, weight in model.parameters.items()}
+    groups = get_params_for_weight_decay_optimization(model.module, config.optim)
+    for group in groups:
+        shards = (shard_of[id(weight)] for weight in group["params"])
+        group["params"] = [
+            shard.values for shard in shards if shard.regions and shard not in matrices
+        ]
+    split = config.parallel.splits_weights(model.mesh.layout)
+    return Optimizer(config.optim, schedule, groups, model.device, split, muon)

@@ -38,6 +38,11 @@ class Axis:
             dist.all_reduce(tensor, group=self.group)
         return tensor
 
+    def sum_at_(self, tensor: Tensor, rank: int) -> None:
+        """Only `rank` gets the sum. The others' tensors are left undefined."""
+        if self.size > 1:
+            dist.reduce(tensor, group=self.group, group_dst=rank)
+
     def max_(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
             dist.all_reduce(tensor, op=dist.ReduceOp.MAX, group=self.group)

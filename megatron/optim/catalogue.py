@@ -13,9 +13,11 @@ from megatron.optim.adam8bit import Adam8bit
 from megatron.optim.lion import Lion
 
 _Constructor = Callable[..., torch.optim.Optimizer]
+_FUSED_ADAMW = partial(torch.optim.AdamW, fused=True)
 
 OPTIMIZERS: dict[str, _Constructor] = {
-    "adamw": partial(torch.optim.AdamW, fused=True),
+    "adamw": _FUSED_ADAMW,
+    "muon": _FUSED_ADAMW,  # for what `Muon` leaves
     "adam8bit": Adam8bit,
     "sgd": torch.optim.SGD,
     "lion": Lion,

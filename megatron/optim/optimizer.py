@@ -10,8 +10,11 @@ from megatron.config import OptimConfig, Schedule
 from megatron.errors import UserError
 from megatron.optim.adam8bit import Quantized
 from megatron.optim.catalogue import construct
+from megatron.optim.muon import Muon
 from megatron.optim.probe import check_optimizer
 from megatron.optim.schedule import learning_rate
+
+_MOMENTUM = "momentum_buffer"
 
 
 class Optimizer:
@@ -24,7 +27,10 @@ class Optimizer:
         groups: list[dict[str, Any]],
         device: torch.device,
         split: bool,
+        muon: Muon | None = None,
     ) -> None:
+        """`muon` updates the weights that are in none of the `groups`."""
+        self._muon = muon
         self.schedule = schedule
         self.updates = torch.zeros((), dtype=torch.int64, device=device)
         """Steps applied, so skipped ones aside: the position in the schedule."""
@@ -32,7 +38,9 @@ class Optimizer:
         self._probe = check_optimizer(config, device, split)
         self._template: dict[str, Any] = next(iter(self._probe.state.values()), {})
         self._inner = construct(config, groups)
-        self._steps_on_device = config.optimizer_name == "adamw" and self._inner.defaults["fused"]
+        self._steps_on_device = (
+            isinstance(self._inner, torch.optim.AdamW) and self._inner.defaults["fused"]
+        )
 
     def step(self, divisor: Tensor, skip: Tensor) -> None:
         """Apply the gradients divided by `divisor`, unless `skip`."""
@@ -47,10 +55,14 @@ class Optimizer:
             groups = self._inner.param_groups
             torch._foreach_div_([w.grad for group in groups for w in group["params"]], divisor)
             self._inner.step()
+        if self._muon:
+            self._muon.step(rate.float(), divisor, skip)
         self.updates = self.updates + ~skip
 
     def state_of(self, weight: Tensor) -> dict[str, Tensor]:
         """All but the step count, which is `state_steps`."""
+        if self._muon and weight in self._muon.momenta:
+            return {_MOMENTUM: self._muon.momenta[weight]}
         state = self._inner.state.get(weight, {})
         return {key: _as_tensor(value) for key, value in state.items() if key != "step"}
 
@@ -67,6 +79,8 @@ class Optimizer:
         self._first_update = updates - state_steps
         if state_steps == 0:
             return
+        for weight, momentum in self._muon.momenta.items() if self._muon else ():
+            momentum.copy_(read(weight)[_MOMENTUM])
         for group in self._inner.param_groups:
             if "step" in self._probe.param_groups[0]:  # Apex counts by group
                 group["step"] = _like(

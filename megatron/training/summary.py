@@ -14,6 +14,8 @@ _GPT2_TOKENS = 50257
 _KEYS_FREE_TO_CHANGE = (
     "optimizer",
     "weight_decay",
+    "muon_momentum",
+    "muon_steps",
     "gradient_clipping",
     "logit_z_loss",
     "hidden_dropout",
