@@ -2,9 +2,11 @@
 
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from megatron.errors import UserError
 
 
 def sync(path: Path) -> None:
@@ -27,3 +29,25 @@ def replacing(path: Path) -> Iterator[Path]:
         sync(path.parent)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def check_writable(path: Path, key: str) -> None:
+    """Before the work, so that none is lost to a mistyped name."""
+    folder = next(parent for parent in path.resolve().parents if parent.exists())
+    if path.is_dir():
+        raise UserError(f"{key}: {path} is a folder. Name a file.")
+    if path.exists() and not path.is_file():
+        raise UserError(f"{key}: {path} is a device or a pipe. Name a plain file.")
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise UserError(f"{key}: cannot write {path} under {folder}. Name another place.")
+
+
+def write_lines(path: Path, lines: Iterable[str], key: str) -> None:
+    """An earlier file of that name stays until the new one is whole."""
+    target = path.resolve()
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(target) as scratch, scratch.open("w", encoding="utf-8") as file:
+            file.writelines(f"{line}\n" for line in lines)
+    except OSError as error:
+        raise UserError(f"{key}: cannot write {path}: {error.strerror}") from None

@@ -43,7 +43,7 @@ class NeoXArgs:
 
     @cached_property
     def config(self) -> Config:
-        if self.settings.values.get("num_layers") is not None:
+        if self.settings.describes_model:
             return Config.from_settings(self.settings)
         saving = build_section(CheckpointConfig, self.settings)
         return config_with(self.settings, own_progress(saving) or starting_point(saving))

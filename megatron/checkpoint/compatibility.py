@@ -18,7 +18,7 @@ def config_with(settings: Settings, checkpoint: Checkpoint | None) -> Config:
     if checkpoint is None:
         return Config.from_settings(settings)
     origin = checkpoint.location
-    if settings.values.get("num_layers") is None:
+    if not settings.describes_model:
         stored = {k: v for k, v in checkpoint.settings.items() if k in ModelConfig.model_fields}
         settings = settings.with_defaults(stored, origin)
     names_tokenizer = any(settings.values.get(key) for key in TokenizerConfig.model_fields)

@@ -41,6 +41,11 @@ class Settings:
     origins: dict[str, str] = field(default_factory=dict)
     """Where each key was set, for messages: a file and line, or a flag."""
 
+    @property
+    def describes_model(self) -> bool:
+        """If not, the model is taken from the checkpoint."""
+        return self.values.get("num_layers") is not None
+
     def updated(self, values: Mapping[str, Any], origin: str) -> "Settings":
         changes = {_normalise(key): value for key, value in values.items()}
         return Settings(self.values | changes, self.origins | dict.fromkeys(changes, origin))

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from megatron.config import Config, LaunchConfig, ReportingConfig, Settings
+from megatron.files import check_writable, write_lines
 from megatron.inference.leader import Leader, lead
 from megatron.inference.loading import StoredModel
-from megatron.inference.output import check_writable, write_lines
 from megatron.inference.tasks import Tasks, metrics_of
 
 # Results get published. These keys hold accounts and addresses, and have no bearing on a score.

@@ -8,11 +8,11 @@ from typing import Any
 
 from megatron.config import Settings
 from megatron.errors import UserError
+from megatron.files import check_writable, write_lines
 from megatron.inference.decoding import Continuation, Prompt, continue_prompts
 from megatron.inference.language_model import LanguageModel
 from megatron.inference.leader import Leader, lead
 from megatron.inference.loading import StoredModel
-from megatron.inference.output import check_writable, write_lines
 from megatron.inference.prompts import ask_for_prompts, read_prompts
 from megatron.inference.sampling import Sampling
 

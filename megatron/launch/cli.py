@@ -62,4 +62,4 @@ def _built_in(script: str) -> str | None:
 
 def _may_take_model_from_checkpoint(settings: Settings) -> bool:
     values = settings.values
-    return values.get("num_layers") is None and bool(values.get("load") or values.get("save"))
+    return not settings.describes_model and bool(values.get("load") or values.get("save"))

@@ -7,7 +7,7 @@ from megatron.training.summary import describe, likely_vocab_size
 
 def print_plan(settings: Settings, world_size: int | None) -> None:
     loading, checkpoint = build_section(CheckpointConfig, settings), None
-    if settings.values.get("num_layers") is None and loading.load:
+    if not settings.describes_model and loading.load:
         checkpoint = open_checkpoint(loading.load, loading.iteration)
     config = config_with(settings, checkpoint)
     training, parallel = config.training, config.parallel

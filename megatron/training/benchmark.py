@@ -23,7 +23,7 @@ from megatron.checkpoint import (
 from megatron.config import Batching, CheckpointConfig, Config, Settings, build_section
 from megatron.data.synthetic import SyntheticSamples
 from megatron.engines import Batch, ShardedModel, TorchEngine
-from megatron.inference.output import check_writable, write_lines
+from megatron.files import check_writable, write_lines
 from megatron.model import count_parameters, flops_per_token
 from megatron.mpu.startup import join_job, world_size
 from megatron.training.batches import Batches

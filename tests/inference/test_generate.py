@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 
 from megatron.errors import UserError
+from megatron.files import write_lines
 from megatron.inference import leader
 from megatron.inference.generation import generate, generate_samples, plan_generation
 from megatron.inference.loading import StoredModel
-from megatron.inference.output import write_lines
 from megatron.inference.prompts import ask_for_prompts, read_prompts
 from megatron.inference.scoring import score_continuations
 from megatron.mpu import Axis
