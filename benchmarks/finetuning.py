@@ -1,7 +1,8 @@
 """Time the training of a classifier against `transformers`' `Trainer` with padded batches.
 
 Both start from the same weights, and take batches of one size from the same file, in fp32 with
-AdamW and clipping. Each runs in a process of its own, with its default settings.
+AdamW and clipping. Each runs in a process of its own, with its default settings and the
+fastest allocator.
 """
 
 import argparse
@@ -13,6 +14,8 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
+
+from allocator import use_fastest_allocator
 
 ROOT = Path(__file__).parents[1]
 RATE = 1e-4
@@ -114,4 +117,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    use_fastest_allocator()
     main()

@@ -8,6 +8,7 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import torch
+from allocator import use_fastest_allocator
 from transformers import AutoModelForCausalLM
 
 from megatron.config import Settings
@@ -85,4 +86,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    use_fastest_allocator()
     main()

@@ -1,4 +1,4 @@
-"""The GPU tests and the GPU table, on one 80 GB GPU, in under eight minutes and with no network.
+"""The end-to-end matrix, the GPU tests and the speed table, on an 80 GB GPU with no network.
 
 It runs from a checkout with any Python that has PyTorch and Triton. Packages which that Python
 lacks come from the wheels in `.whl/`, which `make wheels` fetches on a connected host.
@@ -13,8 +13,10 @@ import tempfile
 import time
 from pathlib import Path
 
+from matrix_cases import CASES
+
 ROOT = Path(__file__).resolve().parents[1]
-GROUPS = ["tests", "models", "fp8", "kernels", "peers"]
+GROUPS = ["matrix", "tests", "models", "fp8", "kernels", "peers"]
 
 
 def make_importable(site: Path) -> None:
@@ -37,7 +39,10 @@ def main() -> None:
     began = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=GROUPS, default=GROUPS)
-    parser.add_argument("--seconds", type=float, default=465, help="for the whole run")
+    parser.add_argument(
+        "--cases", nargs="+", choices=CASES, default=[*CASES], metavar="CASE", help="of the matrix"
+    )
+    parser.add_argument("--seconds", type=float, default=1080, help="for the whole run")
     parser.add_argument("--output", type=Path, help="receives the table and each job's log")
     parser.add_argument("--peer-python", type=Path, default=Path(sys.executable))
     parser.add_argument(

@@ -4,6 +4,7 @@ A job's GiB and seconds are estimates for an H100. They only pack the waves and 
 """
 
 import importlib.util
+import itertools
 import json
 import statistics
 import subprocess
@@ -16,23 +17,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
-from peer_comparison import (
-    PEERS,
-    Comparison,
-    free_port,
-    installed_peers,
-    rank_environment,
-    rate_and_memory,
-)
-from turns import Job
+import step_profile
+from matrix_data import Corpus
+from peer_comparison import PEERS, Comparison, installed_peers, rank_environment, rate_and_memory
+from turns import Job, free_port
 
 BENCH = [sys.executable, "benchmarks/bench_in_turn.py"]
 PEER_SHAPES_GIB = {"pythia-14M": 5, "pythia-70M": 7, "pythia-160M": 11, "llama-56M": 6}
 PEER_TARGETS = {"deepspeed": "2x speed, 0.7x memory"}
+QWEN_VOCABULARY = 151936
 TINY = {
     "num_layers": 1,
     "hidden_size": 32,
     "num_attention_heads": 2,
+    "mlp_width": 64,
     "max_position_embeddings": 16,
     "train_batch_size": 2,
     "train_micro_batch_size_per_gpu": 1,
@@ -52,11 +50,13 @@ class Row(NamedTuple):
 class Plan:
     """Each public method gives one group of rows."""
 
-    def __init__(self, device: str, folder: Path, peer_python: Path) -> None:
+    def __init__(self, device: str, folder: Path, peer_python: Path, corpus: Corpus) -> None:
+        self.corpus = corpus
         self.device = device
         self.folder = folder
         self.peer_python = peer_python
         self.on_gpu = device == "cuda"
+        self._numbers = itertools.count()
 
     def tests(self) -> Iterator[Row]:
         report = self.folder / "tests.xml"
@@ -68,26 +68,32 @@ class Plan:
         yield Row("GPU tests", [job], partial(_test_counts, report), "all pass")
 
     def models(self) -> Iterator[Row]:
-        large = self._bench("pythia-1.4B", 45, 55, 7, train_batch_size=32)
-        yield Row("Pythia-1.4B, bf16", [large], partial(_speed, large), "72k tokens/s")
-        gpt2 = partial(self._bench, "gpt2-124M", 10, 45, 6, train_batch_size=512)
-        plain = gpt2(cuda_graphs=False)
-        yield Row("GPT-2 124M, bf16", [plain], partial(_speed, plain), "650k tokens/s")
+        large = self._bench("pythia-1.4B", 45, 55, 10, train_batch_size=32)
+        yield _profiled("Pythia-1.4B, bf16", large, "72k tokens/s")
+        gpt2 = partial(self._bench, "gpt2-124M", 10, 45, 8, train_batch_size=512)
+        plain = gpt2()
+        yield _profiled("GPT-2 124M, bf16", plain, "650k tokens/s")
         yield _variant("GPT-2 124M, `cuda_graphs: true`", gpt2(cuda_graphs=True), plain)
-        kernels = gpt2(cuda_graphs=False, fused_kernels=["norm", "activation"])
-        yield _variant("GPT-2 124M, `fused_kernels: [norm, activation]`", kernels, plain)
+        yield _variant("GPT-2 124M, `fused_kernels: []`", gpt2(fused_kernels=[]), plain)
+        # Real documents, in a vocabulary padded to GPT-2's size.
+        text = partial(gpt2, make_vocab_size_divisible_by=50304, train_iters=20)
+        unmasked, packed = (
+            text(document_masking=masks, **self.corpus.keys()) for masks in (False, True)
+        )
+        yield _variant("GPT-2 124M, packed documents", packed, unmasked, "1x unmasked")
         small = partial(self._bench, "pythia-14M", 5, 45, 3, train_batch_size=256)
-        plain = small(cuda_graphs=False)
-        yield Row("Pythia-14M, bf16", [plain], partial(_speed, plain))
+        plain = small()
+        yield _profiled("Pythia-14M, bf16", plain)
         yield _variant("Pythia-14M, `cuda_graphs: true`", small(cuda_graphs=True), plain)
 
     def fp8(self) -> Iterator[Row]:
         # The whole schedule fits the run, so that the weights move enough for the losses to part.
-        keys = {"train_batch_size": 16, "bench_steps": 10, "train_iters": 12, "warmup": 0.5}
-        bench = partial(self._bench, "pythia-2.8B", 70, 55, 13, **keys)
+        keys = {"train_batch_size": 64, "bench_steps": 10, "train_iters": 13, "warmup": 0.5}
+        keys["make_vocab_size_divisible_by"] = QWEN_VOCABULARY if self.on_gpu else 128
+        bench = partial(self._bench, "qwen2.5-1.5B", 60, 55, 16, **keys)
         bf16, fp8 = bench(precision="bf16"), bench(precision="fp8")
-        yield Row("Pythia-2.8B, bf16", [bf16], partial(_speed, bf16))
-        yield _variant("Pythia-2.8B, fp8", fp8, bf16, "1.3x, loss within 1%")
+        yield _profiled("Qwen2.5-1.5B, bf16", bf16, "65k tokens/s")
+        yield _variant("Qwen2.5-1.5B, fp8", fp8, bf16, "85k tokens/s, loss within 1%")
 
     def kernels(self) -> Iterator[Row]:
         output = self.folder / "kernels.json"
@@ -122,10 +128,12 @@ class Plan:
             yield Row(f"Against {', '.join(absent)}", [], lambda: "not available here")
 
     def _bench(self, config: str, gib: float, start: float, turn: float, **keys: Any) -> Job:
-        varied = [key for key in ("cuda_graphs", "fused_kernels") if keys.get(key)]
-        output = self.folder / f"{'-'.join([config, keys.get('precision', 'bf16'), *varied])}.json"
+        output = self.folder / f"{config}-{next(self._numbers)}.json"
         keys = {"device": self.device, "bench_warmup_steps": 2, "bench_steps": 5} | keys
         keys |= {"bench_output": str(output)} | ({} if self.on_gpu else TINY)
+        profiled = keys["bench_warmup_steps"] + keys["bench_steps"] + 1
+        keys |= {"profile": True, "profile_step_start": profiled, "profile_step_stop": profiled}
+        keys["log_dir"] = str(output.with_suffix(""))
         assignments = [f"{key}={json.dumps(value)}" for key, value in keys.items()]
         return Job(
             [*BENCH, f"configs/{config}.yml", "--set", *assignments], output, gib, start, turn
@@ -153,12 +161,25 @@ def _speed(job: Job) -> str:
     return rate_and_memory(job.result) + (f", {mfu:.0%} MFU" if mfu else "")
 
 
+def _profile(job: Job) -> str:
+    """The costliest kernels go to the job's log."""
+    operators = job.result.with_suffix("") / "rank0.operators.json"
+    with job.log.open("a") as log:
+        print(step_profile.costliest(operators), file=log)
+    return step_profile.summary(operators)
+
+
+def _profiled(work: str, job: Job, target: str = "") -> Row:
+    return Row(work, [job], lambda: f"{_speed(job)}; {_profile(job)}", target)
+
+
 def _variant(work: str, job: Job, base: Job, target: str = "") -> Row:
     def result() -> str:
         both = _read(job), _read(base)
         loss, base_loss = (statistics.mean(each["losses"][-3:]) for each in both)
         gain = both[0]["tokens_per_second"] / both[1]["tokens_per_second"]
-        return f"{rate_and_memory(job.result)}: {gain:.2f}x, loss {loss / base_loss - 1:+.2%}"
+        change = f"{gain:.2f}x, loss {loss / base_loss - 1:+.2%}"
+        return f"{rate_and_memory(job.result)}: {change}; {_profile(job)}"
 
     return Row(work, [base, job], result, target)
 

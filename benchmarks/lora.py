@@ -14,6 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from allocator import use_fastest_allocator
 from peer_transformers import loss_of
 from torch import Tensor
 from turns import Job, run_jobs, wait_for_turn
@@ -136,4 +137,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    use_fastest_allocator()
     main()

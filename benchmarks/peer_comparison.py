@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -89,11 +88,6 @@ def rank_environment(python: Path | str) -> dict[str, str]:
         # DeepSpeed builds an extension with the `ninja` of its environment.
         "PATH": f"{Path(python).parent}{os.pathsep}{os.environ['PATH']}",
     }
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @dataclass(frozen=True)

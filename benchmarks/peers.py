@@ -11,16 +11,17 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from allocator import use_fastest_allocator
 from peer_comparison import (
     LOSS_TOLERANCE,
     PEERS,
     SHAPES,
     Comparison,
-    free_port,
     installed_peers,
     rank_environment,
     rate_and_memory,
 )
+from turns import free_port
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -84,4 +85,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    use_fastest_allocator()
     main()

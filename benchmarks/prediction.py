@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from allocator import use_fastest_allocator
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -158,4 +159,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    use_fastest_allocator()
     main()

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from allocator import use_fastest_allocator
 
 from megatron.backends import DTYPES, select_backend
 from megatron.config import ModelConfig
@@ -100,4 +101,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    use_fastest_allocator()
     main()

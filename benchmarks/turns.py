@@ -6,6 +6,7 @@ that fit the GPU's memory. Each waits after its warm-up until the whole wave is 
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -23,6 +24,15 @@ def wait_for_turn() -> None:
     if _READY_FILE in os.environ:
         Path(os.environ[_READY_FILE]).touch()
         sys.stdin.read()
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def thread_limits(threads: int) -> dict[str, str]:
+    return dict.fromkeys(["OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"], str(threads))
 
 
 @dataclass
@@ -85,7 +95,7 @@ def _run_wave(wave: list[Job], cores: int, deadline: float, stretch: float) -> N
 class _Process(subprocess.Popen[bytes]):
     def __init__(self, job: Job, threads: int) -> None:
         self.job = job
-        shares = dict.fromkeys(["OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"], str(threads))
+        shares = thread_limits(threads)
         with job.log.open("wb") as log:
             super().__init__(
                 list(map(str, job.command)),
