@@ -18,7 +18,7 @@ from megatron.config import TokenizerConfig
 from megatron.errors import UserError
 from megatron.locations import Location, content_of, names_in
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST = "manifest.json"
 INDEX = "index.safetensors"
 LATEST = "latest"

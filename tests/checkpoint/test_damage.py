@@ -104,10 +104,10 @@ def test_only_training_takes_another_step_than_it_was_asked_for(finished):
 def test_a_file_out_of_reach_or_too_new_is_not_taken_for_damage(finished):
     values, root = finished
     path = root / "global_step6/manifest.json"
-    content = json.loads(path.read_text()) | {"format_version": 4}
+    content = json.loads(path.read_text()) | {"format_version": 99}
     del content["checksum"]
     path.write_text(json.dumps(content | {"checksum": json_checksum(content)}))
-    with pytest.raises(UserError, match=r"format version 4.*Upgrade deepy"):
+    with pytest.raises(UserError, match=r"format version 99.*Upgrade deepy"):
         plan(values, 2)
     path.unlink()
     path.symlink_to(path)  # root may read any file, but not this

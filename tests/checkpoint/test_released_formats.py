@@ -1,4 +1,4 @@
-"""`format1/` and `format2/` are runs of the releases: checkpoint, data, caches and later losses."""
+"""`format1/` to `format3/` are runs of the releases: checkpoint, data, caches and later losses."""
 
 import json
 import shutil
@@ -48,3 +48,13 @@ def test_format_2_resumes_between_two_phases_and_two_lines_of_the_log(tmp_path, 
     flip_last_bit(Path("save/global_step3/rank00001.safetensors"))
     with pytest.raises(UserError, match=r"rank00001\.safetensors is damaged"):
         stored("save", 3)
+
+
+def test_format_3_resumes_to_the_same_losses_and_continues_its_log(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "format3", tmp_path / "run"))
+    values = json.loads(Path("config.json").read_text())
+    train(values | {"exit_interval": 7})
+    metrics = train(values)
+    for key, expected in json.loads(Path("expected.json").read_text()).items():
+        assert column(metrics, key) == pytest.approx(expected, abs=1e-5)
+    assert not Path("run-logs/metrics.superseded.jsonl").exists()
