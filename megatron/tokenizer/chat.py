@@ -121,3 +121,18 @@ def _source(tokenizer: HuggingFaceTokenizer) -> str | None:
     if isinstance(source, list):
         source = next((each["template"] for each in source if each["name"] == "default"), None)
     return source
+
+
+def end_of_turn_ids(tokenizer: Tokenizer) -> list[int]:
+    """The special tokens with which the tokenizer's chat template ends an assistant's turn.
+
+    The usual one comes first. There are none without a template that takes a plain conversation.
+    """
+    turns = [{"role": role, "content": "Hello"} for role in ("user", ASSISTANT)]
+    try:
+        template = ChatTemplate(tokenizer)
+        ids, is_answer = template.encode(turns, [1])
+    except (UserError, ValueError):
+        return []
+    added = template._backend.get_added_tokens_decoder()
+    return [each for each in ids[is_answer].tolist() if each in added and added[each].special][-1:]
