@@ -18,6 +18,8 @@ _FORWARDED = (
     *("XLA_*", "PJRT_DEVICE", "TPU_SKIP_MDS_QUERY", "NEURON_*", "NKI_*", "CCOM_*"),
     *("OMP_NUM_THREADS", "TERM", *_SEARCH_PATHS),
 )
+RANKS_ON_ONE_GPU = "DEEPY_RANKS_ON_ONE_GPU"
+"""For testing a layout where there is one GPU: this many ranks may share it."""
 _OF_ONE_HOST = ("NEURON_RT_VISIBLE_CORES",)
 _ASSIGNMENT = re.compile(r"(?:export\s+)?(\w+)\s*=\s*(?P<quote>['\"]?)([^\0]*)(?P=quote)")
 
@@ -83,6 +85,7 @@ def rank_environments(host: dict[str, str], start: Start) -> list[dict[str, str]
         "TORCHELASTIC_USE_AGENT_STORE": "True",
         "TORCHELASTIC_RESTART_COUNT": "0",
     }
+    shares_gpu = start.on_gpus and bool(host.get(RANKS_ON_ONE_GPU))
     if start.on_gpus and has_trainium():
         cores = visible_cores(host)
         names = [str(cores[slot] if cores else slot) for slot in start.slots]
@@ -90,12 +93,26 @@ def rank_environments(host: dict[str, str], start: Start) -> list[dict[str, str]
         defaults["MALLOC_ARENA_MAX"] = "64"  # Or each of the runtime's threads hoards memory.
     elif start.on_gpus:
         visible = host.get("CUDA_VISIBLE_DEVICES")
-        names = [visible.split(",")[slot] if visible else str(slot) for slot in start.slots]
+        slots = [0] if shares_gpu else start.slots
+        names = [visible.split(",")[slot] if visible else str(slot) for slot in slots]
         shared["CUDA_VISIBLE_DEVICES"] = ",".join(names)
-    return [
+    ranks = [
         defaults | host | shared | {"RANK": str(start.first_rank + i), "LOCAL_RANK": str(i)}
         for i in range(count)
     ]
+    for rank in ranks if shares_gpu else ():
+        # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
+        rank["NCCL_HOSTID"] = f"deepy-rank{rank['RANK']}"
+    return ranks
+
+
+def usable_devices(count: int | None) -> int | None:
+    """How many ranks a host with `count` devices may run. None, as on a CPU, is any number."""
+    if not (count and (text := os.environ.get(RANKS_ON_ONE_GPU))):
+        return count
+    if not (text.isdecimal() and int(text)):
+        raise UserError(f"{RANKS_ON_ONE_GPU} is {text!r:.50}; it must be a number of ranks")
+    return int(text)
 
 
 def _physical_cores() -> int:

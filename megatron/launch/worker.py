@@ -20,6 +20,7 @@ from megatron import handover, network, news
 from megatron.errors import USER_ERROR_STATUS, Preempted, UserError
 from megatron.launch import messages
 from megatron.launch.channel import Channel
+from megatron.launch.environment import usable_devices
 from megatron.launch.pulse import PulseTaker
 from megatron.launch.signals import ENDING
 
@@ -45,7 +46,8 @@ def main(*descriptors: str) -> None:
                 case messages.CountDevices():
                     from megatron.backends import select_backend
 
-                    _agent.send(messages.Ready(select_backend(task.device).device_count()))
+                    count = select_backend(task.device).device_count()
+                    _agent.send(messages.Ready(usable_devices(count)))
                 case messages.ServeStore():
                     _serve_store(socket.socket(fileno=listener[0]))
                 case messages.Job():

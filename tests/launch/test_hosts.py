@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from megatron.config import LaunchConfig, ParallelConfig, Settings
 from megatron.errors import UserError
-from megatron.launch.environment import forwarded, rank_environments
+from megatron.launch.environment import forwarded, rank_environments, usable_devices
 from megatron.launch.hosts import (
     Host,
     assign_slots,
@@ -136,6 +136,15 @@ def test_slots_are_counted_among_the_gpus_that_a_host_was_given():
         ranks = rank_environments(host, start)
         seen = [(r["RANK"], r["LOCAL_RANK"], r["CUDA_VISIBLE_DEVICES"]) for r in ranks]
         assert seen == [("4", "0", visible), ("5", "1", visible)]
+
+
+def test_ranks_that_share_a_gpu_look_like_hosts_to_nccl(monkeypatch):
+    monkeypatch.setenv("DEEPY_RANKS_ON_ONE_GPU", "3")
+    assert (usable_devices(1), usable_devices(None)) == (3, None)
+    start = Start([0, 1, 2], True, 0, 3, "a", 0, 1, "127.0.0.1", 1)
+    ranks = rank_environments(os.environ | {"CUDA_VISIBLE_DEVICES": "5,6"}, start)
+    assert [rank["CUDA_VISIBLE_DEVICES"] for rank in ranks] == ["5"] * 3
+    assert len({rank["NCCL_HOSTID"] for rank in ranks}) == 3
 
 
 def test_deepspeed_env_files(tmp_path, monkeypatch):
