@@ -33,11 +33,14 @@ class Remark(NamedTuple):
     first_place: str
 
 
-Labeller = Callable[[object, str], Example]
+Labeller = Callable[[object, str, Mapping[str, object]], Example]
 
 
 class Labelling(ABC):
     """Settings, which travel to the workers. Their `repr` decides whether a job can carry on."""
+
+    optional_keys: tuple[str, ...] = ()
+    """The other fields of a record that the labeller reads, where a record has them."""
 
     @abstractmethod
     def label_ending(self, key: str) -> str:
@@ -45,7 +48,7 @@ class Labelling(ABC):
 
     @abstractmethod
     def labeller(self, tokenizer: Tokenizer, suffix: np.ndarray, clean: Clean) -> Labeller:
-        """It is given a field's value and key. `suffix` ends each example."""
+        """It is given a field's value, its key and the record. `suffix` ends each example."""
 
     @abstractmethod
     def check(self, remarks: Mapping[str, Remark], documents: int) -> None:
@@ -62,7 +65,7 @@ class AfterMarker(Labelling):
     def labeller(self, tokenizer: Tokenizer, suffix: np.ndarray, clean: Clean) -> Labeller:
         encode = tokenizer.array_encoder()
 
-        def label(value: object, key: str) -> Example:
+        def label(value: object, key: str, record: Mapping[str, object] = {}) -> Example:
             text = as_text(value, key)
             if not (is_document(text) and len(ids := encode(clean(text)))):
                 return Example()
@@ -106,7 +109,7 @@ class ChatAnswers(Labelling):
 
         template = ChatTemplate(tokenizer)
 
-        def label(value: object, key: str) -> Example:
+        def label(value: object, key: str, record: Mapping[str, object] = {}) -> Example:
             stored = messages_of(value, f'"{key}"')
             messages = [message | {"content": clean(message["content"])} for message in stored]
             if not any(map(says_something, messages)):

@@ -1,7 +1,8 @@
 """Parquet and Arrow files, a few rows at a time."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import IO
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import IO, Any
 
 import pyarrow as pa
 from pyarrow import parquet
@@ -18,13 +19,16 @@ def parquet_batches(file: IO[bytes], keys: Sequence[str], size: int) -> Table:
         file, buffer_size=size, pre_buffer=False, page_checksum_verification=True
     )
 
+    names = table.schema_arrow.names
+    present = [key for key in keys if key in names]
+
     def batches() -> Iterator[pa.RecordBatch]:
         for number in range(table.num_row_groups):
             group = table.metadata.row_group(number)
             rows = min(_rows_in(size, group.num_rows, group.total_byte_size), MAX_ROWS)
-            yield from table.iter_batches(rows, [number], list(keys), use_threads=False)
+            yield from table.iter_batches(rows, [number], present, use_threads=False)
 
-    return table.schema_arrow.names, batches()
+    return names, batches()
 
 
 def arrow_batches(file: IO[bytes]) -> Table:
@@ -38,7 +42,7 @@ def serialized(
 ) -> Iterator[tuple[int, bytes]]:
     """Runs of rows of about `size` bytes, each with its length."""
     for batch in batches:
-        columns = batch.select(keys)
+        columns = batch.select([key for key in keys if key in batch.schema.names])
         columns.validate()
         step = _rows_in(size, len(columns), columns.nbytes)
         for first in range(0, len(columns), step):
@@ -50,6 +54,53 @@ def serialized(
 
 def rows_of(data: bytes) -> Iterator[tuple[pa.Scalar, ...]]:
     return zip(*pa.ipc.open_stream(data).read_next_batch().columns, strict=True)
+
+
+def records_of(data: bytes) -> Iterator[Callable[[], dict[str, Any]]]:
+    """For each row, a function that reads it as the JSON record that it was made from.
+
+    That function raises `ValueError` for a bad row, which leaves the other rows readable.
+    """
+    batch = pa.ipc.open_stream(data).read_next_batch()
+    names, restorers = batch.schema.names, list(map(_restorer, batch.schema.types))
+    for cells in zip(*batch.columns, strict=True):
+        yield lambda cells=cells: {  # type: ignore[misc]
+            name: restore(cell.as_py())
+            for name, restore, cell in zip(names, restorers, cells, strict=True)
+        }
+
+
+def _restorer(kind: pa.DataType, in_struct: bool = False) -> Callable[[Any], Any]:
+    """A function that undoes what giving all rows one type did to a value.
+
+    A struct has every field that any row has, with nulls for the missing ones. Its integers
+    become floats if any row has a float in that field.
+    """
+    restore: Callable[[Any], Any]
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        restore = json.loads
+    elif pa.types.is_struct(kind):
+        fields = {field.name: _restorer(field.type, True) for field in kind}
+
+        def restore(value: dict[str, Any]) -> dict[str, Any]:
+            return {key: fields[key](each) for key, each in value.items() if each is not None}
+    elif pa.types.is_map(kind):
+        item = _restorer(kind.item_type, True)
+
+        def restore(value: list[tuple[str, Any]]) -> dict[str, Any]:
+            return {key: item(each) for key, each in value}
+    elif pa.types.is_nested(kind) and hasattr(kind, "value_type"):
+        item = _restorer(kind.value_type, in_struct)
+
+        def restore(value: list[Any]) -> list[Any]:
+            return list(map(item, value))
+    elif in_struct and pa.types.is_floating(kind):
+
+        def restore(value: float) -> float:
+            return int(value) if value.is_integer() and abs(value) < 2**53 else value
+    else:
+        return lambda value: value
+    return lambda value: None if value is None else restore(value)
 
 
 def _rows_in(size: int, rows: int, their_size: int) -> int:
