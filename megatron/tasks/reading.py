@@ -26,7 +26,7 @@ def read_records(paths: Iterable[str | Path], keys: Sequence[str]) -> Iterator[l
 def _records_in(block: Block, keys: Sequence[str]) -> list[Record]:
     if block.kind == "text":
         raise UserError(f"{block.source} is plain text. Examples need JSON Lines or Parquet")
-    parsed = parse(block, keys, MAX_LINE_MIB, read=lambda value, _: value)
+    parsed = parse(block, keys, MAX_LINE_MIB, read=lambda value, *_: value)
     if parsed.faults:
         # The remedies name the flags of preprocess_data.py.
         fault = parsed.faults[0].replace("--jsonl-keys", "text_key, label_key or positive_key")

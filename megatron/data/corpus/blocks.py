@@ -35,6 +35,7 @@ def too_large(place: str, max_mib: int) -> str:
 class BlockReader(NamedTuple):
     keys: Sequence[str]
     max_mib: int
+    optional_keys: Sequence[str] = ()
 
     def read(self, path: Path) -> Iterator[tuple[Block, int]]:
         """At least one block, each with the bytes of the file that have been read so far."""
@@ -112,8 +113,9 @@ class BlockReader(NamedTuple):
     def _rows(self, source: str, form: Format, file: IO[bytes]) -> Iterator[Block]:
         from megatron.data.corpus import tables  # pyarrow is slow to import
 
+        wanted = list(dict.fromkeys([*self.keys, *self.optional_keys]))
         if form.kind == "parquet":
-            columns, batches = tables.parquet_batches(file, self.keys, BLOCK_BYTES)
+            columns, batches = tables.parquet_batches(file, wanted, BLOCK_BYTES)
         else:
             columns, batches = tables.arrow_batches(file)
         if missing := [key for key in self.keys if key not in columns]:
@@ -121,7 +123,7 @@ class BlockReader(NamedTuple):
             return
         number = 1
         try:
-            for rows, data in tables.serialized(batches, self.keys, BLOCK_BYTES):
+            for rows, data in tables.serialized(batches, wanted, BLOCK_BYTES):
                 yield Block("rows", source, data, number)
                 number += rows
         except Exception as error:

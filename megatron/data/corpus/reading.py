@@ -32,6 +32,8 @@ class Corpus:
     max_line_mib: int = MAX_LINE_MIB
     skip: Callable[[str], object] | None = None
     """Gets each fault. Without it, the first one stops the job."""
+    optional_keys: Sequence[str] = ()
+    """More columns to read from the tables that have them."""
 
     def __post_init__(self) -> None:
         for path in self.paths:
@@ -40,7 +42,7 @@ class Corpus:
 
     def blocks(self, first_file: int = 0) -> Iterator[tuple[Place, Block]]:
         """Each block with the place after it."""
-        reader = BlockReader(self.keys, self.max_line_mib)
+        reader = BlockReader(self.keys, self.max_line_mib, self.optional_keys)
         for file, path in enumerate(self.paths[first_file:], first_file):
             digest = xxhash.xxh3_64()
             for count, (block, bytes_read) in enumerate(reader.read(path), 1):

@@ -1,7 +1,7 @@
 """Parsing a block into its texts, with faults that name the file and line."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from io import BytesIO, TextIOWrapper
 from typing import Any, NamedTuple
 
@@ -9,8 +9,8 @@ import orjson
 
 from megatron.data.corpus.blocks import Block, too_large
 
-Reader = Callable[[Any, str], Any]
-"""Given a field's value and its key. A `ValueError` from it is a fault of that record."""
+Reader = Callable[[Any, str, Mapping[str, Any]], Any]
+"""Given a field's value, its key and its record. A `ValueError` is a fault of that record."""
 
 
 class Parsed(NamedTuple):
@@ -21,7 +21,7 @@ class Parsed(NamedTuple):
     faults: list[str]
 
 
-def as_text(value: object, key: str) -> str:
+def as_text(value: object, key: str, record: object = None) -> str:
     if isinstance(value, str):
         return value
     if isinstance(value, bytes):
@@ -56,14 +56,14 @@ def _parse_lines(block: Block, keys: Sequence[str], read: Reader) -> Parsed:
     for number, line in enumerate(BytesIO(block.data), block.first):
         try:
             try:
-                values = _values_of(orjson.loads(line), keys)
+                values = _values_of(record := orjson.loads(line), keys)
             except orjson.JSONDecodeError:
                 # orjson refuses blank lines, byte-order marks and NaN, all of which are usual.
                 if not (content := line.decode("utf-8-sig").strip()):
                     continue
-                values = _values_of(json.loads(content), keys)
+                values = _values_of(record := json.loads(content), keys)
                 json.dumps(values, ensure_ascii=False).encode()  # half of a surrogate pair fails
-            parsed.records.append(list(map(read, values, keys)))
+            parsed.records.append([read(record[key], key, record) for key in keys])
             parsed.numbers.append(number)
         except (ValueError, RecursionError) as error:
             parsed.faults.append(_fault(block, number, error))
@@ -74,13 +74,13 @@ def _parse_rows(block: Block, keys: Sequence[str], max_mib: int, read: Reader) -
     from megatron.data.corpus import tables  # pyarrow is slow to import
 
     parsed, limit = Parsed([], [], []), max_mib << 20
-    for number, cells in enumerate(tables.rows_of(block.data), block.first):
+    for number, read_row in enumerate(tables.records_of(block.data), block.first):
         try:
-            values = [cell.as_py() for cell in cells]
-            if len(block.data) > limit and any(_size(value) > limit for value in values):
+            record = read_row()
+            if len(block.data) > limit and any(_size(value) > limit for value in record.values()):
                 parsed.faults.append(too_large(place_of(block, number), max_mib))
                 continue
-            parsed.records.append(list(map(read, values, keys)))
+            parsed.records.append([read(record[key], key, record) for key in keys])
             parsed.numbers.append(number)
         except ValueError as error:
             parsed.faults.append(_fault(block, number, error))
@@ -97,7 +97,7 @@ def _parse_text(block: Block, keys: Sequence[str], read: Reader) -> Parsed:
         return Parsed([], [], [fault])
     try:
         text = TextIOWrapper(BytesIO(block.data), "utf-8-sig").read()
-        return Parsed([[read(text, keys[0])]], [1], [])
+        return Parsed([[read(text, keys[0], {})]], [1], [])
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         return Parsed([], [], [f"{place_of(block, line)}: the text is not UTF-8. Convert it"])

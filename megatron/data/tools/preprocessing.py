@@ -31,6 +31,8 @@ def tokenize(
 ) -> None:
     prefix, cut_from = arguments.output_prefix, None
     corpus = command_line.corpus_of(arguments, arguments.input)
+    if labelling:
+        corpus = replace(corpus, optional_keys=labelling.optional_keys)
     if arguments.shard is not None:
         shard, cut_from = Shard.parse(arguments.shard), listing_digest(corpus.paths)
         corpus, prefix = replace(corpus, paths=shard.files(corpus.paths)), shard.name(prefix)
