@@ -1,12 +1,18 @@
 """Writing files so that a kill or a power cut leaves the old content or the new, whole."""
 
+import fcntl
 import os
+import re
+import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from megatron.errors import UserError
+
+SCRATCH_ENDING = ".deepy.partial"
+_LOCK = "lock"
 
 
 def sync(path: Path) -> None:
@@ -28,11 +34,69 @@ def replacing(path: Path) -> Iterator[Path]:
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         yield scratch
-        sync(scratch)
-        scratch.replace(path)
-        sync(path.parent)
+        replace_durably(scratch, path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def replace_durably(draft: Path, path: Path) -> None:
+    """Rename a finished file. One that it replaces passes on its permissions."""
+    sync(draft)
+    with suppress(OSError):  # there is none, or the file system has no permissions
+        shutil.copymode(path, draft)
+    draft.replace(path)
+    sync(path.parent)
+
+
+@contextmanager
+def locked(folder: Path, output: object) -> Iterator[None]:
+    """Create a folder for unfinished work, and keep other commands out of it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / _LOCK).open("a") as lock:
+        with suppress(OSError):  # some cluster file systems have no locks
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(
+                    f"another job is writing {output}. Wait for it, or name another output"
+                ) from None
+        yield
+
+
+@contextmanager
+def scratch_folder(output: Path) -> Iterator[Path]:
+    """Yield an empty folder beside a command's output, and remove it afterwards.
+
+    What a killed command left for the same output is removed first.
+    """
+    outer = output.with_name(f".{output.name}{SCRATCH_ENDING}")
+    folder, is_ours = outer / "work", False
+    try:
+        with locked(outer, output):
+            is_ours = True
+            # `replacing` and earlier releases give their scratch files random names.
+            leftover = re.compile(rf"\.{re.escape(output.name)}\.[a-z0-9_]{{8}}\.partial")
+            for path in [
+                folder,
+                *(p for p in outer.parent.iterdir() if leftover.fullmatch(p.name)),
+            ]:
+                _remove(path)
+            folder.mkdir()
+            try:
+                yield folder
+            finally:
+                _remove(folder)
+    finally:
+        if is_ours:  # only now, since NFS cannot remove the folder of an open file
+            with suppress(OSError):
+                (outer / _LOCK).unlink()
+                outer.rmdir()
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
 
 
 def check_writable(path: Path, key: str) -> None:

@@ -1,0 +1,53 @@
+"""The files that generation, prediction and evaluation write."""
+
+import itertools
+import json
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from megatron.checkpoint.fingerprint import checkpoint_inputs, weights_fingerprint
+from megatron.config.inputs import config_inputs
+from megatron.inference.loading import StoredModel
+from megatron.outputs import OutputFile, digest
+
+_KEYS_THAT_KEEP_THE_RESULT = {
+    *("sample_input_file", "sample_output_file"),
+    *("recompute", "inference_batch_size", "inference_memory_gib"),
+}
+
+
+def model_output(
+    stored: StoredModel, path: Path, overwrite: bool, command: str, given: object
+) -> OutputFile:
+    """The file of a model's results for `given`, which are prompts or the inputs' checksums."""
+    config = stored.config
+    settings = config.inference.model_dump(exclude=_KEYS_THAT_KEEP_THE_RESULT)
+    resolved = config.resolved()
+    settings |= {key: resolved.get(key) for key in ("seed", "seq_length", "task", "text_key")}
+    work = digest(command, weights_fingerprint(stored.checkpoint), settings, given)
+    inputs = [*config_inputs(config.settings), *checkpoint_inputs(stored.checkpoint)]
+    return OutputFile(path, "sample_output_file", overwrite, inputs, command, work)
+
+
+def samples_file(stored: StoredModel, prompts: Sequence[str], overwrite: bool) -> OutputFile:
+    path = Path(stored.config.inference.sample_output_file)
+    output = model_output(stored, path, overwrite, "generate", prompts)
+    return replace(output, opening=rb'\{"context": ', essence=_samples_without_times)
+
+
+def results_file(stored: StoredModel, overwrite: bool = False) -> OutputFile:
+    """Named after the time. Evaluations that end in the same second get numbers too."""
+    prefix = stored.config.inference.eval_results_prefix
+    stem = f"{prefix and prefix + '_'}eval_results_{time.strftime('%m-%d-%Y-%H-%M-%S')}"
+    names = itertools.chain([f"{stem}.json"], (f"{stem}_{n}.json" for n in itertools.count(2)))
+    name = next(name for name in names if overwrite or not os.path.lexists(name))
+    return OutputFile(Path(name), "eval_results_prefix", overwrite)
+
+
+def _samples_without_times(path: Path) -> list[dict[str, Any]]:
+    with path.open("rb") as file:
+        return [json.loads(line) | {"duration_seconds": None} for line in file]
