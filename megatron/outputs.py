@@ -67,9 +67,12 @@ def digest(*facts: object) -> str:
 
 def file_checksum(path: Path) -> str:
     checksum = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            checksum.update(chunk)
+    try:
+        with path.open("rb") as file:
+            while chunk := file.read(1 << 20):
+                checksum.update(chunk)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
     return checksum.hexdigest()
 
 
@@ -102,6 +105,13 @@ class Receipt:
                     return receipt
         return cls()
 
+    @classmethod
+    def beside(cls, output: Path) -> "Receipt":
+        """That of an `OutputFile`. It lists nothing if the file has changed since."""
+        target = output.resolve()
+        receipt = cls.read(_receipt_path(target))
+        return receipt if receipt.lists(target.parent, target.name) else cls()
+
     def write(self, path: Path) -> None:
         path.write_text(json.dumps({"version": RECEIPT_VERSION} | vars(self)))
 
@@ -113,6 +123,10 @@ class Receipt:
     def is_of(self, work: str | None) -> bool | None:
         """Whether that work wrote the files. None if only their content can tell."""
         return self.work == work if self.work and work else None
+
+
+def _receipt_path(output: Path) -> Path:
+    return output.with_name(f".{output.name}.deepy")
 
 
 @dataclass(frozen=True)
@@ -133,11 +147,6 @@ class OutputFile:
     essence: Callable[[Path], object] = file_checksum
     """Reads what two results of the same work share, for a file that has no receipt."""
 
-    @property
-    def is_earlier_result(self) -> bool:
-        """Whether the file is there, and this kind of command wrote it."""
-        return bool(self.command) and self._receipt().command == self.command
-
     def check(self) -> None:
         with self._explained():
             self._needs_comparing()
@@ -154,7 +163,7 @@ class OutputFile:
             replace_durably(draft, target)
             if self.command:
                 Receipt(self.command, self.work, {target.name: file_stamp(target)}).write(draft)
-                replace_durably(draft, self._receipt_path)
+                replace_durably(draft, _receipt_path(target))
 
     def _needs_comparing(self) -> bool:
         """Raises if the file may not be replaced, as far as that is known without the result."""
@@ -167,7 +176,7 @@ class OutputFile:
         refuse_own_input(self.key, [self.path], inputs)
         if self.overwrite or not self.path.stat().st_size:
             return False
-        is_same = self._receipt().is_of(self.work)
+        is_same = Receipt.beside(self.path).is_of(self.work)
         if is_same is False or not looks_right:
             raise OtherWorkError(self.key, self.path)
         return not is_same
@@ -180,15 +189,6 @@ class OutputFile:
         with suppress(ValueError, LookupError, TypeError):  # the old file may be anything
             return self.essence(self.path) == self.essence(draft)
         return False
-
-    @property
-    def _receipt_path(self) -> Path:
-        target = self.path.resolve()
-        return target.with_name(f".{target.name}.deepy")
-
-    def _receipt(self) -> Receipt:
-        receipt, target = Receipt.read(self._receipt_path), self.path.resolve()
-        return receipt if receipt.lists(target.parent, target.name) else Receipt()
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

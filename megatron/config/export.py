@@ -21,3 +21,5 @@ class ExportOptions:
     pad_token_id: int | None = None
     max_shard_bytes: int = 5 * 10**9
     lora: LoraPart = "merged"
+    overwrite: bool = False
+    """Replace other work in the output folder."""

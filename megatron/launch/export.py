@@ -9,6 +9,7 @@ from megatron.config import read_files
 from megatron.config.export import ExportOptions, LoraPart
 from megatron.data.command_line import positive_int, writing_output
 from megatron.locations import is_url, locate
+from megatron.outputs import add_overwrite_flag
 
 
 def step(text: str) -> int | str:
@@ -25,7 +26,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--input_dir", required=True, help="a step's or a run's folder, or a Hugging Face model")
-    add("--output_dir", type=local_folder, required=True, help="new, empty, or an earlier export")
+    add("--output_dir", type=local_folder, required=True, help="new, empty, or this same export")
     add("--config_file", nargs="+", default=[], help="needed where the checkpoint has no config")
     add("--step", type=step, help="a step of the run, or `all` (default: the latest)")
     add(
@@ -54,6 +55,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         default=ExportOptions.max_shard_bytes // 10**6,
         help="the size of a weights file (default: %(default)s)",
     )
+    add_overwrite_flag(parser)
     return parser.parse_args(argv)
 
 
@@ -74,6 +76,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             pad_token_id=arguments.pad_token_id,
             max_shard_bytes=arguments.max_shard_mb * 10**6,
             lora=arguments.lora,
+            overwrite=arguments.overwrite,
         )
         if arguments.step == "all":
             for report in export_all_steps(locate(source), output, options):

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -16,11 +15,11 @@ from megatron.backends import backend_of
 from megatron.config import Batching, Settings
 from megatron.engines import TorchEngine
 from megatron.engines.batch import StepBatch
-from megatron.files import check_writable, write_lines
 from megatron.model import flops_per_token
 from megatron.model.lora import count_trained_parameters
 from megatron.mpu.startup import join_job, world_size
 from megatron.planner import fit_micro_batch
+from megatron.training.benchmark_file import benchmark_file
 from megatron.training.profiling import Profiler
 from megatron.training.summary import describe
 from megatron.training.workload import Workload, fresh_start
@@ -60,10 +59,12 @@ class Result:
         return "\n".join(f"{name:<30}{value}" for name, value in rows.items())
 
 
-def benchmark(settings: Settings, after_warmup: Callable[[], object] | None = None) -> None:
+def benchmark(
+    settings: Settings, after_warmup: Callable[[], object] | None = None, overwrite: bool = False
+) -> None:
     config, weights = fresh_start(settings)
-    if config.bench.bench_output:
-        check_writable(Path(config.bench.bench_output), "bench_output")
+    if output := benchmark_file(config, world_size(), overwrite):
+        output.check()
     workload = Workload(config, weights, world_size())
     run, vocab_size = workload.run, workload.vocab_size
     mesh, device = join_job(config)
@@ -75,8 +76,8 @@ def benchmark(settings: Settings, after_warmup: Callable[[], object] | None = No
         print(*describe(config, vocab_size, mesh.layout, batching), sep="\n")
         print(f"device: {model.description}; {'real' if run else 'synthetic'} tokens\n")
         print(result.table(), flush=True)
-        if output := config.bench.bench_output:
-            write_lines(Path(output), [json.dumps(asdict(result), indent=1)], "bench_output")
+        if output:
+            output.write([json.dumps(asdict(result), indent=1)])
 
 
 def _measure(
