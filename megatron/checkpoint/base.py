@@ -37,6 +37,11 @@ class Counters(Record):
     unlogged_skips: int = 0
     unlogged_nans: int = 0
 
+    @property
+    def non_finite_losses_in_a_row(self) -> int:
+        """Such a step is both skipped and bad. An fp16 overflow or a spike is only one of them."""
+        return min(self.skips_in_a_row, self.bad_losses_in_a_row)
+
 
 class Progress(Record):
     """All that it takes, beside the tensors, to carry a run on."""
@@ -86,6 +91,8 @@ class Checkpoint(ABC):
     """None for weights alone."""
     free_keys: tuple[str, ...] = ()
     """Model keys in which a config may differ from `settings`."""
+    generation: Mapping[str, Any] = {}
+    """The keys of generation_config.json, which came with the Hugging Face model it began as."""
 
     def inherited(self, model: ModelConfig) -> dict[str, Any]:
         """Model keys that the weights dictate, whatever the config says."""
@@ -93,6 +100,10 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def tensors(self, model: ModelConfig) -> Tensors: ...
+
+    def trunk_tensors(self, model: ModelConfig) -> Tensors:
+        """The weights for a model that gets a new head: the stored one may be missing."""
+        return self.tensors(model)
 
     def tensors_with_optimizer(self, model: ModelConfig) -> Tensors:
         """The optimizer's state too, and its master weights. Raises if that state is unusable."""

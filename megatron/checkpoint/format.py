@@ -30,6 +30,13 @@ STEP_NAME = re.compile(r"global_step(0|[1-9][0-9]*)")
 _FileName = Annotated[str, StringConstraints(pattern=r"^(tokenizer/)?\w[\w.-]*$")]
 
 
+class Origin(Record):
+    """The checkpoint that a run started from. Empty for a start from scratch."""
+
+    load: str | None = None
+    fingerprint: str | None = None
+
+
 class Lineage(Record):
     """What stays the same through all the checkpoints of a run."""
 
@@ -37,6 +44,9 @@ class Lineage(Record):
     branched_at: int | None = None
     """The `iteration` that the run was started from, which its restarts will name again."""
     inherited: dict[str, Any] = {}
+    generation: dict[str, Any] = {}
+    origin: Origin | None = None
+    """None in formats 1 to 3."""
 
 
 class FileRecord(Record):

@@ -61,7 +61,7 @@ def own_progress(config: CheckpointConfig, faults: Faults | None = None) -> Nati
     asked = config.iteration
     if asked in (None, newest.manifest.lineage.branched_at):
         return newest
-    if _is_same(config.load, config.save) and asked == newest.manifest.step:
+    if is_same(config.load, config.save) and asked == newest.manifest.step:
         return newest
     raise UserError(
         f"iteration: {asked} asks for another start than {folder}, the progress in save. Remove "
@@ -72,10 +72,12 @@ def own_progress(config: CheckpointConfig, faults: Faults | None = None) -> Nati
 def starting_point(config: CheckpointConfig, faults: Faults | None = None) -> Checkpoint | None:
     """What `load` names. None, to start from scratch, if the run has yet to write it."""
     if config.load is None:
-        folder = _chosen_step(locate(config.save), None, faults) if config.save else None
+        folder = (
+            _chosen_step(locate(config.save), config.iteration, faults) if config.save else None
+        )
         return open_checkpoint(str(folder)) if folder else None
     root = locate(config.load)
-    is_written_here = any(_is_same(config.load, own) for own in (config.save, config.s3_path))
+    is_written_here = any(is_same(config.load, own) for own in (config.save, config.s3_path))
     may_be_empty = is_written_here and not (config.finetune or is_ours(root) or is_foreign(root))
     if may_be_empty and not _chosen_step(root, config.iteration, faults):
         return None
@@ -95,8 +97,14 @@ def check_room_to_save(config: CheckpointConfig, steps: range) -> None:
             )
 
 
-def _is_same(first: str | None, second: str | None) -> bool:
+def is_same(first: str | None, second: str | None) -> bool:
     return bool(first and second and locate(first).resolve() == locate(second).resolve())
+
+
+def is_under(location: str, folder: str | None) -> bool:
+    """True for the folder itself too."""
+    inner, outer = (f"{locate(text).resolve()}/" for text in (location, folder or location))
+    return bool(folder) and inner.startswith(outer)
 
 
 def _is_hub_name(location: str) -> bool:

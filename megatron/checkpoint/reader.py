@@ -1,6 +1,8 @@
 """Reading a deepy checkpoint on any layout."""
 
+import tempfile
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,7 +28,14 @@ from megatron.config import ModelConfig
 from megatron.config.launch import Place
 from megatron.errors import UserError
 from megatron.files import user_cache
-from megatron.locations import Location, content_of, names_in, replace_content, size_of
+from megatron.locations import (
+    Location,
+    content_of,
+    names_in,
+    replace_content,
+    size_of,
+    write_durably,
+)
 from megatron.mpu import Box
 from megatron.mpu.sharding import box_shape, overlap, within
 
@@ -42,6 +51,7 @@ class NativeCheckpoint(Checkpoint):
         self.settings = manifest.settings
         self.tokenizer = manifest.tokenizer.inside(self._tokenizer_folder())
         self.progress = manifest.progress
+        self.generation = manifest.lineage.generation
 
     def inherited(self, model: ModelConfig) -> dict[str, Any]:
         # These override the config, where another key could name a class or a command to run.
@@ -67,9 +77,7 @@ class NativeCheckpoint(Checkpoint):
         checksums = {name: bytes_checksum(content) for name, content in contents.items()}
         copy = user_cache() / "tokenizers" / json_checksum(checksums)
         try:
-            copy.mkdir(parents=True, exist_ok=True)
-            for name, content in contents.items():
-                replace_content(copy / Path(name).name, content)
+            _cache_files(copy, {Path(name).name: content for name, content in contents.items()})
         except OSError as error:
             raise UserError(
                 f"cannot copy the tokenizer of {self.folder} to {copy}: {error.strerror}. Set "
@@ -169,6 +177,22 @@ class ShardedTensors:
             size, listed = size_of(self.folder / file_name), self._manifest.shards[file_name].size
         if size != listed:
             raise damaged(self.folder, file_name, f"it has {size} of {listed} bytes")
+
+
+def _cache_files(folder: Path, contents: dict[str, bytes]) -> None:
+    """Never replaces a file that is right: on NFS it would go stale for a host that has it open."""
+    if not folder.is_dir():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            (draft := Path(scratch, "draft")).mkdir()
+            for name, content in contents.items():
+                write_durably(draft / name, [content])
+            with suppress(OSError):  # another rank's folder is there, and stays
+                draft.rename(folder)
+    for name, content in contents.items():
+        path = folder / name
+        if not path.is_file() or content_of(path) != content:
+            replace_content(path, content)
 
 
 def _read_file(folder: Location, name: str, record: FileRecord | None) -> bytes:

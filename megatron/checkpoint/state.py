@@ -10,6 +10,7 @@ from torch import Tensor
 
 from megatron.backends import readable
 from megatron.checkpoint.base import Progress, Tensors, state_name
+from megatron.checkpoint.finite import read_finite
 from megatron.checkpoint.lora import with_adapters
 from megatron.engines import ShardedModel, TorchEngine
 from megatron.mpu import Shard
@@ -44,7 +45,7 @@ def owned_blocks(engine: TorchEngine, with_optimizer: bool) -> Iterator[OwnedBlo
 def load_weights(model: ShardedModel, tensors: Tensors) -> None:
     tensors = with_adapters(tensors, model)
     for shard in model.shards:
-        shard.fill(shard.values, partial(tensors.read, shard.name))
+        shard.fill(shard.values, partial(read_finite, tensors, shard.name, shard.values.dtype))
 
 
 def load_optimizer(engine: TorchEngine, tensors: Tensors, progress: Progress) -> None:

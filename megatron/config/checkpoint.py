@@ -20,7 +20,7 @@ class CheckpointConfig(Section):
     load: PathOrUrl | None = None
     """What to start from: a deepy or GPT-NeoX checkpoint, or a Hugging Face folder or name."""
     iteration: NonNegativeInt | None = None
-    """The step to take from `load`, instead of its latest."""
+    """The step to take from `load`, or from `save` if that is unset, instead of the latest."""
     finetune: bool = False
     """Take only the weights from `load`, and start at step 0."""
     checkpoint_factor: PositiveFloat | None = None
@@ -65,7 +65,7 @@ class CheckpointConfig(Section):
             factor > 1 if self.checkpoint_scale == "log" else factor == int(factor),
             "checkpoint_factor must be a whole number, or above 1 with checkpoint_scale: log",
         )
-        require(self.iteration is None or self.load, "iteration needs load")
+        require(self.iteration is None or self.load or self.save, "iteration needs load or save")
         require(not self.s3_path or self.save, "s3_path needs save")
         require(not self.save or self.s3_path != self.save, "s3_path must differ from save")
         # Not a check of the field, whose message would repeat the value.

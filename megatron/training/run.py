@@ -19,6 +19,7 @@ from megatron.checkpoint import (
 )
 from megatron.checkpoint.locate import check_room_to_save, is_inside
 from megatron.checkpoint.new_head import with_head_for
+from megatron.checkpoint.origin import origin_of, stored_origin
 from megatron.config import (
     Batching,
     CheckpointConfig,
@@ -86,6 +87,7 @@ def plan_run(settings: Settings, world_size: int, faults: Faults | None = None) 
     faults = {} if faults is None else faults
     own = own_progress(saving, faults)
     source = own or starting_point(saving, faults)
+    origin = stored_origin(own) if own else origin_of(saving, source)
     config = config_with(settings, source)
     resumed = source.progress if source and (own or not saving.finetune) else None
     layout = config.parallel.layout(world_size)
@@ -106,7 +108,7 @@ def plan_run(settings: Settings, world_size: int, faults: Faults | None = None) 
     if source:
         source = with_head_for(config, source)
         check_same_model(config, source, tokenizer.vocab_size, weights_only=not resumed)
-    data_plan = data.plan(batch_size, source if resumed else None)
+    data_plan = data.plan(batch_size, source if own or not saving.finetune else None)
     start = Progress(
         counters=Counters(),
         batch_size=batch_size,
@@ -124,6 +126,8 @@ def plan_run(settings: Settings, world_size: int, faults: Faults | None = None) 
         run_id=uuid.uuid4().hex,
         branched_at=saving.iteration,
         inherited=source.inherited(config.model) if source else {},
+        generation=dict(source.generation) if source else {},
+        origin=origin,
     )
     run = Run(
         config=config,
@@ -133,7 +137,7 @@ def plan_run(settings: Settings, world_size: int, faults: Faults | None = None) 
         vocab_size=vocab_size,
         data=data,
         data_plan=data_plan,
-        lineage=own.manifest.lineage if own else lineage,
+        lineage=own.manifest.lineage.model_copy(update={"origin": origin}) if own else lineage,
         start=start,
         source=source,
         is_saved=bool(own or (resumed and source and is_inside(source, saving.save))),
