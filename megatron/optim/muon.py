@@ -1,18 +1,19 @@
 """Muon (Jordan et al., 2024): the blocks' matrices step along their orthogonalised momentum.
 
-`torch.optim.Muon` needs whole matrices. Here the ranks of a stage take turns to collect one,
-orthogonalise it and hand it back, so the result is the same on every layout.
+`torch.optim.Muon` needs whole matrices. Here each rank of a stage gathers a share of them,
+orthogonalises those of one shape together and scatters them again, so the result is the same on
+every layout.
 """
 
-import itertools
 import math
-from collections.abc import Iterator
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from megatron.config import OptimConfig
-from megatron.mpu import Mesh, Region, Shard
+from megatron.mpu import Mesh, Shard
+from megatron.optim.muon_batches import MatrixBatch, plan_rounds
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 # The size of a typical AdamW update, so that one learning rate and decay serve both.
@@ -43,74 +44,36 @@ class Muon:
     ) -> None:
         """Matrices travel and are orthogonalised in `dtype`."""
         self._config = config
-        self._mesh = mesh
         self._dtype = dtype
-        # Those of one shape come together, so that no rank waits long for another.
-        self._matrices = sorted(matrices, key=lambda shard: shard.sharding.shape)
-        self.momenta = {shard.values: torch.zeros_like(shard.values) for shard in matrices}
+        self._rounds = plan_rounds(matrices, mesh)
+        self._stacked_momenta: dict[MatrixBatch, Tensor] = {}
+        self.momenta: dict[Tensor, Tensor] = {}
+        for batch in (batch for batches in self._rounds for batch in batches):
+            weights = [shard.values for shard in batch.shards]
+            stacked = weights[0].new_zeros((len(weights), *weights[0].shape))
+            self._stacked_momenta[batch] = stacked
+            self.momenta.update(zip(weights, stacked, strict=True))
 
     def step(self, rate: Tensor, divisor: Tensor, skip: Tensor) -> None:
-        rate = rate * ~skip
-        for turn in self._turns():
-            own = None
-            for shard, owner in turn:
-                collected = self._collect(shard, self._direction(shard, divisor, skip), *owner)
-                own = own if collected is None else collected
-            if own is not None:
-                own = orthogonalize(own, self._config.muon_steps).contiguous()
-            for shard, owner in turn:
-                self._apply(shard, self._hand_back(shard, own, *owner), rate)
+        rate, steps = rate * ~skip, self._config.muon_steps
+        for batches in self._rounds:
+            owned = [batch.gather(self._direction(batch, divisor, skip)) for batch in batches]
+            owned = [orthogonalize(whole, steps) if len(whole) else whole for whole in owned]
+            for batch in batches:
+                self._apply(batch, batch.scatter(owned.pop(0)), rate)
 
-    def _turns(self) -> Iterator[list[tuple[Shard, tuple[int, int]]]]:
-        """Parameters that are worked on at once, each with its owner's replica and tensor rank."""
-        for is_expert in (False, True):
-            shards = [shard for shard in self._matrices if shard.sharding.is_expert == is_expert]
-            replicas = self._mesh.replicas_of(is_expert).all
-            owners = list(itertools.product(range(replicas.size), range(self._mesh.tensor.size)))
-            for start in range(0, len(shards), len(owners)):
-                yield list(zip(shards[start:], owners, strict=False))
-
-    def _direction(self, shard: Shard, divisor: Tensor, skip: Tensor) -> Tensor:
-        """This rank's part of the Nesterov momentum."""
-        assert shard.values.grad is not None
-        beta, momentum = self._config.muon_momentum, self.momenta[shard.values]
-        gradient = torch.where(skip, momentum, shard.values.grad / divisor)
+    def _direction(self, batch: MatrixBatch, divisor: Tensor, skip: Tensor) -> Tensor:
+        """This rank's parts of the Nesterov momentum."""
+        beta, momentum = self._config.muon_momentum, self._stacked_momenta[batch]
+        gradient = torch.stack([cast(Tensor, shard.values.grad) for shard in batch.shards])
+        torch.where(skip, momentum, gradient.div_(divisor), out=gradient)
         momentum.lerp_(gradient, 1 - beta)
-        return gradient.lerp_(momentum, beta)
+        return gradient.lerp_(momentum, beta).to(self._dtype)
 
-    def _collect(self, shard: Shard, part: Tensor, replica: int, tensor: int) -> Tensor | None:
-        """The whole matrices, on the rank that has those two coordinates."""
-        replicas = self._mesh.replicas_of(shard.sharding.is_expert).all
-        stack = self._new_stack(shard).zero_()
-        for region in shard.owned_regions:
-            _place_in(stack, shard, region).copy_(part[region.local])
-        self._mesh.tensor.sum_at_(stack, tensor)
-        if self._mesh.tensor.rank != tensor:
-            return None
-        replicas.sum_at_(stack, replica)
-        return stack if replicas.rank == replica else None
-
-    def _hand_back(self, shard: Shard, own: Tensor | None, replica: int, tensor: int) -> Tensor:
-        mesh, replicas = self._mesh, self._mesh.replicas_of(shard.sharding.is_expert).all
-        if own is None or (replicas.rank, mesh.tensor.rank) != (replica, tensor):
-            own = self._new_stack(shard)
-        if mesh.tensor.rank == tensor:
-            replicas.broadcast_(own, replica)
-        return mesh.tensor.broadcast_(own, tensor)
-
-    def _new_stack(self, shard: Shard) -> Tensor:
-        """Room for one matrix, or for one of each expert that this rank has a part of."""
-        sharding = shard.sharding
-        count = sharding.matrices // (self._mesh.expert.size if sharding.is_expert else 1)
-        return shard.values.new_empty((count, *sharding.matrix_shape), dtype=self._dtype)
-
-    def _apply(self, shard: Shard, update: Tensor, rate: Tensor) -> None:
-        size = _UPDATE_RMS * math.sqrt(max(shard.sharding.matrix_shape))
-        shard.values.mul_(1 - rate * self._config.weight_decay)
-        for region in shard.regions:
-            shard.values[region.local].addcmul_(_place_in(update, shard, region), rate, value=-size)
-
-
-def _place_in(stack: Tensor, shard: Shard, region: Region) -> Tensor:
-    index, box = shard.sharding.locate(region.box)
-    return stack[index % len(stack)][box]
+    def _apply(self, batch: MatrixBatch, updates: Tensor, rate: Tensor) -> None:
+        size = _UPDATE_RMS * math.sqrt(max(batch.split.sharding.matrix_shape))
+        weights = [shard.values for shard in batch.shards]
+        # One launch for a whole list needs equal dtypes and strides.
+        changes = updates.float().contiguous().mul_(rate * -size)
+        torch._foreach_mul_(weights, 1 - rate * self._config.weight_decay)
+        torch._foreach_add_(weights, changes.unbind())

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from operator import mul
 from typing import NamedTuple
 
+from megatron.optim.muon_batches import VALUES_PER_RANK
 from megatron.planner.activations import Activations, block_activations, head_activations
 from megatron.planner.devices import GIB
 from megatron.planner.job import Chunk, Job, Part
@@ -15,6 +16,8 @@ _STATE_BYTES = {"adam8bit": 2 + 1 / 32, "lion": 4}
 """For each weight. Any other optimizer is taken to keep Adam's two moments."""
 _COPIES_IN_AN_UPDATE = {"adam8bit": 6, "lion": 1, "muon": 3}
 """Of one parameter at a time, in fp32."""
+_SHARE_OF_ONE_SHAPE = 0.5
+"""About the most that one matrix has of a block's weights."""
 _MESSAGES = 3
 """Between stages: two on their way out, and one on its way in."""
 
@@ -109,6 +112,8 @@ def _update_buffers(job: Job, part: Part) -> float:
     if name == "muon":  # It works on whole matrices.
         matrices = (placement.layers.blocks[kind].largest for kind in part.blocks)
         largest = max(matrices, default=0) * job.layout.tensor
+        # A rank's part of a batch of equal ones.
+        largest = max(largest, min(own * _SHARE_OF_ONE_SHAPE, VALUES_PER_RANK))
     return _FP32 * (widened + _COPIES_IN_AN_UPDATE.get(name, 0) * largest)
 
 

@@ -1,11 +1,18 @@
 """Muon against PyTorch's, and on other layouts against one process."""
 
+from collections import Counter
+from unittest import mock
+
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from megatron.optim import muon_batches
+from megatron.optim.muon import is_block_matrix
+from megatron.training.assembly import relative_errors
 from tests.checkpoint.helpers import assert_bit_equal, named, stored
 from tests.harness import column, run_ranks, train
-from tests.parallel.probes import LLAMA, layout, start
+from tests.parallel.probes import LLAMA, assemble, blocks_of, layout, start
 
 MUON = {
     "optimizer": {"type": "Muon", "params": {"lr": 0.01}},
@@ -61,6 +68,74 @@ def test_other_layouts_and_a_resume_on_one_process(tiny, tmp_path, keys):
     values = named(tiny | LLAMA | MUON, tmp_path, "moved")
     train(values | keys | {"exit_interval": 6}, keys["num_gpus"])
     assert column(train(values), "loss") == pytest.approx(expected, abs=1e-4)
+
+
+class Operators(TorchDispatchMode):
+    """Calls of each operator, and the values that go into each collective."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.sent = Counter(), Counter()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        name = operator.__name__.partition(".")[0].strip("_")
+        self.calls[name] += 1
+        if operator.namespace == "c10d":
+            self.sent[name] += (args[1] if name == "alltoall_base" else args[0][0]).numel()
+        return operator(*args, **kwargs or {})
+
+
+def _updates(configs):
+    """For each config, the weights' change in two steps on given gradients, and the last's work."""
+    results = []
+    for values, values_per_rank in configs:
+        with mock.patch.object(muon_batches, "VALUES_PER_RANK", values_per_rank):
+            engine, _ = start(values)
+        shards = list(filter(is_block_matrix, engine.model.shards))
+        for shard in engine.model.shards:
+            shard.values.zero_()
+        for step in range(2):
+            for number, shard in enumerate(shards):
+                generator = torch.Generator().manual_seed(2 * number + step)
+                whole = torch.randn(shard.sharding.shape, generator=generator)
+                shard.values.grad = shard.fill(torch.empty_like(shard.values), whole.__getitem__)
+            with Operators() as work:
+                engine.optimizer._muon.step(*map(torch.tensor, (0.01, 2.0, False)))
+        held = sum(shard.values.numel() for shard in shards)
+        results.append((blocks_of(engine, lambda s: s.values), work.calls, work.sent, held))
+    return results
+
+
+def test_every_split_gives_one_processs_update(tiny):
+    # No layout divides the width or the layers evenly, and some ranks hold no row of a router.
+    experts = {"moe_num_experts": 2, "moe_expert_interval": 2, "moe_expert_width": 5}
+    values = tiny | LLAMA | MUON | experts | {"num_layers": 11}
+    layouts = [
+        layout(4, zero=0),
+        layout(4, zero=1),
+        layout(4, zero=3, zero_shard_size=2),
+        layout(2, 2, zero=0),
+        layout(2, 2, zero=1, expert_parallel_size=2),
+        layout(1, 4),
+    ]
+    [[(expected, *_)]] = run_ranks(1, _updates, [(values, 1)])
+    configs = [(values | keys, most) for keys in layouts for most in (1, 2**24)]
+    for config, ranks in zip(
+        configs, zip(*run_ranks(4, _updates, configs), strict=True), strict=True
+    ):
+        actual = assemble([blocks for blocks, *_ in ranks])
+        assert max(relative_errors(actual, assemble([expected])).values()) < 1e-5, config
+
+
+def test_24_layers_take_two_all_to_alls_for_each_shape_and_send_only_own_rows(tiny):
+    values = tiny | MUON | layout(4, zero=1, num_layers=24)
+    for [(_, calls, sent, held)] in run_ranks(
+        4, _updates, [(values, muon_batches.VALUES_PER_RANK)]
+    ):
+        assert sent == {"alltoall_base": 2 * held}
+        assert calls["alltoall_base"] == 2 * 4
+        assert calls["bmm"] + calls["baddbmm"] == 4 * 5 * 3  # shapes, iterations and matmuls
+        assert calls["local_scalar_dense"] == 0
 
 
 def test_it_resumes_bit_for_bit_in_half_precision(tiny, tmp_path):
