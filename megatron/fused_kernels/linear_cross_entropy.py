@@ -79,6 +79,29 @@ def chunk_rows(tokens: int, columns: int, device_type: str, dtype: torch.dtype) 
     return math.ceil(tokens / chunks / _ROW_MULTIPLE) * _ROW_MULTIPLE
 
 
+def _softmax(
+    kernels: ModuleType,
+    axis: Axis,
+    logits: Tensor,
+    targets: Tensor,
+    weights: Tensor | None,
+    log_sum: Tensor,
+    picked: Tensor,
+    z_loss: float,
+) -> None:
+    """Fill `log_sum` and `picked`. With the tokens' `weights`, the logits become their gradient."""
+    if weights is not None and axis.size == 1 and kernels is not softmax_rows:
+        kernels.loss_and_gradient(logits, targets, weights, log_sum, picked, z_loss)
+        return
+    softmax = kernels.SoftmaxRows(logits, targets)
+    by_rank = axis.gather(softmax.statistics.unsqueeze(0))
+    torch.logsumexp(by_rank[:, 0], 0, out=log_sum)
+    torch.sum(by_rank[:, 1], 0, out=picked)
+    if weights is not None:
+        softmax_weights = weights * (1 + 2 * z_loss * log_sum) if z_loss else weights
+        softmax.write_gradient(log_sum, softmax_weights, weights)
+
+
 class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -113,15 +136,18 @@ class _LinearCrossEntropy(torch.autograd.Function):
             chunk = slice(start, start + rows)
             x = hidden[chunk]
             logits = torch.mm(x, weight.T, out=workspace[: len(x)])
-            softmax = kernels.SoftmaxRows(logits, targets[chunk])
-            by_rank = axis.gather(softmax.statistics.unsqueeze(0))
-            torch.logsumexp(by_rank[:, 0], 0, out=log_sum[chunk])
-            torch.sum(by_rank[:, 1], 0, out=picked[chunk])
+            weights = None if scale is None else token_weight[chunk]
+            _softmax(
+                kernels,
+                axis,
+                logits,
+                targets[chunk],
+                weights,
+                log_sum[chunk],
+                picked[chunk],
+                z_loss,
+            )
             if scale is not None:
-                softmax_weight = token_weight[chunk]
-                if z_loss:
-                    softmax_weight = softmax_weight * (1 + 2 * z_loss * log_sum[chunk])
-                softmax.write_gradient(log_sum[chunk], softmax_weight, token_weight[chunk])
                 torch.mm(logits, weight, out=hidden_gradient[chunk])
                 if weight_gradient is not None:  # none for a frozen weight
                     add_product_(weight_gradient, logits.T, x)

@@ -5,8 +5,65 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_MAX_BLOCK = 8192
-_WARPS = 8
+# Large programs keep few rows in flight, so that a row's second reading can come from the L2 cache.
+_MAX_BLOCK = 16384
+_VALUES_PER_WARP = 512
+
+
+@triton.jit
+def row_statistics(
+    start: tl.tensor, target: tl.tensor, columns: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The row's log-sum-exp, and its target's logit or 0."""
+    picked = tl.load(start + target, mask=(target >= 0) & (target < columns), other=0.0)
+    peak = tl.full((), float("-inf"), tl.float32)
+    total = tl.zeros((), tl.float32)
+    for offset in range(0, columns, BLOCK):
+        column = offset + tl.arange(0, BLOCK)
+        x = tl.load(start + column, mask=column < columns, other=float("-inf")).to(tl.float32)
+        new_peak = tl.maximum(peak, tl.max(x, axis=0))
+        total = total * tl.exp(peak - new_peak) + tl.sum(tl.exp(x - new_peak), axis=0)
+        peak = new_peak
+    return peak + tl.log(total), picked.to(tl.float32)
+
+
+@triton.jit
+def write_row_gradient(
+    start: tl.tensor,
+    target: tl.tensor,
+    log_sum: tl.tensor,
+    softmax_weight: tl.tensor,
+    target_weight: tl.tensor,
+    columns: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    for offset in range(0, columns, BLOCK):
+        column = offset + tl.arange(0, BLOCK)
+        x = tl.load(start + column, mask=column < columns, other=0.0).to(tl.float32)
+        gradient = tl.exp(x - log_sum) * softmax_weight
+        gradient -= tl.where(column == target, target_weight, 0.0)
+        tl.store(start + column, gradient.to(start.dtype.element_ty), mask=column < columns)
+
+
+@triton.jit
+def loss_kernel(
+    logits: tl.tensor,
+    targets: tl.tensor,
+    weights: tl.tensor,
+    log_sums: tl.tensor,
+    target_logits: tl.tensor,
+    z_loss: float,
+    columns: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    start, target, weight = logits + row * columns, tl.load(targets + row), tl.load(weights + row)
+    log_sum, picked = row_statistics(start, target, columns, BLOCK)
+    tl.store(log_sums + row, log_sum)
+    tl.store(target_logits + row, picked)
+    tl.debug_barrier()  # One thread reads the target's logit, and another overwrites it.
+    softmax_weight = weight * (1 + 2 * z_loss * log_sum)
+    write_row_gradient(start, target, log_sum, softmax_weight, weight, columns, BLOCK)
 
 
 @triton.jit
@@ -19,19 +76,9 @@ def statistics_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    start = logits + row * columns
-    peak = tl.full((), float("-inf"), tl.float32)
-    total = tl.zeros((), tl.float32)
-    for offset in range(0, columns, BLOCK):
-        column = offset + tl.arange(0, BLOCK)
-        x = tl.load(start + column, mask=column < columns, other=float("-inf")).to(tl.float32)
-        new_peak = tl.maximum(peak, tl.max(x, axis=0))
-        total = total * tl.exp(peak - new_peak) + tl.sum(tl.exp(x - new_peak), axis=0)
-        peak = new_peak
-    tl.store(log_sums + row, peak + tl.log(total))
-    target = tl.load(targets + row)
-    picked = tl.load(start + target, mask=(target >= 0) & (target < columns), other=0.0)
-    tl.store(target_logits + row, picked.to(tl.float32))
+    log_sum, picked = row_statistics(logits + row * columns, tl.load(targets + row), columns, BLOCK)
+    tl.store(log_sums + row, log_sum)
+    tl.store(target_logits + row, picked)
 
 
 @triton.jit
@@ -45,17 +92,21 @@ def gradient_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    start = logits + row * columns
-    target = tl.load(targets + row)
+    start, target = logits + row * columns, tl.load(targets + row)
     log_sum = tl.load(log_sums + row)
     softmax_weight = tl.load(softmax_weights + row)
     target_weight = tl.load(target_weights + row)
-    for offset in range(0, columns, BLOCK):
-        column = offset + tl.arange(0, BLOCK)
-        x = tl.load(start + column, mask=column < columns, other=0.0).to(tl.float32)
-        gradient = tl.exp(x - log_sum) * softmax_weight
-        gradient -= tl.where(column == target, target_weight, 0.0)
-        tl.store(start + column, gradient.to(logits.dtype.element_ty), mask=column < columns)
+    write_row_gradient(start, target, log_sum, softmax_weight, target_weight, columns, BLOCK)
+
+
+def loss_and_gradient(
+    logits: Tensor, targets: Tensor, weights: Tensor, log_sum: Tensor, picked: Tensor, z_loss: float
+) -> None:
+    """Both passes in one kernel, for rows that hold the whole vocabulary.
+
+    It fills `log_sum` and `picked`, and replaces the logits with the weighted loss's gradient.
+    """
+    _for_each_row(loss_kernel, logits, targets, weights, log_sum, picked, float(z_loss))
 
 
 class SoftmaxRows:
@@ -64,16 +115,17 @@ class SoftmaxRows:
     def __init__(self, logits: Tensor, targets: Tensor) -> None:
         self._logits, self._targets = logits, targets
         self.statistics = logits.new_empty((2, len(logits)), dtype=torch.float32)
-        self._for_each_row(statistics_kernel, *self.statistics)
+        _for_each_row(statistics_kernel, logits, targets, *self.statistics)
 
     def write_gradient(
         self, log_sum: Tensor, softmax_weight: Tensor, target_weight: Tensor
     ) -> None:
-        self._for_each_row(gradient_kernel, log_sum, softmax_weight, target_weight)
+        vectors = (self._targets, log_sum, softmax_weight, target_weight)
+        _for_each_row(gradient_kernel, self._logits, *vectors)
 
-    def _for_each_row(self, kernel: triton.JITFunction, *vectors: Tensor) -> None:
-        rows, columns = self._logits.shape
-        block = min(triton.next_power_of_2(columns), _MAX_BLOCK)
-        kernel[(rows,)](
-            self._logits, self._targets, *vectors, columns, BLOCK=block, num_warps=_WARPS
-        )
+
+def _for_each_row(kernel: triton.JITFunction, logits: Tensor, *others: Tensor | float) -> None:
+    rows, columns = logits.shape
+    block = min(triton.next_power_of_2(columns), _MAX_BLOCK)
+    warps = max(block // _VALUES_PER_WARP, 1)
+    kernel[(rows,)](logits, *others, columns, BLOCK=block, num_warps=warps)

@@ -23,6 +23,12 @@ def both_ways(function, x, *others):
 
 
 def loss():
+    from megatron.fused_kernels.softmax_rows_triton import loss_and_gradient
+
+    loss_and_gradient(empty(2, 50304), empty(2, dtype=torch.int64), *torch.empty(3, 2), 0.0)
+
+
+def split_loss():
     from megatron.fused_kernels.softmax_rows_triton import SoftmaxRows
 
     rows = SoftmaxRows(empty(2, 50304), empty(2, dtype=torch.int64))
@@ -45,6 +51,7 @@ def block_kernel(function, *inputs):
 TABLE, GAIN, SCORES = torch.empty(1, 16, 1, 16), empty(2048), empty(2, 2, 16, 2048)
 LAUNCHES = {
     "loss": loss,
+    "split_loss": split_loss,
     "adamw": adamw,
     "layernorm": block_kernel(
         add_and_norm, empty(16, 2048), empty(16, 2048), GAIN, GAIN, 1e-5, True
@@ -78,7 +85,7 @@ def test_kernels_compile_to_wide_loads_and_stores(name, architecture, monkeypatc
     monkeypatch.setattr(triton.JITFunction, "run", compile_only)
     LAUNCHES[name]()
 
-    assert len(compiled) == (1 if name == "adamw" else 2)
+    assert len(compiled) == (1 if name in ("adamw", "loss") else 2)
     for kernel in compiled:
         assert f".target sm_{architecture}" in kernel.asm["ptx"]
         assert kernel.asm["cubin"]

@@ -100,6 +100,11 @@ def test_loss():
     expected.write_gradient(expected.statistics[0], ones[-1:], ones[-1:])
     assert_near(logits[-1:], last, 2e-3)
 
+    logits[-1:], statistics = last, torch.empty(2, ROWS, device=DEVICE)
+    expected = softmax_rows.SoftmaxRows(logits[-1:].float(), targets[-1:])
+    softmax_rows_triton.loss_and_gradient(logits, targets, ones, *statistics, 0.0)
+    assert_near(statistics[:, -1:], expected.statistics, 1e-5)
+
 
 def test_adamw():
     from megatron.fused_kernels.adamw_triton import AdamWLaunch, Operands

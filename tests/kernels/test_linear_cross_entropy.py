@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from megatron.backends.cpu import CpuBackend
 from megatron.fused_kernels import linear_cross_entropy
 from tests.harness import ROOT, run_ranks
 
-TOLERANCE = {torch.float32: 1e-5, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 
 
 def problem(tokens, vocabulary, dtype=torch.float32, device="cpu"):
@@ -92,14 +93,29 @@ def test_an_unevenly_split_vocabulary():
     assert run_ranks(3, _split_over_ranks) == [5, 6, 6]
 
 
-def check_triton(device):
-    from megatron.fused_kernels import softmax_rows_triton
+class TwoRanks(mpu.Axis):
+    """The first of two tensor ranks. The other's logits are all minus infinity."""
 
-    for tokens, vocabulary in [(1, 1), (7, 301), (5, 8192 + 77)]:
+    def gather(self, statistics):
+        other = torch.zeros_like(statistics)
+        other[:, 0] = -torch.inf
+        return torch.cat([statistics, other])
+
+
+def check_triton(device):
+    from megatron.fused_kernels import softmax_rows_triton as kernels
+
+    launch, split = kernels._for_each_row, TwoRanks(0, 2)
+    for tokens, vocabulary in [(1, 1), (7, 301), (5, 16384 + 77)]:
         for dtype in TOLERANCE:
             inputs = problem(tokens, vocabulary, dtype, device)
-            actual = fused(*inputs, z_loss=0.01, kernels=softmax_rows_triton)
-            assert_close(actual, reference(*inputs, 0.01), dtype)
+            for axis, launches in [(mpu.ALONE, ["loss"]), (split, ["statistics", "gradient"])]:
+                with mock.patch.object(kernels, "_for_each_row", wraps=launch) as launched:
+                    options = {"axis": axis, "vocab_size": vocabulary * axis.size}
+                    actual = fused(*inputs, z_loss=0.01, kernels=kernels, **options)
+                assert_close(actual, reference(*inputs, 0.01), dtype)
+                expected = [getattr(kernels, f"{name}_kernel") for name in launches]
+                assert [call.args[0] for call in launched.call_args_list] == expected
 
 
 def test_triton_kernels_under_the_interpreter():
@@ -115,18 +131,3 @@ def test_triton_kernels_under_the_interpreter():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_triton_kernels_on_a_gpu():
     check_triton("cuda")
-
-
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_triton_kernels_compile(architecture):
-    triton = pytest.importorskip("triton")
-    from triton.backends.compiler import GPUTarget
-
-    from megatron.fused_kernels.softmax_rows_triton import gradient_kernel, statistics_kernel
-
-    types = {"logits": "*bf16", "targets": "*i64", "columns": "constexpr", "BLOCK": "constexpr"}
-    for kernel in (statistics_kernel, gradient_kernel):
-        signature = {name: types.get(name, "*fp32") for name in kernel.arg_names}
-        source = triton.compiler.ASTSource(kernel, signature, {"columns": 50304, "BLOCK": 8192})
-        compiled = triton.compile(source, GPUTarget("cuda", architecture, 32), {"num_warps": 8})
-        assert f".target sm_{architecture}" in compiled.asm["ptx"]

@@ -106,7 +106,8 @@ def _updates(configs):
     return results
 
 
-def test_every_split_gives_one_processs_update(tiny):
+@pytest.mark.parametrize("shift", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_every_split_gives_one_processs_update(tiny, shift):
     # No layout divides the width or the layers evenly, and some ranks hold no row of a router.
     experts = {"moe_num_experts": 2, "moe_expert_interval": 2, "moe_expert_width": 5}
     values = tiny | LLAMA | MUON | experts | {"num_layers": 11}
@@ -119,7 +120,7 @@ def test_every_split_gives_one_processs_update(tiny):
         layout(1, 4),
     ]
     [[(expected, *_)]] = run_ranks(1, _updates, [(values, 1)])
-    configs = [(values | keys, most) for keys in layouts for most in (1, 2**24)]
+    configs = [(values | keys, 1 if at % 2 else 2**24) for at, keys in enumerate(layouts, shift)]
     for config, ranks in zip(
         configs, zip(*run_ranks(4, _updates, configs), strict=True), strict=True
     ):
