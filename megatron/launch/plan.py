@@ -7,11 +7,12 @@ import yaml
 
 from megatron.checkpoint import config_with, open_checkpoint
 from megatron.config import CheckpointConfig, Config, Settings, build_section
+from megatron.config.inputs import config_inputs
 from megatron.config.reader import OVERRIDES
 from megatron.errors import UserError
-from megatron.files import check_writable, write_lines
 from megatron.launch.hosts import planned_world_size
 from megatron.model import count_parameters
+from megatron.outputs import OutputFile
 from megatron.planner import (
     GPUS,
     TRAINIUM,
@@ -42,9 +43,11 @@ def print_plan(
     vocab_size: int | None = None,
     top: int = 5,
     output: str | None = None,
+    overwrite: bool = False,
 ) -> None:
     """Without `device` or `output` this is a check, which fails if the ranks don't suit."""
-    _check_options(world_size, gpus_per_host, vocab_size, top, output)
+    _check_options(world_size, gpus_per_host, vocab_size, top)
+    file = _plan_file(Path(output), settings, overwrite) if output else None
     config, vocab_size = _model_of(settings, vocab_size)
     training = config.training
     world_size = world_size or planned_world_size(settings) or config.parallel.ranks_per_model
@@ -83,11 +86,11 @@ def print_plan(
     if (longest := _at_longest(config)) is not config:
         print(f"\nThe rest is for data_phases' longest samples: {longest.seq_length:,} tokens.")
     choices = Search(longest, vocab_size, batch_size, world_size, hardware).ranked(top)
-    _print_choices(choices, f"the batch of {batch_size:,} samples on {target}", output)
+    _print_choices(choices, f"the batch of {batch_size:,} samples on {target}", file)
 
 
 def _check_options(
-    world_size: int | None, per_host: int | None, vocab: int | None, top: int, output: str | None
+    world_size: int | None, per_host: int | None, vocab: int | None, top: int
 ) -> None:
     for flag, value, most in [
         ("--world-size", world_size, MOST_RANKS),
@@ -97,13 +100,15 @@ def _check_options(
     ]:
         if value is not None and not 0 < value <= most:
             raise UserError(f"{flag} is {value}; give a number from 1 to {most:,}")
-    if output:
-        path = Path(output)
-        if path.suffix.lower() not in (".yml", ".yaml"):
-            raise UserError(f"--output: deepy reads {path} only if its name ends in .yml or .yaml")
-        check_writable(path, "--output")
-        if path.exists() and not path.read_bytes().startswith(_HEADING.encode()):
-            raise UserError(f"--output: {path} exists, and is not a plan. Name another file.")
+
+
+def _plan_file(path: Path, settings: Settings, overwrite: bool) -> OutputFile:
+    if path.suffix.lower() not in (".yml", ".yaml"):
+        raise UserError(f"--output: deepy reads {path} only if its name ends in .yml or .yaml")
+    inputs = config_inputs(settings)
+    file = OutputFile(path, "--output", overwrite, inputs, opening=_HEADING.encode())
+    file.check()
+    return file
 
 
 def _model_of(settings: Settings, tokens: int | None) -> tuple[Config, int]:
@@ -152,7 +157,7 @@ def _at_longest(config: Config) -> Config:
     return config.updated(seq_length=longest) if longest > config.seq_length else config
 
 
-def _print_choices(choices: list[Choice], goal: str, output: str | None) -> None:
+def _print_choices(choices: list[Choice], goal: str, output: OutputFile | None) -> None:
     if not choices:
         message = f"no layout fits {goal}. Try more devices, or another train_batch_size."
         if output:
@@ -163,14 +168,14 @@ def _print_choices(choices: list[Choice], goal: str, output: str | None) -> None
     print(*ranking([choice.estimate for choice in choices]), sep="\n")
     print("\nThe first of them:", *describe_estimate(choices[0].estimate), sep="\n")
     if output:
-        _write(choices[0], goal, Path(output))
-        print(f"\nwrote {output}; name it after the same configs")
+        _write(choices[0], goal, output)
+        print(f"\nwrote {output.path}; name it after the same configs")
 
 
-def _write(choice: Choice, goal: str, path: Path) -> None:
+def _write(choice: Choice, goal: str, output: OutputFile) -> None:
     job, keys = choice.estimate.job, choice.overrides
     launch, world_size = job.config.launch, job.layout.world_size
     if world_size <= job.device.per_host and not (launch.include or launch.exclude):
         keys = keys | {"num_gpus": world_size}
     lines = yaml.safe_dump({OVERRIDES: keys}, sort_keys=False).splitlines()
-    write_lines(path, [f"{_HEADING}, from estimates, for {goal}.", *lines], "--output")
+    output.write([f"{_HEADING}, from estimates, for {goal}.", *lines])
