@@ -26,6 +26,7 @@ from megatron.data.tools import (
 from megatron.errors import UserError
 from megatron.tokenizer import build_tokenizer
 from megatron.tokenizer.chat import ChatTemplate
+from megatron.tokenizer.messages import Conversation
 from tests.harness import run_script
 
 CHATML = (
@@ -124,16 +125,16 @@ def test_the_flags_choose_what_is_scored(flags, scored):
     [
         (  # the template's own marks
             "{% for m in messages %}{{ m.role }}:{% if m.role == 'assistant' %}{% generation %}"
-            "{{ m.content[:3] }}{% endgeneration %}!{% endif %}{% endfor %}",
+            "{{ m.content[:3] }}{% endgeneration %}{% endif %}{{ m.content }}{% endfor %}",
             ["hm|", "so|"],
         ),
         (  # only the last turn keeps its reasoning
             CHATML.replace("m.content", "m.content if loop.last else m.content.split('|')[-1]"),
-            ["one</s>", "so|two</s>\n"],
+            ["one</s>\n", "so|two</s>\n"],
         ),
         (  # an EOS closes the whole text
             CHATML.replace("{% endif %}", "{% else %}{{ eos_token }}{% endif %}"),
-            ["hm|one</s>", "so|two</s>\n</s>"],
+            ["hm|one</s>\n", "so|two</s>\n</s>"],
         ),
     ],
 )
@@ -151,7 +152,7 @@ def test_any_answer_is_found_where_it_stands():
     @given(st.lists(st.text(max_size=9), min_size=2, max_size=6), st.data())
     def check(contents, data):
         turn = data.draw(st.sampled_from(range(1, len(contents), 2)))
-        ids, is_answer = template.encode(chat(*contents), [turn])
+        ids, is_answer = template.encode(Conversation(chat(*contents)), [turn])
         answer = f"{contents[turn]}</s>\n"
         assert ours.detokenize(ids[is_answer].tolist()) in (answer, f"\n{answer}")
 
@@ -183,7 +184,7 @@ def test_conversations_as_other_tools_store_them():
     ("value", "message"),
     [
         ("hello", "not a list of messages"),
-        ([{"from": "human", "value": "q"}], 'message 1 of "conversation" is {"from"'),
+        ([{"who": "human", "value": "q"}], 'message 1 of "conversation" is {"who"'),
         (chat("q", None), 'the "content" of message 2'),
         (chat(*"ab" * 1025), "the limit is 2,048"),
         (chat("stop", "a"), "the chat template fails on it (no)"),

@@ -11,7 +11,14 @@ from megatron.data.corpus.records import as_text, is_document
 from megatron.data.labels import LABEL_ENDING
 from megatron.errors import UserError
 from megatron.tokenizer import Tokenizer
-from megatron.tokenizer.messages import USUAL_ROLES, Message, messages_of, says_something
+from megatron.tokenizer.messages import (
+    REASONING_FIELDS,
+    RECORD_FIELDS,
+    USUAL_ROLES,
+    Message,
+    conversation_of,
+    says_something,
+)
 
 _UNMARKED = "texts without the marker are scored whole"
 _UNANSWERED = "conversations with no answer were skipped"
@@ -65,7 +72,7 @@ class AfterMarker(Labelling):
     def labeller(self, tokenizer: Tokenizer, suffix: np.ndarray, clean: Clean) -> Labeller:
         encode = tokenizer.array_encoder()
 
-        def label(value: object, key: str, record: Mapping[str, object] = {}) -> Example:
+        def label(value: object, key: str, record: Mapping[str, object]) -> Example:
             text = as_text(value, key)
             if not (is_document(text) and len(ids := encode(clean(text)))):
                 return Example()
@@ -101,6 +108,8 @@ class ChatAnswers(Labelling):
     only_last: bool
     score_all: bool
 
+    optional_keys = RECORD_FIELDS
+
     def label_ending(self, key: str) -> str:
         return f"_{key}{LABEL_ENDING}"
 
@@ -109,18 +118,25 @@ class ChatAnswers(Labelling):
 
         template = ChatTemplate(tokenizer)
 
-        def label(value: object, key: str, record: Mapping[str, object] = {}) -> Example:
-            stored = messages_of(value, f'"{key}"')
-            messages = [message | {"content": clean(message["content"])} for message in stored]
+        def label(value: object, key: str, record: Mapping[str, object]) -> Example:
+            conversation = conversation_of(value, f'"{key}"', record)
+            messages = conversation.messages
+            if clean is not str:
+                _clean_texts(messages, clean)
             if not any(map(says_something, messages)):
                 return Example()
             answers, remark = self._answers(messages)
-            ids, is_scored = template.encode(messages, answers)
-            is_scored |= self.score_all
-            if not is_scored.any():
+            if not (answers or self.score_all):
                 return Example(remark=_UNANSWERED)
-            ending = np.full(len(suffix), self.score_all or len(messages) - 1 in answers)
-            return Example(np.append(ids, suffix), np.append(is_scored, ending), remark)
+            ids, is_scored = template.encode(conversation, answers, close=not len(suffix))
+            if self.score_all:
+                is_scored[:] = True
+            elif not np.count_nonzero(is_scored):
+                return Example(remark=_UNANSWERED)
+            if len(suffix):
+                ending = np.full(len(suffix), self.score_all or len(messages) - 1 in answers)
+                ids, is_scored = np.append(ids, suffix), np.append(is_scored, ending)
+            return Example(ids, is_scored, remark)
 
         return label
 
@@ -130,10 +146,11 @@ class ChatAnswers(Labelling):
             return [], None
         turns = [turn for turn, message in enumerate(messages) if message["role"] == self.role]
         turns = turns[-1:] if self.only_last else turns
+        turns = [turn for turn in turns if messages[turn].get("weight", 1)]
         answers = [turn for turn in turns if says_something(messages[turn])]
         if answers != turns:
             return answers, "conversations have an empty answer, which is not scored"
-        if any(message["role"] not in (*USUAL_ROLES, self.role) for message in messages):
+        if {message["role"] for message in messages}.difference(USUAL_ROLES, [self.role]):
             return answers, "conversations have a turn of an unusual role, which is not scored"
         return answers, None
 
@@ -143,6 +160,13 @@ class ChatAnswers(Labelling):
                 f"{remarks[_UNANSWERED].first_place}: neither this conversation nor any other has "
                 f'an answer with the role "{self.role}". Check --generation-role'
             )
+
+
+def _clean_texts(messages: list[Message], clean: Clean) -> None:
+    for message in messages:
+        for field in ("content", *REASONING_FIELDS):
+            if isinstance(message.get(field), str):
+                message[field] = clean(message[field])
 
 
 def add_remarks(counted: Mapping[str, Remark], later: Mapping[str, Remark]) -> dict[str, Remark]:
