@@ -6,7 +6,8 @@ split alike. `tokenizers` normalizes the text, and does all the rest.
 """
 
 import unicodedata
-from itertools import product
+from itertools import count, product
+from string import digits, printable
 from typing import Any
 
 import gigatoken
@@ -15,11 +16,12 @@ import orjson
 import tokenizers
 from tokenizers import pre_tokenizers
 
-from megatron.tokenizer.base import ArrayEncoder
+from megatron.tokenizer.base import ArrayEncoder, spell_bytes
 
 # gigatoken 0.10 never empties its cache of words, so it is built anew after this many tokens.
 CACHE_TOKENS = 1 << 25
 _ASCII = bytes(range(128))
+_IN_UTF8 = bytes([*range(0xC0), *range(0xC2, 0xF5)])
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 # Like GPT-2's, these know only letters, numbers and spaces: Llama 3's and OLMo 2's, and Qwen's.
@@ -41,9 +43,9 @@ def fastest_encoder(backend: tokenizers.Tokenizer) -> ArrayEncoder:
         return reference
     try:
         accelerated = Accelerated(backend, spec, reference)
-    except (RuntimeError, ValueError):  # such as a vocabulary that lacks some bytes
+    except (RuntimeError, ValueError):
         return reference
-    probe = _ASCII.decode()
+    probe = _ASCII.translate(None, _lacking_bytes(spec)).decode()
     return accelerated if np.array_equal(accelerated(probe), reference(probe)) else reference
 
 
@@ -57,15 +59,25 @@ class Accelerated:
         self._agreed: set[str] = set()
         if self._normalizer is not None and added:
             added = [*added, *(added[0] | {"content": text} for text in _NEVER_IN_NFC)]
-        model = _plain_model(spec["model"])
-        self._json = orjson.dumps(
-            spec | {"normalizer": None, "model": model, "added_tokens": added}
-        )
+        model, pre_tokenizer = _plain_model(spec["model"]), spec["pre_tokenizer"]
+        # gigatoken needs a piece for each byte. A text that has one of these never reaches it.
+        self._lacking = _lacking_bytes(spec)
+        unused = count(1 + max([*model["vocab"].values(), *(token["id"] for token in added)]))
+        model["vocab"] |= zip(spell_bytes(self._lacking), unused, strict=False)
+        self._splits_digits = _splits_digits(pre_tokenizer)
+        if self._splits_digits:  # an added token is split off in the same way
+            pre_tokenizer = pre_tokenizer["pretokenizers"][1]
+            flags = dict.fromkeys(
+                ("single_word", "lstrip", "rstrip", "normalized", "special"), False
+            )
+            added = [*added, *(flags | {"id": model["vocab"][d], "content": d} for d in digits)]
+        changed = {"model": model, "pre_tokenizer": pre_tokenizer, "added_tokens": added}
+        self._json = orjson.dumps(spec | changed | {"normalizer": None})
         self._restart()
 
     def __call__(self, text: str) -> np.ndarray:
         content = text.encode() if text.isascii() else self._normalized_if_agreed(text)
-        if content is None:
+        if content is None or (self._lacking and content.translate(None, self._lacking) != content):
             return self._reference(text)
         ids = self._encode(content)
         self._tokens_left -= len(ids)
@@ -90,7 +102,8 @@ class Accelerated:
         beyond_ascii = content.translate(None, _ASCII).decode()
         if not self._agreed.issuperset(beyond_ascii):
             new = set(beyond_ascii) - self._agreed
-            self._agreed.update(filter(_splits_alike, new))
+            known = filter(_is_no_digit, new) if self._splits_digits else new
+            self._agreed.update(filter(_splits_alike, known))
             if not self._agreed >= new:
                 return None
         return content
@@ -102,6 +115,22 @@ def _splits_alike(character: str) -> bool:
     words = pre_tokenizers.ByteLevel(add_prefix_space=False).pre_tokenize_str(probe)
     sizes = [len(word) for word in gigatoken.pretokenizer(probe.encode())]
     return sizes == [len(word) for word, _ in words]
+
+
+def _is_no_digit(character: str) -> bool:
+    return len(pre_tokenizers.Digits().pre_tokenize_str(f"a{character}")) == 1
+
+
+def _lacking_bytes(spec: Spec) -> bytes:
+    """The bytes that a text can hold and the vocabulary has no piece for. SmolLM2 has some."""
+    pieces = zip(_IN_UTF8, spell_bytes(_IN_UTF8), strict=True)
+    return bytes(byte for byte, piece in pieces if piece not in spec["model"]["vocab"])
+
+
+def _splits_digits(pre_tokenizer: Spec) -> bool:
+    return pre_tokenizer.get("pretokenizers", [])[:1] == [
+        {"type": "Digits", "individual_digits": True}
+    ]
 
 
 def _frame(backend: tokenizers.Tokenizer) -> tuple[np.ndarray, np.ndarray]:
@@ -122,6 +151,7 @@ def _is_supported(spec: Spec) -> bool:
     return (
         spec["model"]["type"] == "BPE"
         and not any(spec["model"][option] for option in _MODEL_OPTIONS)
+        and set(_lacking_bytes(spec)).isdisjoint(printable.encode())
         and spec["normalizer"] in (None, {"type": "NFC"})
         and _has_known_splits(spec["pre_tokenizer"] or {})
         and _match_in_one_pass(spec["added_tokens"])
@@ -137,6 +167,8 @@ def _has_known_splits(pre_tokenizer: Spec) -> bool:
             {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False},
         ]:
             return regex in SPLIT_PATTERNS
+        case [_, {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}]:
+            return _splits_digits(pre_tokenizer)
     return False
 
 

@@ -21,9 +21,10 @@ from megatron.tokenizer import (
     train_byte_level_bpe,
 )
 from megatron.tokenizer.accelerated import SPLIT_PATTERNS, Accelerated, fastest_encoder
+from megatron.tokenizer.base import spell_bytes
 
 FRAGMENTS = [
-    *"ab1 \n\r\t\0\x0b\x1c\x85\xa0\u2000\u2028\u3000\ufeff!/'<>\xb2\u0663\u65e5\U0001f600",
+    *"ab1 \n\r\t\0\x04\x0b\x1c\x85\xa0\u2000\u2028\u3000\ufeff!/'<>\xb2\u0663\u65e5\U0001f600",
     *["'s", "'S", "'ll", "'\u017f", "   ", "1234", "\r\n", "aaaaa", "abab", "x" * 70],
     *[END_OF_TEXT, "<|padding|>", "<|endoftext", "<K>", "<\u212a>", "\u0338", "e\u0301", "\xe9"],
     # Letters of Unicode 17, marks newer than the normalizer's tables, and Hangul that composes.
@@ -80,6 +81,19 @@ def like_qwen():
     return backend
 
 
+def like_smollm():
+    """It splits off each digit, and its vocabulary lacks a byte."""
+    spec = json.loads(small().to_str())
+    vocab = spec["model"]["vocab"]
+    vocab["<unused>"] = vocab.pop(lacking := spell_bytes(b"\x04"))
+    spec["model"]["merges"] = [pair for pair in spec["model"]["merges"] if lacking not in pair]
+    backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    words = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), words])
+    backend.add_special_tokens(["34", "41"])
+    return backend
+
+
 def from_hub(tokenizer_type, name):
     return build_tokenizer(TokenizerConfig(tokenizer_type=tokenizer_type, vocab_file=name)).backend
 
@@ -90,6 +104,7 @@ BACKENDS = {
     "trained": small,
     "like llama": like_llama,
     "like qwen": like_qwen,
+    "like smollm": like_smollm,
 }
 
 
