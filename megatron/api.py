@@ -21,7 +21,7 @@ from megatron.inference.loading import StoredModel, require_task
 from megatron.inference.prediction import NOT_FINITE, Prediction, likelihoods, predictions_for
 from megatron.tasks import Record
 from megatron.tasks.reading import Encoder
-from megatron.tokenizer.chat import ChatTemplate
+from megatron.tokenizer.chat import ChatTemplate, end_of_turn_ids
 from megatron.tokenizer.messages import Message, messages_of
 
 Texts = str | Iterable[str]
@@ -56,6 +56,7 @@ class Model:
     def chat(self, messages: str | Sequence[Message], **sampling: Any) -> str:
         """The assistant's answer to a conversation, or to one question of a user."""
         model = self._sampling(sampling)
+        model.stop_tokens = model.stop_tokens | set(end_of_turn_ids(self.tokenizer))
         listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         try:
             ids = ChatTemplate(self.tokenizer).prompt(messages_of(list(listed), "the conversation"))
@@ -110,8 +111,9 @@ class Model:
 
     def _score_after(self, prompt: str, endings: list[str]) -> list[Prediction]:
         """A token that spans the seam is scored, since the ending decides it."""
-        start, pairs = self.tokenizer.tokenize(prompt), []
-        for ids in self.tokenizer.tokenize_batch([prompt + ending for ending in endings]):
+        start, pairs = self.tokenizer.tokenize_prompt(prompt), []
+        for ending in endings:
+            ids = self.tokenizer.tokenize_prompt(prompt + ending)
             seam = min(len(start), len(ids))
             while ids[:seam] != start[:seam]:
                 seam -= 1

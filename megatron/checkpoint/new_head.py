@@ -3,7 +3,7 @@
 from typing import Any
 
 from megatron.checkpoint.base import Checkpoint, Tensors
-from megatron.checkpoint.new_parameters import WithNewParameters
+from megatron.checkpoint.new_parameters import WithNewParameters, is_head
 from megatron.config import Config, ModelConfig
 from megatron.config.task import stored_head
 from megatron.errors import UserError
@@ -19,14 +19,16 @@ class WithNewHead(Checkpoint):
     """Weights alone: the stored ones up to the final norm, and initial ones after it."""
 
     def __init__(self, stored: Checkpoint, config: Config) -> None:
-        if config.lora.lora_rank and config.task.is_lm and config.model.no_weight_tying:
+        freezes_head = config.lora.lora_rank and not config.lora.lora_train_embeddings
+        if freezes_head and config.task.is_lm and config.model.no_weight_tying:
             raise UserError(
                 f"{stored.location} has no output layer for task: lm, and lora_rank would freeze "
-                "a new one. Remove lora_rank, or load a language model."
+                "a new one. Set lora_train_embeddings, or load a language model."
             )
         self._stored, self._config = stored, config
         self.location, self.vocab_size = stored.location, stored.vocab_size
         self.tokenizer, self.free_keys = stored.tokenizer, stored.free_keys
+        self.generation = stored.generation
         self.settings = stored.settings | config.task.head
 
     def inherited(self, model: ModelConfig) -> dict[str, Any]:
@@ -34,13 +36,9 @@ class WithNewHead(Checkpoint):
 
     def tensors(self, model: ModelConfig) -> Tensors:
         wanted = parameter_shardings(self._config, self.vocab_size)
-        new = {name: sharding for name, sharding in wanted.items() if _is_replaced(name)}
-        tensors = WithNewParameters(self._stored.tensors(model), new, self._config)
+        new = {name: sharding for name, sharding in wanted.items() if is_head(name)}
+        tensors = WithNewParameters(self._stored.trunk_tensors(model), new, self._config)
         for name in tensors.shapes.keys() - new.keys():
-            if _is_replaced(name):
+            if is_head(name):
                 del tensors.shapes[name]
         return tensors
-
-
-def _is_replaced(name: str) -> bool:
-    return name.startswith("head.") and not name.startswith("head.norm.")

@@ -58,6 +58,8 @@ class LoraConfig(Section):
     """An adapter's output is multiplied by this over `lora_rank`. By default `lora_rank`."""
     lora_targets: Annotated[list[str], Field(min_length=1)] | None = None
     """The matrices that get adapters, by `peft`'s names. By default all in attention and MLPs."""
+    lora_train_embeddings: bool | None = None
+    """Train the embedding and the output layer in full. By default only if tokens were added."""
 
     @property
     def alpha(self) -> float:
@@ -82,7 +84,7 @@ class LoraConfig(Section):
     def _check(self) -> "LoraConfig":
         require(
             "lora_rank" in self.model_fields_set or not self.model_fields_set,
-            "lora_alpha and lora_targets need lora_rank",
+            "lora_alpha, lora_targets and lora_train_embeddings need lora_rank",
         )
         return self
 

@@ -15,7 +15,7 @@ from megatron.inference.leader import Leader
 from megatron.inference.sampling import Sampling
 from megatron.inference.scoring import Score, score_continuations
 from megatron.tokenizer import Tokenizer
-from megatron.tokenizer.huggingface import HuggingFaceTokenizer
+from megatron.tokenizer.huggingface import HuggingFaceTokenizer, token_named
 
 _DEFAULT_NEW_TOKENS = 128
 
@@ -37,8 +37,13 @@ class Adapter(TemplateLM):
     def prefix_token_id(self) -> int:
         return _start_token(self._tokenizer)
 
-    def tok_encode(self, string: str, **_: Any) -> list[int]:
-        return self._tokenizer.tokenize(string)
+    def tok_encode(
+        self, string: str, add_special_tokens: bool | None = None, **_: Any
+    ) -> list[int]:
+        """Never with an end token: a context and its continuation are encoded as one text."""
+        if add_special_tokens is False:
+            return self._tokenizer.tokenize_plain(string)
+        return self._tokenizer.tokenize_prompt(string)
 
     def _loglikelihood_tokens(
         self, requests: Sequence[tuple[object, list[int], list[int]]], **_: Any
@@ -91,8 +96,8 @@ def _sampling(options: dict[str, Any]) -> Sampling:
 
 def _start_token(tokenizer: Tokenizer) -> int:
     """What stands before a text that has no context: the BOS token, where there is one."""
-    if added := tokenizer.tokenize(""):
+    if added := tokenizer.leading_ids:
         return added[0]
-    if isinstance(tokenizer, HuggingFaceTokenizer) and (bos := tokenizer.settings.get("bos_token")):
-        return tokenizer.tokenize(bos["content"] if isinstance(bos, dict) else bos)[-1]
-    return tokenizer.eod
+    settings = tokenizer.settings if isinstance(tokenizer, HuggingFaceTokenizer) else {}
+    bos = token_named(settings, "bos_token")
+    return tokenizer.tokenize_plain(bos)[-1] if bos else tokenizer.eod

@@ -13,7 +13,6 @@ from megatron.inference.language_model import LanguageModel, longest_first
 from megatron.inference.sampling import Sampling
 from megatron.model import Context
 from megatron.model.dropout import fold
-from megatron.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -29,9 +28,9 @@ class Prompt:
 @dataclass
 class Continuation:
     tokens: list[int] = field(default_factory=list)
-    """Without the end-of-document token."""
+    """Without the stop token."""
     stopped: bool = False
-    """It reached that token, or a stop text."""
+    """It reached a stop token, or a stop text."""
     logits: list[list[float]] = field(default_factory=list)
     seconds: float = 0.0
     """What its batch took."""
@@ -58,7 +57,7 @@ def _continue_batch(
         steps = [decoder.step() for _ in range(count)]
         for tokens, logits in steps:
             for row, token in enumerate(tokens.tolist()):
-                is_added = _add(token, results[row], prompts[row], model.tokenizer)
+                is_added = _add(token, results[row], prompts[row], model)
                 if is_added and keep_logits and logits is not None:
                     results[row].logits.append(logits[row].tolist())
     for result in results:
@@ -83,16 +82,16 @@ def _steps_left(model: LanguageModel, prompts: list[Prompt], results: list[Conti
     return steps
 
 
-def _add(token: int, result: Continuation, prompt: Prompt, tokenizer: Tokenizer) -> bool:
+def _add(token: int, result: Continuation, prompt: Prompt, model: LanguageModel) -> bool:
     """Whether the token became part of the continuation."""
     if not _room_left(result, prompt):
         return False
-    if token == tokenizer.eod:
+    if token in model.stop_tokens:
         result.stopped = True
         return False
     result.tokens.append(token)
     if prompt.stop_texts:
-        text = tokenizer.detokenize(result.tokens)
+        text = model.tokenizer.detokenize(result.tokens)
         result.stopped = any(stop in text for stop in prompt.stop_texts)
     return True
 

@@ -49,7 +49,7 @@ def generate_samples(
 ) -> list[Sample]:
     """A record for each text, in order. An empty text starts a new document."""
     tokenizer = model.tokenizer
-    rows = [(text and tokenizer.tokenize(text)) or [tokenizer.eod] for text in texts]
+    rows = [tokenizer.tokenize_prompt(text) or [tokenizer.eod] for text in texts]
     return samples_after(model, texts, rows, first_number)
 
 
@@ -73,6 +73,8 @@ def samples_after(
 
 def _record(model: LanguageModel, text: str, prompt: Prompt, result: Continuation) -> Sample:
     inference, limit = model.config.inference, model.config.seq_length
+    # An answer, or a new document, is a text of its own and starts without a space.
+    added = model.tokenizer.detokenize_after(prompt.tokens if text else [], result.tokens)
     message = None
     if prompt.room <= 0:
         message = (
@@ -83,7 +85,7 @@ def _record(model: LanguageModel, text: str, prompt: Prompt, result: Continuatio
         message = f"the text was cut at seq_length ({limit}), short of maximum_tokens"
     return {
         "context": text,
-        "text": model.tokenizer.detokenize(result.tokens) or None,
+        "text": added or None,
         "length": len(result.tokens),
         "finished": result.stopped,
         "message": message,

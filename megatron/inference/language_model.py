@@ -1,7 +1,7 @@
 """A model and its tokenizer, and how the ranks share out work on them."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import torch
@@ -19,9 +19,12 @@ _Result = TypeVar("_Result")
 class LanguageModel:
     """Every rank makes the same calls with the same arguments, and gets the same results."""
 
-    def __init__(self, model: ShardedModel, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, model: ShardedModel, tokenizer: Tokenizer, stop_tokens: Iterable[int] = ()
+    ) -> None:
         self.model = model
         self.tokenizer = tokenizer
+        self.stop_tokens = {*stop_tokens, *tokenizer.end_ids}
         self.config = model.config
         self.mesh = model.mesh
         self.device = model.device

@@ -6,12 +6,13 @@ from megatron import print_rank_0
 from megatron.checkpoint import (
     Checkpoint,
     check_same_model,
-    check_same_tokenizer,
     config_with,
     load_weights,
     starting_point,
 )
+from megatron.checkpoint.huggingface.generation_config import stop_tokens
 from megatron.checkpoint.new_head import with_head_for
+from megatron.checkpoint.vocabulary import tokenizer_for
 from megatron.config import CheckpointConfig, Config, Settings, build_section
 from megatron.config.task import stored_head
 from megatron.engines import ShardedModel
@@ -20,7 +21,7 @@ from megatron.inference.choosing import choose_run
 from megatron.inference.language_model import LanguageModel
 from megatron.inference.spreading import spread_over_devices, spread_over_ranks
 from megatron.mpu.startup import join_job
-from megatron.tokenizer import Tokenizer, build_tokenizer
+from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer
 
 
@@ -61,13 +62,12 @@ class StoredModel:
                 f"task is classification, but {checkpoint.location} holds no classifier. "
                 "Set load to a fine-tuned one, or remove task."
             )
-        tokenizer = build_tokenizer(config.tokenizer)
+        tokenizer = tokenizer_for(config, checkpoint)
         if stored_head(checkpoint.settings)["task"] != "lm" and not config.training.seq_length:
             config = _cutting_as_in_training(config, checkpoint, tokenizer)
         if config.task.task == "embedding":  # any model can embed, as that head adds no weights
             checkpoint = with_head_for(config, checkpoint)
         check_same_model(config, checkpoint, tokenizer.vocab_size, weights_only=True)
-        check_same_tokenizer(tokenizer, config, checkpoint)
         return cls(config, tokenizer, checkpoint, note)
 
     def load(self) -> LanguageModel:
@@ -93,7 +93,7 @@ class StoredModel:
 
     def _filled(self, model: ShardedModel) -> LanguageModel:
         load_weights(model, self.checkpoint.tensors(self.config.model))
-        return LanguageModel(model, self.tokenizer)
+        return LanguageModel(model, self.tokenizer, stop_tokens(self.checkpoint, self.tokenizer))
 
 
 def _cutting_as_in_training(config: Config, checkpoint: Checkpoint, tokenizer: Tokenizer) -> Config:

@@ -12,7 +12,8 @@ from megatron.config import InferenceConfig
 from megatron.errors import UserError, import_optional
 from megatron.inference.leader import Leader
 
-DEFAULT_TASKS = ("lambada", "piqa", "hellaswag", "winogrande", "mathqa", "pubmedqa", "triviaqa")
+# GPT-NeoX's, without pubmedqa: its data set is a loading script, which `datasets` 4 and 5 refuse.
+DEFAULT_TASKS = ("lambada", "piqa", "hellaswag", "winogrande", "mathqa", "triviaqa")
 # The defaults of lm-eval's own command, so that both show a model the same examples.
 _PYTHON_SEED, _NUMPY_SEED, _FEWSHOT_SEED = 0, 1234, 1234
 _BOOTSTRAP_SAMPLES = 100_000

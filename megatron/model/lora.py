@@ -7,12 +7,15 @@ from typing import NamedTuple
 import torch
 
 from megatron.config import Config, LoraConfig, ModelConfig
+from megatron.model.head import EMBEDDING_NAME
 from megatron.model.transformer import Transformer
 from megatron.mpu import Mesh
 from megatron.mpu.adapters import Adapter, Adapters
 from megatron.mpu.layers import ParallelLinear
 
 TASK_HEAD = "head.score.weight"
+VOCABULARY_MATRICES = (EMBEDDING_NAME, "head.weight")
+"""The parameters with a row for each token."""
 
 
 class Site(NamedTuple):
@@ -44,12 +47,17 @@ def sites(lora: LoraConfig, model: ModelConfig) -> Iterator[Site]:
                 yield Site(block, layer, target, rows)
 
 
+def trained_in_full(lora: LoraConfig) -> set[str]:
+    """The names of the parameters that are not frozen, where the model has them."""
+    return {TASK_HEAD, *(VOCABULARY_MATRICES if lora.lora_train_embeddings else ())}
+
+
 def add_adapters(model: Transformer, lora: LoraConfig) -> None:
-    """Freeze all but a task's own head, and give this rank's blocks their empty adapters."""
+    """Freeze all but `trained_in_full`, and give this rank's blocks their empty adapters."""
     if not lora.lora_rank:
         return
     for name, owner, attribute, _ in model.declared_parameters():
-        getattr(owner, attribute).requires_grad_(name == TASK_HEAD)
+        getattr(owner, attribute).requires_grad_(name in trained_in_full(lora))
     blocks = {block.index: block for block in model.blocks}
     adapters: dict[ParallelLinear, dict[str, Adapter]] = defaultdict(dict)
     for site in sites(lora, model.config):

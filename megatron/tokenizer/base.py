@@ -11,6 +11,7 @@ import xxhash
 
 from megatron.config.data import TokenizerConfig
 from megatron.errors import UserError
+from megatron.tokenizer.rules import RuleDigests
 
 END_OF_TEXT = "<|endoftext|>"
 # GPT-2's alphabet: printable bytes stand for themselves, and the others follow from U+0100.
@@ -37,8 +38,31 @@ class Tokenizer(ABC):
             )
         return self._eod
 
+    @property
+    def end_ids(self) -> list[int]:
+        """The EOS token and the end-of-document token, where there are any."""
+        return [] if self._eod is None else [self._eod]
+
+    @property
+    def leading_ids(self) -> list[int]:
+        """What `tokenize` puts before every text, such as a BOS token."""
+        return []
+
+    @property
+    def added_ids(self) -> set[int]:
+        """The tokens that were added to the trained vocabulary."""
+        return set()
+
     @abstractmethod
     def tokenize(self, text: str) -> list[int]: ...
+
+    def tokenize_plain(self, text: str) -> list[int]:
+        """The ids of the text alone, with no beginning or end token."""
+        return self.tokenize(text)
+
+    def tokenize_prompt(self, text: str) -> list[int]:
+        """The ids of a text that is to go on: with its beginning token, but no end token."""
+        return self.leading_ids + self.tokenize_plain(text)
 
     def tokenize_batch(self, texts: Sequence[str]) -> list[list[int]]:
         return [self.tokenize(text) for text in texts]
@@ -50,6 +74,11 @@ class Tokenizer(ABC):
     @abstractmethod
     def detokenize(self, ids: Sequence[int]) -> str: ...
 
+    def detokenize_after(self, prompt: Sequence[int], ids: Sequence[int]) -> str:
+        """The text that `ids` add to the prompt's. Alone, SentencePiece drops their first space."""
+        before, whole = self.detokenize(prompt), self.detokenize([*prompt, *ids])
+        return whole[len(before) :] if whole.startswith(before) else self.detokenize(ids)
+
     @abstractmethod
     def pieces(self) -> dict[int, str]:
         """What each id stands for, as a tokenizer.json would spell it."""
@@ -58,6 +87,10 @@ class Tokenizer(ABC):
         """A hash of what the first `size` ids stand for, the same in every file format."""
         spelled, ends = self._spelled_vocabulary
         return xxhash.xxh3_128_hexdigest(memoryview(spelled)[: ends[:size][-1]])
+
+    def rule_digests(self, size: int) -> RuleDigests:
+        """Hashes of all that decides the ids beside the vocabulary, for the first `size` ids."""
+        return {}
 
     @cached_property
     def _spelled_vocabulary(self) -> tuple[bytes, np.ndarray]:

@@ -1,30 +1,38 @@
 """The tokenizer types that run on the `tokenizers` library."""
 
 import json
+import sys
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers, trainers
+from tokenizers import models
 
 from megatron.config.data import TokenizerConfig
+from megatron.config.launch import Place
 from megatron.errors import UserError
+from megatron.files import user_cache
+from megatron.tokenizer import auto, sentencepiece
 from megatron.tokenizer.base import END_OF_TEXT, ArrayEncoder, Tokenizer, existing_file, loading
+from megatron.tokenizer.bpe_training import byte_level_backend
+from megatron.tokenizer.hub import HubRepository
+from megatron.tokenizer.rules import RuleDigests, Rules, digest, surrounding_ids
 
 TOKENIZER_FILE = "tokenizer.json"
 SETTINGS_FILE = "tokenizer_config.json"
 SPECIAL_TOKENS_FILE = "special_tokens_map.json"
 CHAT_TEMPLATE_FILE = "chat_template.jinja"
-MODEL_FILES = (
-    TOKENIZER_FILE,
-    SETTINGS_FILE,
-    SPECIAL_TOKENS_FILE,
-    CHAT_TEMPLATE_FILE,
-    "vocab.json",
-    "merges.txt",
-)
+ADDED_TOKENS_FILE = "added_tokens.json"
+MERGES_FILE = "merges.txt"
+_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+_SETTINGS_FILES = (SETTINGS_FILE, SPECIAL_TOKENS_FILE, ADDED_TOKENS_FILE)
+VOCABULARY_FILES = (TOKENIZER_FILE, "vocab.json", "vocab.txt", "tekken.json", "*.model")
+_FILES_THAT_DECIDE_IDS = (*VOCABULARY_FILES, MERGES_FILE, *_SETTINGS_FILES, auto.CONFIG_FILE)
+MODEL_FILES = (*_FILES_THAT_DECIDE_IDS, CHAT_TEMPLATE_FILE, _NAMED_TEMPLATES)
+_OWN_KEY = "deepy"
+"""In a tokenizer_config.json that we wrote. While its digest holds, tokenizer.json is final."""
 GPT2_MODEL = "openai-community/gpt2"
 PADDING = "<|padding|>"
 # A bare tokenizer.json does not say which token is its EOS. These are Llama's and Gemma's.
@@ -42,19 +50,41 @@ class HuggingFaceTokenizer(Tokenizer):
         backend: tokenizers.Tokenizer,
         settings: dict[str, Any],
         eod_candidates: Iterable[str | None],
+        rules_in_file: Rules | None = None,
     ) -> None:
         backend.no_truncation()
         backend.no_padding()
+        backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
         vocabulary = backend.get_vocab()
         eod_token = next((token for token in eod_candidates if token in vocabulary), None)
+        eos_token = token_named(settings, "eos_token")
         self.backend = backend
         self._characters_batched = 0
-        self.settings = {**settings, "eos_token": eod_token}
+        self._rules_in_file = rules_in_file
+        self.settings = {key: value for key, value in settings.items() if key != _OWN_KEY}
+        self.settings["eos_token"] = eos_token if eos_token in vocabulary else eod_token
         eod = None if eod_token is None else vocabulary[eod_token]
         super().__init__(name, max(vocabulary.values()) + 1, eod)
 
+    @property
+    def end_ids(self) -> list[int]:
+        eos = self.settings["eos_token"]
+        own = [self.backend.token_to_id(eos)] if eos else []
+        return list(dict.fromkeys(own + super().end_ids))
+
+    @property
+    def leading_ids(self) -> list[int]:
+        return surrounding_ids(self.backend)[0]
+
+    @property
+    def added_ids(self) -> set[int]:
+        return set(self.backend.get_added_tokens_decoder())
+
     def tokenize(self, text: str) -> list[int]:
         return self.backend.encode(text).ids
+
+    def tokenize_plain(self, text: str) -> list[int]:
+        return self.backend.encode(text, add_special_tokens=False).ids
 
     def tokenize_batch(self, texts: Sequence[str]) -> list[list[int]]:
         self._characters_batched += sum(map(len, texts))
@@ -65,6 +95,8 @@ class HuggingFaceTokenizer(Tokenizer):
     def array_encoder(self) -> ArrayEncoder:
         from megatron.tokenizer.accelerated import fastest_encoder  # pretraining has no use for it
 
+        if self.backend.encode_special_tokens:  # which tokenizer.json does not record
+            return super().array_encoder()
         return fastest_encoder(self.backend)
 
     @cached_property
@@ -80,21 +112,53 @@ class HuggingFaceTokenizer(Tokenizer):
     def pieces(self) -> dict[int, str]:
         return {token: piece for piece, token in self.backend.get_vocab().items()}
 
+    def rule_digests(self, size: int) -> RuleDigests:
+        # GPT-2's vocabulary and merges are its tokenizer.json, but for this one added token.
+        own, *others = (
+            rules.digests(size, ignored_token=END_OF_TEXT)
+            for rules in filter(None, (self._rules, self._rules_in_file))
+        )
+        return {name: [*dict.fromkeys(each[name] for each in (own, *others))] for name in own}
+
+    @cached_property
+    def _rules(self) -> Rules:
+        return Rules.of(self.backend)
+
     def save(self, folder: Path) -> TokenizerConfig:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / TOKENIZER_FILE).write_text(self.backend.to_str(), encoding="utf-8")
-        (folder / SETTINGS_FILE).write_text(json.dumps(self.settings, indent=2))
+        self.write(folder, self.settings)
         return TokenizerConfig(tokenizer_type="HFTokenizer", vocab_file=".")
+
+    def write(self, folder: Path, settings: dict[str, Any]) -> None:
+        """Write tokenizer.json, and `settings` as tokenizer_config.json."""
+        content = self.backend.to_str().encode()
+        own = {
+            "digest": _digest_of_saved(content, settings),
+            "end_of_document": None if self._eod is None else self.backend.id_to_token(self._eod),
+            "rules_in_file": self._rules_in_file,
+        }
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / TOKENIZER_FILE).write_bytes(content)
+        (folder / SETTINGS_FILE).write_text(json.dumps(settings | {_OWN_KEY: own}, indent=2))
+
+
+def token_named(settings: dict[str, Any], key: str) -> str | None:
+    """The text of a setting such as `eos_token`."""
+    token = settings.get(key)
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in VOCABULARY_FILES)
 
 
 def from_vocab_and_merges(vocab_file: str | None, merge_file: str | None) -> HuggingFaceTokenizer:
     vocab, merges = existing_file("vocab_file", vocab_file), existing_file("merge_file", merge_file)
     with loading(f"{vocab} with {merges}", "a GPT-2 vocabulary and its merges"):
-        backend = _byte_level(models.BPE.from_file(str(vocab), str(merges)))
+        backend = byte_level_backend(models.BPE.from_file(str(vocab), str(merges)))
         return HuggingFaceTokenizer(str(vocab), backend, {}, [END_OF_TEXT, *USUAL_EOS_TOKENS])
 
 
-def from_file_or_model(name: str | None) -> HuggingFaceTokenizer:
+def from_file_or_model(name: str | None) -> Tokenizer:
     """`name` is a tokenizer.json, a model's folder or a hub name."""
     if name is not None and not name.endswith(".json") and not Path(name).is_file():
         return _from_model(name)
@@ -102,75 +166,128 @@ def from_file_or_model(name: str | None) -> HuggingFaceTokenizer:
     with loading(path, "a Hugging Face tokenizer.json"):
         # Settings beside a file of another name may belong to another tokenizer.
         settings = _read_settings(path.parent) if path.name == TOKENIZER_FILE else {}
-        candidates = [END_OF_TEXT, _eos_token(settings), *USUAL_EOS_TOKENS]
+        candidates = [END_OF_TEXT, token_named(settings, "eos_token"), *USUAL_EOS_TOKENS]
         backend = tokenizers.Tokenizer.from_file(str(path))
         return HuggingFaceTokenizer(str(path), backend, settings, candidates)
 
 
-def from_gpt2_model(name: str | None) -> HuggingFaceTokenizer:
+def from_gpt2_model(name: str | None) -> Tokenizer:
     return _from_model(GPT2_MODEL if name is None or name == "gpt2" else name, added=[PADDING])
 
 
-def train_byte_level_bpe(texts: Iterable[str], vocab_size: int) -> tokenizers.Tokenizer:
-    """GPT-2's kind of tokenizer. A small corpus may give fewer than `vocab_size` tokens."""
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    if vocab_size <= len(alphabet):
-        raise UserError(
-            f"a vocabulary of {vocab_size} cannot hold every byte and {END_OF_TEXT}; "
-            f"ask for at least {len(alphabet) + 1}"
-        )
-    trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size,
-        special_tokens=[END_OF_TEXT],
-        initial_alphabet=alphabet,
-        show_progress=False,
-    )
-    backend = _byte_level(models.BPE())
-    backend.train_from_iterator(texts, trainer)
-    return backend
-
-
-def _from_model(name: str, added: Sequence[str] = ()) -> HuggingFaceTokenizer:
+def _from_model(name: str, added: Sequence[str] = ()) -> Tokenizer:
     with loading(name, "a Hugging Face model's folder or hub name"):
         folder = Path(name) if Path(name).is_dir() else _download(name)
-        if (folder / TOKENIZER_FILE).is_file():
-            backend = tokenizers.Tokenizer.from_file(str(folder / TOKENIZER_FILE))
-        elif (folder / "merges.txt").is_file():
-            files = str(folder / "vocab.json"), str(folder / "merges.txt")
-            backend = from_vocab_and_merges(*files).backend
-            backend.add_special_tokens([END_OF_TEXT])
-        else:
-            raise UserError(f"vocab_file: {name} holds neither {TOKENIZER_FILE} nor merges.txt")
+        if not has_tokenizer(folder):
+            raise UserError(f"vocab_file: {name} holds neither {TOKENIZER_FILE} nor a vocabulary")
+        settings, rules_in_file, eod = _read_settings(folder), None, None
+        if own := _saved_by_us(folder, settings):
+            rules_in_file = own["rules_in_file"] and Rules(*own["rules_in_file"])
+            eod = own["end_of_document"]
+        if own or _needs_no_resolving(folder):
+            backend = _read_alone(folder)
+        elif resolved := _resolve(folder, settings):
+            backend = tokenizers.Tokenizer.from_str(resolved.tokenizer_json)
+            settings, rules_in_file = settings | resolved.special_tokens, resolved.rules_in_file
+        elif backend := _read_alone(folder):
+            _add_listed_tokens(backend, folder, settings)
+        if backend is None:
+            return sentencepiece.SentencePieceTokenizer(str(folder / sentencepiece.SAVED_FILE))
         backend.add_special_tokens(list(added))
-        settings = _read_settings(folder)
-        candidates = [_eos_token(settings), END_OF_TEXT, *USUAL_EOS_TOKENS]
-        return HuggingFaceTokenizer(name, backend, settings, candidates)
+        candidates = [eod, token_named(settings, "eos_token"), END_OF_TEXT, *USUAL_EOS_TOKENS]
+        return HuggingFaceTokenizer(name, backend, settings, candidates, rules_in_file)
 
 
 def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download  # slow to import, and seldom needed
+    if name.startswith((".", "/")):
+        raise FileNotFoundError("there is no such folder")
+    repository = HubRepository(name)
+    repository.fetch(MODEL_FILES)
+    return repository.path
 
-    return Path(snapshot_download(name, allow_patterns=list(MODEL_FILES)))
+
+def _saved_by_us(folder: Path, settings: dict[str, Any]) -> dict[str, Any] | None:
+    """What `write` recorded, unless the files have been changed since."""
+    own = settings.get(_OWN_KEY)
+    if not (own and (folder / TOKENIZER_FILE).is_file()) or (folder / ADDED_TOKENS_FILE).exists():
+        return None
+    found = _digest_of_saved((folder / TOKENIZER_FILE).read_bytes(), settings)
+    return own if own["digest"] == found else None
+
+
+def _digest_of_saved(tokenizer_json: bytes, settings: dict[str, Any]) -> str:
+    deciding = {k: v for k, v in settings.items() if k not in (_OWN_KEY, "chat_template")}
+    return digest(tokenizer_json + json.dumps(deciding, sort_keys=True).encode())
+
+
+def _needs_no_resolving(folder: Path) -> bool:
+    """Whether it has no settings to apply, or is in a checkpoint from before `_OWN_KEY`."""
+    if (folder.parent / "manifest.json").is_file() and folder.name == "tokenizer":
+        return True
+    if folder.parent == (user_cache() / "tokenizers").absolute():  # a remote checkpoint's copy
+        return True
+    if any((folder / name).is_file() for name in _SETTINGS_FILES):
+        return False
+    return (folder / TOKENIZER_FILE).is_file() or not (folder / auto.CONFIG_FILE).is_file()
+
+
+def _resolve(folder: Path, settings: dict[str, Any]) -> auto.Resolved | None:
+    """None without `transformers`, which training from token files can do without."""
+    default_class = None
+    if not (settings.get("tokenizer_class") or (folder / auto.CONFIG_FILE).is_file()):
+        is_gpt2 = (folder / MERGES_FILE).is_file() and not (folder / TOKENIZER_FILE).is_file()
+        default_class = "GPT2TokenizerFast" if is_gpt2 else "PreTrainedTokenizerFast"
+    files = [path for pattern in _FILES_THAT_DECIDE_IDS for path in folder.glob(pattern)]
+    try:
+        return auto.resolve(folder, files, default_class, partial(_read_alone, folder))
+    except ImportError as error:
+        if Place.from_environment().rank == 0:
+            print(
+                f"warning: {folder} is read without transformers ({error!s:.80}), so text may get "
+                "other ids than from AutoTokenizer. Token files are not affected.",
+                file=sys.stderr,
+            )
+        return None
+
+
+def _read_alone(folder: Path) -> tokenizers.Tokenizer | None:
+    """The folder's tokenizer.json, or its vocabulary and merges, with no settings applied."""
+    if (folder / TOKENIZER_FILE).is_file():
+        return tokenizers.Tokenizer.from_file(str(folder / TOKENIZER_FILE))
+    if not (folder / MERGES_FILE).is_file():
+        return None
+    backend = from_vocab_and_merges(str(folder / "vocab.json"), str(folder / MERGES_FILE)).backend
+    if backend.token_to_id(END_OF_TEXT) is not None:
+        backend.add_special_tokens([END_OF_TEXT])
+    return backend
+
+
+def _add_listed_tokens(
+    backend: tokenizers.Tokenizer, folder: Path, settings: dict[str, Any]
+) -> None:
+    """Complete the vocabulary, so that it is that of token files made with `transformers`."""
+    listed = {
+        id_: {"content": text} for text, id_ in _read_json(folder / ADDED_TOKENS_FILE).items()
+    }
+    listed |= {int(id_): token for id_, token in settings.get("added_tokens_decoder", {}).items()}
+    for _, token in sorted(listed.items()):
+        flags = {key: value for key, value in token.items() if key != "__type"}
+        backend.add_tokens([tokenizers.AddedToken(**flags)])
 
 
 def _read_settings(folder: Path) -> dict[str, Any]:
     """Some releases of `transformers` keep parts of the settings in files of their own."""
-    settings: dict[str, Any] = {}
-    for path in (folder / SPECIAL_TOKENS_FILE, folder / SETTINGS_FILE):
-        with loading(path, "JSON"):
-            settings |= json.loads(path.read_bytes()) if path.is_file() else {}
-    if (folder / CHAT_TEMPLATE_FILE).is_file():
-        settings["chat_template"] = (folder / CHAT_TEMPLATE_FILE).read_text("utf-8")
+    settings = _read_json(folder / SPECIAL_TOKENS_FILE) | _read_json(folder / SETTINGS_FILE)
+    files = {"default": folder / CHAT_TEMPLATE_FILE}
+    files |= {path.stem: path for path in sorted(folder.glob(_NAMED_TEMPLATES))}
+    named = {name: path.read_text("utf-8-sig") for name, path in files.items() if path.is_file()}
+    if named.keys() == {"default"}:
+        settings["chat_template"] = named["default"]
+    elif named:
+        settings["chat_template"] = [{"name": k, "template": v} for k, v in named.items()]
     return settings
 
 
-def _eos_token(settings: dict[str, Any]) -> str | None:
-    token = settings.get("eos_token")
-    return token["content"] if isinstance(token, dict) else token
-
-
-def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:
-    backend = tokenizers.Tokenizer(model)
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    return backend
+def _read_json(path: Path) -> dict[str, Any]:
+    with loading(path, "JSON"):
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}

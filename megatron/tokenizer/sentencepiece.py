@@ -6,6 +6,7 @@ from pathlib import Path
 from megatron.config.data import TokenizerConfig
 from megatron.errors import import_optional
 from megatron.tokenizer.base import END_OF_TEXT, Tokenizer, existing_file, loading
+from megatron.tokenizer.rules import RuleDigests, digest
 
 SAVED_FILE = "tokenizer.model"
 
@@ -29,6 +30,9 @@ class SentencePieceTokenizer(Tokenizer):
 
     def pieces(self) -> dict[int, str]:
         return dict(enumerate(self.model.id_to_piece(list(range(self.vocab_size)))))
+
+    def rule_digests(self, size: int) -> RuleDigests:
+        return {"SentencePiece model": [digest(self.model.serialized_model_proto())]}
 
     def save(self, folder: Path) -> TokenizerConfig:
         folder.mkdir(parents=True, exist_ok=True)

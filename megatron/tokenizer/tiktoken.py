@@ -7,6 +7,7 @@ from pathlib import Path
 from megatron.config.data import TokenizerConfig
 from megatron.errors import UserError, import_optional
 from megatron.tokenizer.base import END_OF_TEXT, Tokenizer, existing_file, loading, spell_bytes
+from megatron.tokenizer.rules import RuleDigests, digest
 
 SAVED_FILE = "tiktoken.json"
 
@@ -37,6 +38,9 @@ class TiktokenTokenizer(Tokenizer):
         ranks, special = self.encoding._mergeable_ranks, self.encoding._special_tokens
         ordinary = {rank: spell_bytes(piece) for piece, rank in ranks.items()}
         return ordinary | {token: text for text, token in special.items()}
+
+    def rule_digests(self, size: int) -> RuleDigests:
+        return {"split pattern": [digest(self.encoding._pat_str)]}
 
     def save(self, folder: Path) -> TokenizerConfig:
         # The whole encoding, because loading one by name needs the network.

@@ -11,9 +11,11 @@ from megatron.checkpoint.base import Checkpoint
 from megatron.checkpoint.compatibility import describe_differences
 from megatron.checkpoint.huggingface.families import FAMILIES
 from megatron.checkpoint.huggingface.family import SCORE, Family
+from megatron.checkpoint.huggingface.generation_config import read_generation_config
 from megatron.checkpoint.huggingface.heads import read_head
 from megatron.checkpoint.huggingface.model_folder import CONFIG_FILE, ModelFolder
 from megatron.checkpoint.huggingface.weight_files import WeightFiles
+from megatron.checkpoint.new_parameters import is_head, row_blocks
 from megatron.config import Config, ModelConfig, Settings, TokenizerConfig
 from megatron.config.section import require
 from megatron.errors import UserError
@@ -21,10 +23,10 @@ from megatron.model import parameter_shapes
 from megatron.model.head import EMBEDDING_NAME
 from megatron.mpu import Box
 from megatron.mpu.sharding import overlap
+from megatron.tokenizer.huggingface import has_tokenizer
 
 # Masks and frequencies that older releases saved, and that follow from the config.
 _BUFFERS = (".attn.bias", ".attention.bias", ".masked_bias", ".rotary_emb.inv_freq")
-_ROWS_COMPARED_FOR_TYING = 256
 
 
 class HuggingFaceCheckpoint(Checkpoint):
@@ -53,9 +55,14 @@ class HuggingFaceCheckpoint(Checkpoint):
         self.model = self._config.model
         self.settings = self.model.model_dump(mode="json", exclude_unset=True) | head
         self.tokenizer = _tokenizer_in(self.folder)
+        self.generation = read_generation_config(self.folder, theirs)
 
     def tensors(self, model: ModelConfig) -> "HuggingFaceTensors":
         return self._tensors
+
+    def trunk_tensors(self, model: ModelConfig) -> "HuggingFaceTensors":
+        shapes = parameter_shapes(self._config, self.vocab_size)
+        return HuggingFaceTensors(self.folder, self.family, self.model, shapes, with_head=False)
 
     @cached_property
     def _tensors(self) -> "HuggingFaceTensors":
@@ -72,8 +79,9 @@ class HuggingFaceTensors:
         family: Family,
         model: ModelConfig,
         shapes: Mapping[str, tuple[int, ...]],
+        with_head: bool = True,
     ) -> None:
-        self.shapes = shapes
+        self.shapes = shapes = {n: shapes[n] for n in shapes if with_head or not is_head(n)}
         self._files = WeightFiles(folder)
         self._parts = {name: family.parts(model, name, shape) for name, shape in shapes.items()}
         self._stored_name = {
@@ -83,9 +91,22 @@ class HuggingFaceTensors:
         }
         output_layer = f"{family.output_layer}.weight"
         tied_copy = None if model.no_weight_tying else self._stored_name.pop(output_layer, None)
+        if tied_copy:  # of two tied tensors, safetensors keeps either
+            self._stored_name.setdefault(self._parts[EMBEDDING_NAME][0].name, tied_copy)
+        if not with_head:
+            self._stored_name.pop(output_layer, None)
+            self._stored_name.pop(f"{SCORE}.weight", None)
         problems = self._mismatches()
-        if not problems and tied_copy and not self._equals_embedding(tied_copy):
-            problems = [f"tie_word_embeddings is true, but {tied_copy} is not the embedding"]
+        if problems == [f"{output_layer} is missing"]:
+            raise UserError(
+                f"{folder.location} has no output layer: {problems[0]}. Set task to embedding or "
+                "classification, which need none, or load a whole language model."
+            )
+        if with_head and not problems and tied_copy and not self._equals_embedding(tied_copy):
+            raise UserError(
+                f"tie_word_embeddings is true in {folder.location}/{CONFIG_FILE}, but {tied_copy} "
+                "is not the embedding. Set it to false to use both, as transformers does."
+            )
         if problems:
             more = f"; and {len(problems) - 4} more" if problems[4:] else ""
             raise UserError(
@@ -124,10 +145,14 @@ class HuggingFaceTensors:
         ]
 
     def _equals_embedding(self, stored_name: str) -> bool:
-        rows, width = self.shapes[EMBEDDING_NAME]
-        box = (slice(0, min(rows, _ROWS_COMPARED_FOR_TYING)), slice(0, width))
-        with self._files.sliceable(stored_name) as stored:
-            return torch.equal(stored[box], self.read(EMBEDDING_NAME, box))
+        shape = self.shapes[EMBEDDING_NAME]
+        if self._files.shapes[stored_name] != shape:
+            return False
+        for box in row_blocks(*shape):
+            with self._files.sliceable(stored_name) as stored:
+                if not torch.equal(stored[box].float(), self.read(EMBEDDING_NAME, box).float()):
+                    return False
+        return True
 
 
 def _family_of(model_type: object) -> Family:
@@ -150,9 +175,5 @@ def _full_name(family: Family, name: str) -> str:
 
 
 def _tokenizer_in(folder: ModelFolder) -> TokenizerConfig | None:
-    if folder.has("tokenizer.json") or folder.has("merges.txt"):
-        return TokenizerConfig(tokenizer_type="HFTokenizer", vocab_file=".").inside(folder.path)
-    if folder.has("tokenizer.model"):
-        config = TokenizerConfig(tokenizer_type="SPMTokenizer", vocab_file="tokenizer.model")
-        return config.inside(folder.path)
-    return None
+    config = TokenizerConfig(tokenizer_type="HFTokenizer", vocab_file=".")
+    return config.inside(folder.path) if has_tokenizer(folder.path) else None

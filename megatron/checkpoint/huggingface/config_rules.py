@@ -216,6 +216,29 @@ class ExpertCount:
 
 
 @dataclass(frozen=True)
+class BalancingLoss:
+    """Their loss is k at an even load, and averaged over blocks. Ours is 1, and summed."""
+
+    rules: tuple[Rule, ...]
+    """Those that give the number of blocks with experts, and k."""
+
+    def read(self, config: Keys) -> Keys:
+        theirs = config.get("router_aux_loss_coef", 0.001) or 0.0
+        require(
+            isinstance(theirs, int | float) and theirs >= 0,
+            "router_aux_loss_coef must be a number, 0 or above",
+        )
+        keys = {key: value for rule in self.rules for key, value in rule.read(config).items()}
+        blocks = keys["num_layers"] - len(keys.get("moe_dense_layers", ()))
+        return {"moe_aux_loss_coeff": theirs * keys["moe_top_k"] / max(blocks, 1)}
+
+    def write(self, model: ModelConfig) -> Keys:
+        blocks = model.num_layers - len(model.dense_layers)
+        theirs = model.moe_aux_loss_coeff * blocks / model.moe_top_k
+        return {"router_aux_loss_coef": float(f"{theirs:.12g}")}
+
+
+@dataclass(frozen=True)
 class ExpertLayers:
     """Qwen's blocks with experts: every `decoder_sparse_step`-th, but for `mlp_only_layers`."""
 

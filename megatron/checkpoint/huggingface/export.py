@@ -1,6 +1,7 @@
 """Any checkpoint that we open, written as a folder that `transformers` loads."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,16 +15,18 @@ from megatron.checkpoint.huggingface.checkpoint import HuggingFaceCheckpoint
 from megatron.checkpoint.huggingface.config_rules import Keys
 from megatron.checkpoint.huggingface.families import FAMILIES, QWEN2
 from megatron.checkpoint.huggingface.family import Family
+from megatron.checkpoint.huggingface.generation_config import SPECIAL_IDS, stop_tokens
 from megatron.checkpoint.huggingface.heads import label_keys, write_pooling
 from megatron.checkpoint.huggingface.model_folder import CONFIG_FILE, GENERATION_FILE, write_json
 from megatron.checkpoint.huggingface.output_folder import replacing_export
 from megatron.checkpoint.huggingface.padding import WithVocabulary, padding_id
 from megatron.checkpoint.huggingface.peft_adapter import BASE_CONFIG_FILE, base_of, write_adapter
 from megatron.checkpoint.huggingface.tokenizer_conversion import as_huggingface
-from megatron.checkpoint.huggingface.tokenizer_files import SPECIAL_IDS, write_tokenizer
+from megatron.checkpoint.huggingface.tokenizer_files import write_tokenizer
 from megatron.checkpoint.huggingface.weight_export import write_weights
 from megatron.checkpoint.locate import open_checkpoint
 from megatron.checkpoint.lora import MergedTensors
+from megatron.checkpoint.vocabulary import tokenizer_for
 from megatron.config import Config, ModelConfig, PrecisionConfig, Settings, build_section
 from megatron.config.export import ExportOptions
 from megatron.config.precision import DType
@@ -55,7 +58,7 @@ def export(checkpoint: Checkpoint, output: Path, options: ExportOptions) -> str:
     if options.vocab_is_hf_tokenizer:
         config = config.updated(tokenizer_type="HFTokenizer")
     family = _choose_family(checkpoint, config.model, options.architecture)
-    tokenizer = _tokenizer(config) if options.save_tokenizer else None
+    tokenizer = _tokenizer(config, checkpoint) if options.save_tokenizer else None
     tokenizer_size = tokenizer.vocab_size if tokenizer else 0
     check_same_model(config, checkpoint, tokenizer_size, weights_only=False)
     job = _Export(checkpoint, config, family.for_task(config.task.task), tokenizer, options)
@@ -118,12 +121,31 @@ class _Export:
         ids: Keys = dict.fromkeys(SPECIAL_IDS)
         if self.tokenizer:
             ids = write_tokenizer(folder, self.tokenizer, pad_token_id, self._batching())
-        ids, generation = _special_ids(checkpoint, ids, pad_token_id)
+        ids, generation = self._special_ids(ids)
+        if pad_token_id is not None:
+            ids["pad_token_id"] = generation["pad_token_id"] = pad_token_id
         if task.is_lm:
             write_json(folder / GENERATION_FILE, generation)
         rows = checkpoint.vocab_size + (pad_token_id == checkpoint.vocab_size and not task.is_lm)
         theirs = self.family.write_config(self.config.model) | {"vocab_size": rows}
         return theirs | ids | label_keys(task)
+
+    def _special_ids(self, ids: Keys) -> tuple[Keys, Keys]:
+        """The ids for config.json, and the generation config, given the tokenizer's `ids`."""
+        checkpoint, generation = self.checkpoint, dict(self.checkpoint.generation)
+        if isinstance(checkpoint, HuggingFaceCheckpoint):
+            theirs = checkpoint.their_config
+            ids = ids | {key: theirs[key] for key in SPECIAL_IDS if key in theirs}
+            if checkpoint.folder.has(GENERATION_FILE):
+                return ids, generation
+        elif self.config.task.is_lm:
+            ids = ids | {key: generation[key] for key in SPECIAL_IDS if key in generation}
+            with suppress(UserError):  # under --no_save_tokenizer there may be none
+                stops = stop_tokens(
+                    checkpoint, self.tokenizer or _tokenizer(self.config, checkpoint)
+                )
+                ids["eos_token_id"] = stops[0] if len(stops) == 1 else stops or None
+        return ids, generation | {key: value for key, value in ids.items() if value is not None}
 
     def _pad_token_id(self) -> int | None:
         given = self.options.pad_token_id
@@ -136,7 +158,10 @@ class _Export:
     def _batching(self) -> Keys:
         """Tokenizer settings under which a text has the tokens and positions that it has here."""
         if not self._is_our_sequence_model:
-            return {}
+            reach, source = self.config.model.max_position_embeddings, self.checkpoint
+            is_copy = isinstance(source, HuggingFaceCheckpoint)
+            is_same = is_copy and source.settings["max_position_embeddings"] == reach
+            return {} if is_same else {"model_max_length": reach}
         length = self.checkpoint.settings["seq_length"]
         return {"padding_side": "right", "truncation_side": "right", "model_max_length": length}
 
@@ -155,7 +180,10 @@ def _choose_family(checkpoint: Checkpoint, model: ModelConfig, architecture: str
     if architecture not in (None, *FAMILIES):
         raise UserError(f"--architecture is {architecture}. Use one of {', '.join(FAMILIES)}.")
     obstacles = {name: family.obstacles(model) for name, family in FAMILIES.items()}
-    nearest = min(obstacles, key=lambda name: len(obstacles[name]))
+    # A dense family differs from a model with experts in one key, which hides all the others.
+    nearest = min(
+        FAMILIES, key=lambda n: (FAMILIES[n].has_experts != model.is_moe, len(obstacles[n]))
+    )
     chosen = architecture or nearest
     if not obstacles[chosen]:
         return FAMILIES[chosen]
@@ -168,8 +196,10 @@ def _choose_family(checkpoint: Checkpoint, model: ModelConfig, architecture: str
     )
 
 
-def _tokenizer(config: Config) -> HuggingFaceTokenizer:
+def _tokenizer(config: Config, checkpoint: Checkpoint) -> HuggingFaceTokenizer:
     try:
+        if checkpoint.progress:
+            return as_huggingface(tokenizer_for(config, checkpoint))
         return as_huggingface(build_tokenizer(config.tokenizer))
     except UserError as error:
         raise UserError(
@@ -179,19 +209,6 @@ def _tokenizer(config: Config) -> HuggingFaceTokenizer:
 
 def _is_qwen_tokenizer(tokenizer: HuggingFaceTokenizer) -> bool:
     return str(tokenizer.settings.get("tokenizer_class")).startswith("Qwen2")
-
-
-def _special_ids(checkpoint: Checkpoint, ids: Keys, pad_token_id: int | None) -> tuple[Keys, Keys]:
-    """The ids for config.json, and the generation config. A Hugging Face source keeps its own."""
-    padding = {} if pad_token_id is None else {"pad_token_id": pad_token_id}
-    generation = {}
-    if isinstance(checkpoint, HuggingFaceCheckpoint):
-        theirs = checkpoint.their_config
-        ids = ids | {key: theirs[key] for key in SPECIAL_IDS if key in theirs}
-        if checkpoint.folder.has(GENERATION_FILE):
-            generation = checkpoint.folder.read_json(GENERATION_FILE)
-    known = {key: value for key, value in ids.items() if value is not None}
-    return ids | padding, (generation or known) | padding
 
 
 def _compute_precision(checkpoint: Checkpoint, given: Settings) -> DType | None:

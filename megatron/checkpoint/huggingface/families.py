@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from megatron.checkpoint.huggingface.config_rules import (
     Activation,
+    BalancingLoss,
     ExpertCount,
     ExpertLayers,
     LlamaHeadWidth,
@@ -204,6 +205,10 @@ QWEN3 = replace(
 _GATED_TOP_K = {"moe_router_type": "topk", "moe_gated_experts": True}
 
 
+def _with_balancing_loss(*rules: Rule) -> tuple[Rule, ...]:
+    return (*rules, BalancingLoss(rules))
+
+
 def _with_experts(module: str, value: str, gate: str, output: str) -> dict[str, Modules]:
     expert = f"{module}.experts.{{}}"
     return LLAMA.block_modules | {
@@ -218,7 +223,7 @@ MIXTRAL = replace(
     model_type="mixtral",
     model_class="MixtralForCausalLM",
     fixed=LLAMA.fixed | _GATED_TOP_K | {"moe_normalize_top_k": True},
-    rules=(
+    rules=_with_balancing_loss(
         *_llama_rules(mlp_width=14336, positions=131072, kv_heads=8, epsilon=1e-5, rotary_base=1e6),
         Same("head_dim", "head_dim", None),
         Window(switched=False, default=None, by_layer=False),
@@ -235,7 +240,7 @@ QWEN3_MOE = replace(
     model_type="qwen3_moe",
     model_class="Qwen3MoeForCausalLM",
     fixed=QWEN3.fixed | _GATED_TOP_K,
-    rules=(
+    rules=_with_balancing_loss(
         *_llama_rules(mlp_width=6144, positions=32768, kv_heads=4, layers=24, hidden=2048),
         Same("head_dim", "head_dim", None),
         Same("use_bias_in_attn_linear", "attention_bias", False),

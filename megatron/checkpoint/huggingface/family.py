@@ -37,6 +37,10 @@ class Family:
     block_modules: dict[str, Modules]
     output_layer: str = "lm_head"
 
+    @property
+    def has_experts(self) -> bool:
+        return "mlp.router" in self.block_modules
+
     def for_task(self, task: str) -> "Family":
         """The same model under the class that has this task's head."""
         stem = re.sub("ForCausalLM|LMHeadModel", "", self.model_class)

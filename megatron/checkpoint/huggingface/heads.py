@@ -5,6 +5,7 @@ from pathlib import Path
 from megatron.checkpoint.huggingface.config_rules import Keys
 from megatron.checkpoint.huggingface.family import Family
 from megatron.checkpoint.huggingface.model_folder import POOLING_FILE, ModelFolder, write_json
+from megatron.checkpoint.huggingface.weight_files import WeightFiles
 from megatron.config.section import require
 from megatron.config.task import TaskConfig
 
@@ -22,6 +23,10 @@ def read_head(config: Keys, family: Family, folder: ModelFolder, is_tied: bool) 
     # With tied embeddings, a model saved without its head is still a whole language model.
     if family.for_task("embedding").model_class in classes and (not is_tied or _pools(folder)):
         return {"task": "embedding"}
+    # Some embedding models name the causal class, and store no output layer.
+    if not is_tied and _pools(folder):
+        output_layers = {"lm_head.weight", f"{family.output_layer}.weight"}
+        return {"task": "embedding"} if output_layers.isdisjoint(WeightFiles(folder).shapes) else {}
     return {}
 
 

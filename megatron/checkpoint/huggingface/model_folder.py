@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from megatron.errors import UserError
-from megatron.tokenizer import huggingface, sentencepiece
+from megatron.tokenizer import huggingface
+from megatron.tokenizer.auto import CONFIG_FILE
+from megatron.tokenizer.hub import HubRepository
 
-CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
 SAFETENSORS_FILE = "model.safetensors"
 PICKLE_FILE = "pytorch_model.bin"
@@ -20,7 +21,6 @@ _SMALL_FILES = (
     POOLING_FILE,
     SAFETENSORS_FILE + INDEX_SUFFIX,
     PICKLE_FILE + INDEX_SUFFIX,
-    sentencepiece.SAVED_FILE,
     *huggingface.MODEL_FILES,
 )
 
@@ -34,28 +34,24 @@ class ModelFolder:
 
     def __init__(self, location: str) -> None:
         self.location = location
-        self._on_hub = not Path(location).is_dir()
-        self._repository, _, revision = location.partition("@")
-        self.path = (
-            self._download(_SMALL_FILES, revision or None) if self._on_hub else Path(location)
-        )
+        self._hub = None if Path(location).is_dir() else HubRepository(location)
+        self.path = self._hub.path if self._hub else Path(location)
+        self.fetch(_SMALL_FILES)
 
     @property
     def origin(self) -> tuple[str, str | None]:
         """The name and the revision by which `transformers` finds it, from any folder."""
-        if not self._on_hub:
-            return str(self.path.resolve()), None
-        return self._repository, self.location.partition("@")[2] or None
+        return (
+            (self._hub.name, self._hub.revision) if self._hub else (str(self.path.resolve()), None)
+        )
 
     def has(self, name: str) -> bool:
         return (self.path / name).is_file()
 
     def fetch(self, names: Sequence[str]) -> None:
         """Download those of the files that the repository has and the cache lacks."""
-        missing = [name for name in names if not self.has(name)]
-        if missing and self._on_hub:
-            # A snapshot is named after its commit, so a branch that moves cannot mix two models.
-            self._download(missing, revision=self.path.name)
+        if self._hub:
+            self._hub.fetch(names)
 
     def read_json(self, name: str) -> dict[str, Any]:
         try:
@@ -70,29 +66,3 @@ class ModelFolder:
         return UserError(
             f"{self.path / name} is missing or damaged: {reason}. Copy or download it again."
         )
-
-    def _download(self, names: Sequence[str], revision: str | None) -> Path:
-        """The library's file locks let any number of ranks do this at once."""
-        from huggingface_hub import snapshot_download  # slow to import
-        from tqdm import tqdm
-
-        class NoBar(tqdm):
-            def __init__(self, *args: Any, **options: Any) -> None:
-                super().__init__(*args, disable=True)
-
-        try:
-            return Path(
-                snapshot_download(
-                    self._repository,
-                    revision=revision,
-                    allow_patterns=list(names),
-                    tqdm_class=NoBar if names is _SMALL_FILES else None,
-                )
-            )
-        except Exception as error:  # each release of the library has another HTTP client's errors
-            reason = str(error).strip().partition("\n")[0]
-            raise UserError(
-                f"{self.location} is not a folder here, and cannot be fetched from the Hugging "
-                f"Face hub ({reason}). Check the name, the revision and the network; a private "
-                "or gated model needs HF_TOKEN."
-            ) from None

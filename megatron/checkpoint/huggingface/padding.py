@@ -10,15 +10,14 @@ from megatron.checkpoint.base import Tensors
 from megatron.model.head import EMBEDDING_NAME
 from megatron.mpu import Box
 from megatron.tokenizer import HuggingFaceTokenizer
-from megatron.tokenizer.huggingface import PADDING
+from megatron.tokenizer.huggingface import PADDING, token_named
 
 
 def padding_id(tokenizer: HuggingFaceTokenizer, rows: int) -> int | None:
     """Adds a token if there is none but the end of text, and its id would be below `rows`."""
     backend = tokenizer.backend
-    ends_texts = {tokenizer.eod, *tokenizer.tokenize("")}
-    own = tokenizer.settings.get("pad_token")
-    for token in (own.get("content") if isinstance(own, dict) else own, PADDING):
+    ends_texts = {*tokenizer.end_ids, *tokenizer.tokenize("")}
+    for token in (token_named(tokenizer.settings, "pad_token"), PADDING):
         found = backend.token_to_id(token) if token else None
         if found is not None and found not in ends_texts:
             return found

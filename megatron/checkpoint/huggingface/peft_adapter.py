@@ -18,7 +18,7 @@ from megatron.config import Config, ModelConfig
 from megatron.config.precision import DType
 from megatron.errors import UserError
 from megatron.locations import is_url
-from megatron.model.lora import TASK_HEAD, Site, sites
+from megatron.model.lora import TASK_HEAD, Site, sites, trained_in_full
 
 BASE_CONFIG_FILE = "base_config.json"
 """Named config.json, it would make `transformers` take the folder for a whole model."""
@@ -44,9 +44,10 @@ def write_adapter(
         runs = [range(r.start - site.rows.start, r.stop - site.rows.start) for r in theirs.runs]
         parts[a] = [Part(f"{module}.lora_A.weight", [range(lora.lora_rank)], False)]
         parts[b] = [Part(f"{module}.lora_B.weight", runs, False)]
-    if has_head := TASK_HEAD in shapes:
-        [head] = family.parts(model, TASK_HEAD, shapes[TASK_HEAD])
-        parts[TASK_HEAD] = [Part(_PREFIX + head.name, head.runs, False)]
+    # `peft` stores a resized embedding and output layer under their plain names too.
+    for name in sorted(trained_in_full(lora) & shapes.keys()):
+        [whole] = family.parts(model, name, shapes[name])
+        parts[name] = [Part(_PREFIX + whole.name, whole.runs, False)]
     write_weights(folder, tensors.stored, parts, precision, math.inf, "adapter_model.safetensors")
     settings = {
         "peft_type": "LORA",
@@ -55,7 +56,7 @@ def write_adapter(
         "lora_alpha": lora.alpha,
         "target_modules": [_target_name(part, family) for part in adapted.values()],
         "fan_in_fan_out": any(part.transposed for part in adapted.values()),
-        "modules_to_save": [SCORE] if has_head else None,
+        "modules_to_save": [SCORE] if TASK_HEAD in shapes else None,
         "inference_mode": True,
     }
     write_json(folder / "adapter_config.json", settings | base)

@@ -4,12 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from megatron.checkpoint.huggingface.config_rules import Keys
-from megatron.checkpoint.huggingface.model_folder import write_json
+from megatron.checkpoint.huggingface.generation_config import SPECIAL_IDS
 from megatron.errors import UserError
 from megatron.tokenizer import HuggingFaceTokenizer
-from megatron.tokenizer.huggingface import SETTINGS_FILE, TOKENIZER_FILE
 
-SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 # With these, `transformers` rebuilds parts of tokenizer.json, and ids differ from training's.
 _OVERRIDING_KEYS = ("add_bos_token", "add_eos_token", "add_prefix_space", "auto_map")
 
@@ -27,14 +25,13 @@ def write_tokenizer(
     settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     settings["model_input_names"] = ["input_ids", "attention_mask"]
     # Where the tokenizer puts nothing in front, a document followed the end of another.
-    leading = [token for token in tokenizer.tokenize("") if token != tokenizer.eod]
-    settings.setdefault("bos_token", backend.id_to_token([*leading, tokenizer.eod][0]))
+    first = [*tokenizer.leading_ids, tokenizer.eod][0]
+    settings.setdefault("bos_token", backend.id_to_token(first))
     if pad_token_id is not None:
         if pad_token_id not in backend.get_vocab().values():
             raise UserError(f"--pad-token-id must be an id from 0 to {tokenizer.vocab_size - 1}")
         settings["pad_token"] = backend.id_to_token(pad_token_id)
-    (folder / TOKENIZER_FILE).write_text(backend.to_str(), encoding="utf-8")
-    write_json(folder / SETTINGS_FILE, settings | overrides)
+    tokenizer.write(folder, settings | overrides)
     tokens = {key: settings.get(key.removesuffix("_id")) for key in SPECIAL_IDS}
     return {key: backend.token_to_id(token) if token else None for key, token in tokens.items()}
 
