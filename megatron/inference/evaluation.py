@@ -1,14 +1,12 @@
 """`eval.py`: a stored model's scores on lm-eval tasks."""
 
 import json
-import time
-from pathlib import Path
 from typing import Any
 
-from megatron.config import Config, LaunchConfig, ReportingConfig, Settings
-from megatron.files import check_writable, write_lines
+from megatron.config import LaunchConfig, ReportingConfig, Settings
 from megatron.inference.leader import Leader, lead
 from megatron.inference.loading import StoredModel
+from megatron.inference.output_files import results_file
 from megatron.inference.tasks import Tasks, metrics_of
 
 # Results get published. These keys hold accounts and addresses, and have no bearing on a score.
@@ -19,34 +17,31 @@ def check_evaluation(settings: Settings) -> None:
     Tasks(_find_model(settings).config.inference)
 
 
-def evaluate(settings: Settings) -> tuple[StoredModel, dict[str, float] | None]:
+def evaluate(
+    settings: Settings, overwrite: bool = False
+) -> tuple[StoredModel, dict[str, float] | None]:
     """The model that was scored and, on rank 0, its metrics."""
     stored = _find_model(settings)
-    return stored, lead(stored.load(), lambda leader: _report(leader, stored))
+    return stored, lead(stored.load(), lambda leader: _report(leader, stored, overwrite))
 
 
 def _find_model(settings: Settings) -> StoredModel:
     stored = StoredModel.find(settings)
-    check_writable(_results_file(stored.config), "eval_results_prefix")
+    results_file(stored).check()
     return stored
 
 
-def _results_file(config: Config) -> Path:
-    prefix = config.inference.eval_results_prefix
-    return Path(f"{prefix and prefix + '_'}eval_results_{time.strftime('%m-%d-%Y-%H-%M-%S')}.json")
-
-
-def _report(leader: Leader, stored: StoredModel) -> dict[str, float]:
+def _report(leader: Leader, stored: StoredModel, overwrite: bool) -> dict[str, float]:
     results = Tasks(stored.config.inference).run(leader)
     from lm_eval.utils import handle_non_serializable, make_table
 
     results["metrics"] = {f"eval/{name}": value for name, value in metrics_of(results).items()}
     results["config"] = _described(stored)
-    path = _results_file(stored.config)
+    output = results_file(stored, overwrite)
     text = json.dumps(results, indent=2, default=handle_non_serializable)
     print(json.dumps(results["results"], indent=2, default=handle_non_serializable), flush=True)
-    write_lines(path, [text], "eval_results_prefix")
-    print(f"{make_table(results)}\nwrote {path}", flush=True)
+    output.write([text])
+    print(f"{make_table(results)}\nwrote {output.path}", flush=True)
     return results["metrics"]
 
 

@@ -3,45 +3,44 @@
 import json
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from megatron.config import Settings
-from megatron.errors import UserError
-from megatron.files import check_writable, write_lines
 from megatron.inference.decoding import Continuation, Prompt, continue_prompts
 from megatron.inference.language_model import LanguageModel
 from megatron.inference.leader import Leader, lead
 from megatron.inference.loading import StoredModel
+from megatron.inference.output_files import samples_file
 from megatron.inference.prompts import ask_for_prompts, read_prompts
 from megatron.inference.sampling import Sampling
+from megatron.outputs import OutputFile
 
 Sample = dict[str, Any]
 
 
-def plan_generation(settings: Settings) -> tuple[StoredModel, list[str] | None]:
+def plan_generation(
+    settings: Settings, overwrite: bool = False
+) -> tuple[StoredModel, list[str] | None]:
     """The model and the prompts, which are None where the user is to type them."""
     stored = StoredModel.find(settings)
     inference = stored.config.inference
     if inference.prompt_source == "interactive":
         return stored, None
-    output = Path(inference.sample_output_file)
-    check_writable(output, "sample_output_file")
     if inference.prompt_source == "unconditional":
-        return stored, [""] * inference.num_samples
-    texts = read_prompts(inference.sample_input_file, inference.prompt_end)
-    if output.exists() and output.samefile(str(inference.sample_input_file)):
-        raise UserError(f"sample_output_file: {output} holds the prompts. Name another file.")
+        texts = [""] * inference.num_samples
+    else:
+        texts = read_prompts(inference.sample_input_file, inference.prompt_end)
+    samples_file(stored, texts, overwrite).check()
     return stored, texts
 
 
-def generate(settings: Settings) -> None:
-    stored, texts = plan_generation(settings)
+def generate(settings: Settings, overwrite: bool = False) -> None:
+    stored, texts = plan_generation(settings, overwrite)
     model = stored.load()
     if texts is None:
         lead(model, _converse)
     else:
-        _write_samples(model, texts, Path(stored.config.inference.sample_output_file))
+        _write_samples(model, texts, samples_file(stored, texts, overwrite))
 
 
 def generate_samples(
@@ -94,16 +93,16 @@ def _record(model: LanguageModel, text: str, prompt: Prompt, result: Continuatio
     }
 
 
-def _write_samples(model: LanguageModel, texts: list[str], output: Path) -> None:
+def _write_samples(model: LanguageModel, texts: list[str], output: OutputFile) -> None:
     started = time.perf_counter()
     samples = generate_samples(model, texts)
     rate = sum(sample["length"] for sample in samples) / (time.perf_counter() - started)
     if model.mesh.world.rank > 0:
         return
-    write_lines(output, map(json.dumps, samples), "sample_output_file")
+    output.write(map(json.dumps, samples))
     for number, sample in enumerate(samples, 1):
         _show(f"--- sample {number} of {len(samples)} ---\n{sample['context']}", sample)
-    print(f"wrote {output} ({rate:,.0f} tokens/s)")
+    print(f"wrote {output.path} ({rate:,.0f} tokens/s)")
 
 
 def _converse(leader: Leader) -> None:

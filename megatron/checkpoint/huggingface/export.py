@@ -47,8 +47,6 @@ def export_all_steps(run: Location, output: Path, options: ExportOptions) -> Ite
 
 def export(checkpoint: Checkpoint, output: Path, options: ExportOptions) -> str:
     """Returns a report for the user."""
-    if output.resolve() == Path(checkpoint.location).resolve():
-        raise UserError(f"--output_dir: {output} is the input. Name a new or empty folder.")
     if "num_layers" not in checkpoint.settings and not options.settings.values.get("num_layers"):
         raise UserError(
             f"{checkpoint.location} does not say what model it holds. Name the run's config "
@@ -62,7 +60,7 @@ def export(checkpoint: Checkpoint, output: Path, options: ExportOptions) -> str:
     tokenizer_size = tokenizer.vocab_size if tokenizer else 0
     check_same_model(config, checkpoint, tokenizer_size, weights_only=False)
     job = _Export(checkpoint, config, family.for_task(config.task.task), tokenizer, options)
-    with replacing_export(output) as folder:
+    with replacing_export(output, checkpoint, options) as folder:
         written = job.write(folder)
     report = f"wrote {output}: {written}, from {checkpoint.location}"
     if family is QWEN2 and tokenizer and not _is_qwen_tokenizer(tokenizer):

@@ -1,62 +1,141 @@
-"""An export's folder appears whole, and replaces nothing but an untouched earlier export."""
+"""An export's folder, under the rule of `megatron.outputs`.
 
-import json
-import shutil
-import uuid
-from collections.abc import Iterator
+A new folder appears whole. One that exists is kept, since it may be a mount point or a shell's
+working folder, and the files are moved into it.
+"""
+
+from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
+from megatron.checkpoint.base import Checkpoint
+from megatron.checkpoint.fingerprint import checkpoint_inputs, weights_fingerprint
+from megatron.config.export import ExportOptions
+from megatron.config.inputs import config_inputs
 from megatron.errors import UserError
-from megatron.files import sync
+from megatron.files import replace_durably, scratch_folder, sync
+from megatron.outputs import (
+    OtherWorkError,
+    Receipt,
+    digest,
+    file_checksum,
+    file_stamp,
+    is_same_file,
+    refuse_own_input,
+)
 
 RECEIPT_FILE = ".deepy_export.json"
+_KEY = "--output_dir"
+# No model loads without one of these, so they are the first to go and the last to come.
+_CONFIGS = ("config.json", "adapter_config.json")
+# `transformers` reads these if they are there, so another model's must not stay beside ours.
+_MODEL_FILES = (
+    *(*_CONFIGS, "generation_config.json", "model.safetensors", "model.safetensors.index.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "modules.json"),
+)
 
 
 @contextmanager
-def replacing_export(output: Path) -> Iterator[Path]:
-    """Yield a scratch folder that takes the place of `output` if the block succeeds."""
-    output = output.resolve()
-    _check_replaceable(output)
-    scratch = output.with_name(f".{output.name}.{uuid.uuid4().hex[:8]}.partial")
-    earlier = scratch.with_suffix(".replaced")
-    scratch.mkdir(parents=True)
-    try:
-        yield scratch
-        (scratch / RECEIPT_FILE).write_text(json.dumps(dict(_fingerprints(scratch))))
-        for path in [*scratch.rglob("*"), scratch]:
+def replacing_export(
+    output: Path, checkpoint: Checkpoint, options: ExportOptions
+) -> Iterator[Path]:
+    """Yield a scratch folder, whose files go to `output` if the block succeeds."""
+    # The size of the weight files is left out: it does not make another model.
+    choices = vars(options) | {"settings": options.settings.values}
+    choices |= {"overwrite": None, "max_shard_bytes": None}
+    inputs = [*checkpoint_inputs(checkpoint), *config_inputs(options.settings)]
+    work = digest(weights_fingerprint(checkpoint), choices)
+    folder = _ExportFolder(output.resolve(), work, inputs, options.overwrite)
+    folder.check()
+    with scratch_folder(folder.path / "export" if folder.path.exists() else folder.path) as draft:
+        yield draft
+        folder.publish(draft)
+
+
+@dataclass(frozen=True)
+class _ExportFolder:
+    path: Path
+    work: str
+    inputs: Sequence[Path]
+    overwrite: bool
+
+    def check(self) -> None:
+        """Refuse what can be known without the new files."""
+        if not self.path.exists():
+            return
+        if not self.path.is_dir():
+            raise UserError(f"{_KEY}: {self.path} is a file. Name a new or empty folder.")
+        if any(is_same_file(self.path, source) for source in self.inputs):
+            raise UserError(f"{_KEY}: {self.path} is the input. Name a new or empty folder.")
+        receipt = self._receipt()
+        refuse_own_input(_KEY, [self.path / name for name in receipt.files], self.inputs)
+        if self.overwrite:
+            return
+        if not any((self.path / name).exists() for name in receipt.files):
+            for entry in self.path.iterdir():
+                if not entry.name.startswith(".") and entry.name != "lost+found":
+                    raise self._foreign(entry.name)
+        elif receipt.is_of(self.work) is False:
+            raise OtherWorkError(_KEY, self.path, "holds an export of other weights or options")
+
+    def publish(self, draft: Path) -> None:
+        self.check()  # again, as a large export takes a while
+        paths = [path for path in draft.rglob("*") if path.is_file()]
+        stamps = {str(path.relative_to(draft)): file_stamp(path) for path in paths}
+        earlier = self._receipt()
+        ours = [name for name in earlier.files if earlier.lists(self.path, name)]
+        self._check_names(draft, stamps.keys(), ours, is_same=bool(earlier.is_of(self.work)))
+        Receipt("export", self.work, stamps).write(draft / RECEIPT_FILE)
+        for path in [*draft.rglob("*"), draft]:
             sync(path)
-        _check_replaceable(output)  # again, as a large export takes a while
-        if output.exists():
-            output.rename(earlier)
-        scratch.rename(output)
-        sync(output.parent)
-    finally:
-        if earlier.exists() and not output.exists():
-            earlier.rename(output)
-        for leftover in (scratch, earlier):
-            shutil.rmtree(leftover, ignore_errors=True)
+        if not self.path.exists():
+            draft.rename(self.path)
+            sync(self.path.parent)
+            return
+        # In this order, whatever a kill leaves is listed in the receipt that is there.
+        for name in sorted({*ours, *stamps}, key=lambda name: name not in _CONFIGS):
+            if not (self.path / name).is_dir():
+                (self.path / name).unlink(missing_ok=True)
+        for name in earlier.files:
+            with suppress(OSError):  # it holds other files
+                if Path(name).parent.name:
+                    (self.path / name).parent.rmdir()
+        for name in [RECEIPT_FILE, *sorted(stamps, key=lambda name: name in _CONFIGS)]:
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            replace_durably(draft / name, self.path / name)
+
+    def _check_names(self, draft: Path, new: Set[str], ours: Sequence[str], is_same: bool) -> None:
+        taken = [name for name in new if (self.path / name).exists()]
+        read = [path for each in self.inputs if each.is_dir() for path in each.iterdir()]
+        refuse_own_input(_KEY, [self.path / name for name in taken], [*self.inputs, *read])
+        for name in {*_MODEL_FILES} - {*new, *ours}:
+            if (self.path / name).exists() and not is_same:
+                raise UserError(
+                    f"{_KEY}: {self.path} holds {name}, which no export wrote or which has changed "
+                    "since, and transformers would read it with this model. Remove it, or name "
+                    "another folder."
+                )
+        if self.overwrite:
+            return
+        for name in sorted({*taken, *ours}):
+            is_weights = name.endswith(".safetensors")
+            # A receipt that does not name its work is of an earlier release. The weights tell.
+            if (name in ours and (is_same or not is_weights)) or _are_equal(self.path, draft, name):
+                continue
+            if name in ours:
+                raise OtherWorkError(_KEY, self.path, "holds an export of other weights")
+            raise self._foreign(name)
+
+    def _receipt(self) -> Receipt:
+        return Receipt.read(self.path / RECEIPT_FILE)
+
+    def _foreign(self, name: str) -> OtherWorkError:
+        fault = f"holds {name}, which no export wrote or which has changed since"
+        return OtherWorkError(_KEY, self.path, fault)
 
 
-def _check_replaceable(output: Path) -> None:
-    if not output.exists():
-        return
-    if not output.is_dir():
-        raise UserError(f"--output_dir: {output} is a file. Name a new or empty folder.")
-    written = {}
-    with suppress(OSError, ValueError):
-        written = json.loads((output / RECEIPT_FILE).read_bytes())
-    for name, fingerprint in _fingerprints(output):
-        if name not in written or written[name] != fingerprint:
-            raise UserError(
-                f"--output_dir: {output} holds {name}, which no export wrote or which has changed "
-                "since. Name a new or empty folder, or remove this one."
-            )
-
-
-def _fingerprints(folder: Path) -> Iterator[tuple[str, list[int]]]:
-    """Lazily, since a folder that is no export may hold any number of files."""
-    for path in folder.rglob("*"):
-        if path != folder / RECEIPT_FILE:
-            stat = path.lstat()
-            yield str(path.relative_to(folder)), [stat.st_size, stat.st_mtime_ns]
+def _are_equal(first: Path, second: Path, name: str) -> bool:
+    paths = first / name, second / name
+    return all(map(Path.is_file, paths)) and len(set(map(file_checksum, paths))) == 1
