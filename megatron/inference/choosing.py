@@ -1,35 +1,34 @@
-"""Which model a config means that has both `load` and `save`."""
+"""Which weights a config means, for `generate`, `eval`, `predict` and `export`."""
 
-from megatron.checkpoint import Checkpoint, own_progress
+from megatron.checkpoint import own_progress
+from megatron.checkpoint.locate import is_under
+from megatron.checkpoint.origin import loads_another_model
 from megatron.config import CheckpointConfig, Settings, build_section
-from megatron.config.task import stored_head
-from megatron.locations import locate
 
 _TYPED = ("--set", "the command line")
-_KEYS_OF_TUNING = ("instruction_tuning", "train_label_data_paths", "lora_rank")
 
 
 def choose_run(settings: Settings) -> tuple[Settings, str | None]:
     """Settings whose `load` is the model to run, and a note if that passes over `save`.
 
-    A fine-tuning config's `load` is the model from before it. For a run that only carries on
-    pretraining, `load` wins, as in GPT-NeoX.
+    A training config means its run: the progress in `save`, whatever the run started from.
+    `load` wins if it is set on the command line, or names a model that the run did not start from.
     """
     places = build_section(CheckpointConfig, settings)
-    if not (places.load and places.save):
-        return settings, None
-    source = locate(places.load).resolve()
-    if locate(places.save).resolve() in (source, source.parent):
+    typed = {key for key, origin in settings.origins.items() if origin in _TYPED}
+    if not places.save or (places.load and is_under(places.load, places.save)):
         return settings, None
     if not (own := own_progress(places.model_copy(update={"iteration": None}))):
         return settings, None
-    if settings.origins["load"] in _TYPED or not _is_tuned(own):
+    is_other = loads_another_model(places, own)
+    # In a branch's config, `iteration` is a step of its parent.
+    is_branch_step = (
+        "iteration" not in typed and places.iteration == own.manifest.lineage.branched_at
+    )
+    step = None if is_branch_step else places.iteration
+    if is_other or (places.load and "load" in typed and "save" not in typed):
+        if is_other and is_branch_step and "load" in typed:
+            settings = settings.updated({"iteration": None}, settings.origins["load"])
         return settings, f"note: this is the model in load. For {own.location}, add --set load=null"
-    step = places.iteration if settings.origins.get("iteration") in _TYPED else None
     chosen = {"load": own.location if step is None else places.save, "iteration": step}
     return settings.updated(chosen, "the progress in save"), None
-
-
-def _is_tuned(checkpoint: Checkpoint) -> bool:
-    stored = checkpoint.settings
-    return stored_head(stored)["task"] != "lm" or any(map(stored.get, _KEYS_OF_TUNING))

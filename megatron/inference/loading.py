@@ -10,6 +10,7 @@ from megatron.checkpoint import (
     load_weights,
     starting_point,
 )
+from megatron.checkpoint.finite import require_finite_losses
 from megatron.checkpoint.huggingface.generation_config import stop_tokens
 from megatron.checkpoint.new_head import with_head_for
 from megatron.checkpoint.vocabulary import tokenizer_for
@@ -54,6 +55,7 @@ class StoredModel:
             raise UserError(
                 f"{cause}. Set load to a checkpoint, or to a Hugging Face folder or name."
             )
+        require_finite_losses(checkpoint)
         config = config_with(settings, checkpoint)
         if not any_task:
             require_task(config, "lm", "generation and evaluation need")

@@ -29,11 +29,13 @@ def resolve(
     folder: Path,
     files: Iterable[Path],
     default_class: str | None,
+    overrides: dict[str, Any],
     read_alone: Callable[[], tokenizers.Tokenizer | None],
 ) -> Resolved:
     """Cached by the content of `files`, since importing `transformers` takes seconds.
 
     `default_class` stands in for `AutoTokenizer` where the folder does not say what it holds.
+    `overrides` replace settings, and must follow from the files.
     """
     contents = {path.name: digest(path.read_bytes()) for path in files}
     key = digest([_CACHE_FORMAT, version("transformers"), repository_of(folder), contents])
@@ -41,7 +43,7 @@ def resolve(
     with suppress(OSError, ValueError):
         text, special_tokens, rules = orjson.loads(cached.read_bytes())
         return Resolved(text, special_tokens, rules and Rules(*rules))
-    theirs, alone = _load(folder, default_class), read_alone()
+    theirs, alone = _load(folder, default_class, overrides), read_alone()
     if not isinstance(getattr(theirs, "backend_tokenizer", None), tokenizers.Tokenizer):
         raise ValueError(f"its class, {type(theirs).__name__}, does not run on `tokenizers`")
     special = {k: v for k, v in theirs.special_tokens_map.items() if isinstance(v, str)}
@@ -53,11 +55,11 @@ def resolve(
     return resolved
 
 
-def _load(folder: Path, default_class: str | None) -> Any:
+def _load(folder: Path, default_class: str | None, overrides: dict[str, Any]) -> Any:
     import transformers
 
     if default_class:
-        return getattr(transformers, default_class).from_pretrained(folder)
+        return getattr(transformers, default_class).from_pretrained(folder, **overrides)
     # Mistral's own library is optional there, and does not run on `tokenizers`.
     options: dict[str, Any] = {"trust_remote_code": False, "mistral_format": False}
     if name := repository_of(folder):  # `transformers` corrects some repositories by name
@@ -65,4 +67,4 @@ def _load(folder: Path, default_class: str | None) -> Any:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             config.name_or_path = name
             options["config"] = config
-    return transformers.AutoTokenizer.from_pretrained(folder, **options)
+    return transformers.AutoTokenizer.from_pretrained(folder, **options | overrides)

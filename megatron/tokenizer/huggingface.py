@@ -238,8 +238,13 @@ def _resolve(folder: Path, settings: dict[str, Any]) -> auto.Resolved | None:
         is_gpt2 = (folder / MERGES_FILE).is_file() and not (folder / TOKENIZER_FILE).is_file()
         default_class = "GPT2TokenizerFast" if is_gpt2 else "PreTrainedTokenizerFast"
     files = [path for pattern in _FILES_THAT_DECIDE_IDS for path in folder.glob(pattern)]
+    untyped = {  # `transformers` refuses these here, though it writes them so in other files
+        key: token_named(settings, key)
+        for key, value in _read_json(folder / SETTINGS_FILE).items()
+        if key.endswith("_token") and isinstance(value, dict) and "__type" not in value
+    }
     try:
-        return auto.resolve(folder, files, default_class, partial(_read_alone, folder))
+        return auto.resolve(folder, files, default_class, untyped, partial(_read_alone, folder))
     except ImportError as error:
         if Place.from_environment().rank == 0:
             print(

@@ -10,6 +10,7 @@ import torch
 from megatron.backends import DTYPES
 from megatron.checkpoint.base import Checkpoint, Tensors
 from megatron.checkpoint.compatibility import check_same_model, config_with
+from megatron.checkpoint.finite import require_finite_losses
 from megatron.checkpoint.format import step_folders
 from megatron.checkpoint.huggingface.checkpoint import HuggingFaceCheckpoint
 from megatron.checkpoint.huggingface.config_rules import Keys
@@ -47,6 +48,7 @@ def export_all_steps(run: Location, output: Path, options: ExportOptions) -> Ite
 
 def export(checkpoint: Checkpoint, output: Path, options: ExportOptions) -> str:
     """Returns a report for the user."""
+    require_finite_losses(checkpoint)
     if "num_layers" not in checkpoint.settings and not options.settings.values.get("num_layers"):
         raise UserError(
             f"{checkpoint.location} does not say what model it holds. Name the run's config "
