@@ -22,7 +22,7 @@ from megatron.inference.prediction import NOT_FINITE, Prediction, likelihoods, p
 from megatron.tasks import Record
 from megatron.tasks.reading import Encoder
 from megatron.tokenizer.chat import ChatTemplate, end_of_turn_ids
-from megatron.tokenizer.messages import Message, messages_of
+from megatron.tokenizer.messages import Message
 
 Texts = str | Iterable[str]
 
@@ -53,13 +53,18 @@ class Model:
         model = self._sampling(sampling)
         return self._each(prompts, lambda texts: _texts_of(generate_samples(model, texts)))
 
-    def chat(self, messages: str | Sequence[Message], **sampling: Any) -> str:
+    def chat(
+        self,
+        messages: str | Sequence[Message],
+        tools: Sequence[dict[str, Any]] | None = None,
+        **sampling: Any,
+    ) -> str:
         """The assistant's answer to a conversation, or to one question of a user."""
         model = self._sampling(sampling)
         model.stop_tokens = model.stop_tokens | set(end_of_turn_ids(self.tokenizer))
         listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         try:
-            ids = ChatTemplate(self.tokenizer).prompt(messages_of(list(listed), "the conversation"))
+            ids = ChatTemplate(self.tokenizer).prompt(list(listed), tools)
         except ValueError as error:
             raise UserError(str(error)) from None
         return _texts_of(samples_after(model, [""], [ids or [self.tokenizer.eod]]))[0]

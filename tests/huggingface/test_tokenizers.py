@@ -140,4 +140,4 @@ def test_special_tokens_chat_template_and_generation_config_are_kept(copied, tmp
     written = json.loads((output / "generation_config.json").read_text())
     assert written == generation | {"pad_token_id": 9}
     with pytest.raises(UserError, match="from 0 to 300"):
-        export_with({}, folder, output, pad_token_id=301)
+        export_with({}, folder, tmp_path / "other", pad_token_id=301)
