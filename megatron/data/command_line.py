@@ -10,9 +10,10 @@ from typing import get_args
 
 from megatron.config.data import TokenizerConfig, TokenizerType
 from megatron.data.corpus.console import SkippedFaults
-from megatron.data.corpus.files import input_files
+from megatron.data.corpus.files import Listing
 from megatron.data.corpus.reading import MAX_LINE_MIB, Corpus
 from megatron.errors import UserError, exit_on_user_error
+from megatron.outputs import add_overwrite_flag
 
 LARGEST_LINE_MIB = 1024  # an index holds a document's length in 31 bits
 
@@ -47,17 +48,20 @@ def corpus_parser(description: str | None, key: str = "text") -> argparse.Argume
         ".rst, which may be compressed; Parquet; Arrow; .zip; .tar",
     )
     add_reading_flags(parser, key)
+    add_overwrite_flag(parser)
     return parser
 
 
-def corpus_of(arguments: argparse.Namespace, inputs: list[str]) -> Corpus:
+def corpus_of(arguments: argparse.Namespace, listing: Listing) -> Corpus:
     if arguments.max_line_mib > LARGEST_LINE_MIB:
         raise UserError(f"--max-line-mib can be at most {LARGEST_LINE_MIB}")
+    paths, passed_over = listing.each_once()
     return Corpus(
-        input_files(inputs),
+        paths,
         list(dict.fromkeys(arguments.jsonl_keys)),
         arguments.max_line_mib,
         SkippedFaults() if arguments.skip_bad else None,
+        passed_over=passed_over,
     )
 
 

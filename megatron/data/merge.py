@@ -3,18 +3,24 @@
 import glob
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 
 from megatron.data.chunks import chunks
 from megatron.data.corpus.files import matching, split_names
+from megatron.data.merge_inputs import without_repeats
 from megatron.data.shards import check_complete
-from megatron.data.token_file import Tally, TokenFile, scratch_writer
+from megatron.data.token_file import Tally, TokenFile, TokenWriter
+from megatron.data.token_output import TokenOutput
 from megatron.data.token_record import TokenRecord, read_record
 from megatron.data.verification import checked_tokens
 from megatron.errors import UserError
+from megatron.files import scratch_folder
+from megatron.outputs import is_same_file
 
+_PAIR = (".bin", ".idx")
 _ENDING = re.compile(r"\.(bin|idx|meta\.json)$")
 
 
@@ -36,12 +42,26 @@ def find_prefixes(arguments: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(prefixes))
 
 
-def merge(prefixes: Sequence[str], output_prefix: str) -> tuple[Tally, TokenRecord | None]:
+def choose_inputs(arguments: Sequence[str], output_prefix: str) -> dict[str, str | None]:
+    """For each prefix that the arguments name, why a merge leaves it out, or None."""
+    named = (Path(_ENDING.sub("", name) + ".idx") for name in split_names(arguments))
+    output, prefixes = Path(f"{output_prefix}.idx"), find_prefixes(arguments)
+    is_named = any(is_same_file(path, output) for path in named)
+    if not output.exists():  # a kill may have left the other half of this command's own pair
+        half = Path(f"{output_prefix}.bin")
+        prefixes = [p for p in prefixes if not is_same_file(Path(f"{p}.bin"), half)] or prefixes
+    return without_repeats(prefixes, None if is_named else output_prefix)
+
+
+def merge(
+    prefixes: Sequence[str], output_prefix: str, overwrite: bool = False
+) -> tuple[Tally, TokenRecord | None]:
     """The result has a record if every input has one. Each input is verified as it is copied."""
     if not prefixes:
         raise UserError("--input is empty; name prefixes, folders or globs")
-    if Path(f"{output_prefix}.idx").resolve() in {Path(f"{p}.idx").resolve() for p in prefixes}:
-        raise UserError(f"{output_prefix} is one of the inputs. Remove it, or name another output")
+    for prefix in prefixes:
+        if any(is_same_file(Path(prefix + end), Path(output_prefix + end)) for end in _PAIR):
+            raise UserError(f"{output_prefix} is one of the inputs. Name another output")
     dtypes, records = set(), {}
     for prefix in prefixes:  # one at a time, as there may be thousands
         file = TokenFile(prefix)
@@ -50,19 +70,26 @@ def merge(prefixes: Sequence[str], output_prefix: str) -> tuple[Tally, TokenReco
             records[prefix] = record
     check_complete({p: records[p].cut_from if p in records else None for p in prefixes})
     _check_alike(records)
-    with scratch_writer(output_prefix, np.result_type(*dtypes)) as writer:
+    dtype = np.result_type(*dtypes)
+    with (
+        scratch_folder(Path(f"{output_prefix}.bin")) as folder,
+        closing(TokenWriter(folder, dtype)) as writer,
+    ):
+        output = TokenOutput(output_prefix, folder, dtype, overwrite)
+        output.check([])
         for prefix in prefixes:
             file = TokenFile(prefix)
             for tokens in checked_tokens(file, records.get(prefix)):
-                writer.append(tokens, [])
+                output.append(writer, tokens, [])
             for lengths in chunks(file.lengths):
                 writer.append([], lengths)
         writer.finish()
+        output.compare(writer)
         merged = None
         if len(records) == len(prefixes):
             widest = max(records.values(), key=lambda record: record.largest_id)
             merged = widest.model_copy(update=writer.tally._asdict() | {"cut_from": None})
-        writer.publish(output_prefix, merged.to_json() if merged else None)
+        output.publish(writer, merged.to_json() if merged else None)
     return writer.tally, merged
 
 

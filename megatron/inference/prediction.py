@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,15 @@ from tqdm import tqdm
 
 from megatron.config import Config, Settings
 from megatron.config.launch import Place
-from megatron.data.corpus.files import Format, format_of, input_files
+from megatron.data.corpus.files import Format, format_of, list_inputs
 from megatron.engines.outputs import sequence_outputs
 from megatron.errors import UserError
-from megatron.files import check_writable, write_lines
 from megatron.inference.language_model import LanguageModel
 from megatron.inference.leader import Leader, lead
 from megatron.inference.loading import StoredModel
+from megatron.inference.output_files import model_output
 from megatron.inference.scoring import score_continuations
+from megatron.outputs import OutputFile, file_checksum
 from megatron.tasks import Record, task_of
 from megatron.tasks.reading import Encoder, read_records
 
@@ -28,13 +30,15 @@ DEFAULT_OUTPUT = "predictions.jsonl"
 ROUND = 1024
 """Texts whose predictions are held at a time."""
 NOT_FINITE = "the model's output is not finite. Under fp16, try precision: bf16 or fp32."
+_OPENING = rb'\{"(log_probability|embedding|values?|labels?":.*?,"scores)":'
 
 
-def predict(settings: Settings) -> None:
+def predict(settings: Settings, overwrite: bool = False) -> None:
     stored = StoredModel.find(settings, any_task=True)
+    files = []
     if Place.from_environment().rank == 0:  # before the weights are read; no other needs the files
-        _files(stored.config)
-    lead(stored.load(), _write_predictions)
+        files.append(_files(stored, overwrite))
+    lead(stored.load(), lambda leader: _write_predictions(leader, *files[0]))
 
 
 def predictions_for(model: LanguageModel, sequences: Sequence[Sequence[int]]) -> list[Prediction]:
@@ -58,37 +62,35 @@ def likelihoods(
     ]
 
 
-def _files(config: Config) -> tuple[list[Path], Path]:
-    inference = config.inference
+def _files(stored: StoredModel, overwrite: bool) -> tuple[list[Path], OutputFile]:
+    inference = stored.config.inference
     if inference.sample_input_file is None:
         raise UserError("predict needs a JSON Lines or Parquet file: -i, or sample_input_file")
-    inputs = input_files([inference.sample_input_file])
-    if pipe := next((path for path in inputs if not path.is_file()), None):
-        raise UserError(f"sample_input_file: {pipe} cannot be read twice. Save it as a plain file.")
     is_named = "sample_output_file" in inference.model_fields_set
-    output = Path(inference.sample_output_file if is_named else DEFAULT_OUTPUT)
-    check_writable(output, "sample_output_file")
-    if format_of(output.name) not in (None, Format("lines"), Format("text")):
-        raise UserError(
-            f"sample_output_file: {output} would hold plain JSON Lines. Name it .jsonl."
-        )
-    if output.exists() and any(map(output.samefile, inputs)):
-        raise UserError(f"sample_output_file: {output} is part of the input. Name another file.")
+    path = Path(inference.sample_output_file if is_named else DEFAULT_OUTPUT)
+    if format_of(path.name) not in (None, Format("lines"), Format("text")):
+        raise UserError(f"sample_output_file: {path} would hold plain JSON Lines. Name it .jsonl.")
+    named = [inference.sample_input_file]
+    inputs = list_inputs(named).apart_from(path, "predict", named).paths
+    if pipe := next((each for each in inputs if not each.is_file()), None):
+        raise UserError(f"sample_input_file: {pipe} cannot be read twice. Save it as a plain file.")
+    output = model_output(stored, path, overwrite, "predict", list(map(file_checksum, inputs)))
+    output = replace(output, inputs=[*inputs, *output.inputs], opening=_OPENING)
+    output.check()
     return inputs, output
 
 
-def _write_predictions(leader: Leader) -> None:
+def _write_predictions(leader: Leader, inputs: Sequence[Path], output: OutputFile) -> None:
     model, started = leader.model, time.perf_counter()
-    inputs, output = _files(model.config)
     # A first reading finds a bad line before hours are spent on those above it.
     checker = Encoder(model.tokenizer, model.config)
     total = sum(len(records) for records, _ in _rounds(inputs, checker, model.config))
     lines = tqdm(
         _lines(leader, inputs), total=total, unit=" texts", delay=2, leave=False, disable=None
     )
-    write_lines(output, lines, "sample_output_file")
+    output.write(lines)
     print(
-        f"wrote {output}: {total:,} texts, {checker.cut:,} of them cut to seq_length "
+        f"wrote {output.path}: {total:,} texts, {checker.cut:,} of them cut to seq_length "
         f"({model.config.seq_length:,}), in {time.perf_counter() - started:.1f} s"
     )
 

@@ -27,9 +27,9 @@ def _records_in(block: Block, keys: Sequence[str]) -> list[Record]:
     if block.kind == "text":
         raise UserError(f"{block.source} is plain text. Examples need JSON Lines or Parquet")
     parsed = parse(block, keys, MAX_LINE_MIB, read=lambda value, *_: value)
-    if parsed.faults:
+    if fault := next((skip.fault for skip in parsed.skips if skip.fault), None):
         # The remedies name the flags of preprocess_data.py.
-        fault = parsed.faults[0].replace("--jsonl-keys", "text_key, label_key or positive_key")
+        fault = fault.replace("--jsonl-keys", "text_key, label_key or positive_key")
         raise UserError(fault.removesuffix(", or raise --max-line-mib"))
     return [
         Record(place_of(block, number), dict(zip(keys, values, strict=True)))

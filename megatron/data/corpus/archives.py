@@ -1,17 +1,21 @@
 """The files in an archive, in its order. Nothing is unpacked to the disk."""
 
+import stat
 import tarfile
 import zipfile
 from collections.abc import Iterator
 from typing import IO, Any
 
-Members = Iterator[tuple[str, IO[bytes]]]
+Members = Iterator[tuple[str, IO[bytes] | None]]
+"""Each file's name and content. A link has none."""
 
 
 def zip_members(file: IO[bytes]) -> Members:
     with zipfile.ZipFile(file) as archive:
         for member in archive.infolist():
-            if not member.is_dir():
+            if stat.S_ISLNK(member.external_attr >> 16):
+                yield member.filename, None
+            elif not member.is_dir():
                 with archive.open(member) as content:
                     yield member.filename, content
 
@@ -33,8 +37,8 @@ def tar_members(stream: IO[bytes]) -> Members:
     with tarfile.open(fileobj=stream, mode="r|", tarinfo=_StrictHeader) as archive:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]  # it would keep them all
-            if member.isfile() and (content := archive.extractfile(member)):
-                yield member.name, content
+            if not member.isdir():
+                yield member.name, archive.extractfile(member) if member.isfile() else None
         # Only at the end of its stream does a decompressor compare the checksum.
         while padding := archive.fileobj.read(tarfile.RECORDSIZE):
             if any(padding):

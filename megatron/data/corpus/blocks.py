@@ -1,31 +1,50 @@
 """Cutting a file into blocks of unparsed bytes, so that other processes can do the parsing."""
 
 import io
+from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
 
+from megatron.data.corpus import skips
 from megatron.data.corpus.archives import Members, tar_members, zip_members
-from megatron.data.corpus.files import DECOMPRESSORS, UNSUPPORTED, Format, format_of
+from megatron.data.corpus.files import DECOMPRESSORS, UNSUPPORTED, Format, format_of, is_description
 from megatron.errors import UserError
 
 BLOCK_BYTES = 1 << 19  # at most the smallest limit, so only a block's last line can pass that
+BLOCK_COST = 1 << 10  # in bytes, so that no number of empty files counts as nothing
+LOOKAHEAD_BYTES = 16 << 20
+"""How far past an archive's README we look for the records that it may describe."""
 
 
 class Block(NamedTuple):
-    """Whole JSON lines, Arrow rows, one document, or the message of a fault in the file."""
+    """Whole JSON lines, Arrow rows, one document, a fault's message, or a member passed over."""
 
-    kind: Literal["lines", "rows", "text", "fault"]
+    kind: Literal["lines", "rows", "text", "fault", "passed_over"]
     source: str
     data: bytes
     first: int = 1
     """The number of its first line or row."""
+    cause: str = ""
+    """For the last two kinds, what the summary counts it under."""
+
+    @property
+    def holds_nothing(self) -> bool:
+        return self.kind == "lines" and not self.data.strip()
 
 
-def fault(message: str) -> Block:
-    return Block("fault", "", message.encode(errors="backslashreplace"))
+def fault(cause: str, place: str, message: str) -> Block:
+    return Block("fault", place, message.encode(errors="backslashreplace"), cause=cause)
+
+
+def _passed_over(cause: str, place: str) -> Block:
+    return Block("passed_over", place, b"", cause=cause)
+
+
+def _oversized(place: str, max_mib: int) -> Block:
+    return fault(skips.TOO_LARGE, place, too_large(place, max_mib))
 
 
 def too_large(place: str, max_mib: int) -> str:
@@ -39,20 +58,24 @@ class BlockReader(NamedTuple):
 
     def read(self, path: Path) -> Iterator[tuple[Block, int]]:
         """At least one block, each with the bytes of the file that have been read so far."""
-        is_empty = True
+        is_empty, only = True, ""
         try:
             with path.open("rb") as file:
                 for block in self._blocks(str(path), format_of(path.name), file):
-                    is_empty = is_empty and block.kind == "lines" and not block.data.strip()
+                    if is_empty and block.kind == "passed_over":
+                        only = only or f", only {block.cause} ({block.source})"
+                    else:
+                        is_empty = is_empty and block.holds_nothing
                     yield block, file.tell() if file.seekable() else 0
         except OSError as error:
             raise UserError(f"cannot read {path}: {error.strerror}") from None
         if is_empty:
-            yield fault(f"{path} holds no documents. Leave it out"), 0
+            message = f"{path} holds no documents{only}. Leave it out"
+            yield fault(skips.EMPTY_FILE, str(path), message), 0
 
     def _blocks(self, source: str, form: Format | None, file: IO[bytes]) -> Iterator[Block]:
         if form is None:
-            yield fault(f"{source} {UNSUPPORTED}")
+            yield fault(skips.UNSUPPORTED_FILE, source, f"{source} {UNSUPPORTED}")
             return
         try:
             stream = DECOMPRESSORS[form.compression](file)
@@ -81,7 +104,7 @@ class BlockReader(NamedTuple):
             yield Block("lines", source, data, number)
             number += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
             if len(last) > limit:
-                yield fault(too_large(f"{source}, line {number}", self.max_mib))
+                yield _oversized(f"{source}, line {number}", self.max_mib)
                 while last and not last.endswith(b"\n"):
                     last = reader.readline(BLOCK_BYTES)
                 number += 1
@@ -93,22 +116,60 @@ class BlockReader(NamedTuple):
         while chunk := stream.read(BLOCK_BYTES):
             data += chunk
             if len(data) > self.max_mib << 20:
-                return fault(too_large(source, self.max_mib))
+                return _oversized(source, self.max_mib)
         return _damage(source, stream.error) if stream.error else Block("text", source, bytes(data))
 
     def _members(self, source: str, members: Members) -> Iterator[Block]:
+        """As in a folder, a README is passed over if there are records beside or below it."""
+        held: deque[tuple[PurePosixPath | None, Block]] = deque()
+        held_bytes = 0
+        described: set[PurePosixPath] = set()
+
+        def settled(folder: PurePosixPath | None, block: Block) -> Block:
+            return _passed_over(skips.DESCRIPTION, block.source) if folder in described else block
+
+        try:
+            for member, block in self._member_blocks(source, members):
+                if block.kind == "lines":
+                    described.update(member.parents)
+                may_describe = block.kind != "passed_over" and is_description(member.name)
+                held.append((member.parent if may_describe else None, block))
+                held_bytes += len(block.data) + BLOCK_COST
+                while held and (held[0][0] is None or held_bytes > LOOKAHEAD_BYTES):
+                    held_bytes -= len(held[0][1].data) + BLOCK_COST
+                    yield settled(*held.popleft())
+        except Exception as error:
+            held.append((None, _damage(source, error)))
+        yield from (settled(*each) for each in held)
+
+    def _member_blocks(
+        self, source: str, members: Members
+    ) -> Iterator[tuple[PurePosixPath, Block]]:
         # In a.jsonl.zst.tar, members need no ending of their own.
         usual = format_of(Path(source).stem)
         usual = usual if usual and usual.kind == "lines" else Format("text")
+        counted = set()
         for name, file in members:
-            member, place = PurePosixPath(name), f"{source}, member {name}"
-            if member.name.startswith(("._", ".DS_Store")):  # macOS adds these
-                continue
-            form = format_of(member.name) or usual
-            if form.kind in ("lines", "text"):
-                yield from self._blocks(place, form, file)
+            member = PurePosixPath(name.replace("\\", "/"))  # as some Windows tools write them
+            place, form = f"{source}, member {name}", format_of(member.name)
+            if clutter := _clutter_in(member):
+                if clutter not in counted:  # a hidden folder counts once
+                    counted.add(clutter)
+                    yield member, _passed_over(clutter[0], f"{source}, member {clutter[1]}")
+            elif file is None:
+                yield member, _passed_over(skips.REPEATED, place)
+            elif not form and is_description(member.name):
+                yield member, _passed_over(skips.DESCRIPTION, place)
+            elif (form or usual).kind in ("lines", "text"):
+                is_empty = True
+                for block in self._blocks(place, form or usual, file):
+                    is_empty = is_empty and block.holds_nothing
+                    yield member, block
+                if is_empty:
+                    yield member, _passed_over(skips.EMPTY_FILE, place)
             else:
-                yield fault(f"{place} cannot be read inside an archive. Unpack it")
+                message = f"{place} cannot be read inside an archive. Unpack it"
+                yield member, fault(skips.UNSUPPORTED_FILE, place, message)
 
     def _rows(self, source: str, form: Format, file: IO[bytes]) -> Iterator[Block]:
         from megatron.data.corpus import tables  # pyarrow is slow to import
@@ -119,7 +180,8 @@ class BlockReader(NamedTuple):
         else:
             columns, batches = tables.arrow_batches(file)
         if missing := [key for key in self.keys if key not in columns]:
-            yield fault(f'{source} has no column "{missing[0]}", only {columns}. Set --jsonl-keys')
+            message = f'{source} has no column "{missing[0]}", only {columns}. Set --jsonl-keys'
+            yield fault(skips.MISSING_KEY, source, message)
             return
         number = 1
         try:
@@ -130,12 +192,21 @@ class BlockReader(NamedTuple):
             yield _damage(f"{source}, row {number}", error)
 
 
+def _clutter_in(member: PurePosixPath) -> tuple[str, str] | None:
+    """Why a member is passed over, and the path of the file or folder that the cause is in."""
+    parts = member.parts
+    for depth, part in enumerate(parts, 1):
+        if part != ".." and (cause := skips.cause_to_pass_over(part, depth < len(parts))):
+            return cause, "/".join(parts[:depth])
+    return None
+
+
 def _damage(place: str, error: Exception) -> Block:
     """Decoders raise almost anything on bad bytes. A failing machine is not the file's fault."""
     if isinstance(error, MemoryError) or getattr(error, "errno", None):
         raise error
     reason = str(error).strip().partition("\n")[0]
-    return fault(f"{place}: cannot read the file ({reason}). Fetch it again")
+    return fault(skips.DAMAGED, place, f"{place}: cannot read the file ({reason}). Fetch it again")
 
 
 class _UpToDamage(io.RawIOBase):

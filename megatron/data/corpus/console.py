@@ -2,12 +2,14 @@
 
 import sys
 import time
+from collections.abc import Mapping
 from itertools import accumulate
 
 from tqdm import tqdm
 
 from megatron.data.corpus.journal import Progress
-from megatron.data.corpus.preprocess import Job, preprocess
+from megatron.data.corpus.labelling import Remark
+from megatron.data.corpus.preprocess import Job, add_skips, preprocess
 
 SHOWN_FAULTS = 20
 LOG_SECONDS = 60
@@ -29,6 +31,11 @@ class SkippedFaults:
             say(f"skipped: {fault}")
         elif self.count == SHOWN_FAULTS + 1:
             say("further faults are only counted")
+
+
+def print_remarks(remarks: Mapping[str, Remark]) -> None:
+    for text, remark in remarks.items():
+        print(f"{remark.examples:,} {text}; the first is {remark.first_place}")
 
 
 def run_job(job: Job, total_documents: int | None = None, log_interval: int = 1) -> None:
@@ -67,8 +74,7 @@ def run_job(job: Job, total_documents: int | None = None, log_interval: int = 1)
         print(
             f"wrote {output.prefix}.bin and .idx: {'the labels' if output.holds_labels else counts}"
         )
-    for text, remark in progress.remarks.items():
-        print(f"{remark.examples:,} {text}; the first is {remark.first_place}")
+    print_remarks(add_skips(progress.remarks, job.corpus.passed_over))
     print(
         f"read {len(job.corpus.paths):,} files of {starts[-1] / 1e6:,.1f} MB in "
         f"{time.monotonic() - started:.1f} s, {progress.bad:,} bad records or files skipped"

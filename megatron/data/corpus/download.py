@@ -12,7 +12,8 @@ from pathlib import Path
 from tqdm import tqdm
 
 from megatron.errors import UserError, import_optional
-from megatron.files import replacing, write_lines
+from megatron.files import replace_durably, scratch_folder
+from megatron.outputs import OutputFile
 from megatron.tokenizer.base import loading
 from megatron.tokenizer.huggingface import GPT2_MODEL
 
@@ -20,9 +21,11 @@ ENWIK8_URL = "https://mattmahoney.net/dc/enwik8.zip"
 TIMEOUT_SECONDS = 60
 
 
-def enwik8(folder: Path, url: str, force: bool) -> Path:
+def enwik8(folder: Path, url: str, force: bool, overwrite: bool = False) -> Path:
     """As JSON Lines, a Wikipedia page to a document. `split` could not divide one whole file."""
     archive, pages = folder / "enwik8.zip", folder / "enwik8.jsonl"
+    output = OutputFile(pages, "--data-dir", overwrite, [archive], opening=rb'\{"text": ')
+    output.check()
     if force or not archive.exists():
         _download_zip(url, archive)
     try:
@@ -31,14 +34,14 @@ def enwik8(folder: Path, url: str, force: bool) -> Path:
     except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, UnicodeDecodeError) as error:
         raise UserError(f"{archive} is not enwik8 ({error}). Pass --force-redownload") from None
     documents = re.split(r"^(?=  <page>$)", text, flags=re.MULTILINE)
-    write_lines(pages, (json.dumps({"text": document}) for document in documents), "--data-dir")
+    output.write(json.dumps({"text": document}) for document in documents)
     return pages
 
 
 def _download_zip(url: str, path: Path) -> None:
     remedy = f"Name a mirror with --url, or put the file at {path}"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as scratch:
+    with scratch_folder(path) as folder:
+        scratch = folder / path.name
         try:
             with (
                 urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response,
@@ -50,6 +53,7 @@ def _download_zip(url: str, path: Path) -> None:
             raise UserError(f"cannot download {path.name} ({error}). {remedy}") from None
         if not zipfile.is_zipfile(scratch):
             raise UserError(f"the download of {path.name} is cut short, or no zip file. {remedy}")
+        replace_durably(scratch, path)
 
 
 def hugging_face(
@@ -82,7 +86,6 @@ def gpt2_file(name: str, folder: Path) -> str:
     if not path.exists():
         with loading(f"{GPT2_MODEL}/{name}", "a file on the Hugging Face hub"):
             cached = hf_hub_download(GPT2_MODEL, name)
-        folder.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as scratch:
-            shutil.copyfile(cached, scratch)
+        with scratch_folder(path) as scratch:
+            replace_durably(shutil.copyfile(cached, scratch / name), path)
     return str(path)

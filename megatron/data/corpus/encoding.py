@@ -9,6 +9,7 @@ from megatron.data.corpus.blocks import Block
 from megatron.data.corpus.labelling import Example, Labelling, Remark, add_remarks
 from megatron.data.corpus.reading import Place
 from megatron.data.corpus.records import is_document, parse, place_of
+from megatron.data.corpus.skips import Skip
 from megatron.data.labels import IGNORED_LABEL, LABEL_DTYPE
 from megatron.data.token_file import token_dtype
 from megatron.errors import UserError, import_optional
@@ -34,7 +35,7 @@ class Encoded(NamedTuple):
     place: Place
     by_output: list[Documents]
     """Each key's tokens, and after them its labels if there are any."""
-    faults: list[str]
+    skips: list[Skip]
     remarks: dict[str, Remark]
 
 
@@ -66,9 +67,9 @@ class Encoder:
         return encoded
 
     def _encode_texts(self, place: Place, block: Block) -> Encoded:
-        records, _, faults = parse(block, self._keys, self._max_line_mib)
+        records, _, skips = parse(block, self._keys, self._max_line_mib)
         columns = [[record[key] for record in records] for key in range(len(self._keys))]
-        return Encoded(place, [self._documents(texts) for texts in columns], faults, {})
+        return Encoded(place, [self._documents(texts) for texts in columns], skips, {})
 
     def _documents(self, texts: Sequence[str]) -> Documents:
         encoded = map(self._encode, map(self._clean, filter(is_document, texts)))
@@ -79,14 +80,14 @@ class Encoder:
         return Documents(tokens, lengths, len(texts) - len(documents))
 
     def _encode_examples(self, place: Place, block: Block) -> Encoded:
-        records, numbers, faults = parse(block, self._keys, self._max_line_mib, self._label)
+        records, numbers, skips = parse(block, self._keys, self._max_line_mib, self._label)
         remarks: dict[str, Remark] = {}
         for number, record in zip(numbers, records, strict=True):
             for remark in filter(None, (example.remark for example in record)):
                 remarks = add_remarks(remarks, {remark: Remark(1, place_of(block, number))})
         columns = [[record[key] for record in records] for key in range(len(self._keys))]
         outputs = [output for examples in columns for output in self._tokens_and_labels(examples)]
-        return Encoded(place, outputs, faults, remarks)
+        return Encoded(place, outputs, skips, remarks)
 
     def _tokens_and_labels(self, examples: Sequence[Example]) -> Iterator[Documents]:
         kept = [example for example in examples if len(example.tokens)]

@@ -7,11 +7,13 @@ import lzma
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
+from megatron.data.corpus import skips
+from megatron.data.corpus.skips import Skip, cause_to_pass_over
 from megatron.errors import UserError
+from megatron.outputs import Receipt, is_same_file
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -61,8 +63,34 @@ UNSUPPORTED = (
     f"{', '.join(_STREAMS)}, which {', '.join(filter(None, DECOMPRESSORS))} may follow. "
     "Convert it, or name the other files with a glob"
 )
-_OUTPUT_ENDINGS = (".bin", ".idx", ".meta.json", ".partial")
-_LEFT_BY_WINDOWS = ("desktop.ini", "thumbs.db")
+
+
+class Listing(NamedTuple):
+    paths: list[Path]
+    passed_over: list[Skip]
+
+    def apart_from(self, output: Path, command: str, arguments: Iterable[str]) -> "Listing":
+        """Without the command's earlier result, if only a folder or a glob brought that in."""
+        is_named = any(is_same_file(output, Path(name)) for name in split_names(arguments))
+        if is_named or Receipt.beside(output).command != command:
+            return self
+        paths = [path for path in self.paths if not is_same_file(path, output)]
+        if len(paths) in (0, len(self.paths)):
+            return self
+        return Listing(paths, [*self.passed_over, Skip(skips.OWN_OUTPUT, str(output))])
+
+    def each_once(self) -> "Listing":
+        """A file is read under its first name. Links and overlapping inputs give it others."""
+        first_names: dict[tuple[int, int], Path] = {}
+        passed_over = [*self.passed_over]
+        for path in self.paths:
+            status = path.stat()
+            # Some file systems that are mounted over a network number every file 0.
+            identity = status.st_dev, status.st_ino or hash(path.resolve())
+            if identity in first_names:
+                passed_over.append(Skip(skips.REPEATED, str(path)))
+            first_names.setdefault(identity, path)
+        return Listing([*first_names.values()], passed_over)
 
 
 def format_of(name: str) -> Format | None:
@@ -75,26 +103,39 @@ def format_of(name: str) -> Format | None:
     return Format(kind, last) if kind and last in DECOMPRESSORS else None
 
 
+def is_description(name: str) -> bool:
+    """Whether it is a README or a licence in Markdown, reStructuredText or no known format."""
+    if not skips.is_named_as_description(name):
+        return False
+    form = format_of(name)
+    return not form or name.lower().removesuffix(form.compression).endswith((".md", ".rst"))
+
+
 def input_files(arguments: Iterable[str]) -> list[Path]:
+    return list_inputs(arguments).paths
+
+
+def list_inputs(arguments: Iterable[str]) -> Listing:
     """Each argument is a comma-separated list of files, folders and globs. Their order is kept."""
-    paths: list[Path] = []
+    listing = Listing([], [])
     try:
         for name in split_names(arguments):
-            if Path(name).exists():
-                found = list(_files_under(Path(name)))
-            else:
-                matches = [path for path in matching(name) if not _is_clutter(path)]
-                # `**` matches a folder, and its files too.
-                found = list(dict.fromkeys(chain.from_iterable(map(_files_under, matches))))
-            if not found:
+            found = _listing_of(name)
+            if found.passed_over and not found.paths:
+                cause, place, _ = found.passed_over[0]
+                raise UserError(
+                    f"{name} holds no files but {cause} ({place}). Name each to read it"
+                )
+            if not found.paths:
                 folder = Path(name).is_dir()
                 raise UserError(f"{name} holds no files" if folder else f"there is no file {name}")
-            paths += found
+            listing.paths.extend(found.paths)
+            listing.passed_over.extend(found.passed_over)
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}") from None
-    if not paths:
+    if not listing.paths:
         raise UserError("--input is empty; name files, folders or globs")
-    return paths
+    return listing
 
 
 def split_names(arguments: Iterable[str]) -> Iterator[str]:
@@ -107,24 +148,47 @@ def matching(pattern: str) -> list[Path]:
     return sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
 
 
-def _files_under(path: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    if not path.is_dir():
+def _listing_of(name: str) -> Listing:
+    """What is named is always taken. Only what a folder or a glob holds can be passed over."""
+    named = Path(name)
+    if named.exists() and not named.is_dir():
+        return Listing([named], [])
+    tops = sorted(named.iterdir()) if named.exists() else matching(name)
+    # `**` matches a folder, and all that is in it too.
+    folders = {top for top in tops if top.is_dir()}
+    tops = [top for top in tops if folders.isdisjoint(top.parents)] if folders else tops
+    ancestors = frozenset([named.resolve()])
+    found = [each for top in tops for each in _walk(top, ancestors)]
+    paths = [each for each in found if isinstance(each, Path)]
+    passed_over = [each for each in found if isinstance(each, Skip)]
+    if descriptions := _descriptions_among(paths):
+        passed_over += [Skip(skips.DESCRIPTION, str(path)) for path in sorted(descriptions)]
+        paths = [path for path in paths if path not in descriptions]
+    return Listing(paths, passed_over)
+
+
+def _walk(path: Path, ancestors: frozenset[Path]) -> Iterator[Path | Skip]:
+    is_folder = path.is_dir()
+    cause = cause_to_pass_over(path.name, is_folder)
+    if skips.WORK_FOLDER_ENDING + os.sep in str(path):  # a glob can reach inside
+        cause = skips.TOKEN_FILE
+    if cause and not (is_folder and path.name == ".."):
+        yield Skip(cause, str(path))
+    elif not is_folder:
         path.stat()  # a link may be broken
         yield path
-    elif (folder := path.resolve()) not in ancestors:  # or lead back up
+    elif (folder := path.resolve()) in ancestors:  # or lead back up
+        yield Skip(skips.REPEATED, str(path))
+    else:
         for child in sorted(path.iterdir()):
-            if not _is_clutter(child):
-                yield from _files_under(child, ancestors | {folder})
+            yield from _walk(child, ancestors | {folder})
 
 
-def _is_clutter(path: Path) -> bool:
-    """What lies beside a corpus without being part of it, our own outputs included."""
-    name = path.name.lower()
-    if any(part.endswith("_preprocess.partial") for part in path.parts):  # a glob can reach inside
-        return True
-    if name.startswith((".", "__macosx")) or name.endswith((*_OUTPUT_ENDINGS, "~")):
-        return True
-    if name.startswith(("readme", "license", "_success")):
-        form = format_of(name)
-        return not form or name.removesuffix(form.compression).endswith((".md", ".rst"))
-    return name in _LEFT_BY_WINDOWS
+def _descriptions_among(paths: list[Path]) -> set[Path]:
+    """A README describes the records beside and below it. Among plain texts it is a document."""
+    candidates = [path for path in paths if is_description(path.name)]
+    if not candidates:
+        return set()
+    holders = {p.parent for p in paths if (form := format_of(p.name)) and form.kind != "text"}
+    described = holders.union(*(folder.parents for folder in holders))
+    return {path for path in candidates if path.parent in described or not format_of(path.name)}

@@ -1,12 +1,11 @@
 """How far a job has come, kept beside its unfinished outputs so that it can carry on."""
 
-import fcntl
 import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import accumulate, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -17,9 +16,9 @@ from pydantic import TypeAdapter, ValidationError
 from megatron.data.corpus.blocks import Block
 from megatron.data.corpus.labelling import Remark
 from megatron.data.corpus.reading import Corpus, Place
+from megatron.data.corpus.skips import WORK_FOLDER_ENDING
 from megatron.data.token_file import Tally, TokenWriter
-from megatron.errors import UserError
-from megatron.files import replacing
+from megatron.files import locked, replacing
 
 JOURNAL_FILE = "journal.json"
 SAVE_SECONDS = 30
@@ -130,21 +129,14 @@ def _stamp(before: int, path: Path) -> int:
 @contextmanager
 def work_folder(output_prefix: str) -> Iterator[Path]:
     """For one job at a time. It stays behind only if it holds progress that a failure left."""
-    folder = Path(f"{output_prefix}_preprocess.partial")
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "lock").open("a") as lock:
-        with suppress(OSError):  # some cluster file systems have no locks
+    folder, is_done = Path(output_prefix + WORK_FOLDER_ENDING), False
+    try:
+        with locked(folder, output_prefix):
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UserError(
-                    f"another job is writing {output_prefix}. Wait for it, or give this one "
-                    "its own --output-prefix or --shard"
-                ) from None
-        try:
-            yield folder
-            (folder / JOURNAL_FILE).unlink(missing_ok=True)
-        finally:
-            if not (folder / JOURNAL_FILE).exists():
-                lock.close()  # NFS cannot remove the folder of an open file
-                shutil.rmtree(folder, ignore_errors=True)
+                yield folder
+                (folder / JOURNAL_FILE).unlink(missing_ok=True)
+            finally:
+                is_done = not (folder / JOURNAL_FILE).exists()
+    finally:
+        if is_done:  # only now, since NFS cannot remove the folder of an open file
+            shutil.rmtree(folder, ignore_errors=True)

@@ -11,8 +11,10 @@ from megatron.config.data import TokenizerType
 from megatron.data import command_line
 from megatron.data.corpus import download
 from megatron.data.corpus.console import run_job
+from megatron.data.corpus.files import list_inputs
 from megatron.data.corpus.preprocess import Job
 from megatron.errors import UserError
+from megatron.outputs import add_overwrite_flag
 from megatron.tokenizer import build_tokenizer
 
 
@@ -36,6 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--split", default="train", help="its split (default: %(default)s)")
     command_line.add_reading_flags(parser)
     command_line.add_workers_flag(parser)
+    add_overwrite_flag(parser)
     return parser
 
 
@@ -69,11 +72,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         tokenizer = command_line.tokenizer_of(arguments)
         _ = build_tokenizer(tokenizer).eod  # fails before the download, if at all
         if arguments.dataset == "enwik8":
-            paths = [download.enwik8(folder, arguments.url, force)]
+            paths = [download.enwik8(folder, arguments.url, force, arguments.overwrite)]
         else:
             paths = download.hugging_face(
                 arguments.dataset, arguments.subset, arguments.split, folder, force
             )
-        corpus = command_line.corpus_of(arguments, list(map(str, paths)))
-        prefix, workers = str(folder / name), arguments.workers
-        run_job(Job(corpus, prefix, tokenizer, append_eod=True, ftfy=False, workers=workers))
+        corpus = command_line.corpus_of(arguments, list_inputs(map(str, paths)))
+        options = {"append_eod": True, "ftfy": False, "workers": arguments.workers}
+        run_job(
+            Job(corpus, str(folder / name), tokenizer, **options, overwrite=arguments.overwrite)
+        )

@@ -1,31 +1,35 @@
 """From a corpus to token files: on many cores, in the order of the input, and resumably."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import xxhash
 
 from megatron.config.data import TokenizerConfig
-from megatron.data.corpus.blocks import BLOCK_BYTES, Block
+from megatron.data.corpus.blocks import BLOCK_BYTES, BLOCK_COST, Block
 from megatron.data.corpus.encoding import Encoded, Encoder, Recipe
 from megatron.data.corpus.journal import Journal, Progress, work_folder
-from megatron.data.corpus.labelling import Labelling, add_remarks
+from megatron.data.corpus.labelling import Labelling, Remark, add_remarks
 from megatron.data.corpus.pool import map_in_order
 from megatron.data.corpus.reading import Corpus, Place
+from megatron.data.corpus.skips import Skip
 from megatron.data.labels import LABEL_DTYPE
 from megatron.data.token_file import TokenWriter, scratch_sizes, token_dtype
+from megatron.data.token_output import TokenOutput
 from megatron.data.token_record import TokenRecord
 from megatron.errors import UserError
-from megatron.files import check_writable
+from megatron.outputs import OtherWorkError
 from megatron.tokenizer import Tokenizer, build_tokenizer
 
-BLOCK_COST = 1 << 10  # in bytes, so that a task cannot gather any number of empty files
+READING_RULES = 2
+"""Raise it when the same files give other documents, so that no job carries on across that."""
+TOKENS_WORTH_KEEPING = 1 << 24
+"""A job that is refused after this many keeps them, so that `--overwrite` carries on."""
 
 
 class Output(NamedTuple):
@@ -45,6 +49,7 @@ class Job:
     cut_from: str | None = None
     """For a shard, the `listing_digest` of the whole input."""
     labelling: Labelling | None = None
+    overwrite: bool = False
 
     @property
     def outputs(self) -> list[Output]:
@@ -70,24 +75,29 @@ def preprocess(
     if job.labelling:  # a template's faults are found here, under the tokenizer's own name
         Encoder(tokenizer, recipe, job.corpus.max_line_mib)
     with work_folder(job.output_prefix) as work, ExitStack() as stack:
-        _check_outputs(job)
+        targets = [
+            TokenOutput(
+                output.prefix,
+                work / f"key{number}",
+                LABEL_DTYPE if output.holds_labels else dtype,
+                job.overwrite,
+            )
+            for number, output in enumerate(outputs)
+        ]
+        _check_outputs(job, targets)
         # Workers load this copy, so that they agree, and none of them goes to the network.
         copy = work / "tokenizer" / job.tokenizer.tokenizer_type
         saved = tokenizer.save(copy).inside(copy)
         journal = Journal(work, job.corpus, _settings_digest(recipe, copy), len(outputs))
-        folders = {
-            work / f"key{number}": LABEL_DTYPE if output.holds_labels else dtype
-            for number, output in enumerate(outputs)
-        }
-        blocks = journal.resume(partial(_is_on_disk, folders))
+        blocks = journal.resume(partial(_is_on_disk, targets))
         if journal.latest.place != Place():
             say(f"carrying on after {journal.latest.tallies[0].documents:,} documents")
         elif journal.path.exists():
             say(f"starting again: {work} is from other files or settings")
         journal.save()  # before the writers drop what an older entry describes
         writers = [
-            stack.enter_context(closing(TokenWriter(folder, folders[folder], tally)))
-            for folder, tally in zip(folders, journal.latest.tallies, strict=True)
+            stack.enter_context(closing(TokenWriter(target.folder, target.dtype, tally)))
+            for target, tally in zip(targets, journal.latest.tallies, strict=True)
         ]
         tasks, limit = _tasks(blocks), job.corpus.max_line_mib
         if job.workers == 1:
@@ -95,18 +105,24 @@ def preprocess(
         else:
             build = partial(_build_encoder, saved, recipe, limit)
             results = stack.enter_context(closing(map_in_order(build, tasks, job.workers)))
-        with journal.saving(writers):
-            for result in results:
-                for encoded in result:
-                    job.corpus.report(encoded.faults)
-                    journal.advance(_append(encoded, writers, journal.latest))
-                on_progress(journal.latest)
-        _publish(job, writers, journal.latest, tokenizer, eod)
+        try:
+            with journal.saving(writers):
+                for result in results:
+                    for encoded in result:
+                        job.corpus.report(encoded.skips)
+                        journal.advance(_append(encoded, targets, writers, journal.latest))
+                    on_progress(journal.latest)
+            _publish(job, targets, writers, journal.latest, tokenizer, eod)
+        except OtherWorkError:
+            if journal.latest.tallies[0].tokens < TOKENS_WORTH_KEEPING:
+                journal.path.unlink(missing_ok=True)
+            raise
     return journal.latest
 
 
 def _publish(
     job: Job,
+    targets: Sequence[TokenOutput],
     writers: Sequence[TokenWriter],
     progress: Progress,
     tokenizer: Tokenizer,
@@ -123,22 +139,37 @@ def _publish(
         )
         for output, writer in zip(job.outputs, writers, strict=True)
     ]
-    for output in job.outputs:  # so that a kill cannot leave new tokens beside old labels
-        Path(f"{output.prefix}.idx").unlink(missing_ok=True)
-    for output, writer, record in zip(job.outputs, writers, records, strict=True):
-        writer.publish(output.prefix, record.to_json())
+    for target, writer in zip(targets, writers, strict=True):
+        target.compare(writer)
+    for target in targets:
+        target.withdraw()
+    for target, writer, record in zip(targets, writers, records, strict=True):
+        target.publish(writer, record.to_json())
 
 
-def _append(encoded: Encoded, writers: Sequence[TokenWriter], before: Progress) -> Progress:
-    for writer, documents in zip(writers, encoded.by_output, strict=True):
-        writer.append(documents.tokens, documents.lengths)
+def add_skips(remarks: Mapping[str, Remark], skips: Iterable[Skip]) -> Mapping[str, Remark]:
+    """Count each under its cause."""
+    for cause, place, _ in skips:
+        printable = place.encode(errors="backslashreplace").decode()
+        remarks = add_remarks(remarks, {f"{cause} were skipped": Remark(1, printable)})
+    return remarks
+
+
+def _append(
+    encoded: Encoded,
+    targets: Sequence[TokenOutput],
+    writers: Sequence[TokenWriter],
+    before: Progress,
+) -> Progress:
+    for target, writer, documents in zip(targets, writers, encoded.by_output, strict=True):
+        target.append(writer, documents.tokens, documents.lengths)
     empty = zip(before.empty, encoded.by_output, strict=True)
     return Progress(
         encoded.place,
         tuple(writer.tally for writer in writers),
         tuple(count + documents.empty for count, documents in empty),
-        before.bad + len(encoded.faults),
-        add_remarks(before.remarks, encoded.remarks),
+        before.bad + sum(bool(skip.fault) for skip in encoded.skips),
+        add_skips(add_remarks(before.remarks, encoded.remarks), encoded.skips),
     )
 
 
@@ -160,21 +191,21 @@ def _build_encoder(config: TokenizerConfig, recipe: Recipe, max_line_mib: int) -
 
 
 def _settings_digest(recipe: Recipe, tokenizer_folder: Path) -> int:
-    digest = xxhash.xxh3_64(repr(recipe).encode())
+    digest = xxhash.xxh3_64(repr(recipe).encode(), READING_RULES)
     for path in sorted(tokenizer_folder.glob("*")):
         digest.update(path.read_bytes())
     return digest.intdigest()
 
 
-def _is_on_disk(folders: dict[Path, np.dtype], progress: Progress) -> bool:
+def _is_on_disk(targets: Sequence[TokenOutput], progress: Progress) -> bool:
     return all(
         path.is_file() and path.stat().st_size >= size
-        for folder, tally in zip(folders, progress.tallies, strict=True)
-        for path, size in scratch_sizes(folder, folders[folder], tally).items()
+        for target, tally in zip(targets, progress.tallies, strict=True)
+        for path, size in scratch_sizes(target.folder, target.dtype, tally).items()
     )
 
 
-def _check_outputs(job: Job) -> None:
+def _check_outputs(job: Job, targets: Sequence[TokenOutput]) -> None:
     prefixes = [output.prefix for output in job.outputs]
     for key, prefix, _ in job.outputs:
         if prefixes.count(prefix) > 1:
@@ -183,5 +214,7 @@ def _check_outputs(job: Job) -> None:
             )
         if "/" in key:
             raise UserError(f'--jsonl-keys: "{key}" cannot be part of a file name. Rename it')
-        for ending in (".bin", ".idx"):
-            check_writable(Path(prefix + ending), "--output-prefix")
+    tokenizer_files = filter(None, (job.tokenizer.vocab_file, job.tokenizer.merge_file))
+    inputs = [*job.corpus.paths, *map(Path, tokenizer_files)]
+    for target in targets:
+        target.check(inputs)

@@ -9,7 +9,8 @@ import xxhash
 
 from megatron.data.corpus.blocks import Block, BlockReader
 from megatron.data.corpus.files import UNSUPPORTED, format_of
-from megatron.data.corpus.records import is_document, parse
+from megatron.data.corpus.records import is_document, parse, place_of
+from megatron.data.corpus.skips import EMPTY_TEXT, Skip
 from megatron.errors import UserError
 
 MAX_LINE_MIB = 64
@@ -34,6 +35,8 @@ class Corpus:
     """Gets each fault. Without it, the first one stops the job."""
     optional_keys: Sequence[str] = ()
     """More columns to read from the tables that have them."""
+    passed_over: Sequence[Skip] = ()
+    """What lay among `paths` and is not one of them."""
 
     def __post_init__(self) -> None:
         for path in self.paths:
@@ -51,19 +54,24 @@ class Corpus:
                 if block.kind == "fault" and not self.skip:
                     return
 
-    def texts(self) -> Iterator[str]:
-        """The documents of all keys, in one process."""
+    def texts(self, count: Callable[[Sequence[Skip]], object] = len) -> Iterator[str]:
+        """The documents of all keys, in one process. `count` is given what is skipped."""
         documents = 0
         for _, block in self.blocks():
-            records, _, faults = parse(block, self.keys, self.max_line_mib)
-            self.report(faults)
-            texts = [text for record in records for text in record if is_document(text)]
-            documents += len(texts)
-            yield from texts
+            records, numbers, skips = parse(block, self.keys, self.max_line_mib)
+            self.report(skips)
+            for number, record in zip(numbers, records, strict=True):
+                for text in record:
+                    if is_document(text):
+                        documents += 1
+                        yield text
+                    else:
+                        skips.append(Skip(EMPTY_TEXT, place_of(block, number)))
+            count(skips)
         self.require_documents(self.keys[0], documents)
 
-    def report(self, faults: Sequence[str]) -> None:
-        for fault in faults:
+    def report(self, skips: Sequence[Skip]) -> None:
+        for fault in filter(None, (skip.fault for skip in skips)):
             if not self.skip:
                 raise UserError(f"{fault}, or pass --skip-bad")
             self.skip(fault)

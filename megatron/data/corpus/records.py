@@ -7,7 +7,12 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from megatron.data.corpus import skips
 from megatron.data.corpus.blocks import Block, too_large
+from megatron.data.corpus.skips import Skip
+
+# UTF-16 has a NUL in every Latin letter and every space. A stray one in web text is common.
+_MOST_NULS_SHARE = 1 / 32
 
 Reader = Callable[[Any, str, Mapping[str, Any]], Any]
 """Given a field's value, its key and its record. A `ValueError` is a fault of that record."""
@@ -18,17 +23,37 @@ class Parsed(NamedTuple):
     """For each good record, what was read under each key."""
     numbers: list[int]
     """Their lines or rows."""
-    faults: list[str]
+    skips: list[Skip]
+
+
+class _RecordError(ValueError):
+    def __init__(self, cause: str, message: str) -> None:
+        super().__init__(message)
+        self.cause = cause
 
 
 def as_text(value: object, key: str, record: object = None) -> str:
-    if isinstance(value, str):
-        return value
     if isinstance(value, bytes):
-        return value.decode()
-    if isinstance(value, list) and all(isinstance(paragraph, str) for paragraph in value):
-        return "\n\n".join(value)
+        value = value.decode()
+    if isinstance(value, str):
+        if "\0" in value:
+            _refuse_utf16(value)
+        return value
+    if isinstance(value, list) and value and all(isinstance(part, str) for part in value):
+        raise ValueError(
+            f'"{key}" is a list of strings, which may be one document or several. Join them into '
+            "one string, or give each a record of its own"
+        )
     raise ValueError(f'"{key}" is {json.dumps(value, default=str):.40}, not a string')
+
+
+def _refuse_utf16(text: str) -> None:
+    if text.count("\0") > max(1, len(text) * _MOST_NULS_SHARE):
+        raise _RecordError(
+            skips.NOT_UTF8,
+            "the text is full of NUL characters, so it is probably UTF-16 and not UTF-8 "
+            "(`iconv -f UTF-16LE -t UTF-8` converts that)",
+        )
 
 
 def parse(block: Block, keys: Sequence[str], max_mib: int, read: Reader = as_text) -> Parsed:
@@ -40,7 +65,9 @@ def parse(block: Block, keys: Sequence[str], max_mib: int, read: Reader = as_tex
         case "text":
             return _parse_text(block, keys, read)
         case "fault":
-            return Parsed([], [], [block.data.decode()])
+            return Parsed([], [], [Skip(block.cause, block.source, block.data.decode())])
+        case "passed_over":
+            return Parsed([], [], [Skip(block.cause, block.source)])
 
 
 def is_document(text: str) -> bool:
@@ -61,12 +88,13 @@ def _parse_lines(block: Block, keys: Sequence[str], read: Reader) -> Parsed:
                 # orjson refuses blank lines, byte-order marks and NaN, all of which are usual.
                 if not (content := line.decode("utf-8-sig").strip()):
                     continue
+                _refuse_utf16(content)
                 values = _values_of(record := json.loads(content), keys)
                 json.dumps(values, ensure_ascii=False).encode()  # half of a surrogate pair fails
             parsed.records.append([read(record[key], key, record) for key in keys])
             parsed.numbers.append(number)
         except (ValueError, RecursionError) as error:
-            parsed.faults.append(_fault(block, number, error))
+            parsed.skips.append(_fault(block, number, error))
     return parsed
 
 
@@ -78,12 +106,13 @@ def _parse_rows(block: Block, keys: Sequence[str], max_mib: int, read: Reader) -
         try:
             record = read_row()
             if len(block.data) > limit and any(_size(value) > limit for value in record.values()):
-                parsed.faults.append(too_large(place_of(block, number), max_mib))
+                place = place_of(block, number)
+                parsed.skips.append(Skip(skips.TOO_LARGE, place, too_large(place, max_mib)))
                 continue
             parsed.records.append([read(record[key], key, record) for key in keys])
             parsed.numbers.append(number)
         except ValueError as error:
-            parsed.faults.append(_fault(block, number, error))
+            parsed.skips.append(_fault(block, number, error))
     return parsed
 
 
@@ -94,29 +123,43 @@ def _size(value: object) -> int:
 def _parse_text(block: Block, keys: Sequence[str], read: Reader) -> Parsed:
     if len(keys) > 1:
         fault = f"{block.source} is plain text, with no fields. Set one --jsonl-keys"
-        return Parsed([], [], [fault])
+        return Parsed([], [], [Skip(skips.MISSING_KEY, block.source, fault)])
     try:
         text = TextIOWrapper(BytesIO(block.data), "utf-8-sig").read()
         return Parsed([[read(text, keys[0], {})]], [1], [])
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        return Parsed([], [], [f"{place_of(block, line)}: the text is not UTF-8. Convert it"])
+        place = place_of(block, error.object.count(b"\n", 0, error.start) + 1)
+        fault = f"{place}: the text is not UTF-8. Convert it"
+        return Parsed([], [], [Skip(skips.NOT_UTF8, place, fault)])
     except ValueError as error:
         return Parsed([], [], [_fault(block, 1, error)])
 
 
 def _values_of(record: object, keys: Sequence[str]) -> list[object]:
     if not isinstance(record, dict):
-        raise ValueError(f'expected an object such as {{"{keys[0]}": "..."}}')
+        raise _RecordError(skips.NOT_JSON, f'expected an object such as {{"{keys[0]}": "..."}}')
     try:
         return [record[key] for key in keys]
     except KeyError as error:
         others = f"{list(record)!s:.200} (see --jsonl-keys)"
-        raise ValueError(f'there is no key "{error.args[0]}", only {others}') from None
+        message = f'there is no key "{error.args[0]}", only {others}'
+        raise _RecordError(skips.MISSING_KEY, message) from None
 
 
-def _fault(block: Block, number: int, error: Exception) -> str:
-    return f"{place_of(block, number)}: {_explain(error)}. Mend or remove it"
+def _fault(block: Block, number: int, error: Exception) -> Skip:
+    place = place_of(block, number)
+    return Skip(_cause_of(error), place, f"{place}: {_explain(error)}. Mend or remove it")
+
+
+def _cause_of(error: Exception) -> str:
+    match error:
+        case _RecordError():
+            return error.cause
+        case UnicodeError():
+            return skips.NOT_UTF8
+        case json.JSONDecodeError() | RecursionError():
+            return skips.NOT_JSON
+    return skips.BAD_VALUE
 
 
 def _explain(error: Exception) -> str:

@@ -7,6 +7,7 @@ from megatron.config.data import TokenizerConfig
 from megatron.data import command_line
 from megatron.data.command_line import positive_int
 from megatron.data.corpus.console import run_job
+from megatron.data.corpus.files import list_inputs
 from megatron.data.corpus.labelling import Labelling
 from megatron.data.corpus.preprocess import Job
 from megatron.data.shards import Shard, listing_digest
@@ -30,12 +31,12 @@ def tokenize(
     arguments: argparse.Namespace, tokenizer: TokenizerConfig, labelling: Labelling | None = None
 ) -> None:
     prefix, cut_from = arguments.output_prefix, None
-    corpus = command_line.corpus_of(arguments, arguments.input)
+    corpus = command_line.corpus_of(arguments, list_inputs(arguments.input))
     if labelling:
         corpus = replace(corpus, optional_keys=labelling.optional_keys)
     if arguments.shard is not None:
         shard, cut_from = Shard.parse(arguments.shard), listing_digest(corpus.paths)
         corpus, prefix = replace(corpus, paths=shard.files(corpus.paths)), shard.name(prefix)
     options = arguments.append_eod, arguments.ftfy, arguments.workers
-    job = Job(corpus, prefix, tokenizer, *options, cut_from, labelling)
+    job = Job(corpus, prefix, tokenizer, *options, cut_from, labelling, arguments.overwrite)
     run_job(job, arguments.num_docs, arguments.log_interval)

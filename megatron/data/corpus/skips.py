@@ -1,0 +1,55 @@
+"""What is left out of a corpus, and why. Folders and archives follow the same rules."""
+
+import re
+from typing import NamedTuple
+
+# Each cause is worded to follow a number in the summary.
+HIDDEN = "hidden files or folders"
+BACKUP = "backups that end in ~"
+SYSTEM = "system files, such as Thumbs.db or _SUCCESS"
+TOKEN_FILE = "token files or unfinished outputs"
+DESCRIPTION = "READMEs or licences of a data set"
+REPEATED = "repeated names of a file, or links"
+OWN_OUTPUT = "earlier outputs of this command"
+EMPTY_FILE = "files with no documents"
+EMPTY_TEXT = "empty texts"
+UNSUPPORTED_FILE = "files in an unsupported format"
+DAMAGED = "damaged files or ends of files"
+TOO_LARGE = "documents over --max-line-mib"
+NOT_UTF8 = "texts that are not UTF-8"
+NOT_JSON = "lines that are not a JSON object"
+MISSING_KEY = "records or files without the key"
+BAD_VALUE = "records with an unusable value"
+
+WORK_FOLDER_ENDING = "_preprocess.partial"
+_OUTPUT_ENDINGS = (".bin", ".idx", ".meta.json", ".partial")
+_SYSTEM_FILES = ("desktop.ini", "thumbs.db", "_success")
+# LICENSE-MIT and README_zh.md are such names, and license-disputes.md is not.
+_DESCRIPTION = re.compile(r"(?i:readme|licen[cs]e)(\.\w+){0,2}|(README|LICEN[CS]E)[-_.].*")
+
+
+class Skip(NamedTuple):
+    cause: str
+    place: str
+    fault: str | None = None
+    """For bad input, the message that stops a job without `--skip-bad`."""
+
+
+def cause_to_pass_over(name: str, is_folder: bool) -> str | None:
+    """Why a file or folder of this name is no part of the corpus that it lies in."""
+    lower = name.lower()
+    if name.startswith("."):
+        return HIDDEN
+    if is_folder:
+        if name.endswith(WORK_FOLDER_ENDING):
+            return TOKEN_FILE
+        return SYSTEM if lower in ("__macosx", "lost+found") else None
+    if lower.endswith(_OUTPUT_ENDINGS):
+        return TOKEN_FILE
+    if name.endswith("~"):
+        return BACKUP
+    return SYSTEM if lower in _SYSTEM_FILES else None
+
+
+def is_named_as_description(name: str) -> bool:
+    return bool(_DESCRIPTION.fullmatch(name))
