@@ -177,7 +177,9 @@ class OutputFile:
         if self.overwrite or not self.path.stat().st_size:
             return False
         is_same = Receipt.beside(self.path).is_of(self.work)
-        if is_same is False or not looks_right:
+        if not looks_right:
+            raise OtherWorkError(self.key, self.path, "exists, and is not this command's output")
+        if is_same is False:
             raise OtherWorkError(self.key, self.path)
         return not is_same
 

@@ -8,7 +8,6 @@ import torch
 from megatron.checkpoint.base import is_weight
 from megatron.checkpoint.compatibility import (
     check_same_model,
-    check_same_tokenizer,
     config_with,
     describe_differences,
 )
@@ -18,6 +17,7 @@ from megatron.checkpoint.reader import NativeCheckpoint
 from megatron.checkpoint.save_folder import save_folder
 from megatron.checkpoint.snapshot import HostBlock
 from megatron.checkpoint.state import OwnedBlock
+from megatron.checkpoint.vocabulary import tokenizer_for
 from megatron.config import LoraConfig, ModelConfig, Settings
 from megatron.config.task import head_defaults
 from megatron.errors import UserError
@@ -38,7 +38,7 @@ def average(checkpoints: Sequence[NativeCheckpoint], output: Location) -> Locati
     for other in checkpoints[:-1]:
         try:
             check_same_model(config, other, tokenizer.vocab_size, weights_only=False)
-            check_same_tokenizer(tokenizer, config, other)
+            tokenizer_for(config, other)
         except UserError as error:
             raise UserError(f"cannot average with the config of {last.location}: {error}") from None
         heads = [head_defaults({}, each.settings) for each in (last, other)]
@@ -49,7 +49,11 @@ def average(checkpoints: Sequence[NativeCheckpoint], output: Location) -> Locati
                 f"{'; '.join(differences)}. Name checkpoints of one model."
             )
     changes = {
-        "lineage": Lineage(run_id=uuid.uuid4().hex, inherited=last.inherited(config.model)),
+        "lineage": Lineage(
+            run_id=uuid.uuid4().hex,
+            inherited=last.inherited(config.model),
+            generation=dict(last.generation),
+        ),
         # Adapters are merged first: the mean of products is not the product of means.
         "settings": {k: v for k, v in last.settings.items() if k not in LoraConfig.model_fields},
         "probe_loss": None,

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 
-from megatron.config import read_files
+from megatron.config import CheckpointConfig, Settings, build_section, read_files
 from megatron.config.export import ExportOptions, LoraPart
 from megatron.data.command_line import positive_int, writing_output
+from megatron.errors import UserError
 from megatron.locations import is_url, locate
 from megatron.outputs import add_overwrite_flag
 
@@ -25,7 +26,11 @@ def local_folder(text: str) -> Path:
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--input_dir", required=True, help="a step's or a run's folder, or a Hugging Face model")
+    add(
+        "--input_dir",
+        help="a step's or a run's folder, or a Hugging Face model (default: the run that "
+        "--config_file describes)",
+    )
     add("--output_dir", type=local_folder, required=True, help="new, empty, or this same export")
     add("--config_file", nargs="+", default=[], help="needed where the checkpoint has no config")
     add("--step", type=step, help="a step of the run, or `all` (default: the latest)")
@@ -59,16 +64,29 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
+def _run_of(settings: Settings, whole: bool) -> str:
+    """The step that `eval` and `generate` would take for this config, or its `whole` run."""
+    from megatron.checkpoint import starting_point
+    from megatron.inference.choosing import choose_run
+
+    found = starting_point(build_section(CheckpointConfig, choose_run(settings)[0]))
+    if not found:
+        raise UserError("name a checkpoint with --input_dir, or a run's config with --config_file")
+    return str(locate(found.location).parent) if whole else found.location
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = parse_arguments(argv)
     # These load PyTorch, which --help and a mistyped flag need not wait for.
     from megatron.checkpoint import open_checkpoint
     from megatron.checkpoint.huggingface.export import export, export_all_steps
 
-    source, output = arguments.input_dir, arguments.output_dir
+    output = arguments.output_dir
     with writing_output(output):
+        settings = read_files(arguments.config_file)
+        source = arguments.input_dir or _run_of(settings, whole=arguments.step is not None)
         options = ExportOptions(
-            settings=read_files(arguments.config_file),
+            settings=settings,
             architecture=arguments.architecture,
             precision=None if arguments.precision == "auto" else arguments.precision,
             save_tokenizer=not arguments.no_save_tokenizer,

@@ -2,7 +2,8 @@ const { axis, runs, charts } = JSON.parse(document.getElementById("data").textCo
 const boxes = [...document.querySelectorAll(".chart")];
 const switches = [...document.querySelectorAll("#runs input")];
 const logarithmic = document.getElementById("logarithmic");
-const SYMBOLS = { resumed: "triangle-down", rolled_back: "diamond", skipped: "x-thin" };
+const SYMBOLS = { resumed: "triangle-down", rolled_back: "diamond", skipped: "x-thin",
+  diverged: "triangle-up" };
 const FEW_POINTS = 40;
 const STRIP_PIXELS = 28;
 const OPTIONS = {

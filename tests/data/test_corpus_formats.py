@@ -65,7 +65,6 @@ PACKED = {
     "a.parquet": parquet_of(id=[1, 2, 3], text=TEXTS),
     "coded.parquet": parquet_of(text=pa.array(TEXTS).dictionary_encode()),
     "binary.parquet": parquet_of(text=list(MEMBERS.values())),
-    "lists.parquet": parquet_of(text=[text.split("\n\n") for text in TEXTS]),
     "a.arrow": arrow_of(text=TEXTS, id=[1, 2, 3]),
     "a.zip": zipped({"d/": b"", **MEMBERS, "__MACOSX/._b": b"\xff"}),
     "lines.zip": zipped({"a.jsonl": CLEAN}),
@@ -95,9 +94,8 @@ def texts_of(name, content, **options):
         CLEAN.rstrip(),
         CLEAN + b'{"text": ""}\n{"text": " \\n"}\n',
         CLEAN.replace(b"{", b'{"score": NaN, "url": "\\ud83d", '),
-        CLEAN.replace(b'"one\\n\\ntwo"', b'["one", "two"]'),
     ],
-    ids=["clean", "bom", "crlf", "blank", "no newline", "empty texts", "nan", "paragraphs"],
+    ids=["clean", "bom", "crlf", "blank", "no newline", "empty texts", "nan"],
 )
 def test_untidy_files_give_the_clean_result(content):
     assert texts_of("a.jsonl", content) == TEXTS

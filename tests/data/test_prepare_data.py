@@ -59,7 +59,7 @@ def test_enwik8_lands_where_gpt_neox_configs_look(server):
     gpt2 = {"vocab_file": "data/gpt2-vocab.json", "merge_file": "data/gpt2-merges.txt"}
     assert documents("data/enwik8/enwik8_text_document", **gpt2) == PAGES
 
-    gone = [*BYTES, "--url", f"{server}/gone.zip"]
+    gone = [*BYTES, "--overwrite", "--url", f"{server}/gone.zip"]
     assert prepare(*gone).returncode == 0
     assert "cannot download enwik8.zip (HTTP Error 404" in prepare(*gone, "-f").stderr
     assert "is cut short" in prepare(*BYTES, "--url", f"{server}/cut.zip", "-f").stderr

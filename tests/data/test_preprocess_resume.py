@@ -82,6 +82,7 @@ def test_a_bad_line_loses_no_earlier_work(tmp_path, remedy):
     job = job_in(tmp_path)
     last = job.corpus.paths[-1]
     files = [progress.place.file for progress in run(job)]
+    job = replace(job, overwrite=True)
     last.write_bytes(lines("z.jsonl") + b"junk\n")
     with pytest.raises(UserError, match=r"z\.jsonl, line 21"):
         run(job)

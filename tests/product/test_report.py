@@ -131,7 +131,7 @@ def test_a_stretch_by_tokens():
         (["empty"], "empty: nothing to draw"),
         (["run", "--steps", "7", "9"], "Widen --steps"),
         (["run", "--by", "tokens"], "counts no tokens"),
-        (["run", "-o", "run/metrics.jsonl"], "exists, and is not a report"),
+        (["run", "-o", "run/metrics.jsonl"], "is part of the input"),
         (["run", "-o", "run"], "is a folder"),
     ],
 )
