@@ -19,6 +19,7 @@ TokenizerType = Literal[
     "TiktokenTokenizer",
 ]
 PackImpl = Literal["packed", "pack_until_overflow", "unpacked", "best_fit"]
+SampleOrder = Literal["whole_epochs", "neox"]
 SplitName = Literal["train", "valid", "test"]
 SPLITS: tuple[SplitName, ...] = ("train", "valid", "test")
 
@@ -117,6 +118,8 @@ class DataConfig(Section):
     """The alpha of `weight_by_num_documents`."""
     data_phases: list[DataPhase] | None = None
     """Changes of the blend, batch size or length, and skips, each from its `step` on."""
+    sample_order: SampleOrder | None = None
+    """`neox` mixes a file's epochs as GPT-NeoX does. A new run takes `whole_epochs` by default."""
     pack_impl: PackImpl = "packed"
     """Cut samples from a stream, or fill them with documents: in turn, one each, or by length."""
     allow_chopped: bool = True

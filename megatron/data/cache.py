@@ -3,15 +3,18 @@
 import fcntl
 import json
 import logging
+import os
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import xxhash
 
-from megatron.files import replacing, user_cache
+from megatron.files import sync, user_cache
 
 Arrays = dict[str, np.ndarray]
 
@@ -35,7 +38,8 @@ class ArrayCache:
         build_once = cache(build)
         for folder in self._folders:
             with suppress(OSError):
-                return _load(folder, name) or _load_or_store(folder, name, build_once)
+                stored = _load(folder, name, _content(folder / f"{name}.json"))
+                return stored or _load_or_store(folder, name, build_once)
         logger.warning(
             "cannot write to %s or %s, so every process holds its own sample order; "
             "set data_cache_path to a writable folder",
@@ -49,34 +53,81 @@ def cache_beside(prefix: str, data_cache_path: str | None) -> ArrayCache:
 
 
 def _load_or_store(folder: Path, name: str, build: Callable[[], Arrays]) -> Arrays:
+    """The lock file holds the checksums too, for the processes that waited.
+
+    An NFS client remembers for up to a minute that a name was absent, so they would not find the
+    JSON file. What they read under a lock is current, and they have not looked up the arrays yet.
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / f"{name}.lock").open("a") as lock:
-        # Some cluster file systems have no locks. Each process then writes the same bytes.
+    with (folder / f"{name}.lock").open("a+b") as lock:
+        # Some cluster file systems have no locks. Each process then builds, and one stores.
         with suppress(OSError):
             fcntl.flock(lock, fcntl.LOCK_EX)
-        if arrays := _load(folder, name):
-            return arrays
-        arrays = build()
-        for key, array in arrays.items():
-            with replacing(_array_path(folder, name, key)) as scratch, scratch.open("wb") as file:
-                np.save(file, array)
-        with replacing(folder / f"{name}.json") as scratch:
-            scratch.write_text(json.dumps(_checksums(arrays)))
-    # Mapped files are shared by the processes of a host, and can be paged out.
-    return _load(folder, name) or arrays
+        lock.seek(0)
+        listing = lock.readline()
+        if not (arrays := _load(folder, name, listing)):
+            arrays = build()
+            checksums = _checksums(arrays)
+            for key, array in arrays.items():
+                is_right = partial(_holds, checksum=checksums[key])
+                _publish(_array_path(folder, name, key), partial(np.save, arr=array), is_right)
+            listing = f"{json.dumps(checksums)}\n".encode()
+            lock.truncate(0)
+            lock.write(listing)
+            lock.flush()
+            # Mapped files are shared by the processes of a host, and can be paged out.
+            arrays = _load(folder, name, listing) or arrays
+        content = listing.rstrip()
+        _publish(
+            folder / f"{name}.json", lambda f: f.write(content), lambda p: _content(p) == content
+        )
+    return arrays
 
 
-def _load(folder: Path, name: str) -> Arrays | None:
-    """The stored arrays, unless any is missing or damaged."""
+def _publish(
+    path: Path, write: Callable[[BinaryIO], object], is_right: Callable[[Path], bool]
+) -> None:
+    """Create a file, or replace a wrong one. On NFS, a replaced file goes stale for its readers."""
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        checksums = json.loads((folder / f"{name}.json").read_bytes())
-        arrays = {
-            key: np.asarray(np.load(_array_path(folder, name, key), mmap_mode="r"))
-            for key in checksums
-        }
+        with scratch.open("wb") as file:
+            write(file)
+        sync(scratch)
+        try:
+            os.link(scratch, path)  # the server decides whether the name is free
+        except OSError:  # it is taken, or the file system has no hard links
+            if not is_right(path):
+                scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def _content(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return b""
+
+
+def _load(folder: Path, name: str, listing: bytes) -> Arrays | None:
+    """The arrays whose checksums `listing` gives, unless any is missing or damaged."""
+    try:
+        checksums = json.loads(listing)
+        arrays = {key: _mapped(_array_path(folder, name, key)) for key in checksums}
     except Exception:  # NumPy parses a header as Python, so damage there raises anything
         return None
     return arrays if _checksums(arrays) == checksums else None
+
+
+def _holds(path: Path, checksum: str) -> bool:
+    try:
+        return _checksum(_mapped(path)) == checksum
+    except Exception:
+        return False
+
+
+def _mapped(path: Path) -> np.ndarray:
+    return np.asarray(np.load(path, mmap_mode="r"))
 
 
 def _array_path(folder: Path, name: str, key: str) -> Path:
@@ -84,7 +135,8 @@ def _array_path(folder: Path, name: str, key: str) -> Path:
 
 
 def _checksums(arrays: Arrays) -> dict[str, str]:
-    return {
-        key: f"{array.dtype.str} {xxhash.xxh3_64_hexdigest(array.data)}"
-        for key, array in arrays.items()
-    }
+    return {key: _checksum(array) for key, array in arrays.items()}
+
+
+def _checksum(array: np.ndarray) -> str:
+    return f"{array.dtype.str} {xxhash.xxh3_64_hexdigest(array.data)}"

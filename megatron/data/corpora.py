@@ -1,13 +1,16 @@
 """The token files that a config names, opened and checked."""
 
+import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, pairwise, zip_longest
 from typing import Protocol
 
 from megatron.config.data import SPLITS, DataConfig, SplitName
-from megatron.data.labels import NO_ANSWER, LabelledFile, labels_beside, open_tokens
-from megatron.data.packing import PACKINGS, Corpus, Packing
+from megatron.data.checksums import Checksums
+from megatron.data.labels import LabelledFile, labels_beside, open_tokens
+from megatron.data.packing import Corpus, Packing, pack
+from megatron.data.packing.base import REVISIONS
 from megatron.data.token_file import TokenFile
 from megatron.errors import UserError
 
@@ -19,10 +22,11 @@ class FileCheck(Protocol):
 class Corpora:
     """Opens each file once, however many sets and phases name it."""
 
-    def __init__(self, data: DataConfig, check: FileCheck | None) -> None:
+    def __init__(self, data: DataConfig, check: FileCheck | None, checksums: Checksums) -> None:
         if not (data.data_path or data.train_data_paths):
             raise UserError("there is no training data: set data_path or train_data_paths")
-        self._data, self._check = data, check
+        self._data, self._check, self.checksums = data, check, checksums
+        self.revision = REVISIONS[data.sample_order or "whole_epochs"]
         self._files: dict[tuple[str, str | None], TokenFile] = {}
 
     def key(self, split: SplitName) -> str:
@@ -33,7 +37,7 @@ class Corpora:
         with blaming(self.key(split)):
             if not self._data.data_path:
                 return self.named(self._data.paths(split), self._data.label_paths(split))
-            file = self._open(self._data.data_path)
+            (file,) = self._open([(self._data.data_path, None)])
         part = split_documents(self._data.split_shares, len(file))[SPLITS.index(split)]
         return [Corpus(file, part)] if part or split == "train" else []
 
@@ -41,33 +45,38 @@ class Corpora:
         """Whole files, but of `data_path` only the part that is not held out."""
         parts = self.of_set("train") if self._data.data_path else []
         trained_on = {part.file.fingerprint: part.documents for part in parts}
-        files = [self._open(*pair) for pair in zip_longest(prefixes, labels or ())]
+        files = self._open(list(zip_longest(prefixes, labels or ())))
         return [Corpus(file, trained_on.get(file.fingerprint, range(len(file)))) for file in files]
 
     def packed(self, corpora: list[Corpus], split: SplitName, seq_length: int) -> list[Packing]:
-        packing = PACKINGS[self._data.pack_impl]
-        packings = [packing(corpus, seq_length, self._data.allow_chopped) for corpus in corpora]
+        pack_impl, allow_chopped = self._data.pack_impl, self._data.allow_chopped
+        packings = [pack(c, pack_impl, seq_length, allow_chopped, self.revision) for c in corpora]
         for source in packings:
             if not source.epoch_samples:
                 raise self._too_small(source, split)
         return packings
 
-    def _open(self, prefix: str, labels: str | None = None) -> TokenFile:
-        if (prefix, labels) not in self._files:
-            self._files[prefix, labels] = self._checked(prefix, labels)
-        return self._files[prefix, labels]
+    def _open(self, pairs: Sequence[tuple[str, str | None]]) -> list[TokenFile]:
+        """The files of these prefixes, each with that of its labels."""
+        new = {
+            pair: self._checked(*pair) for pair in dict.fromkeys(pairs) if pair not in self._files
+        }
+        # Ranks take the files in different orders, and so share the work of reading them.
+        for file in random.SystemRandom().sample(list(new.values()), len(new)):
+            self.checksums.of(file)
+            if isinstance(file, LabelledFile):
+                file.check_answers()
+        self._files |= new
+        return [self._files[pair] for pair in pairs]
 
     def _checked(self, prefix: str, labels: str | None) -> TokenFile:
         if self._data.instruction_tuning and not labels:
             labels = labels_beside(TokenFile(prefix).prefix)  # a mistyped prefix fails first
-        file = open_tokens(prefix, labels, self._data.data_cache_path)
+        file = open_tokens(prefix, labels, self.checksums)
         if self._check:
             self._check(file)
-        if isinstance(file, LabelledFile):
-            if self._check:
+            if isinstance(file, LabelledFile):
                 self._check(file.labels, as_labels=True)
-            if (file.answer_starts == NO_ANSWER).all():
-                raise UserError(f"{labels} scores no token. Preprocess the text again")
         return file
 
     def _too_small(self, source: Packing, split: SplitName) -> UserError:

@@ -1,6 +1,5 @@
 """GPT-NeoX's label files: a label for each token of a token file, negative where none is scored."""
 
-import zlib
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import groupby
@@ -9,24 +8,27 @@ from pathlib import Path
 import numpy as np
 
 from megatron.data.cache import Arrays, cache_beside
+from megatron.data.checksums import Checksums
 from megatron.data.chunks import chunks
+from megatron.data.prefetch import prefetch
 from megatron.data.token_file import TokenFile
-from megatron.data.token_record import TokenRecord, read_record
+from megatron.data.token_record import TokenRecord
 from megatron.errors import UserError
 
 IGNORED_LABEL = -100
 LABEL_DTYPE = np.dtype("<i4")
 NO_ANSWER = np.iinfo(np.int32).max
 LABEL_ENDING = "_label_document"
+COMPARED_DOCUMENTS, COMPARED_TOKENS = 32, 512
 
 
 class LabelledFile(TokenFile):
     """A token file, and the label file that goes with it."""
 
-    def __init__(self, prefix: str, label_prefix: str, cache_path: str | None) -> None:
+    def __init__(self, prefix: str, label_prefix: str, checksums: Checksums) -> None:
         super().__init__(prefix)
         self.labels = labels = TokenFile(label_prefix)
-        self._cache = cache_beside(prefix, cache_path)
+        self._checksums, self._cache = checksums, cache_beside(prefix, checksums.cache_path)
         if len(labels) != len(self):
             fault = f"it has {len(labels):,} documents, not {len(self):,}"
         elif (unequal := labels.lengths != self.lengths).any():
@@ -39,12 +41,38 @@ class LabelledFile(TokenFile):
             "List the label files in the order of the token files, or preprocess both again"
         )
 
-    @cached_property
+    def has_new_stamp(self) -> bool:
+        return super().has_new_stamp() or self.labels.has_new_stamp()
+
+    @property
     def fingerprint(self) -> str:
         """It covers every label, since two masks of one text may differ anywhere."""
-        record = read_record(self.labels)
-        crc32 = record.crc32 if record else zlib.crc32(self.labels.tokens.data)
-        return f"{super().fingerprint}+{crc32:08x}"
+        return f"{self.sampled_hash}+{self._checksums.of(self.labels):08x}"
+
+    def check_answers(self) -> None:
+        """Refuse labels that score nothing, or that are mostly not the tokens in their places."""
+        answered = np.flatnonzero(self.answer_starts != NO_ANSWER)
+        if not len(answered):
+            raise UserError(f"{self.labels.prefix} scores no token. Preprocess the text again")
+        runs = []
+        for document in answered[:: -(-len(answered) // COMPARED_DOCUMENTS)].tolist():
+            start = self.answer_starts.item(document) - 1
+            runs += [
+                file[document][start : start + COMPARED_TOKENS] for file in (self, self.labels)
+            ]
+        prefetch(runs)
+        tokens, labels = np.concatenate(runs[::2]), np.concatenate(runs[1::2])
+        # Within a run of one token, such as padding, wrong labels would match too.
+        compared = (labels >= 0) & (tokens != np.roll(tokens, 1))
+        tokens, labels = tokens[compared], labels[compared]
+        if 2 * np.count_nonzero(labels == tokens) >= len(labels):
+            return
+        fault = "a mask of 0 and 1" if labels.max() <= 1 else "shifted labels, or another text's"
+        raise UserError(
+            f"{self.labels.prefix} seems to hold {fault}: most of its labels differ from the "
+            f"tokens of {self.prefix}. A label is the token in the same place, or -100 where that "
+            "is not scored; training does the shift. Write the label file again"
+        )
 
     @cached_property
     def answer_starts(self) -> np.ndarray:
@@ -65,8 +93,8 @@ class LabelledFile(TokenFile):
         return {"start": found}
 
 
-def open_tokens(prefix: str, label_prefix: str | None, cache_path: str | None) -> TokenFile:
-    return LabelledFile(prefix, label_prefix, cache_path) if label_prefix else TokenFile(prefix)
+def open_tokens(prefix: str, label_prefix: str | None, checksums: Checksums) -> TokenFile:
+    return LabelledFile(prefix, label_prefix, checksums) if label_prefix else TokenFile(prefix)
 
 
 def labels_beside(prefix: str) -> str:

@@ -19,7 +19,7 @@ class Mixture:
         weights = []
         for key, planned in zip(corpus_keys(stage.sources), stage.sources, strict=True):
             # In GPT-NeoX's blend, a source without weight can win a tie.
-            if planned.weight or stage.blend == 0:
+            if planned.weight or (stage.blend == 0 and plan.sample_order == "neox"):
                 place = earlier.get(key)
                 if place is None or place.source.seq_length != stage.seq_length:
                     place = Place(Source(plan, planned, stage.seq_length, place), 0)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 from pydantic import BaseModel, ConfigDict
 
-from megatron.config.data import DataPhase, PackImpl, SplitName
-from megatron.data.packing.base import REVISION, Losses
+from megatron.config.data import DataPhase, PackImpl, SampleOrder, SplitName
+from megatron.data.packing.base import WHOLE_EPOCHS, Losses
 
-CorpusKey = tuple[str, int]
+CorpusKey = tuple[str, int | None, int]
 
 
 class _Frozen(BaseModel):
@@ -27,10 +27,22 @@ class SourcePlan(_Frozen):
     epoch_samples: int
     weight: float
     ordered_samples: int
-    """The count that GPT-NeoX's order is built for. Another count is another order."""
+    """The count that GPT-NeoX's order is built for. With 0, epochs come one at a time."""
+    checksum: int | None = None
+    """The CRC-32 of the whole `.bin`. Checkpoint formats 1 to 3 have none."""
+    mean_epoch_samples: float | None = None
+    """For the start-up table, where `epoch_samples` is only a lower bound."""
     labels: str | None = None
     """The prefix of its label file, which the fingerprint covers too."""
     losses: Losses = Losses()
+
+    @property
+    def name(self) -> str:
+        return f"{self.prefix} or its label file {self.labels}" if self.labels else self.prefix
+
+    def holds_same(self, other: "SourcePlan") -> bool:
+        checksums = {self.checksum, other.checksum} - {None}
+        return self.fingerprint == other.fingerprint and len(checksums) < 2
 
 
 class SetPlan(_Frozen):
@@ -42,7 +54,9 @@ class SetPlan(_Frozen):
     samples: int
     """How many the run expects to read. The order does not depend on it."""
     replayed: bool
-    """Under `train_epochs`, one epoch's order repeats."""
+    """Under `train_epochs` in GPT-NeoX's order, one epoch's order repeats."""
+    since: int = 0
+    """The step after which these files replaced others, or 0."""
 
 
 class PhasePlan(_Frozen):
@@ -75,7 +89,7 @@ class Stage:
 
 
 class DataPlan(_Frozen):
-    revision: int = REVISION
+    revision: int = WHOLE_EPOCHS
     seed: int
     batch_size: int
     seq_length: int
@@ -88,7 +102,15 @@ class DataPlan(_Frozen):
     rollbacks: tuple[DataPhase, ...] = ()
     """The batches that were skipped after loss spikes. The run chose these, not its config."""
     weight_by_num_documents: bool
+    weight_by_size: bool = False
+    """The run began under `train_epochs`, where files without weights are read equally often."""
     data_cache_path: str | None
+    checksums: dict[str, int] = {}
+    """By each file's size and times, so that a resume need not read a file that is untouched."""
+
+    @property
+    def sample_order(self) -> SampleOrder:
+        return "whole_epochs" if self.revision >= WHOLE_EPOCHS else "neox"
 
     def stages(self, split: SplitName = "train") -> list[Stage]:
         """Only training has more than one. A stage has no steps if the next starts with it."""
@@ -120,22 +142,23 @@ def last_stages(stages: Sequence[Stage]) -> list[Stage]:
 
 def corpus_keys(sources: Sequence[SourcePlan]) -> list[CorpusKey]:
     """What makes sources of two blends the same one. A blend may list a file more than once."""
-    seen: Counter[str] = Counter()
+    seen: Counter[tuple[str, int | None]] = Counter()
     keys = []
     for source in sources:
-        keys.append((source.fingerprint, seen[source.fingerprint]))
-        seen[source.fingerprint] += 1
+        content = source.fingerprint, source.checksum
+        keys.append((*content, seen[content]))
+        seen[content] += 1
     return keys
 
 
-def expected_epochs(stages: Sequence[Stage]) -> list[dict[CorpusKey, float]]:
+def expected_epochs(stages: Sequence[Stage], at_most: bool = False) -> list[dict[CorpusKey, float]]:
     """For each blend, how far each corpus so far has been read when it ends."""
     totals: list[dict[CorpusKey, float]] = [{}]
     for stage in last_stages(stages):
         total = dict(totals[-1])
         for key, source in zip(corpus_keys(stage.sources), stage.sources, strict=True):
-            added = stage.stop_position * source.weight / source.epoch_samples
-            total[key] = total.get(key, 0) + added
+            epoch = (not at_most and source.mean_epoch_samples) or source.epoch_samples
+            total[key] = total.get(key, 0) + stage.stop_position * source.weight / epoch
         totals.append(total)
     return totals[1:]
 

@@ -4,9 +4,11 @@ import math
 from collections.abc import Iterator, Sequence
 
 from megatron.config.data import SPLITS, DataConfig, DataPhase, SplitName
+from megatron.data.checksums import Checksums
 from megatron.data.corpora import Corpora, FileCheck, blaming
 from megatron.data.labels import LabelledFile
 from megatron.data.packing import Packing
+from megatron.data.packing.base import WHOLE_EPOCHS
 from megatron.data.plan import (
     DataPlan,
     PhasePlan,
@@ -33,24 +35,38 @@ def plan_data(
     eval_interval: int,
     eval_iters: int,
     check: FileCheck | None = None,
+    stored: DataPlan | None = None,
 ) -> DataPlan:
-    """`check` sees each token file once, and may refuse it."""
-    corpora, parts = Corpora(data, check), {}
+    """`check` sees each token file once, and may refuse it. `stored` is a resumed run's plan."""
+    if stored and not data.sample_order:
+        data = data.model_copy(update={"sample_order": stored.sample_order})
+    checksums = Checksums(data.data_cache_path, stored.checksums if stored else None)
+    corpora, parts = Corpora(data, check, checksums), {}
     for split in SPLITS if eval_iters else SPLITS[:1]:
         if members := corpora.of_set(split):
             with blaming(corpora.key(split)):
                 parts[split] = corpora.packed(members, split, seq_length)
-    replayed = train_iters is None and data.pack_impl == "packed"
+    is_neox = data.sample_order == "neox"
+    replayed = train_iters is None and data.pack_impl == "packed" and is_neox
+    by_size = stored.weight_by_size if stored else train_iters is None and not is_neox
     if train_iters is None:
         train_iters = _iters_for_epochs(data, parts["train"], train_epochs, batch_size)
     evaluations = train_iters // eval_interval + 1 if eval_interval else 1
     steps = {"train": train_iters, "valid": evaluations * eval_iters, "test": eval_iters}
     sets = {
-        split: _plan_set(data, split, corpora.key(split), part, steps[split] * batch_size, replayed)
+        split: _plan_set(
+            corpora,
+            split,
+            part,
+            _weights(data, split, part, by_size and split == "train"),
+            steps[split] * batch_size,
+            replayed,
+        )
         for split, part in parts.items()
     }
     phases = _plan_phases(data.data_phases or (), corpora, parts["train"], sets["train"].sources)
     plan = DataPlan(
+        revision=corpora.revision,
         seed=seed,
         batch_size=batch_size,
         seq_length=seq_length,
@@ -60,7 +76,9 @@ def plan_data(
         sets=sets,
         phases=tuple(phases),
         weight_by_num_documents=data.weight_by_num_documents and not data.data_path,
+        weight_by_size=by_size,
         data_cache_path=data.data_cache_path,
+        checksums=checksums.found,
     )
     only_skips = all(phase.change.only_skips for phase in plan.phases)
     return plan if only_skips else _without_unread_epochs(plan)
@@ -77,11 +95,14 @@ def _iters_for_epochs(
         )
     if data.pack_impl == "best_fit":
         is_weighted = bool(data.train_data_weights or data.weight_by_num_documents)
-        samples = epochs * sum(source.epoch_samples for source in sources)
-        samples += -samples % batch_size  # the next epoch fills the last batch
     else:
         is_weighted = len(set(_weights(data, "train", sources))) > 1
+    if data.pack_impl == "packed" and data.sample_order == "neox":
         samples = epochs * sum(replay_length(source.epoch_samples) for source in sources)
+    else:
+        samples = epochs * sum(map(_size, sources))
+        if samples >= batch_size or data.pack_impl == "best_fit":
+            samples += -samples % batch_size  # the next epoch fills the last batch
     if is_weighted and len(sources) > 1:
         raise UserError(
             "train_epochs needs equal train_data_weights (under best_fit, none) and no "
@@ -100,10 +121,17 @@ def _iters_for_epochs(
     return samples // batch_size
 
 
-def _weights(data: DataConfig, split: SplitName, sources: list[Packing]) -> list[float]:
+def _size(source: Packing) -> int:
+    """The samples that it takes to read every document."""
+    return math.ceil(source.mean_epoch_samples)
+
+
+def _weights(
+    data: DataConfig, split: SplitName, sources: list[Packing], by_size: bool = False
+) -> list[float]:
     if len(sources) == 1:
         return [1.0]
-    weights = data.weights(split) or [source.default_weight for source in sources]
+    weights = data.weights(split) or [_size(s) if by_size else s.default_weight for s in sources]
     if data.weight_by_num_documents:
         documents = sum(len(source.corpus.documents) for source in sources)
         shares = [len(source.corpus.documents) / documents for source in sources]
@@ -117,21 +145,40 @@ def _normalised(weights: Sequence[float]) -> list[float]:
 
 
 def _plan_set(
-    data: DataConfig,
+    corpora: Corpora,
     split: SplitName,
-    key: str,
     packings: list[Packing],
+    weights: list[float],
     samples: int,
     replayed: bool,
 ) -> SetPlan:
-    sources = []
-    for packing, weight in zip(packings, _weights(data, split, packings), strict=True):
-        share = samples if data.data_path else math.ceil(samples * weight * BLEND_MARGIN)
-        sources.append(_plan_source(packing, weight, packing.epoch_samples if replayed else share))
-    return SetPlan(key=key, sources=tuple(sources), samples=samples, replayed=replayed)
+    key, sources = corpora.key(split), _plan_blend(corpora, packings, weights)
+    if corpora.revision < WHOLE_EPOCHS:
+        sources = tuple(_in_neox_order(source, key, samples, replayed) for source in sources)
+    return SetPlan(key=key, sources=sources, samples=samples, replayed=replayed)
 
 
-def _plan_source(packing: Packing, weight: float, ordered_samples: int = 0) -> SourcePlan:
+def _in_neox_order(source: SourcePlan, key: str, samples: int, replayed: bool) -> SourcePlan:
+    share = samples if key == "data_path" else math.ceil(samples * source.weight * BLEND_MARGIN)
+    return source.model_copy(
+        update={"ordered_samples": source.epoch_samples if replayed else share}
+    )
+
+
+def _plan_blend(
+    corpora: Corpora, packings: list[Packing], weights: list[float]
+) -> tuple[SourcePlan, ...]:
+    """Under whole epochs a file that is listed again adds its weight to its first entry."""
+    checksums = [corpora.checksums.of(packing.corpus.file) for packing in packings]
+    if corpora.revision >= WHOLE_EPOCHS:
+        first: dict[tuple[str, int], int] = {}
+        listed, weights = weights, [0.0] * len(weights)
+        for at, (packing, checksum) in enumerate(zip(packings, checksums, strict=True)):
+            weights[first.setdefault((packing.corpus.file.fingerprint, checksum), at)] += listed[at]
+    return tuple(map(_plan_source, packings, weights, checksums))
+
+
+def _plan_source(packing: Packing, weight: float, checksum: int) -> SourcePlan:
     file = packing.corpus.file
     return SourcePlan(
         prefix=file.prefix,
@@ -140,7 +187,9 @@ def _plan_source(packing: Packing, weight: float, ordered_samples: int = 0) -> S
         tokens=packing.corpus.tokens,
         epoch_samples=packing.epoch_samples,
         weight=weight,
-        ordered_samples=ordered_samples,
+        ordered_samples=0,
+        checksum=checksum,
+        mean_epoch_samples=packing.mean_epoch_samples if packing.epochs_vary else None,
         labels=file.labels.prefix if isinstance(file, LabelledFile) else None,
         losses=packing.losses,
     )
@@ -169,14 +218,14 @@ def _plan_phases(
                     f"train_data_weights has {len(weights)} entries, but the blend there has "
                     f"{len(packings)} files. Give one for each, or new train_data_paths"
                 )
-        sources = tuple(map(_plan_source, packings, weights))
+        sources = _plan_blend(corpora, packings, weights)
         is_new = packings[0].seq_length != length or blend_changes(before, sources)
         yield PhasePlan(change=change, sources=sources if is_new else None)
 
 
 def _without_unread_epochs(plan: DataPlan) -> DataPlan:
-    """Planned epochs are shuffled together, so one too many repeats text and leaves some unread."""
-    train, needed = plan.sets["train"], expected_epochs(plan.stages())[-1]
+    """GPT-NeoX shuffles planned epochs together, so one too many leaves some text unread."""
+    train, needed = plan.sets["train"], expected_epochs(plan.stages(), at_most=True)[-1]
     sources, margin = [], 1 if train.key == "data_path" else BLEND_MARGIN
     for key, source in zip(corpus_keys(train.sources), train.sources, strict=True):
         enough = max(math.ceil(needed[key] * margin), 1) * source.epoch_samples

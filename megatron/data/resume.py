@@ -7,7 +7,8 @@ from megatron.config.data import DataPhase, SplitName
 from megatron.data.plan import DataPlan, PhasePlan, SetPlan, SourcePlan
 from megatron.errors import UserError
 
-ORDER_KEYS = ("seed", "seq_length", "pack_impl", "allow_chopped")
+ORDER_KEYS = ("sample_order", "seed", "seq_length", "pack_impl", "allow_chopped")
+_FOUND_AT_EACH_START = ("prefix", "labels", "losses", "checksum", "mean_epoch_samples")
 _PHASE_KEYS = ("train_batch_size", "seq_length", "skip_steps")
 
 
@@ -28,6 +29,8 @@ def phases_to_follow(stored: DataPlan, asked: list[DataPhase] | None, step: int)
 
 def resume_plan(stored: DataPlan, wanted: DataPlan, step: int) -> DataPlan:
     """`wanted`, in the order of `stored`. Files may have moved, and the run may be longer."""
+    past = [phase for phase in stored.phases if phase.change.step <= step]
+    _refuse_rewritten_files(stored, past, wanted)
     changes = [
         f"{key} ({getattr(wanted, key)}, was {getattr(stored, key)})"
         for key in ORDER_KEYS
@@ -40,12 +43,11 @@ def resume_plan(stored: DataPlan, wanted: DataPlan, step: int) -> DataPlan:
             f"new values in an entry of data_phases with step: {step + 1}. For other changes, "
             "start a new run from its weights with finetune and another save folder"
         )
-    past = [phase for phase in stored.phases if phase.change.step <= step]
     phases = [_kept_phase(was, now, step) for was, now in zip(past, wanted.phases, strict=False)]
     kept = {
-        split: _in_stored_order(stored.sets[split], planned)
-        for split, planned in wanted.sets.items()
-        if split in stored.sets and not _set_changes(stored, wanted, split)
+        split: _kept_set(stored, wanted, split, step)
+        for split in wanted.sets
+        if split in stored.sets
     }
     return wanted.model_copy(
         update={
@@ -69,12 +71,12 @@ def blend_changes(
     pairs = list(zip(old, new, strict=True))
     changes = []
     for was, now in pairs:
-        if was.fingerprint != now.fingerprint and (was.labels or now.labels):
+        if not was.holds_same(now) and (was.labels or now.labels):
             changes.append(
                 f"{paths_key} or its labels ({now.prefix} with {now.labels or 'none'} does not "
                 f"hold what {was.prefix} with {was.labels or 'none'} held)"
             )
-        elif was.fingerprint != now.fingerprint:
+        elif not was.holds_same(now):
             changes.append(f"{paths_key} ({now.prefix} does not hold what {was.prefix} held)")
         elif was.documents != now.documents:
             changes.append(f"split (documents {now.documents}, was {was.documents})")
@@ -82,6 +84,28 @@ def blend_changes(
         shares = ", ".join(f"{was.weight:.6g}" for was in old)
         changes.append(f"{weights_key} (the shares were {shares})")
     return changes
+
+
+def _refuse_rewritten_files(stored: DataPlan, past: list[PhasePlan], wanted: DataPlan) -> None:
+    """A file under its old name must hold what it held, in validation and test sets too."""
+    blends = [
+        (planned.key, stored.sets[split].sources, planned.sources)
+        for split, planned in wanted.sets.items()
+        if split in stored.sets
+    ]
+    blends += [
+        (f"data_phases, step {was.change.step}", was.sources or (), now.sources or ())
+        for was, now in zip(past, wanted.phases, strict=False)
+    ]
+    for key, old, new in blends:
+        by_name = {(was.prefix, was.labels): was for was in old}
+        for now in new:
+            if not by_name.get((now.prefix, now.labels), now).holds_same(now):
+                raise UserError(
+                    f"{key}: {now.name} does not hold what it held when the checkpoint was saved. "
+                    "Restore it. To go on with the new content, give it another name: in an entry "
+                    "of data_phases for training, or in place of the old for validation or test"
+                )
 
 
 def _remedy(phase_step: int, step: int) -> str:
@@ -119,14 +143,18 @@ def _kept_phase(was: PhasePlan, now: PhasePlan, step: int) -> PhasePlan:
     return PhasePlan(change=now.change, sources=sources or None)
 
 
-def _in_stored_order(stored: SetPlan, wanted: SetPlan) -> SetPlan:
-    sources = _moved(stored.sources, wanted.sources)
-    return wanted.model_copy(update={"sources": sources, "replayed": stored.replayed})
+def _kept_set(stored: DataPlan, wanted: DataPlan, split: SplitName, step: int) -> SetPlan:
+    """In the stored order, unless the config names other files or weights for it."""
+    old, new = stored.sets[split], wanted.sets[split]
+    if _set_changes(stored, wanted, split):
+        return new.model_copy(update={"since": step})
+    sources = _moved(old.sources, new.sources)
+    return new.model_copy(update={"sources": sources, "replayed": old.replayed, "since": old.since})
 
 
 def _moved(stored: Sequence[SourcePlan], wanted: Sequence[SourcePlan]) -> tuple[SourcePlan, ...]:
     """The stored weights too: their last bit can decide a tie."""
     return tuple(
-        was.model_copy(update={"prefix": now.prefix, "labels": now.labels, "losses": now.losses})
+        was.model_copy(update={key: getattr(now, key) for key in _FOUND_AT_EACH_START})
         for was, now in zip(stored, wanted, strict=True)
     )

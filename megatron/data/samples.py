@@ -55,6 +55,15 @@ class Samples:
 
     def read(self, indices: np.ndarray) -> Rows:
         places = self.locate(indices)
+        sources = {source for source, _ in places}
+        for source in sources:  # reading a mapped file that has shrunk would kill the process
+            source.check_unchanged()
+        rows = self._rows(places)
+        for source in sources:  # no step may train on what was written meanwhile
+            source.check_unchanged()
+        return rows
+
+    def _rows(self, places: list[Place]) -> Rows:
         samples = [source.read(number, source.file) for source, number in places]
         answers = {
             row: source.read(number, source.file.labels)

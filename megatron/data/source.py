@@ -1,21 +1,26 @@
 """One corpus as an endless sequence of samples."""
 
+import os
 from bisect import bisect_right
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 from numpy.random import RandomState
 
 from megatron.data.cache import Arrays, cache_beside
+from megatron.data.checksums import Checksums
 from megatron.data.labels import open_tokens
-from megatron.data.packing import PACKINGS, Corpus, Order, Packing, Passage
+from megatron.data.packing import Corpus, Order, Packing, Passage, pack
+from megatron.data.packing.windows import PackedEpochs
 from megatron.data.plan import DataPlan, SourcePlan
 from megatron.data.token_file import TokenFile
 from megatron.errors import UserError
 
 # A small source can run through thousands of further epochs, each quicker to build than to load.
 CACHED_EPOCH_ENTRIES = 1 << 18
+BYTES_TO_BUILD_AN_ENTRY = 8  # a document or a sample of an order
 
 
 class Place(NamedTuple):
@@ -35,8 +40,8 @@ class Located(NamedTuple):
 class Source:
     """An opening order, then further epochs, each with a seed of its own. Nothing opens until read.
 
-    The opening is GPT-NeoX's order for the planned count, or else the rest of the order in which
-    `before`, the same corpus at another length, stopped.
+    The opening is the first epoch, or GPT-NeoX's order for the planned count, or the rest of the
+    order in which `before`, the same corpus at another length, stopped.
     """
 
     def __init__(
@@ -49,56 +54,98 @@ class Source:
 
     def read(self, number: int, file: TokenFile) -> list[Passage]:
         """A sample's pieces of `file`, which is the source's own or that of its labels."""
-        order, number, _ = self.locate(number)
-        return self._packing.read(order, number, file)
+        packing, (order, within, _) = self._packing, self.locate(number)
+        passages = packing.read(order, within, file)
+        if isinstance(packing, PackedEpochs) and within == len(order) - 1:
+            passages[-1] += packing.head(self.locate(number + 1).order, file)
+        return passages
+
+    def check_unchanged(self) -> None:
+        """Stop if the file's content has changed. One that was only touched is opened anew."""
+        if self.file.has_new_stamp():
+            self.file = self._open()
+            vars(self).pop("_packing", None)
 
     def locate(self, number: int) -> Located:
         opening, first_epoch = self._opening
         beyond = number - len(opening)
         if beyond < 0:
             return Located(opening, number, first_epoch)
-        if self._packing.epochs_vary:
+        packing, skip = self._packing, 0
+        if isinstance(packing, PackedEpochs):
+            start = packing.overrun(opening) + beyond * self.seq_length
+            epoch, start = divmod(start, packing.corpus.tokens)
+            number, skip = divmod(start, self.seq_length)
+        elif packing.epochs_vary:
             starts = self._epoch_starts
             while starts[-1] <= beyond:
-                starts.append(starts[-1] + len(self._further_order(first_epoch + len(starts) - 1)))
+                order = self._further_order(first_epoch + len(starts) - 1, 0)
+                starts.append(starts[-1] + len(order))
             epoch = bisect_right(starts, beyond) - 1
             number = beyond - starts[epoch]
         else:
             epoch, number = divmod(beyond, self.planned.epoch_samples)
-        return Located(self._further_order(first_epoch + epoch), number, first_epoch + epoch + 1)
+        epoch += first_epoch
+        return Located(self._further_order(epoch, skip), number, epoch + 1)
 
     @cached_property
     def file(self) -> TokenFile:
-        file = open_tokens(self.planned.prefix, self.planned.labels, self._plan.data_cache_path)
-        if file.fingerprint != self.planned.fingerprint:
+        return self._open()
+
+    def _open(self) -> TokenFile:
+        planned, checksums = (
+            self.planned,
+            Checksums(self._plan.data_cache_path, self._plan.checksums),
+        )
+        file = open_tokens(planned.prefix, planned.labels, checksums)
+        if file.fingerprint != planned.fingerprint or planned.checksum not in (
+            None,
+            checksums.of(file),
+        ):
             raise UserError(
-                f"{file.prefix} is not the data that this run was planned on. "
-                "Leave the token files unchanged during a run"
+                f"{planned.name} is not the data that this run was planned on. "
+                "Restore it, and leave the token files unchanged during a run"
             )
         return file
 
     @cached_property
     def _packing(self) -> Packing:
         plan, corpus = self._plan, Corpus(self.file, range(*self.planned.documents))
-        return PACKINGS[plan.pack_impl](corpus, self.seq_length, plan.allow_chopped, plan.revision)
+        return pack(corpus, plan.pack_impl, self.seq_length, plan.allow_chopped, plan.revision)
 
     @cached_property
     def _opening(self) -> tuple[Order, int]:
         packing, seed = self._packing, self._plan.seed
         if self._before is None:
             samples = self.planned.ordered_samples
-            return self._order(samples, seed, partial(packing.build_order, samples)), 0
+            return self._order(samples, seed, partial(self._build_opening, samples)), 0
         parent, given, next_epoch = self._before.source.locate(self._before.given)
         build = partial(packing.build_rest, parent, given)
         seeds = [seed, next_epoch, self.seq_length]
-        return self._order([parent.inputs, given], seeds, build, parent), next_epoch
+        return self._order([parent.inputs, given], seeds, build, parent, given), next_epoch
 
-    def _order_of_further_epoch(self, epoch: int) -> Order:
+    def _build_opening(self, samples: int, random: RandomState) -> Arrays:
+        """GPT-NeoX's order is built whole, so it can outgrow the host's memory."""
+        planned = self.planned
+        if samples <= planned.epoch_samples:
+            return self._packing.build_order(samples, random)
+        epochs = samples / planned.epoch_samples
+        needed = BYTES_TO_BUILD_AN_ENTRY * (samples + epochs * len(range(*planned.documents)))
+        if needed < os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
+            with suppress(MemoryError):
+                return self._packing.build_order(samples, random)
+        raise UserError(
+            f"GPT-NeoX's order for {samples:,} samples of {planned.prefix} ({epochs:,.0f} epochs) "
+            f"needs about {needed / 2**30:,.1f} GiB of memory, more than there is. Lower "
+            "train_iters, or start a new run without sample_order: neox"
+        )
+
+    def _order_of_further_epoch(self, epoch: int, skip: int) -> Order:
         packing, whole = self._packing, self.planned.epoch_samples
         samples = 0 if packing.epochs_vary else whole
         is_small = whole + len(packing.corpus.documents) < CACHED_EPOCH_ENTRIES
-        build = partial(packing.build_order, samples)
-        return self._order(samples, [self._plan.seed, epoch], build, cached=not is_small)
+        what, build = [samples, skip] if skip else samples, partial(packing.build_epoch, skip)
+        return self._order(what, [self._plan.seed, epoch], build, cached=not is_small)
 
     def _order(
         self,
@@ -106,6 +153,7 @@ class Source:
         seed: int | list[int],
         build: Callable[[RandomState], Arrays],
         parent: Order | None = None,
+        given: int = 0,
         cached: bool = True,
     ) -> Order:
         plan, planned = self._plan, self.planned
@@ -117,4 +165,4 @@ class Source:
             arrays = cache.get(label, inputs, lambda: build(RandomState(seed)))
         else:
             arrays = build(RandomState(seed))
-        return Order(arrays, self.seq_length, inputs, parent)
+        return Order(arrays, self.seq_length, inputs, parent, given)

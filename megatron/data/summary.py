@@ -21,6 +21,14 @@ def describe_data(plan: DataPlan) -> Iterator[str]:
     for phase in plan.phases:
         late = ", which is past train_iters" * (phase.change.step > plan.train_iters)
         yield f"from step {phase.change.step:,}{late}: {_changes(phase)}"
+    for split, planned in plan.sets.items():
+        if planned.since:
+            yield (
+                f"the {_TITLES[split]} data was replaced after step {planned.since:,}: "
+                "earlier losses are not comparable"
+            )
+    if plan.sample_order == "neox" and plan.pack_impl != "best_fit":
+        yield "sample order: GPT-NeoX's, in which a document can repeat before all have been read"
     if plan.pack_impl == "packed" and any(source.labels for source in plan.sets["train"].sources):
         yield (
             "note: pack_impl is packed, as in GPT-NeoX, so a sample can end between a question "

@@ -38,6 +38,7 @@ class TokenFile:
     def __init__(self, prefix: str | Path) -> None:
         _allow_many_open_files()
         self.prefix = str(prefix)
+        self.stamp = _stamp(self.prefix)  # first, so that it is never newer than what is mapped
         index = _map(f"{prefix}.idx")
         dtype, documents = _read_header(index, f"{prefix}.idx")
         self.lengths = np.frombuffer(index, LENGTH, documents, HEADER.size)
@@ -66,8 +67,17 @@ class TokenFile:
             )
         return tokens
 
-    @cached_property
+    def has_new_stamp(self) -> bool:
+        """Whether the pair may have been written to. One that has moved away is still mapped."""
+        return _stamp(self.prefix) not in (self.stamp, None)
+
+    @property
     def fingerprint(self) -> str:
+        """What a data plan and the cached orders know the file by."""
+        return self.sampled_hash
+
+    @cached_property
+    def sampled_hash(self) -> str:
         """A hash of every document's length and of tokens from all over the file."""
         digest = xxhash.xxh3_128(self.lengths.data)
         digest.update(self.probe().astype("<i8").data)
@@ -88,6 +98,16 @@ def _allow_many_open_files() -> None:
         with suppress(ValueError, OSError):
             wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _stamp(prefix: str) -> list[tuple[int, int, int]] | None:
+    """The pair's sizes and times. A tool can set the mtime back, but not the ctime."""
+    try:
+        # pathlib would triple the time, and this runs at every step.
+        stats = os.stat(f"{prefix}.bin"), os.stat(f"{prefix}.idx")  # noqa: PTH116
+    except OSError:
+        return None
+    return [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
 
 
 def _map(path: str) -> mmap.mmap | bytes:

@@ -12,6 +12,7 @@ from megatron.config.data import SPLITS, SplitName
 from megatron.config.task import HEAD_KEYS, stored_head
 from megatron.data import DataPlan, phases_to_follow, resume_plan
 from megatron.data.corpora import blaming
+from megatron.data.packing.base import WHOLE_EPOCHS
 from megatron.data.plan import PhasePlan, SetPlan
 from megatron.errors import UserError
 from megatron.tasks import Record, SequenceTask, task_of
@@ -70,6 +71,7 @@ class ExampleData:
             raise UserError(f"task: {config.task.task} needs a train_batch_size of 2 or more")
         samples = (training.train_epochs or 0) * len(self.sets["train"])
         plan = DataPlan(
+            revision=stored.revision if stored else WHOLE_EPOCHS,  # each gave examples that order
             seed=training.seed,
             batch_size=batch_size,
             seq_length=config.seq_length,
@@ -129,6 +131,8 @@ def _refuse_what_needs_token_files(config: Config) -> None:
     resolved, task = config.resolved(), config.task.task
     clashes = [key for key in _KEYS_OF_LANGUAGE_MODELS if resolved.get(key)]
     clashes += [f"{split}_data_weights" for split in SPLITS if config.data.weights(split)[1:]]
+    if config.data.sample_order == "neox":
+        clashes.append("sample_order: neox")
     if config.training.curriculum_learning.enabled:
         clashes.append("curriculum_learning")
     for phase in config.data.data_phases or ():

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from megatron.checkpoint import Checkpoint
+from megatron.checkpoint.neox.checkpoint import NeoxCheckpoint
 from megatron.config import Batching, Config
 from megatron.config.data import SplitName
 from megatron.data import (
@@ -63,17 +64,19 @@ def _plan_token_files(
         eval_iters=training.eval_iters,
         check=check,
     )
+    data = config.data
+    if isinstance(resumed, NeoxCheckpoint) and not data.sample_order:
+        data = data.model_copy(update={"sample_order": "neox"})
     if resumed is None or resumed.progress is None:
-        return plan(config.data, train_iters=training.train_iters)
+        return plan(data, train_iters=training.train_iters)
+    step = resumed.progress.counters.step
     # GPT-NeoX stores no plan, but its order follows from the length of the run.
     stored = resumed.progress.data_plan or plan(
-        config.data.model_copy(update={"data_phases": None}),
+        data.model_copy(update={"data_phases": None} | ({"sample_order": "neox"} if step else {})),
         train_iters=resumed.settings.get("train_iters") or training.train_iters,
     )
-    step = resumed.progress.counters.step
-    phases = phases_to_follow(stored, config.data.data_phases, step)
-    data = config.data.model_copy(update={"data_phases": phases})
-    return resume_plan(stored, plan(data, train_iters=training.train_iters), step)
+    data = data.model_copy(update={"data_phases": phases_to_follow(stored, data.data_phases, step)})
+    return resume_plan(stored, plan(data, train_iters=training.train_iters, stored=stored), step)
 
 
 def batching_of(stage: Stage, config: Config, batching: Batching) -> Batching:
@@ -88,7 +91,7 @@ def check_ranks_agree(plan: DataPlan, step: int) -> None:
     """Each rank plans from the files that its host sees, which need not be the same ones."""
     blends = [planned.sources for planned in plan.sets.values()]
     sources = [s for blend in blends + [p.sources or () for p in plan.phases] for s in blend]
-    difference = first_difference((step, [source.fingerprint for source in sources]))
+    difference = first_difference((step, [(s.fingerprint, s.checksum) for s in sources]))
     if difference is None:
         return
     other, (first_step, ours), (other_step, theirs) = difference

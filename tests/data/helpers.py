@@ -1,3 +1,4 @@
+from functools import partial
 from itertools import count, islice
 
 import numpy as np
@@ -28,11 +29,15 @@ def write(prefix, documents):
     return str(prefix)
 
 
-def make_plan(phases=None, **keys):
+def make_plan(phases=None, stored=None, **keys):
     """`phases` take the place of `data_phases` unchecked, as a checkpoint's do."""
     run = {key: keys.pop(key, default) for key, default in RUN.items()}
     data = DataConfig(**{"split": "1", **keys})
-    return plan_data(data.model_copy(update={"data_phases": phases or data.data_phases}), **run)
+    data = data.model_copy(update={"data_phases": phases or data.data_phases})
+    return plan_data(data, **run, stored=stored)
+
+
+make_neox_plan = partial(make_plan, sample_order="neox")
 
 
 def read(plan, numbers, split="train"):

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 
 from megatron.data import Samples, source
-from megatron.data.packing import Packed
+from megatron.data.packing.windows import PackedEpochs
 from tests.data.helpers import VOCAB_SIZE, make_plan, numbered_documents, read, write
 
 LENGTHS = [3, 5, 2, 4, 9, 1, 4, 3, 2, 8] * 10
@@ -22,7 +22,7 @@ def test_a_second_start_builds_nothing(prefix, monkeypatch):
     monkeypatch.setattr(source, "CACHED_EPOCH_ENTRIES", 0)
     plan = make_plan(data_path=prefix)
     first = read(plan, range(300))
-    with patch.object(Packed, "build_order", side_effect=AssertionError):
+    with patch.object(PackedEpochs, "build_epoch", side_effect=AssertionError):
         assert read(plan, range(300)) == first
 
 
@@ -56,7 +56,8 @@ def test_no_order_is_taken_for_another(prefix, tmp_path):
         {"split": "1,1"},
         {"seed": 7},
         {"seq_length": 5},
-        {"train_iters": 200},
+        {"sample_order": "neox"},
+        {"sample_order": "neox", "train_iters": 200},
         {"data_path": other},
         {"pack_impl": "unpacked"},
         {"pack_impl": "unpacked", "allow_chopped": False},
@@ -88,7 +89,7 @@ def test_without_a_writable_folder(prefix, tmp_path, monkeypatch, caplog):
 
 def _start_a_job(plan, barrier, log):
     """The first samples, and a line in `log` for each order that this process built."""
-    build_order = Packed.build_order
+    build_order = PackedEpochs.build_order
 
     def noted(packing, *arguments):
         with log.open("a") as file:
@@ -97,7 +98,7 @@ def _start_a_job(plan, barrier, log):
         return build_order(packing, *arguments)
 
     barrier.wait()
-    with patch.object(Packed, "build_order", noted):
+    with patch.object(PackedEpochs, "build_order", noted):
         Samples(plan, "train", VOCAB_SIZE).prepare(0)
         return read(plan, range(20))
 

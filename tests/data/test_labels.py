@@ -13,7 +13,14 @@ from megatron.data import IGNORED_LABEL, DataPlan, Samples, describe_data, resum
 from megatron.data.token_file import write_token_file
 from megatron.errors import UserError
 from tests.data import reference
-from tests.data.helpers import VOCAB_SIZE, make_plan, numbered_documents, read, write
+from tests.data.helpers import (
+    VOCAB_SIZE,
+    make_neox_plan,
+    make_plan,
+    numbered_documents,
+    read,
+    write,
+)
 from tests.data.test_order import small_chunks
 
 
@@ -55,7 +62,7 @@ def test_gpt_neox_keys_give_its_samples(tmp_path_factory, pack_impl, sizes):
     scored = {token for ids, n in zip(documents, prompts, strict=True) for token in ids[n:]}
     kept = [ids if scored.intersection(ids[1:9]) else [] for ids in documents]
     assume(any(kept) and sum(lengths) > 8)
-    plan = make_plan(**keys, pack_impl=pack_impl, seq_length=8, train_iters=10)
+    plan = make_neox_plan(**keys, pack_impl=pack_impl, seq_length=8, train_iters=10)
     if pack_impl == "packed":
         expected = reference.packed(documents, 11, 8, 1234)
     else:
@@ -162,9 +169,9 @@ def test_missing_labels_and_labels_past_the_vocabulary_are_refused(tmp_path):
     with pytest.raises(UserError, match="needs the labels of"):
         make_plan(data_path=write(tmp_path / "b_text_document", [[1] * 9]), instruction_tuning=True)
     _, keys = labelled(tmp_path, [9], [1])
-    write_labels(keys["train_label_data_paths"][0], [[VOCAB_SIZE] * 9], [1])
+    write_labels(keys["train_label_data_paths"][0], [[*range(1, 9), VOCAB_SIZE]], [1])
     with pytest.raises(UserError, match=r"a_label_document\.bin holds the token id 60000"):
-        rows_of(make_plan(**keys), 1)
+        rows_of(make_plan(**keys), 2)
 
 
 def test_a_resume_takes_moved_labels_and_refuses_one_that_differs(tmp_path):

@@ -14,7 +14,14 @@ from megatron.data import IGNORED_LABEL, Samples, chunks, shuffle
 from megatron.data.packing import whole_documents, windows
 from megatron.errors import UserError
 from tests.data import reference
-from tests.data.helpers import VOCAB_SIZE, make_plan, numbered_documents, read, write
+from tests.data.helpers import (
+    VOCAB_SIZE,
+    make_neox_plan,
+    make_plan,
+    numbered_documents,
+    read,
+    write,
+)
 
 PACK_IMPLS = ["packed", "unpacked", "pack_until_overflow"]
 LENGTHS = [3, 5, 2, 4, 9, 1, 4, 3, 2, 8]
@@ -38,7 +45,7 @@ def test_the_batches_that_gpt_neox_recorded(neox_dir, tmp_path):
     for path in recordings:
         config, batches = yaml.safe_load((path.parent / "config.yml").read_text()), np.load(path)
         keys = ["seed", "seq_length", "split", "train_iters", "eval_interval", "eval_iters"]
-        plan = make_plan(
+        plan = make_neox_plan(
             data_path=str(path.parent / config["data_path"]),
             data_cache_path=str(tmp_path),
             batch_size=batches.shape[1],
@@ -50,7 +57,7 @@ def test_the_batches_that_gpt_neox_recorded(neox_dir, tmp_path):
 
 def test_a_worked_example_from_gpt_neox(tmp_path):
     documents = [[10, 11, 12], [20, 21, 22, 23, 24], [30, 31], [40, 41, 42, 43]]
-    plan = make_plan(data_path=write(tmp_path / "a", documents), train_iters=5)
+    plan = make_neox_plan(data_path=write(tmp_path / "a", documents), train_iters=5)
     expected = [[30, 31, 20, 21, 22], [21, 22, 23, 24, 40], [10, 11, 12, 20, 21]]
     assert read(plan, range(3)) == expected
 
@@ -69,7 +76,7 @@ def test_each_packing_equals_the_plain_statement(
 ):
     assume(sum(lengths) > seq_length and any(0 < n <= seq_length + 1 for n in lengths))
     documents = numbered_documents(lengths)
-    plan = make_plan(
+    plan = make_neox_plan(
         data_path=write(tmp_path_factory.mktemp("order") / "a", documents),
         pack_impl=pack_impl,
         allow_chopped=allow_chopped,
@@ -88,7 +95,7 @@ def test_a_blend_interleaves_each_files_own_order(tmp_path, weights):
     corpora = [numbered_documents(LENGTHS, first=1000 * i + 1) for i in range(len(weights))]
     prefixes = [write(tmp_path / str(i), corpus) for i, corpus in enumerate(corpora)]
     # 40 samples are all that 4 epochs give, so the margin of 0.5% makes a fifth.
-    plan = make_plan(train_data_paths=prefixes, train_data_weights=weights, train_iters=40)
+    plan = make_neox_plan(train_data_paths=prefixes, train_data_weights=weights, train_iters=40)
     shares = [weight / sum(weights) for weight in weights]
     orders = [
         reference.packed(corpus, math.ceil(40 * share * 1.005), 4, 1234)
@@ -118,7 +125,7 @@ def test_the_parts_of_a_split_never_mix(tmp_path, pack_impl):
 @pytest.mark.parametrize("pack_impl", PACK_IMPLS)
 def test_further_epochs_are_whole_and_freshly_shuffled(tmp_path, pack_impl):
     prefix = write(tmp_path / "a", numbered_documents([5] * 21))
-    plan = make_plan(data_path=prefix, train_iters=7, pack_impl=pack_impl)
+    plan = make_neox_plan(data_path=prefix, train_iters=7, pack_impl=pack_impl)
     size = 26 if pack_impl == "packed" else 21
     epochs = [read(plan, range(i * size, (i + 1) * size)) for i in (0, 1, 2, 1000)]
     assert len({str(epoch) for epoch in epochs}) == 4
@@ -139,7 +146,7 @@ def test_reading_is_a_pure_function_of_the_numbers(tmp_path):
 def test_train_epochs_replays_one_order(tmp_path):
     documents = numbered_documents(LENGTHS)
     prefix = write(tmp_path / "a", documents)
-    plan = make_plan(data_path=prefix, train_iters=None, train_epochs=3, batch_size=2)
+    plan = make_neox_plan(data_path=prefix, train_iters=None, train_epochs=3, batch_size=2)
     epoch = reference.packed(documents, 1, 4, 1234)[:-1]
     assert plan.train_iters == 9 * 3 // 2
     assert read(plan, range(27)) == epoch * 3
@@ -147,7 +154,7 @@ def test_train_epochs_replays_one_order(tmp_path):
 
 def test_train_epochs_replays_a_blend(tmp_path):
     prefixes = [write(tmp_path / str(n), numbered_documents([n], 100 * n)) for n in (17, 29)]
-    plan = make_plan(train_data_paths=prefixes, train_iters=None, train_epochs=2)
+    plan = make_neox_plan(train_data_paths=prefixes, train_iters=None, train_epochs=2)
     samples = read(plan, range(plan.train_iters))
     assert plan.train_iters == 2 * (3 + 6)
     assert samples[:9] == samples[9:]

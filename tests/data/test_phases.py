@@ -15,7 +15,14 @@ from megatron.config.data import DataConfig, DataPhase
 from megatron.data import IGNORED_LABEL, DataPlan, Samples, phases_to_follow, resume_plan
 from megatron.errors import UserError
 from tests.data import reference
-from tests.data.helpers import VOCAB_SIZE, make_plan, numbered_documents, read, write
+from tests.data.helpers import (
+    VOCAB_SIZE,
+    make_neox_plan,
+    make_plan,
+    numbered_documents,
+    read,
+    write,
+)
 from tests.data.test_blend import small_blocks
 
 PACK_IMPLS = ["packed", "unpacked", "pack_until_overflow"]
@@ -51,7 +58,7 @@ def resumed(stored, step, **keys):
     """As a run resumes: from the stored JSON, with these config keys."""
     stored = DataPlan.model_validate_json(stored.model_dump_json())
     asked = DataConfig(data_phases=keys.pop("data_phases", None)).data_phases
-    wanted = make_plan(**keys, phases=phases_to_follow(stored, asked, step))
+    wanted = make_plan(**keys, phases=phases_to_follow(stored, asked, step), stored=stored)
     return resume_plan(stored, wanted, step)
 
 
@@ -66,7 +73,7 @@ def test_a_new_batch_size_and_a_skip_read_on_in_the_same_order():
 
 def test_a_new_blend_reads_on_in_each_files_order():
     phase = {"step": 11, "train_data_paths": ["c", "a", "b"], "train_data_weights": [1, 3, 0]}
-    plan = make_plan(**BLEND, train_iters=30, data_phases=[phase])
+    plan = make_neox_plan(**BLEND, train_iters=30, data_phases=[phase])
     a, b, c = (
         reference.packed(numbered_documents(LENGTHS, 1000 * number + 1), 1, 4, 1234)
         for number in range(3)
@@ -92,7 +99,7 @@ CHANGES = st.fixed_dictionaries(
 def test_no_corpus_repeats_before_its_epoch_ends(pack_impl, changes):
     phases = [{"step": step, **changes[step]} for step in sorted(changes)]
     keys = {**BLEND, "pack_impl": pack_impl}
-    plan = resumed(make_plan(**keys), 0, **keys, train_iters=120, data_phases=phases)
+    plan = resumed(make_neox_plan(**keys), 0, **keys, train_iters=120, data_phases=phases)
     # Windows leave out a tail of less than a sample whenever text is cut into them.
     tails = 9 * (1 + len(phases)) if pack_impl == "packed" else 0
     epoch = sum(LENGTHS) - (1 if pack_impl == "packed" else len(LENGTHS))
@@ -118,7 +125,7 @@ def test_a_new_length_cuts_exactly_the_unread_text_anew(lengths):
         left -= 5 * before
         left, tails = left - left % length, tails + left % length
     steps = 5 * len(lengths) + left // lengths[-1]
-    plan = make_plan(data_path="long", train_iters=10)
+    plan = make_neox_plan(data_path="long", train_iters=10)
     plan = resumed(plan, 5, data_path="long", train_iters=steps, data_phases=phases)
     everything = batches(plan, with_positions=True)
     inputs = np.concatenate([batch.tokens[0] for batch in everything])
@@ -132,7 +139,7 @@ def test_a_new_length_cuts_exactly_the_unread_text_anew(lengths):
 def test_epochs_that_a_phase_leaves_unread_are_not_mixed_in():
     """Planned for all 100 steps, `a` would be three epochs shuffled together."""
     phases = [{"step": 47, "train_data_paths": ["long"]}]
-    plan = make_plan(data_path="a", train_iters=100, data_phases=phases)
+    plan = make_neox_plan(data_path="a", train_iters=100, data_phases=phases)
     assert set(Counter(token for row in rows(plan) for token in row).values()) == {1}
 
 
@@ -170,9 +177,9 @@ def test_a_run_of_train_epochs_can_be_steered_once_it_counts_steps():
     epochs = {"data_path": "a", "train_iters": None, "train_epochs": 2}
     phases = [{"step": 51, "seq_length": 8}]
     with pytest.raises(UserError, match=r"can only skip\. Set train_iters: 90"):
-        make_plan(**epochs, data_phases=phases)
-    plan = resumed(make_plan(**epochs), 50, data_path="a", train_iters=70, data_phases=phases)
-    assert rows(plan)[:50] == rows(make_plan(**epochs))[:50]
+        make_neox_plan(**epochs, data_phases=phases)
+    plan = resumed(make_neox_plan(**epochs), 50, data_path="a", train_iters=70, data_phases=phases)
+    assert rows(plan)[:50] == rows(make_neox_plan(**epochs))[:50]
     second_epoch = [token for row in rows(plan, 46) for token in row]
     assert len(set(second_epoch)) == len(second_epoch) == 5 * 4 + 20 * 8
 
@@ -221,6 +228,6 @@ def test_a_run_of_the_first_release_keeps_its_further_epochs(pack_impl, digest):
     """The digests are of what that release read."""
     prefix = write("released", numbered_documents([3, 5, 2, 4, 9, 1, 4, 3, 2, 8]))
     keys = {"data_path": prefix, "pack_impl": pack_impl}
-    stored = make_plan(**keys, train_iters=8).model_copy(update={"revision": 1})
+    stored = make_neox_plan(**keys, train_iters=8).model_copy(update={"revision": 1})
     samples = read(resumed(stored, 4, **keys, train_iters=100), range(100))
     assert xxhash.xxh3_64_hexdigest(json.dumps(samples).encode()) == digest

@@ -8,7 +8,7 @@ from megatron.config.data import DataConfig
 from megatron.data import DataPlan, describe_data, resume_plan
 from megatron.data.corpora import split_documents
 from megatron.errors import UserError
-from tests.data.helpers import make_plan, numbered_documents, read, write
+from tests.data.helpers import make_neox_plan, make_plan, numbered_documents, read, write
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +32,7 @@ def test_splits_that_gpt_neox_made(split, documents, edges):
 
 
 def test_the_counts_that_fix_each_order(tmp_path):
-    plan = make_plan(data_path="data/a", split="8,1,1", batch_size=8, train_iters=35)
+    plan = make_neox_plan(data_path="data/a", split="8,1,1", batch_size=8, train_iters=35)
     counts = {split: planned.sources[0].ordered_samples for split, planned in plan.sets.items()}
     assert counts == {"train": 35 * 8, "valid": 4 * 2 * 8, "test": 2 * 8}
     assert not (tmp_path / "data" / "index_cache").exists()
@@ -94,10 +94,10 @@ def test_the_start_up_lines():
 
 
 def test_a_longer_run_on_moved_data_keeps_its_order():
-    stored = make_plan(**BLEND, train_data_weights=[0.1, 0.7])
+    stored = make_neox_plan(**BLEND, train_data_weights=[0.1, 0.7])
     expected = read(stored, range(500))
     shutil.move("data", "moved")
-    wanted = make_plan(
+    wanted = make_neox_plan(
         train_data_paths=["moved/a", "moved/b"], train_data_weights=[1, 7], train_iters=500
     )
     resumed = resume_plan(DataPlan.model_validate_json(stored.model_dump_json()), wanted, 1)
@@ -108,8 +108,8 @@ def test_a_longer_run_on_moved_data_keeps_its_order():
 
 
 def test_more_epochs_keep_the_order():
-    stored = make_plan(data_path="data/b", **EPOCHS)
-    resumed = resume_plan(stored, make_plan(data_path="data/b", train_iters=45), 1)
+    stored = make_neox_plan(data_path="data/b", **EPOCHS)
+    resumed = resume_plan(stored, make_neox_plan(data_path="data/b", train_iters=45), 1)
     assert read(resumed, range(45)) == read(stored, range(15)) * 3
 
 

@@ -4,16 +4,24 @@ The order is defined by the calls made on a `RandomState`, whose stream NumPy ne
 """
 
 from megatron.config.data import PackImpl
-from megatron.data.packing.base import Corpus, Order, Packing, Passage
+from megatron.data.packing.base import WHOLE_EPOCHS, Corpus, Order, Packing, Passage
 from megatron.data.packing.best_fit import BestFit
 from megatron.data.packing.whole_documents import PackedUntilOverflow, Unpacked
-from megatron.data.packing.windows import Packed
+from megatron.data.packing.windows import Packed, PackedEpochs
 
-__all__ = ["PACKINGS", "Corpus", "Order", "Packing", "Passage"]
+__all__ = ["Corpus", "Order", "Packing", "Passage", "pack"]
 
-PACKINGS: dict[PackImpl, type[Packing]] = {
+_PACKINGS: dict[PackImpl, type[Packing]] = {
     "packed": Packed,
     "unpacked": Unpacked,
     "pack_until_overflow": PackedUntilOverflow,
     "best_fit": BestFit,
 }
+
+
+def pack(
+    corpus: Corpus, pack_impl: PackImpl, seq_length: int, allow_chopped: bool, revision: int
+) -> Packing:
+    joins_epochs = pack_impl == "packed" and revision >= WHOLE_EPOCHS
+    kind = PackedEpochs if joins_epochs else _PACKINGS[pack_impl]
+    return kind(corpus, seq_length, allow_chopped, revision)

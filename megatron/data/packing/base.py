@@ -8,11 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import RandomState
 
+from megatron.config.data import SampleOrder
 from megatron.data.cache import Arrays
 from megatron.data.token_file import TokenFile
 
-REVISION = 2
-"""Of the orders and their caches. Runs that the first release began keep 1."""
+WHOLE_EPOCHS = 3
+REVISIONS: dict[SampleOrder, int] = {"neox": 2, "whole_epochs": WHOLE_EPOCHS}
+"""Versions of the orders and their caches. Runs that the first release began keep 1."""
 
 Passage = list[np.ndarray]
 """Tokens that follow each other, as one piece for each document."""
@@ -52,6 +54,8 @@ class Order:
     inputs: list[object]
     """All that the arrays depend on."""
     parent: "Order | None" = None
+    given: int = 0
+    """How many of the parent's samples were read."""
 
     def __len__(self) -> int:
         return len(self.arrays["shuffle"])
@@ -73,9 +77,7 @@ class Packing(ABC):
     epochs_vary = False
     """An epoch may have more than `epoch_samples`."""
 
-    def __init__(
-        self, corpus: Corpus, seq_length: int, allow_chopped: bool, revision: int = REVISION
-    ) -> None:
+    def __init__(self, corpus: Corpus, seq_length: int, allow_chopped: bool, revision: int) -> None:
         self.corpus = corpus
         self.seq_length = seq_length
         self.allow_chopped = allow_chopped
@@ -85,6 +87,11 @@ class Packing(ABC):
     @abstractmethod
     def epoch_samples(self) -> int:
         """How many samples one pass over the documents is sure to give."""
+
+    @property
+    def mean_epoch_samples(self) -> float:
+        """How many samples a pass gives on average. It may be an estimate."""
+        return self.epoch_samples
 
     @property
     def default_weight(self) -> float:
@@ -98,6 +105,10 @@ class Packing(ABC):
     @abstractmethod
     def build_order(self, samples: int, random: RandomState) -> Arrays:
         """An order of whole epochs. Its `shuffle` has an entry for each of `samples` or more."""
+
+    def build_epoch(self, skip: int, random: RandomState) -> Arrays:
+        """An order of one epoch, whose first `skip` tokens ended the sample before it."""
+        return self.build_order(0 if self.epochs_vary else self.epoch_samples, random)
 
     @abstractmethod
     def build_rest(self, parent: Order, given: int, random: RandomState) -> Arrays:

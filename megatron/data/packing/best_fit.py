@@ -34,7 +34,7 @@ class BestFit(WholeDocuments):
         return self._arranged(self._usable(self.corpus.document_ids()), random)
 
     def build_rest(self, parent: Order, given: int, random: RandomState) -> Arrays:
-        return self._arranged(self._unread(parent, given), random)
+        return self._arranged(self._unread(parent, given, random), random)
 
     def _arranged(self, documents: np.ndarray, random: RandomState) -> Arrays:
         shuffle(documents, random)

@@ -10,9 +10,11 @@ from numpy.random import RandomState
 from megatron.data.cache import Arrays
 from megatron.data.chunks import CHUNK, chunks
 from megatron.data.labels import NO_ANSWER, LabelledFile
-from megatron.data.packing.base import Losses, Order, Packing, Passage
+from megatron.data.packing.base import WHOLE_EPOCHS, Losses, Order, Packing, Passage
 from megatron.data.shuffle import shuffle, shuffled_range
 from megatron.data.token_file import TokenFile
+
+ESTIMATED_FROM = 8192  # documents
 
 
 class WholeDocuments(Packing):
@@ -53,12 +55,20 @@ class WholeDocuments(Packing):
         parts = [chunk[self._used_lengths(chunk) > 0] for chunk in chunks(documents)]
         return np.concatenate([documents[:0], *parts])
 
-    def _unread(self, parent: Order, given: int) -> np.ndarray:
+    def _unread(self, parent: Order, given: int, random: RandomState) -> np.ndarray:
         """The usable documents that follow the first `given` samples."""
-        is_unread = np.zeros(len(parent), bool)
-        is_unread[parent.arrays["shuffle"][given:]] = True
-        unread = parent.arrays["doc"][is_unread.repeat(np.diff(parent.arrays["first"]))]
-        return self._usable(unread)
+        if self.revision < WHOLE_EPOCHS:
+            return self._usable(_documents_in(parent, slice(given, None)))
+        # Also those that the epoch has skipped so far, as too long for its samples.
+        is_unread = np.ones(len(self.corpus.file), bool)
+        order: Order | None = parent
+        while order is not None:
+            is_unread[_documents_in(order, slice(given))] = False
+            order, given = order.parent, order.given
+        documents = self.corpus.document_ids()
+        documents = self._usable(documents[is_unread[documents]])
+        shuffle(documents, random)
+        return documents
 
 
 class InTurn(WholeDocuments):
@@ -69,7 +79,7 @@ class InTurn(WholeDocuments):
         """Where each sample starts among these documents, and where the last one ends."""
 
     def build_rest(self, parent: Order, given: int, random: RandomState) -> Arrays:
-        documents = self._unread(parent, given)
+        documents = self._unread(parent, given, random)
         return self._order(documents, self._firsts(documents), shuffled_range(0, 0, random), random)
 
     @staticmethod
@@ -115,6 +125,15 @@ class PackedUntilOverflow(InTurn):
     def epoch_samples(self) -> int:
         return -(-self._used_tokens // (self.seq_length + 1))
 
+    @property
+    def mean_epoch_samples(self) -> float:
+        """Padding adds samples. How many is estimated by packing documents drawn at random."""
+        documents = self.corpus.documents
+        drawn = documents.start + RandomState(0).randint(len(documents), size=ESTIMATED_FROM)
+        lengths = self._used_lengths(self._usable(drawn))
+        samples = len(_fill(lengths, self.seq_length + 1)) - 1
+        return max(samples * self._used_tokens / max(int(lengths.sum()), 1), self.epoch_samples)
+
     def build_order(self, samples: int, random: RandomState) -> Arrays:
         planned = shuffled_range(0, samples, random)
         ids, epochs = self.corpus.document_ids(), []
@@ -137,6 +156,12 @@ class PackedUntilOverflow(InTurn):
             parts.append(at + first[1 : None if is_last else -1])
             at = parts[-1].item(-1)
         return np.concatenate(parts)
+
+
+def _documents_in(order: Order, samples: slice) -> np.ndarray:
+    is_chosen = np.zeros(len(order), bool)
+    is_chosen[order.arrays["shuffle"][samples]] = True
+    return order.arrays["doc"][is_chosen.repeat(np.diff(order.arrays["first"]))]
 
 
 def _fill(lengths: np.ndarray, room: int) -> np.ndarray:

@@ -20,12 +20,20 @@ class Packed(Packing):
         return max(self.corpus.tokens - 1, 0) // self.seq_length
 
     @property
+    def mean_epoch_samples(self) -> float:
+        return self.corpus.tokens / self.seq_length
+
+    @property
     def _stride(self) -> int:
         return STRIDE if self.revision > 1 else 1
 
     def build_order(self, samples: int, random: RandomState) -> Arrays:
         tokens = self.corpus.tokens
         epochs = samples * self.seq_length // tokens + 1
+        windows = (epochs * tokens - 1) // self.seq_length
+        return self._stream(epochs, random) | {"shuffle": shuffled_range(0, windows, random)}
+
+    def _stream(self, epochs: int, random: RandomState) -> Arrays:
         documents = self.corpus.document_ids()
         if epochs > 1:
             documents = np.tile(documents, epochs)
@@ -34,9 +42,7 @@ class Packed(Packing):
             np.add.reduceat(lengths, np.arange(0, len(lengths), self._stride), dtype=np.int64)
             for lengths in map(self.corpus.lengths_of, chunks(documents))
         ]
-        ends = np.concatenate(sums).cumsum()
-        windows = (epochs * tokens - 1) // self.seq_length
-        return {"doc": documents, "end": ends, "shuffle": shuffled_range(0, windows, random)}
+        return {"doc": documents, "end": np.concatenate(sums).cumsum()}
 
     def build_rest(self, parent: Order, given: int, random: RandomState) -> Arrays:
         """The unread windows make a new stream, in which neighbours are joined again."""
@@ -46,11 +52,8 @@ class Packed(Packing):
 
     def read(self, order: Order, number: int, file: TokenFile) -> list[Passage]:
         start = order.arrays["shuffle"].item(number) * self.seq_length
-        spans = [(start, start + self.seq_length)]
-        while order.parent is not None:
-            spans = _spans_in_parent(spans, order.arrays["unread"], order.parent.seq_length)
-            order = order.parent
-        return [self._passage(file, order.arrays, start, stop + 1) for start, stop in spans]
+        epochs, spans = _spans_in_epochs(order, start, start + self.seq_length)
+        return [self._passage(file, epochs, start, stop + 1) for start, stop in spans]
 
     def _passage(self, file: TokenFile, arrays: Arrays, start: int, stop: int) -> Passage:
         documents, ends = arrays["doc"], arrays["end"]
@@ -63,6 +66,58 @@ class Packed(Packing):
             if end > start:
                 pieces.append(file[document][max(start - begin, 0) : stop - begin])
         return pieces
+
+
+class PackedEpochs(Packed):
+    """Windows on an endless stream of epochs, shuffled within each epoch.
+
+    An order's last window runs over into the next epoch and is read last. So no token is left
+    out, and none comes again before all have come. `bounds` holds where the order's first window
+    starts, and how many tokens are left from there.
+    """
+
+    def build_order(self, samples: int, random: RandomState) -> Arrays:
+        return self.build_epoch(0, random)
+
+    def build_epoch(self, skip: int, random: RandomState) -> Arrays:
+        return self._stream(1, random) | self._windows(skip, self.corpus.tokens - skip, random)
+
+    def build_rest(self, parent: Order, given: int, random: RandomState) -> Arrays:
+        unread = np.sort(parent.arrays["shuffle"][given:])
+        tokens = len(unread) * parent.seq_length - self.overrun(parent)
+        return {"unread": unread} | self._windows(0, tokens, random)
+
+    def read(self, order: Order, number: int, file: TokenFile) -> list[Passage]:
+        """The last sample stops at the end of the epoch. `head` gives the rest of it."""
+        start = order.arrays["shuffle"].item(number) * self.seq_length
+        stop = min(start + self.seq_length, order.arrays["bounds"].item(1))
+        epoch, spans = _spans_in_epochs(order, start, stop)
+        skip, end = epoch["bounds"].item(0), self.corpus.tokens
+        return [self._passage(file, epoch, skip + a, min(skip + b + 1, end)) for a, b in spans]
+
+    def head(self, order: Order, file: TokenFile) -> Passage:
+        """The first tokens of an epoch, which complete the last sample of the one before."""
+        return self._passage(file, order.arrays, 0, order.arrays["bounds"].item(0) + 1)
+
+    @staticmethod
+    def overrun(order: Order) -> int:
+        """How many input tokens the last sample takes from the next epoch."""
+        return len(order) * order.seq_length - order.arrays["bounds"].item(1)
+
+    def _windows(self, skip: int, tokens: int, random: RandomState) -> Arrays:
+        last = (tokens - 1) // self.seq_length
+        shuffled = shuffled_range(0, last, random)
+        windows = np.append(shuffled, shuffled.dtype.type(last))
+        return {"bounds": np.array([skip, tokens]), "shuffle": windows}
+
+
+def _spans_in_epochs(order: Order, start: int, stop: int) -> tuple[Arrays, list[tuple[int, int]]]:
+    """The order that holds the documents, and where a span of `order` lies in its stream."""
+    spans = [(start, stop)]
+    while order.parent is not None:
+        spans = _spans_in_parent(spans, order.arrays["unread"], order.parent.seq_length)
+        order = order.parent
+    return order.arrays, spans
 
 
 def _spans_in_parent(

@@ -1,0 +1,91 @@
+"""Checksums of whole token files. A file is read only when its size or its times are new."""
+
+import logging
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from megatron.data.cache import cache_beside
+from megatron.data.token_file import TokenFile, record_path
+from megatron.data.token_record import read_record
+from megatron.data.verification import check_index
+from megatron.errors import UserError
+
+SMALL_FILE_BYTES = 1 << 22  # quicker to read than to look up in the cache
+ANNOUNCED_BYTES = 1 << 30
+BLOCK_BYTES = 1 << 20
+
+logger = logging.getLogger(__name__)
+
+
+class Checksums:
+    """The CRC-32 of each `.bin`, as its record gives it.
+
+    `known` maps versions of files to their checksums, and is what a data plan stores. Without it
+    the run is new, and takes a record's word for a file that is no newer than the record.
+    """
+
+    def __init__(self, cache_path: str | None, known: Mapping[str, int] | None = None) -> None:
+        self.cache_path, self._known = cache_path, known
+        self.found: dict[str, int] = {}
+        """The same mapping, for the files that were asked about."""
+
+    def of(self, file: TokenFile) -> int:
+        version = xxhash.xxh3_128_hexdigest(f"{file.sampled_hash} {file.stamp}".encode())
+        if version not in self.found:
+            known = (self._known or {}).get(version)
+            self.found[version] = self._find(file, version) if known is None else known
+        return self.found[version]
+
+    def _find(self, file: TokenFile, version: str) -> int:
+        record = read_record(file)
+        if file.tokens.nbytes <= SMALL_FILE_BYTES:
+            checksum = _read_checksum(file)
+        elif record and self._known is None and _predates_record(file):
+            checksum = record.crc32
+        else:
+            cache = cache_beside(file.prefix, self.cache_path)
+            arrays = cache.get(
+                "checksum", version, lambda: {"crc": np.array([_read_checksum(file)])}
+            )
+            checksum = arrays["crc"].item()
+        if record and record.crc32 != checksum:
+            raise UserError(
+                f"{file.prefix}.bin or its index has changed since it was preprocessed: its "
+                f"checksum is not the one in {record_path(file.prefix)}. Copy or preprocess it "
+                "again. If another tool wrote the pair, delete the record"
+            )
+        return checksum
+
+
+def _predates_record(file: TokenFile) -> bool:
+    with suppress(OSError):
+        written = Path(f"{file.prefix}.bin").stat().st_mtime_ns
+        return written <= record_path(file.prefix).stat().st_mtime_ns
+    return False
+
+
+def _read_checksum(file: TokenFile) -> int:
+    """Not through the memory map, where a file that shrinks meanwhile would kill the process."""
+    path, checksum = Path(f"{file.prefix}.bin"), 0
+    if file.tokens.nbytes >= ANNOUNCED_BYTES:
+        logger.warning(
+            "reading all %.1f GiB of %s once, for its checksum", file.tokens.nbytes / 2**30, path
+        )
+    try:
+        with path.open("rb", buffering=0) as content:
+            while block := content.read(BLOCK_BYTES):
+                checksum = zlib.crc32(block, checksum)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}. Copy it again") from None
+    if file.has_new_stamp():
+        raise UserError(f"{path} is being written. Wait until it is complete")
+    try:
+        check_index(file)
+    except UserError:  # the offsets do not follow from the lengths, so they are content too
+        checksum = zlib.crc32(file.offsets.data, checksum)
+    return checksum
