@@ -3,6 +3,7 @@
 import fcntl
 import ipaddress
 import os
+import resource
 import socket
 import struct
 import sys
@@ -14,6 +15,7 @@ from megatron.errors import UserError
 LOOPBACK = "127.0.0.1"
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 _GET_INTERFACE_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
+_OTHER_FILES, _ROOM_FACTOR, _FEWEST_FILES = 64, 8, 4096
 
 
 def is_loopback(address: str) -> bool:
@@ -64,6 +66,23 @@ def listen_or_explain(address: str | None, port: int) -> socket.socket:
             f"master_port: cannot listen on port {port}: {os.strerror(error.errno or 0)}. "
             "Choose another, or remove the key."
         ) from None
+
+
+def allow_open_files(sockets: int, purpose: str) -> None:
+    """Raise this process's limit on open files, which is usually 1,024, as far as it may go."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = sockets + _OTHER_FILES
+    if 0 <= hard < needed:
+        raise UserError(
+            f"{purpose} needs {needed} open files, but the hard limit on {socket.gethostname()} is "
+            f"{hard}. Raise `ulimit -Hn` there."
+        )
+    # With room for several process groups, each of which may connect to every rank.
+    wanted = max(_ROOM_FACTOR * needed, _FEWEST_FILES)
+    if 0 <= soft < wanted:
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard)
+        )
 
 
 def interface_towards(host: str) -> str | None:

@@ -4,7 +4,7 @@ import os
 import re
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from megatron.errors import UserError
@@ -12,6 +12,12 @@ from megatron.errors import UserError
 SECONDS_BETWEEN_QUESTIONS = 600
 _PATIENCE_SECONDS = 30
 _DURATION = re.compile(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)")
+_HELD = re.compile(r"^\s+Nodes=(\S+) .*\bGRES=(\S*)", re.MULTILINE)
+_GPUS = re.compile(r"(?:^|,)gpu(?::[^:,(]+)?:(\d+)(?=[(,]|$)")  # as in gpu:a100:4(IDX:0-3)
+ISOLATED_GPUS = (
+    "Slurm shows each task one GPU alone, and NCCL cannot reach a GPU that its process does not "
+    "see. Add --gpu-bind=none to srun, or start one deepy.py for the whole job"
+)
 
 
 def host_names(node_list: str) -> list[str]:
@@ -22,6 +28,28 @@ def host_names(node_list: str) -> list[str]:
             f"cannot list the Slurm allocation {node_list} with scontrol: {error}. Put Slurm's "
             "commands on PATH, or name the hosts with hostfile or master_addr."
         ) from None
+
+
+def gpu_counts(hosts: Sequence[str]) -> list[int]:
+    """The GPUs that this job holds on each host. Outside a job, all that each host has."""
+    counts: dict[str, int] = {}
+    with suppress(OSError):
+        if job := job_id():
+            groups = _HELD.findall(_ask("scontrol", "--details", "show", "job", job))
+        else:
+            lines = _ask("sinfo", "--noheader", "--all", "--format=%N|%G").splitlines()
+            groups = [line.partition("|")[::2] for line in lines]
+        for names, resources in groups:
+            if count := sum(map(int, _GPUS.findall(resources))):
+                counts |= dict.fromkeys(host_names(names), count)
+    return [counts.get(host, 0) for host in hosts]
+
+
+def isolates_gpus() -> bool:
+    """Whether this process is one of several tasks on a host, each of which sees one GPU alone."""
+    tasks, hosts = (int(os.environ.get(f"SLURM_STEP_NUM_{n}") or 0) for n in ("TASKS", "NODES"))
+    sees_one = re.fullmatch(r"\d+|GPU-[\w-]+", os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+    return tasks > hosts and bool(sees_one) and "LOCAL_RANK" not in os.environ
 
 
 def job_id() -> str | None:

@@ -40,7 +40,7 @@ class TrainiumBackend(Backend):
         core, precision = host.core(), config.precision
         layout = config.parallel.layout(Place.from_environment().world_size)
         ranks = variables.ranks_per_host(layout.world_size)
-        core.check_groups(ranks, layout.tensor, layout.data, self.name)
+        core.check_groups(ranks, layout.tensor, layout.data, self.name, layout.pipe)
         rounds = precision.compute == "fp32" and precision.allow_tf32
         variables.compiler_flags().check(core, "tf32" if rounds else precision.compute)
         if config.parallel.compile_cache:

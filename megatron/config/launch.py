@@ -1,8 +1,9 @@
 """Settings of how processes start and stop, and a process's place among those that did."""
 
 import os
+import re
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PlainSerializer, PositiveFloat, model_validator
 
@@ -12,6 +13,8 @@ DEFAULT_PORT = 29500
 _WEEK = 7 * 86400
 # It may hold a webhook's token, so no checkpoint or tracker is given it.
 _Command = Annotated[str, PlainSerializer(lambda _: None, return_type=None)]
+# A host may mount a folder elsewhere, or put the time in a run's name.
+_NAMES_A_PLACE = re.compile(r"save|load|.*_(paths?|dir|file|cache|output)|(wandb|comet)_.*")
 PLACE_VARIABLES = [
     ("RANK", "LOCAL_RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -34,7 +37,7 @@ class LaunchConfig(Section):
     exclude: str | None = None
     """Hosts and GPUs to leave out, written the same way."""
     launcher: Literal["pdsh", "ssh", "slurm", "openmpi", "rendezvous", "mvapich"] = "pdsh"
-    """What reaches the other hosts. `pdsh` gives way to `ssh` if absent, and to Slurm in a job."""
+    """What reaches the other hosts. `pdsh` means Slurm inside a Slurm job, and otherwise `ssh`."""
     force_multi: bool = False
     """Reach this host through `launcher` too."""
     master_addr: str | None = None
@@ -88,6 +91,45 @@ class LaunchConfig(Section):
         return self
 
 
+def without_places(value: Any, is_place: bool = False) -> Any:
+    """Settings as all hosts must have them: paths and tracker names count only for being set."""
+    if isinstance(value, dict):
+        return {
+            str(key): without_places(entry, is_place or bool(_NAMES_A_PLACE.fullmatch(str(key))))
+            for key, entry in value.items()
+        }
+    if isinstance(value, list):
+        return [without_places(entry, is_place) for entry in value]
+    return "set" if is_place and isinstance(value, str) else value
+
+
+def is_typed_in_srun_shell() -> bool:
+    """A shell from `srun --pty` has its step's variables, but runs a command on one task alone.
+
+    The tasks of an `srun` given in that shell inherit `SLURM_PTY_PORT`, but have no terminal.
+    """
+    if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_TASK_PID") == str(os.getpid()):
+        return False
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
+
+
+def kubeflow_pod() -> tuple[int, int] | None:
+    """This pod's number and the count of pods, where Kubeflow has started one process in each."""
+    names = [("PET_NODE_RANK", "PET_NNODES")]
+    # Where those are set, WORLD_SIZE counts GPUs. Batch scripts export these for other programs.
+    if "MASTER_ADDR" in os.environ and "SLURM_JOB_ID" not in os.environ:
+        names += [("RANK", "PET_NNODES"), ("RANK", "WORLD_SIZE")]
+    for pair in names:
+        rank, count = (os.environ.get(name, "") for name in pair)
+        if rank.isdecimal() and count.isdecimal():
+            return int(rank), int(count)
+    return None
+
+
 @dataclass(frozen=True)
 class Place:
     """This process among those of the job."""
@@ -100,8 +142,11 @@ class Place:
     def from_environment(cls) -> "Place":
         for names in PLACE_VARIABLES:
             if all(name in os.environ for name in names):
+                if names[0] == "SLURM_PROCID" and is_typed_in_srun_shell():
+                    return cls()
                 return cls(*(int(os.environ[name]) for name in names))
-        return cls()
+        rank, pods = kubeflow_pod() or (0, 1)
+        return cls(rank, 0, pods)
 
     @property
     def is_on_one_host(self) -> bool:

@@ -12,6 +12,7 @@ from megatron.config.pipeline import Stages
 from megatron.engines.schedules import Slot, Work, order_of_work, timeline
 from megatron.model import Context, Transformer
 from megatron.mpu import Mesh
+from megatron.mpu.mesh import ALONE
 
 _SENDS_IN_FLIGHT = 2
 """To one rank. Each holds on to its tensor until it is waited for."""
@@ -58,18 +59,18 @@ class Relay:
             if (target := work.next_stage(stages)) is None:
                 continue
             reader, address = stages.rank_of(target), (target, is_forward, work.micro_batch)
-            # A group for each direction, so that NCCL does not queue a send behind a receive.
-            group = (self._mesh.pipe if reader > worker else self._mesh.pipe_back).group
+            link = self._mesh.pipe_p2p.get((worker, reader), ALONE)
+            group, peer = link.group, 1 - link.rank
             if worker != rank:
                 result = self._empty_states(contexts[work.micro_batch])
-                inbox[address] = result, dist.irecv(result, group=group, group_src=worker)
+                inbox[address] = result, dist.irecv(result, group=group, group_src=peer)
                 continue
             assert result is not None
             result = result.detach().contiguous()
             if reader == rank:
                 inbox[address] = result, None
                 continue
-            sends[reader].append((result, dist.isend(result, group=group, group_dst=reader)))
+            sends[reader].append((result, dist.isend(result, group=group, group_dst=peer)))
             if len(sends[reader]) > _SENDS_IN_FLIGHT:
                 _wait(*sends[reader].popleft())
         for queue in sends.values():

@@ -4,7 +4,6 @@ It needs only Python's standard library, since it starts before the job's enviro
 """
 
 import os
-import secrets
 import socket
 import sys
 import traceback
@@ -17,8 +16,8 @@ from queue import Empty, SimpleQueue
 
 from megatron import network
 from megatron.errors import USER_ERROR_STATUS, UserError
-from megatron.launch import messages
-from megatron.launch.channel import Channel
+from megatron.launch import admission, messages
+from megatron.launch.channel import Channel, read_sized
 from megatron.launch.children import Child, Role, describe_end, dump_stacks, stop_all
 from megatron.launch.environment import host_environment, rank_environments
 from megatron.launch.messages import Failure, Job, Message, Verdict
@@ -27,32 +26,23 @@ from megatron.launch.output import Log
 from megatron.launch.signals import signals_to
 from megatron.launch.vitals import ticks_by_session
 
-ANNOUNCEMENT = "deepy-agent"
 _POLL_SECONDS = 0.05
-_CONNECT_SECONDS = 30
 
 
-def main(address: str, port: str, tag: str = "") -> None:
-    """Started by a launcher, which reads our output. Two tokens printed there prove each to the
-    other, so that no secret is on a command line."""
-    ours, theirs = secrets.token_hex(16), secrets.token_hex(16)
-    # In one write, or mpirun may join it to another host's line.
-    sys.stdout.write(f"{ANNOUNCEMENT} {tag or os.environ['SLURMD_NODENAME']} {ours} {theirs}\n")
+def main(host: str = "", descriptor: str = "0") -> None:
+    """Started by a launcher, which writes the briefing and the job to `descriptor`."""
+    briefing, job = read_sized(int(descriptor)), read_sized(int(descriptor))
+    if not (isinstance(briefing, messages.Briefing) and isinstance(job, Job)):
+        sys.exit("the job did not arrive: the launcher must pass standard input on to this host")
+    host = host or os.environ["SLURMD_NODENAME"]
+    where = f"{briefing.address}, port {briefing.port}"
     try:
-        channel = connect(address, int(port), ours)
+        channel = admission.call(briefing.address, briefing.port, briefing.key, host)
     except OSError as error:
-        sys.exit(f"cannot connect back to the launcher at {address}, port {port}: {error}")
-    if channel.receive() == messages.Welcome(theirs) and isinstance(job := channel.receive(), Job):
-        Agent(channel, job).serve()
-
-
-def connect(address: str, port: int, token: str | None, node_rank: int | None = None) -> Channel:
-    connection = socket.create_connection((address, port), _CONNECT_SECONDS)
-    connection.settimeout(None)
-    channel = Channel(connection)
-    own_address = network.local_address(connection)
-    channel.send(messages.Hello(token, socket.gethostname(), own_address, node_rank))
-    return channel
+        sys.exit(f"cannot connect back to the launcher at {where}: {error}")
+    except admission.TurnedAway:
+        sys.exit(f"what answers at {where} is not the launcher that started this agent")
+    Agent(channel, job).serve()
 
 
 class Agent:
@@ -167,8 +157,9 @@ class Agent:
 
     def _start(self, start: messages.Start, nursery: Nursery) -> None:
         if self._listener:
+            task = messages.ServeStore(start.world_size)
             with self._listener:
-                self._help(messages.ServeStore(), "the ranks' store", self._listener)
+                self._help(task, "the ranks' store", self._listener)
             self._listener = None
         handover = self._job.handover | {"saved_step": start.saved_step}
         job = replace(self._job, changes=start.changes, handover=handover)

@@ -1,6 +1,7 @@
 """Messages over a socket, as lines of JSON. Its end shows that the other process is gone."""
 
 import json
+import os
 import socket
 import threading
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from contextlib import suppress
 from megatron.launch.messages import Message
 
 _LONGEST_MESSAGE = 2**26
+_SIZE_DIGITS = 10
 # A host that has lost its power sends no goodbye. It is given up after two silent minutes.
 _KEEPALIVE = {
     "TCP_KEEPIDLE": 30,
@@ -31,16 +33,15 @@ class Channel:
 
     def send(self, message: Message) -> None:
         """A broken channel shows in `receive`."""
-        line = json.dumps([type(message).__name__, vars(message)], default=str) + "\n"
+        line = encode(message)
         with self._sending, suppress(OSError):
-            self.socket.sendall(line.encode())
+            self.socket.sendall(line)
 
     def receive(self, longest: int = _LONGEST_MESSAGE) -> Message | None:
         """None at the end, and for whatever is not one of our messages."""
         try:
-            kind, fields = json.loads(self._lines.readline(longest))
-            return Message.kinds[kind](**fields)
-        except (OSError, ValueError, TypeError, KeyError, RecursionError):
+            return decode(self._lines.readline(longest))
+        except OSError:
             return None
 
     def deliver_to(self, receiver: Callable[[Message | None], object]) -> threading.Thread:
@@ -61,6 +62,37 @@ class Channel:
         """This process's copy only."""
         self._lines.close()
         self.socket.close()
+
+
+def encode(message: Message) -> bytes:
+    return (json.dumps([type(message).__name__, vars(message)], default=str) + "\n").encode()
+
+
+def decode(line: bytes) -> Message | None:
+    try:
+        kind, fields = json.loads(line)
+        return Message.kinds[kind](**fields)
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return None
+
+
+def sized(message: Message) -> bytes:
+    """For a stream in which other data follows: the message after its length."""
+    line = encode(message)
+    return b"%0*d" % (_SIZE_DIGITS, len(line)) + line
+
+
+def read_sized(descriptor: int) -> Message | None:
+    """Reads not a byte more than `sized` wrote."""
+
+    def read(count: int) -> bytes:
+        data = bytearray()
+        while len(data) < count and (part := os.read(descriptor, count - len(data))):
+            data += part
+        return bytes(data)
+
+    size = read(_SIZE_DIGITS)
+    return decode(read(int(size))) if size.isdigit() else None
 
 
 def in_background(function: Callable[..., object], *arguments: object) -> threading.Thread:

@@ -17,6 +17,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from megatron import slurm
 from megatron.backends import Backend, backend_of
 from megatron.backends.trainium import TrainiumBackend
 from megatron.config import (
@@ -78,6 +79,8 @@ def doctor(settings: Settings) -> None:
     dist.gather_object(own, reports)
     if reports:
         print(*findings(reports, network), sep="\n", flush=True)
+        if slurm.isolates_gpus():
+            print(f"warning: {slurm.ISOLATED_GPUS}", flush=True)
 
 
 def findings(reports: Sequence[RankReport], network: str) -> Iterator[str]:

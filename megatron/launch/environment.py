@@ -16,11 +16,15 @@ _SEARCH_PATHS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH
 _FORWARDED = (
     *("NCCL_*", "FI_*", "GLOO_*", "UCX_*", "TORCH*", "PYTORCH_*"),
     *("XLA_*", "PJRT_DEVICE", "TPU_SKIP_MDS_QUERY", "NEURON_*", "NKI_*", "CCOM_*"),
+    *("OFI_NCCL_*", "NVSHMEM_*", "TRITON_*", "CUBLAS*", "CUDNN_*", "CUDA_DEVICE_MAX_CONNECTIONS"),
+    *("AWS_*", "FSSPEC_*", "GOOGLE_APPLICATION_CREDENTIALS", "GCSFS_*", "AZURE_*"),
+    *("HF_*", "HUGGING_FACE_HUB_TOKEN", "TIKTOKEN_CACHE_DIR"),
     *("OMP_NUM_THREADS", "TERM", *_SEARCH_PATHS),
 )
 RANKS_ON_ONE_GPU = "DEEPY_RANKS_ON_ONE_GPU"
 """For testing a layout where there is one GPU: this many ranks may share it."""
-_OF_ONE_HOST = ("NEURON_RT_VISIBLE_CORES",)
+_OF_ONE_HOST = ("NEURON_RT_VISIBLE_CORES", "NCCL_HOSTID", "AWS_CONTAINER_")
+"""Beginnings of names that stay on their host."""
 _ASSIGNMENT = re.compile(r"(?:export\s+)?(\w+)\s*=\s*(?P<quote>['\"]?)([^\0]*)(?P=quote)")
 
 
@@ -29,7 +33,7 @@ def forwarded(more_patterns: Iterable[str]) -> dict[str, str]:
     return {
         name: value
         for name, value in os.environ.items()
-        if name not in _OF_ONE_HOST and any(fnmatchcase(name, pattern) for pattern in patterns)
+        if not name.startswith(_OF_ONE_HOST) and any(fnmatchcase(name, each) for each in patterns)
     } | _from_files()
 
 

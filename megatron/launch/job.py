@@ -1,7 +1,6 @@
 """From a checked command line to the job's exit status."""
 
 import os
-import resource
 import signal
 import socket
 import sys
@@ -23,6 +22,7 @@ from megatron.launch.channel import Channel
 from megatron.launch.commands import COMMANDS, USERS_SCRIPT
 from megatron.launch.coordinator import Coordinator, Regroup
 from megatron.launch.environment import forwarded
+from megatron.launch.external import with_schedulers_hosts
 from megatron.launch.hosts import Host, available_hosts, chosen, this_host
 from megatron.launch.messages import Failure, Job, Verdict
 from megatron.launch.missing_files import check_training_files
@@ -32,6 +32,8 @@ from megatron.launch.requeueing import Requeuer
 from megatron.launch.restarts import Restarts
 from megatron.launch.signals import signals_to
 from megatron.launch.starters import Route
+
+_FILES_PER_HOST = 3  # a connection, and its starter's input and output
 
 
 def launch(
@@ -62,7 +64,7 @@ class Launcher:
         self._settings = settings = Settings(handover.values, handover.origins)
         self._parallel = build_section(ParallelConfig, settings)
         self._reporting = build_section(ReportingConfig, settings)
-        self.keys = build_section(LaunchConfig, settings)
+        self.keys = with_schedulers_hosts(build_section(LaunchConfig, settings))
         functions = (self._command.function, self._command.checked_by)
         self.job = Job(
             command=command,
@@ -80,6 +82,7 @@ class Launcher:
         self._restarts = Restarts(self.keys.max_restarts, saves)
         self._requeuer: Requeuer | None = None
         self._leads = True
+        self._guest_key: str | None = None
         self._stray_signals: list[Failure] = []
 
     def run(self) -> Verdict:
@@ -152,14 +155,15 @@ class Launcher:
                 "choose a host's GPUs with CUDA_VISIBLE_DEVICES."
             )
         self._add_environment()
-        met = rendezvous.meet(self.keys)
+        self._guest_key = key = rendezvous.job_key(self.job.command, self._settings)
+        met = rendezvous.meet(self.keys, key)
         while isinstance(met, Channel):
             self._leads = False
             lost = "lost the first host: it is down or cut off, or its launcher was killed"
             verdict = Agent(met, self.job).serve() or Verdict(1, lost)
             if not verdict.is_regrouping:
                 return verdict
-            met = rendezvous.meet(self.keys, may_lead=False)
+            met = rendezvous.meet(self.keys, key, may_lead=False)
         return self._lead_guests(met)
 
     def _lead_guests(self, listener: socket.socket) -> Verdict:
@@ -185,17 +189,18 @@ class Launcher:
         guests: int = 0,
     ) -> Verdict:
         """With one set of agents."""
-        _allow_files_for(len(route.hosts) + guests)
+        hosts = len(route.hosts) + guests
+        network.allow_open_files(_FILES_PER_HOST * hosts, f"a job on {hosts} hosts")
         is_dialogue = str(self._settings.values.get("text_gen_type")).lower() == "interactive"
-        reception = Reception(listener, self.job)
+        reception = Reception(listener, address, self.job, self._guest_key)
         verdict = Verdict(1, "the launcher failed")
         try:
             with signals_to(reception.events.put):
                 if self._stray_signals:
                     raise JobFailed(self._stray_signals[0])
-                for starter in route.starters(address, listener.getsockname()[1], self.keys):
+                for starter in route.starters(self.keys):
                     has_rank_0 = route.hosts[0] in starter.hosts
-                    reception.start(starter, starter.is_local or (is_dialogue and has_rank_0))
+                    reception.start(starter, is_dialogue and has_rank_0)
                 seconds, is_first = self.keys.launch_timeout, not coordinator.has_started
                 links = reception.gather(route.hosts, guests, seconds, needs_all_guests=is_first)
             verdict = coordinator.run(links, self.keys.hang_timeout * self._command.trains)
@@ -211,11 +216,3 @@ class Launcher:
             with signals_to(self._stray_signals.append):
                 reception.close(verdict)
         return verdict
-
-
-def _allow_files_for(hosts: int) -> None:
-    """A connection and a pipe for each, where the usual limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    needed = 2 * hosts + 64
-    if 0 <= soft < needed:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard < 0 else hard, hard))

@@ -7,21 +7,43 @@ from megatron.news import Message
 
 
 @dataclass(frozen=True)
-class Hello(Message):
-    """An agent's first words."""
+class Briefing(Message):
+    """An agent's first input. It comes by the ssh, Slurm or MPI channel that started the agent,
+    as does the `Job` after it, so that no secret is on a command line or on our own connection."""
 
-    token: str | None
-    """What the agent printed for the launcher that started it. None in a rendezvous."""
+    address: str
+    port: int
+    key: str
+
+
+@dataclass(frozen=True)
+class Challenge(Message):
+    """The launcher's first message on a connection. See `admission.py`."""
+
+    nonce: str
+
+
+@dataclass(frozen=True)
+class Hello(Message):
+    """An agent's answer to the challenge."""
+
+    host: str | None
+    """The name that the launcher started it under. None in a rendezvous."""
     name: str
     address: str
-    node_rank: int | None = None
+    node_rank: int | None
+    nonce: str
+    proof: str
 
 
 @dataclass(frozen=True)
 class Welcome(Message):
-    """Proves to a started agent that it has reached the launcher that reads its output."""
+    proof: str
 
-    token: str
+
+@dataclass(frozen=True)
+class Refusal(Message):
+    """The agent's proof is wrong: it belongs to another job."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +105,7 @@ class OpenStore(Message):
 
 @dataclass(frozen=True)
 class ServeStore(Message):
-    pass
+    ranks: int
 
 
 @dataclass(frozen=True)

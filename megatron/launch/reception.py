@@ -1,5 +1,6 @@
 """Starting the agents, and waiting until one has called from every host."""
 
+import os
 import re
 import signal
 import socket
@@ -14,18 +15,15 @@ from queue import Empty, SimpleQueue
 
 from megatron import network
 from megatron.errors import USER_ERROR_STATUS, UserError
-from megatron.launch.agent import ANNOUNCEMENT
-from megatron.launch.channel import Channel, in_background
+from megatron.launch import admission
+from megatron.launch.channel import Channel, in_background, sized
 from megatron.launch.hosts import Host
-from megatron.launch.messages import Failure, Hello, Job, Verdict, Welcome
+from megatron.launch.messages import Briefing, Failure, Hello, Job, Verdict
 from megatron.launch.signals import GRACE_SECONDS, signal_group
 from megatron.launch.starters import Starter
 
-_ANNOUNCED = re.compile(rf"{ANNOUNCEMENT} (\S+) (\w+) (\w+)")
-# The others end when a host fails, but pdsh only says so.
-_PDSH_GAVE_UP = re.compile(r"pdsh@\S+: (\S+): ssh (exited|killed)")
-_HELLO_SECONDS, _HELLO_BYTES = 30, 4096
 _LINES_KEPT, _NAMES_SHOWN = 25, 10
+_INPUT_CHUNK = 2**16
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,13 +37,6 @@ class Link:
     @property
     def dialled_address(self) -> str:
         return network.local_address(self.channel.socket)
-
-
-@dataclass(frozen=True)
-class _Announced:
-    host: Host
-    token: str
-    answer: str
 
 
 @dataclass(frozen=True)
@@ -72,12 +63,15 @@ class HostsAbsent(UserError):
 
 
 class Reception:
-    """Only an agent that we started is sent the job. A guest of a rendezvous brings its own."""
+    """Starts the agents and admits them. A guest of a rendezvous brings its own job."""
 
-    def __init__(self, listener: socket.socket, job: Job) -> None:
-        self.events: SimpleQueue[_Announced | _Called | _Ended | Failure] = SimpleQueue()
+    def __init__(
+        self, listener: socket.socket, address: str, job: Job, guest_key: str | None
+    ) -> None:
+        self.events: SimpleQueue[_Called | _Ended | Failure] = SimpleQueue()
         self._listener = listener
-        self._job = job
+        self._key, self._guest_key = admission.new_key(), guest_key
+        self._input = sized(Briefing(address, listener.getsockname()[1], self._key)) + sized(job)
         self._processes: list[subprocess.Popen[bytes]] = []
         self._started: dict[Host, Link] = {}
         self._guests: list[Link] = []
@@ -85,16 +79,25 @@ class Reception:
         in_background(self._accept)
 
     def start(self, starter: Starter, reads_input: bool) -> None:
-        """In a session of its own, so that a Ctrl-C reaches the launcher alone."""
-        process = subprocess.Popen(
-            starter.command,
-            env=starter.environment,
-            stdin=None if reads_input else subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
+        """In a session of its own, so that a Ctrl-C reaches the launcher alone.
+
+        The job goes to its standard input. A local agent keeps ours, which may be a terminal.
+        """
+        source, sink = os.pipe()
+        try:
+            process = subprocess.Popen(
+                starter.command + [str(source)] * starter.is_local,
+                env=starter.environment,
+                stdin=None if starter.is_local else source,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=[source] * starter.is_local,
+                start_new_session=True,
+            )
+        finally:
+            os.close(source)
         self._processes.append(process)
+        in_background(self._feed, sink, reads_input and not starter.is_local)
         in_background(self._follow, starter, process)
 
     def gather(
@@ -102,8 +105,7 @@ class Reception:
     ) -> list[Link]:
         """In the order of the ranks."""
         deadline = time.monotonic() + seconds
-        announced: dict[str | None, _Announced] = {}
-        called: dict[str | None, _Called] = {}
+        by_name = {host.machine.lower(): host for host in hosts}
         while len(self._started) < len(hosts) or len(self._guests) < guests:
             try:
                 event = self.events.get(timeout=max(deadline - time.monotonic(), 0))
@@ -117,14 +119,10 @@ class Reception:
                     raise JobFailed(event)
                 case _Ended() if not self._started.keys() >= set(event.hosts):
                     raise HostsAbsent(event.account, event.hosts)
-                case _Called(Hello(token=None)):
+                case _Called(Hello(host=None)):
                     self._admit_guest(event, guests)
-                case _Called():
-                    called[str(event.hello.token)] = event
-                case _Announced():
-                    announced[event.token] = event
-            for token in announced.keys() & called.keys():
-                self._admit(announced.pop(token), called.pop(token))
+                case _Called(hello, channel) if host := by_name.get(str(hello.host).lower()):
+                    self._started.setdefault(host, Link(host, hello, channel))
         self._is_complete = True
         self._stop_listening()
         return [self._started[host] for host in hosts] + sorted(self._guests, key=_guest_order)
@@ -143,11 +141,6 @@ class Reception:
             for process in self._processes:
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(max(deadline - time.monotonic(), 0))
-
-    def _admit(self, announced: _Announced, call: _Called) -> None:
-        self._started[announced.host] = Link(announced.host, call.hello, call.channel)
-        call.channel.send(Welcome(announced.answer))
-        call.channel.send(self._job)
 
     def _admit_guest(self, call: _Called, guests: int) -> None:
         if len(self._guests) < guests:
@@ -180,35 +173,30 @@ class Reception:
                     in_background(self._greet, self._listener.accept()[0])
 
     def _greet(self, connection: socket.socket) -> None:
-        """A port scanner or a health check may call too."""
         with suppress(OSError):
             channel = Channel(connection)
-            connection.settimeout(_HELLO_SECONDS)
-            if isinstance(hello := channel.receive(_HELLO_BYTES), Hello):
-                connection.settimeout(None)
+            if hello := admission.answer(channel, self._key, self._guest_key):
                 self.events.put(_Called(hello, channel))
+            else:
+                channel.close()
+
+    def _feed(self, descriptor: int, reads_input: bool) -> None:
+        with suppress(OSError), open(descriptor, "wb") as pipe:
+            data = self._input
+            while data:
+                pipe.write(data)
+                pipe.flush()
+                data = os.read(0, _INPUT_CHUNK) if reads_input else b""
 
     def _follow(self, starter: Starter, process: subprocess.Popen[bytes]) -> None:
-        hosts = {host.machine.lower(): host for host in starter.hosts}
-        last_lines: deque[str] = deque(maxlen=_LINES_KEPT)
-
-        def give_up(failed: Sequence[Host]) -> None:
-            where = failed[0].name if len(failed) == 1 else "every host"
-            account = (
-                f"{Path(starter.command[0]).name} could not start deepy on {where}. Each host "
-                "needs a login without a prompt, and Python and deepy at this host's paths."
-            )
-            self.events.put(_Ended(failed, "\n  ".join([account, *last_lines])))
-
-        for raw in process.stdout or ():
-            line = raw.decode(errors="replace").strip()
-            if (match := _ANNOUNCED.search(line)) and match[1].lower() in hosts:
-                self.events.put(_Announced(hosts[match[1].lower()], match[2], match[3]))
-            elif (match := _PDSH_GAVE_UP.match(line)) and match[1].lower() in hosts:
-                give_up([hosts[match[1].lower()]])
-            elif line.strip("-"):
-                last_lines.append(line)
-        give_up(starter.hosts)
+        lines = (raw.decode(errors="replace").strip() for raw in process.stdout or ())
+        last_lines = deque((line for line in lines if line.strip("-")), _LINES_KEPT)
+        where = starter.hosts[0].name if len(starter.hosts) == 1 else "every host"
+        account = (
+            f"{Path(starter.command[0]).name} could not start deepy on {where}. Each host "
+            "needs a login without a prompt, and Python and deepy at this host's paths."
+        )
+        self.events.put(_Ended(starter.hosts, "\n  ".join([account, *last_lines])))
 
 
 def _guest_order(link: Link) -> tuple[bool, int, str]:

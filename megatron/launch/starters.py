@@ -4,25 +4,28 @@ import os
 import shlex
 import shutil
 import subprocess
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from megatron import network
+from megatron import network, slurm
 from megatron.config import LaunchConfig
 from megatron.errors import UserError
 from megatron.launch import entry
 from megatron.launch.hosts import Host, hostfile
 
 _SSH_OPTIONS = ["-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=30"]
-_PROGRAMS = {"ssh": "ssh", "pdsh": "pdsh", "slurm": "srun", "openmpi": "mpirun"}
+_PROGRAMS = {"ssh": "ssh", "slurm": "srun", "openmpi": "mpirun"}
 # An allocation may be shaped for one task on each GPU, and an agent needs the whole host.
 _PER_TASK = ("_PER_TASK", "_NTASKS", "_NPROCS", "_BIND", "_DISTRIBUTION")
+# The job's own request for GPUs, which `srun` would repeat for the step.
+_GPU_REQUESTS = ("SLURM_GPUS", "SLURM_GPUS_PER_NODE", "SLURM_GPUS_PER_SOCKET", "SLURM_GRES")
 _HOSTS_TO_ROUTE_TO = 3
 
 
 @dataclass(frozen=True)
 class Starter:
-    """One process here, which starts agents there and passes their output back."""
+    """One process here, which starts agents there and carries their input and output."""
 
     hosts: Sequence[Host]
     command: list[str]
@@ -44,13 +47,13 @@ class Route:
         method: str = launch.launcher
         if method == "pdsh" and "SLURM_JOB_NODELIST" in os.environ and not hostfile(launch):
             method = "slurm"
-        elif method == "pdsh" and not shutil.which("pdsh"):
+        elif method == "pdsh":
             method = "ssh"
         local = [host for host in hosts if host.has_our_name]
         if not local and network.is_own(hosts[0].machine):
             local = hosts[:1]
         # Slurm and Open MPI give out resources, so they start all agents or none.
-        if launch.force_multi or (method not in ("ssh", "pdsh") and len(local) < len(hosts)):
+        if launch.force_multi or (method != "ssh" and len(local) < len(hosts)):
             local = []
         remote = [host for host in hosts if host not in local]
         if remote and method not in _PROGRAMS:
@@ -71,8 +74,8 @@ class Route:
                 break
         return found
 
-    def starters(self, address: str, port: int, launch: LaunchConfig) -> list[Starter]:
-        agent = entry.command("agent", address, str(port))
+    def starters(self, launch: LaunchConfig) -> list[Starter]:
+        agent = entry.command("agent")
         local = set(self.hosts).difference(self.remote)
         here = [Starter([host], [*agent, host.machine], is_local=True) for host in local]
         return here + (_METHODS[self.method](self.remote, agent, launch) if self.remote else [])
@@ -87,31 +90,36 @@ class Route:
         return host.machine
 
 
-def _ssh(hosts: list[Host], agent: list[str], _: LaunchConfig) -> list[Starter]:
+def _ssh(hosts: list[Host], agent: list[str], launch: LaunchConfig) -> list[Starter]:
+    """Also for `launcher: pdsh`, which would run the same ssh commands, but without their input."""
+    appended = os.environ.get("PDSH_SSH_ARGS_APPEND", "") if launch.launcher == "pdsh" else ""
+    ssh = ["ssh", *appended.split(), *_SSH_OPTIONS, "--"]
     return [
-        Starter([host], ["ssh", *_SSH_OPTIONS, "--", host.name, shlex.join([*agent, host.machine])])
-        for host in hosts
+        Starter([host], [*ssh, host.name, shlex.join([*agent, host.machine])]) for host in hosts
     ]
 
 
-def _pdsh(hosts: list[Host], agent: list[str], _: LaunchConfig) -> list[Starter]:
-    options = ["-R", "ssh", "-K", "-f", str(len(hosts))]  # all at once: each stays to the job's end
-    line = shlex.join(agent).replace("%", "%%") + " %h"
-    appended = f"{os.environ.get('PDSH_SSH_ARGS_APPEND', '')} {' '.join(_SSH_OPTIONS)}"
-    command = ["pdsh", *options, "-w", ",".join(host.name for host in hosts), line]
-    return [Starter(hosts, command, os.environ | {"PDSH_SSH_ARGS_APPEND": appended.strip()})]
-
-
 def _slurm(hosts: list[Host], agent: list[str], launch: LaunchConfig) -> list[Starter]:
+    """One `srun` for all hosts with the same number of GPUs, since a step takes a single count."""
+    by_gpus = defaultdict(list)
+    for host, gpus in zip(hosts, slurm.gpu_counts([host.machine for host in hosts]), strict=True):
+        by_gpus[gpus].append(host)
+    return [_srun(alike, gpus, agent, launch) for gpus, alike in by_gpus.items()]
+
+
+def _srun(hosts: list[Host], gpus: int, agent: list[str], launch: LaunchConfig) -> Starter:
     options = {
         "nodelist": ",".join(host.machine for host in hosts),
         "nodes": len(hosts),
         "ntasks": len(hosts),
         "ntasks-per-node": 1,
+        # Unasked, a step gets the job's GPUs per task, and none that came with `--exclusive`.
+        "gpus-per-node": gpus,
         "cpu-bind": "none",
         "kill-on-bad-exit": 1,
         "mpi": "none",
         "export": "ALL",
+        "input": "all",
     }
     if "SLURM_JOB_ID" in os.environ:
         flags = ["--whole", "--overlap"]
@@ -123,12 +131,14 @@ def _slurm(hosts: list[Host], agent: list[str], launch: LaunchConfig) -> list[St
         name: value
         for name, value in os.environ.items()
         if not (name.startswith(("SLURM_", "SRUN_")) and any(word in name for word in _PER_TASK))
+        and not (gpus and name in _GPU_REQUESTS)
     }
-    return [Starter(hosts, ["srun", *flags, *agent], environment)]
+    return Starter(hosts, ["srun", *flags, *agent], environment)
 
 
 def _openmpi(hosts: list[Host], agent: list[str], _: LaunchConfig) -> list[Starter]:
-    command = ["mpirun", "--bind-to", "none", *["--allow-run-as-root"] * (os.geteuid() == 0)]
+    command = ["mpirun", "--bind-to", "none", "--stdin", "all"]
+    command += ["--allow-run-as-root"] * (os.geteuid() == 0)
     for host in hosts:
         command += ["-n", "1", "--host", host.name, *agent, host.machine, ":"]
     return [Starter(hosts, command[:-1])]
@@ -136,7 +146,6 @@ def _openmpi(hosts: list[Host], agent: list[str], _: LaunchConfig) -> list[Start
 
 _METHODS: dict[str, Callable[[list[Host], list[str], LaunchConfig], list[Starter]]] = {
     "ssh": _ssh,
-    "pdsh": _pdsh,
     "slurm": _slurm,
     "openmpi": _openmpi,
 }

@@ -49,7 +49,7 @@ def main(*descriptors: str) -> None:
                     count = select_backend(task.device).device_count()
                     _agent.send(messages.Ready(usable_devices(count)))
                 case messages.ServeStore():
-                    _serve_store(socket.socket(fileno=listener[0]))
+                    _serve_store(socket.socket(fileno=listener[0]), task.ranks)
                 case messages.Job():
                     _name_process(f"rank{os.environ['RANK']}")
                     news.listener = _agent.send
@@ -100,8 +100,9 @@ def run(command: str, settings: handover.Handover, options: Mapping[str, Any]) -
         raise UserError(f"there is no script {command}. Every host needs it at that path.")
 
 
-def _serve_store(listener: socket.socket) -> None:
+def _serve_store(listener: socket.socket, ranks: int) -> None:
     _name_process("store")
+    network.allow_open_files(ranks, f"a job of {ranks} ranks")
     for number in ENDING:  # the ranks may need it while they save
         signal.signal(number, signal.SIG_IGN)
     select.select([listener], [], [])  # one rank alone never calls

@@ -137,8 +137,8 @@ class Mesh:
     """The replicas that hold the same experts."""
     tensor: Axis = ALONE
     pipe: Axis = ALONE
-    pipe_back: Axis = ALONE
-    """The same ranks again, for messages to an earlier one."""
+    pipe_p2p: dict[tuple[int, int], Axis] = field(default_factory=dict, hash=False)
+    """This rank and a neighbour, by the pipeline ranks of a message's sender and its receiver."""
     pipe_links: dict[int, Axis] = field(default_factory=dict, hash=False)
     """Where devices cannot send and receive: this rank and each neighbour, by its pipeline rank."""
     pipe_ends: Axis = ALONE
@@ -182,7 +182,7 @@ class Mesh:
             expert_replicas=expert_replicas,
             tensor=along(grid, 3),
             pipe=pipe,
-            pipe_back=along(grid, 0) if layout.pipe > 1 else ALONE,
+            pipe_p2p={} if pipe.collectives else _p2p_axes(grid, pipe.rank, along),
             pipe_links=_links(grid, pipe.rank, along) if pipe.collectives else {},
             pipe_ends=along(grid[[0, -1]], 0) if has_two_ends else ALONE,
             kv_copies=along(ranks.view(-1, kv_copies), 1) if kv_copies > 1 else ALONE,
@@ -227,6 +227,23 @@ def _links(grid: Tensor, rank: int, along: _Along) -> dict[int, Axis]:
     pairs = sorted({tuple(sorted((at, (at + 1) % len(grid)))) for at in range(len(grid))})
     axes = {pair: along(grid[list(pair)], 0) for pair in pairs}
     return {sum(pair) - rank: axis for pair, axis in axes.items() if rank in pair}
+
+
+def _p2p_axes(grid: Tensor, rank: int, along: _Along) -> dict[tuple[int, int], Axis]:
+    """A group for each pair of neighbours and each direction.
+
+    NCCL runs the sends and receives of a group that is bound to a device one after another, so in
+    a shared group a send would wait behind an unrelated receive. Disjoint pairs are made at once.
+    """
+    size, axes = len(grid), {}
+    neighbours = [(at, at + 1) for at in range(size - 1)]
+    ends = [(0, size - 1)] if size > 2 else []  # for interleaved stages
+    for pairs in filter(None, [neighbours[::2], neighbours[1::2], ends]):
+        ranks = grid[grid.new_tensor(pairs)]
+        up, down = along(ranks, 1), along(ranks, 1)
+        for low, high in (pair for pair in pairs if rank in pair):
+            axes[low, high], axes[high, low] = up, down
+    return axes
 
 
 def _axis_along(backend: Backend, own_stage: set[int], ranks: Tensor, dim: int) -> Axis:

@@ -55,7 +55,7 @@ def meet_ranks(parallel: ParallelConfig, launch: LaunchConfig) -> torch.device:
     device = backend.claim_device(place.local_rank)
     set_collective_timeout(launch)
     if not dist.is_initialized():
-        _meet(place, backend.process_group_backend)
+        _meet(place, backend.process_group_backend, device)
     return device
 
 
@@ -69,20 +69,35 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else Place.from_environment().world_size
 
 
-def _meet(place: Place, backend: str) -> None:
+def _meet(place: Place, backend: str, device: torch.device) -> None:
+    # Rank 0 has a socket to every rank: for its store, and for gloo's gathers.
+    network.allow_open_files(place.world_size, f"a job of {place.world_size} ranks")
     os.environ["RANK"] = str(place.rank)  # `print_rank_0` reads it
     if "TORCHELASTIC_MAX_RESTARTS" in os.environ:  # only torchrun sets it
         threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
     if place.is_on_one_host:
         for library in ("GLOO", "NCCL"):
             os.environ.setdefault(f"{library}_SOCKET_IFNAME", network.LOOPBACK_INTERFACE)
-    dist.init_process_group(
-        backend,
-        store=_private_store(place),
-        rank=place.rank,
-        world_size=place.world_size,
-        timeout=collective_timeout(),
-    )
+    # Each pipeline link has a group of its own, so its messages wait behind nothing.
+    os.environ.setdefault("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "false")
+    store, is_nccl = _private_store(place), backend == "nccl"
+    is_at_risk = is_nccl and slurm.isolates_gpus()
+    try:
+        dist.init_process_group(
+            backend,
+            store=store,
+            rank=place.rank,
+            world_size=place.world_size,
+            timeout=collective_timeout(),
+            # Later groups inherit it. Without it, PyTorch 2.15 guesses the GPU from the rank.
+            device_id=device if is_nccl else None,
+        )
+        if is_at_risk:  # NCCL connects the GPUs during the first collective
+            dist.barrier()
+    except dist.DistBackendError as error:
+        if not is_at_risk:
+            raise
+        raise UserError(f"{slurm.ISOLATED_GPUS}. NCCL said: {error}") from None
 
 
 def _name_meeting_place(place: Place, launch: LaunchConfig) -> None:

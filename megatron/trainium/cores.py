@@ -49,13 +49,20 @@ class Core:
     def peak_tflops(self, is_fp32: bool) -> float:
         return (self.chip.fp32_tflops if is_fp32 else self.chip.half_tflops) / self.per_chip
 
-    def check_groups(self, ranks_per_host: int, tensor: int, data: int, device: str) -> None:
+    def check_groups(
+        self, ranks_per_host: int, tensor: int, data: int, device: str, pipe: int = 1
+    ) -> None:
         """The runtime would refuse these too, but only after the model has been compiled."""
         family, is_xla = self.chip.family, device == "xla"
         if is_xla and self.rank_counts and ranks_per_host not in self.rank_counts:
             raise UserError(
                 f"a {family} host runs {_either(self.rank_counts)} ranks, not {ranks_per_host}. "
                 "Set num_gpus to one of those."
+            )
+        if is_xla and pipe > 1 and pipe % 2:
+            raise UserError(
+                f"pipe_parallel_size is {pipe}, but under device: xla, neuronx-distributed pairs "
+                "even stages with odd ones. Choose an even size."
             )
         full_host = self.per_chip * CHIPS_IN_A_FULL_HOST
         # The halves of a host touch only if folded, which neuronx-distributed does.

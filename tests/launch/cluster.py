@@ -50,8 +50,9 @@ MailProg=/bin/true
 SelectType=select/cons_tres
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0
-NodeName=node1 NodeAddr=10.77.0.11 CPUs=4
-NodeName=node2 NodeAddr=10.77.0.12 CPUs=4
+GresTypes=gpu
+NodeName=node1 NodeAddr=10.77.0.11 CPUs=4 Gres=gpu:4
+NodeName=node2 NodeAddr=10.77.0.12 CPUs=4 Gres=gpu:4
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 PartitionName=all Nodes=ALL Default=YES GraceTime=60
@@ -169,6 +170,11 @@ class Cluster:
     def start_slurm(self):
         need("munged", "slurmctld", "slurmd", "srun")
         (self.folder / "slurm.conf").write_text(SLURM_CONFIG)
+        # Any character devices can stand in for GPUs: Slurm only hands out their numbers.
+        gpus = "".join(
+            f"Name=gpu File=/dev/{name}\n" for name in ("null", "zero", "full", "random")
+        )
+        (self.folder / "gres.conf").write_text(gpus)
         key = self.folder / "munge.key"
         key.write_bytes(os.urandom(64))
         for name in ADDRESSES:

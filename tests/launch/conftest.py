@@ -73,7 +73,7 @@ def launcher(request):
 
 @pytest.fixture
 def running(request, cluster, launcher, tmp_path):
-    need(*{"pdsh": ["pdsh"], "openmpi": ["mpirun"]}.get(launcher, []))
+    need(*{"openmpi": ["mpirun"]}.get(launcher, []))
     if launcher != "rendezvous":
         request.getfixturevalue("slurm" if launcher == "slurm" else "sshd")
     (tmp_path / "hosts").write_text("node2 slots=2\nnode1 slots=2\n")

@@ -34,6 +34,10 @@ class Running:
         (self.folder / "next").write_text(code)
         (self.folder / "next").rename(self.folder / "order")
 
+    def wait_for_file(self, name):
+        path = self.folder / name
+        return wait_until(lambda: path.exists() and path.read_text())
+
     def kill(self, host, word):
         [process] = (p for p in self.cluster.processes(host) if word in p.info["cmdline"][:4])
         process.kill()

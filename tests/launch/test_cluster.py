@@ -1,4 +1,4 @@
-"""Jobs on several hosts, through real sshd, pdsh, mpirun and Slurm."""
+"""Jobs on several hosts, through real sshd, mpirun and Slurm."""
 
 import re
 import shutil
@@ -34,10 +34,21 @@ def one_error(errors):
     return message
 
 
-@through("ssh", "pdsh", "openmpi", "slurm")
+@through("pdsh", "openmpi", "slurm")
 def test_ranks_get_their_places_and_variables_and_a_log_each(running, launcher, job, tmp_path):
     (tmp_path / ".deepspeed_env").write_bytes(b"\xef\xbb\xbf# mine\r\nFROM_FILE='x $y'\r\n")
-    sent = dict.fromkeys(["NCCL_A", "FI_B", "NEURON_C", "XLA_D", "MY_E"], AWKWARD)
+    names = [
+        "NCCL_A",
+        "FI_B",
+        "NEURON_C",
+        "XLA_D",
+        "MY_E",
+        "AWS_F",
+        "HF_G",
+        "OFI_NCCL_H",
+        "TRITON_I",
+    ]
+    sent = dict.fromkeys(names, AWKWARD)
     arguments = job(SCRIPT, hostfile="hosts", launcher=launcher, forward_env=["MY_*"])
     process = running.start([*arguments, "--set", "wandb_team=secret-"], env=sent | {"OTHER": "1"})
     ranks = running.ranks(4, process)
@@ -67,7 +78,7 @@ def test_ranks_get_their_places_and_variables_and_a_log_each(running, launcher, 
     assert not list(tmp_path.parent.rglob("made"))
 
 
-@through("ssh", "pdsh", "openmpi", "slurm")
+@through("ssh", "openmpi", "slurm")
 def test_nothing_outlives_a_killed_launcher(running, launcher, job):
     process = running.start(job(SCRIPT, hostfile="hosts", launcher=launcher))
     running.ranks(4, process)
@@ -109,7 +120,7 @@ def test_a_job_outlives_its_ssh_connections_and_runs_on_the_launchers_host_too(r
     assert (status, output.count("still here")) == (0, 4)
 
 
-@through("ssh", "pdsh", "openmpi", "slurm")
+@through("ssh", "openmpi", "slurm")
 def test_deepy_and_the_job_may_be_at_any_path(running, launcher, job, tmp_path):
     place = tmp_path / "a b'c\" $(touch made) $HOME %h"
     shutil.copytree(ROOT / "megatron", place / "megatron")
@@ -126,7 +137,7 @@ def test_deepy_and_the_job_may_be_at_any_path(running, launcher, job, tmp_path):
     assert not list(tmp_path.parent.rglob("made"))
 
 
-@through("ssh", "pdsh", "openmpi")
+@through("ssh", "openmpi")
 def test_a_host_that_cannot_be_reached_is_named(running, launcher, job):
     (running.folder / "hosts").write_text("node1 slots=2\nabsent slots=2\n")
     status, _, errors = running.end(running.start(job("", hostfile="hosts", launcher=launcher)))
@@ -212,7 +223,7 @@ def test_a_rendezvous_ends_with_its_first_host_or_its_time(running, job):
 WAYS_TO_TRAIN = {
     "ssh": (["head"], [], {"hostfile": "hosts", "launcher": "ssh"}),
     "rendezvous": (NODES, [], {"num_nodes": 2, "master_addr": "node1"}),
-    # These two start the ranks themselves.
+    # These two start train.py as the ranks.
     "slurm": (["head"], ["srun", "--nodes=2", "env", "GLOO_SOCKET_IFNAME=eth0"], {}),
     "openmpi": (
         ["head"],
@@ -233,7 +244,9 @@ def test_two_hosts_with_their_own_data_train_to_one_hosts_losses(running, launch
     hosts, under, where = WAYS_TO_TRAIN[launcher]
     keys = {"data_path": str(cluster.local / launcher / data.name), "save": "save", "num_gpus": 1}
     config = write_config(tmp_path / "a.yml", tiny | keys | where)
-    processes = [running.start(["train.py", config], host, under) for host in hosts]
+    program = [ROOT / "train.py"] if under else [ROOT / "deepy.py", "train.py"]
+    command = [*under, sys.executable, *program, config]
+    processes = [cluster.start(host, *command, cwd=tmp_path) for host in hosts]
     for status, _, errors in map(running.end, processes):
         assert status == 0, errors
     actual = read_metrics(tiny["log_dir"])

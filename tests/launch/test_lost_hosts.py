@@ -1,4 +1,4 @@
-"""Restarts on other hosts, through real sshd, pdsh, mpirun and Slurm."""
+"""Restarts on other hosts, through real sshd, mpirun and Slurm."""
 
 import pytest
 
@@ -25,7 +25,7 @@ if rank == 0:
 """
 
 
-@through("ssh", "pdsh", "openmpi", "slurm")
+@through("ssh", "openmpi", "slurm")
 def test_a_host_whose_agent_was_killed_is_taken_back(running, launcher, job):
     script = acting(LOSES_A_HOST.format(before=""))
     arguments = job(script, hostfile="hosts", launcher=launcher, num_gpus=1)

@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from megatron.launch import entry
-from megatron.launch.channel import Channel
-from megatron.launch.messages import Hello, Job, Ready, Welcome
+from megatron.launch.channel import Channel, sized
+from megatron.launch.messages import Briefing, Challenge, Hello, Job, Refusal, Welcome
 from tests.harness import TIMEOUT, run_script
 from tests.launch.cluster import wait_until
 from tests.launch.processes import family_of, is_gone, launched
@@ -116,32 +116,40 @@ def test_two_commands_on_one_machine_meet_and_a_stranger_learns_nothing(job, tmp
         assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
         health_check, stranger = (socket.create_connection(("127.0.0.1", port)) for _ in range(2))
         health_check.sendall(b"GET / HTTP/1.1\r\n\r\n")
-        Channel(stranger).send(Hello("guess", "stranger", "127.0.0.1"))
+        stranger = Channel(stranger)
+        stranger.send(Hello(None, "stranger", "127.0.0.1", 1, "nonce", "gu\u00e9ss"))
+        assert [type(stranger.receive()) for _ in range(3)] == [Challenge, Refusal, type(None)]
         assert run_script("deepy.py", *arguments, cwd=tmp_path).returncode == 0
         assert sorted(first.communicate()[0].splitlines()) == ["0 127.0.0.1", "1 127.0.0.1"]
-    assert (first.returncode, stranger.recv(99)) == (0, b"")
+    assert first.returncode == 0
 
 
 def test_a_host_that_waits_for_the_others_can_be_stopped(job, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as first_host:
-        keys = {"master_addr": "127.0.0.1", "master_port": first_host.getsockname()[1]}
-        with launched(job("", num_nodes=3, **keys), tmp_path) as guest:
-            channel = Channel(first_host.accept()[0])
-            assert [type(channel.receive()) for _ in range(2)] == [Hello, Ready]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        keys = {"master_addr": "127.0.0.1", "master_port": probe.getsockname()[1]}
+    arguments = job("", num_nodes=3, **keys)
+    with launched(arguments, tmp_path) as first:
+        wait_until(lambda: psutil.Process(first.pid).net_connections())
+        with launched(arguments, tmp_path) as guest:
+            wait_until(lambda: psutil.Process(guest.pid).net_connections())
             guest.terminate()
-            assert guest.wait(TIMEOUT) == 143
+            assert guest.wait(TIMEOUT) in (143, -signal.SIGTERM)
 
 
-def test_an_agent_takes_no_job_from_who_has_not_read_its_output(tmp_path):
+def test_an_agent_obeys_no_launcher_that_lacks_its_key(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        command = entry.command("agent", "127.0.0.1", str(listener.getsockname()[1]), "host")
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL):
+        briefing = Briefing("127.0.0.1", listener.getsockname()[1], "the-key")
+        pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
+        with subprocess.Popen(entry.command("agent", "host"), **pipes) as agent:
+            task = Job("train", {}, {}, str(tmp_path), {}, "cpu", None, None)
+            agent.stdin.write(sized(briefing) + sized(task))
+            agent.stdin.flush()
             channel = Channel(listener.accept()[0])
-            channel.send(Welcome(channel.receive().token))
-            channel.send(Job("train", {}, {}, str(tmp_path), {}, "cpu", None, None))
-            answer = channel.receive()
-            channel.shut()
-    assert answer is None
+            channel.send(Challenge("nonce"))
+            hello = channel.receive()
+            channel.send(Welcome(hello.proof))
+            assert (channel.receive(), "the-key" in repr(hello)) == (None, False)
+            assert b"is not the launcher" in agent.stderr.read()
 
 
 def test_a_taken_port_and_hosts_that_are_nowhere_are_refused(job, tmp_path):

@@ -193,6 +193,13 @@ def test_sruns_ranks_get_torchruns_names_and_efa(on_host):
     assert expected.items() <= os.environ.items()
 
 
+def test_an_odd_pipeline_is_refused_under_xla(on_host):
+    on_host("trn1.32xlarge", **ranks(96, per_host=32))
+    with pytest.raises(UserError, match=r"pipe_parallel_size is 3.*even size"):
+        prepare(TrainiumXlaBackend, pipe_parallel_size=3, num_layers=6)
+    prepare(TrainiumXlaBackend, pipe_parallel_size=6, num_layers=6)
+
+
 def test_efa_is_needed_across_hosts_and_by_native_pipelines(on_host):
     on_host("trn2.48xlarge", efa=False, **ranks(4))
     NeuronBackend().set_place()
