@@ -11,6 +11,7 @@ from megatron.config import Settings
 from megatron.config.command_line import changed_by_script, parse_settings
 from megatron.config.launch import Place
 from megatron.launch.worker import as_rank
+from megatron.outputs import OVERWRITE_FLAG, OVERWRITE_OPTIONS
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,12 @@ class Command:
         overwrite_values: Mapping[str, Any] | None = None,
     ) -> None:
         """For `train.py` and its siblings, started as a rank."""
+        words = list(sys.argv[1:] if input_args is None else input_args)
+        options = {}
+        if OVERWRITE_FLAG in self.options and OVERWRITE_FLAG in words:
+            words, options = [word for word in words if word != OVERWRITE_FLAG], {"overwrite": True}
         with as_rank():
-            self.run(changed_by_script(parse_settings(input_args), overwrite_values), {})
+            self.run(changed_by_script(parse_settings(words), overwrite_values), options)
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,7 @@ class Tool:
 
 
 USERS_SCRIPT = Command("your own script", function="", trains=True)
+_WRITES = {OVERWRITE_FLAG: OVERWRITE_OPTIONS}
 COMMANDS = {
     "train": Command(
         "train, or carry on from the progress in `save`",
@@ -75,20 +81,25 @@ COMMANDS = {
         needs_data=True,
     ),
     "generate": Command(
-        "write text with the model in `load`", "megatron.inference.generation:generate"
+        "write text with the model in `load`",
+        "megatron.inference.generation:generate",
+        options=_WRITES,
     ),
     "predict": Command(
         "write the label, score or embedding of each text in a file",
         "megatron.inference.prediction:predict",
+        options=_WRITES,
     ),
     "eval": Command(
         "score the model in `load` on lm-eval tasks",
         "megatron.launch.scripts:evaluate_and_log",
+        options=_WRITES,
         checked_by="megatron.launch.scripts:check_tasks",
     ),
     "bench": Command(
         "time the train step, on the config's data or on synthetic tokens",
         "megatron.training.benchmark:benchmark",
+        options=_WRITES,
     ),
     "text": Command(
         "print the text that a step of the config trains on",
@@ -110,6 +121,7 @@ COMMANDS = {
             "--vocab-size": {"type": int, "help": "tokens, where the tokenizer is not at hand"},
             "--top": {"type": int, "default": 5, "help": "how many layouts to list"},
             "--output": {"help": "write the best layout to this YAML file"},
+            **_WRITES,
         },
         on_ranks=False,
     ),

@@ -31,8 +31,8 @@ def check_tasks(settings: Settings, _world_size: int) -> None:
     check_evaluation(settings)
 
 
-def evaluate_and_log(settings: Settings) -> None:
-    stored, metrics = evaluate(settings)
+def evaluate_and_log(settings: Settings, overwrite: bool = False) -> None:
+    stored, metrics = evaluate(settings, overwrite)
     progress = stored.checkpoint.progress
     if metrics:
         with closing(Trackers(stored.config, uuid.uuid4().hex, None)) as trackers:
