@@ -4,7 +4,6 @@ import os
 import shlex
 import shutil
 import subprocess
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -100,14 +99,8 @@ def _ssh(hosts: list[Host], agent: list[str], launch: LaunchConfig) -> list[Star
 
 
 def _slurm(hosts: list[Host], agent: list[str], launch: LaunchConfig) -> list[Starter]:
-    """One `srun` for all hosts with the same number of GPUs, since a step takes a single count."""
-    by_gpus = defaultdict(list)
-    for host, gpus in zip(hosts, slurm.gpu_counts([host.machine for host in hosts]), strict=True):
-        by_gpus[gpus].append(host)
-    return [_srun(alike, gpus, agent, launch) for gpus, alike in by_gpus.items()]
-
-
-def _srun(hosts: list[Host], gpus: int, agent: list[str], launch: LaunchConfig) -> Starter:
+    # Slurm gives a step no more GPUs on each host than the job has on its smallest.
+    gpus = min(slurm.gpu_counts([host.machine for host in hosts]))
     options = {
         "nodelist": ",".join(host.machine for host in hosts),
         "nodes": len(hosts),
@@ -133,7 +126,7 @@ def _srun(hosts: list[Host], gpus: int, agent: list[str], launch: LaunchConfig) 
         if not (name.startswith(("SLURM_", "SRUN_")) and any(word in name for word in _PER_TASK))
         and not (gpus and name in _GPU_REQUESTS)
     }
-    return Starter(hosts, ["srun", *flags, *agent], environment)
+    return [Starter(hosts, ["srun", *flags, *agent], environment)]
 
 
 def _openmpi(hosts: list[Host], agent: list[str], _: LaunchConfig) -> list[Starter]:

@@ -35,7 +35,7 @@ def lines(result):
         (["--nodes=2", "--ntasks-per-node=4", "--gpus-per-task=1"], ["0,1,2,3"] * 2),
         (["--nodes=2", "--exclusive"], ["0,1,2,3"] * 2),
         pytest.param(["--nodes=2", "--gres=gpu:2"], ["0,1"] * 2, marks=pytest.mark.slow),
-        pytest.param(["--nodes=2", "--gpus=7"], ["0,1,2", "0,1,2,3"], marks=pytest.mark.slow),
+        pytest.param(["--nodes=2", "--gpus=7"], ["0,1,2"] * 2, marks=pytest.mark.slow),
         pytest.param(["--ntasks=4", "--gpus-per-task=1"], ["0,1,2,3"], marks=pytest.mark.slow),
         pytest.param(["--nodes=1", "--exclusive"], ["0,1,2,3"], marks=pytest.mark.slow),
     ],
