@@ -8,6 +8,7 @@ from megatron.config.data import TokenizerConfig
 from megatron.data.token_file import Tally, TokenFile, record_path
 from megatron.errors import UserError
 from megatron.tokenizer import Tokenizer
+from megatron.tokenizer.rules import RuleDigests, differing_rules
 
 SEARCHED_WHOLE = 1 << 22  # tokens
 _REMEDY = (
@@ -17,11 +18,15 @@ _REMEDY = (
 
 
 class TokenRecord(BaseModel, frozen=True):
+    version: int = 1
+    """2 added `rule_digests`."""
     tokenizer: TokenizerConfig
     vocab_size: int
     vocabulary_digest: str
     used_vocabulary_digest: str
     """Of the ids up to `largest_id`. Tokens that are added or dropped past it change nothing."""
+    rule_digests: RuleDigests = {}
+    """Of the merges, the normalizer and the other rules."""
     eod: int | None
     """The id that was appended to each document."""
     documents: int
@@ -44,10 +49,12 @@ class TokenRecord(BaseModel, frozen=True):
         holds_labels: bool = False,
     ) -> "TokenRecord":
         return cls(
+            version=2,
             tokenizer=with_absolute_paths(config),
             vocab_size=tokenizer.vocab_size,
             vocabulary_digest=tokenizer.vocabulary_digest(tokenizer.vocab_size),
             used_vocabulary_digest=tokenizer.vocabulary_digest(tally.largest_id + 1),
+            rule_digests=tokenizer.rule_digests(tally.largest_id + 1),
             eod=eod,
             cut_from=cut_from,
             holds_labels=holds_labels,
@@ -121,6 +128,12 @@ def check_token_file(
         raise UserError(
             f"{file.prefix}.bin was made with {record.maker}, and its ids mean something else "
             f"to {tokenizer.name} ({tokenizer.vocab_size:,} tokens). {_REMEDY}"
+        )
+    rules = tokenizer.rule_digests(used) if record.rule_digests else {}
+    if names := differing_rules(record.rule_digests, rules):
+        raise UserError(
+            f"{file.prefix}.bin was made with {record.maker}, which differs from {tokenizer.name} "
+            f"in its {' and '.join(names)}. {_REMEDY}"
         )
     if needs_eod and record.eod not in (None, tokenizer.eod):
         raise UserError(
