@@ -81,9 +81,7 @@ def block_activations(job: Job, has_experts: bool) -> Activations:
 
     kept = written
     if parallel.checkpoint_activations:
-        splits = parallel.partition_activations and not parallel.sequence_parallel
-        kept = job.stream_bytes / (job.layout.tensor if splits else 1)
-        kept *= job.on_cpu or not parallel.checkpoint_in_cpu
+        kept = kept_input_bytes(job) * (job.on_cpu or not parallel.checkpoint_in_cpu)
         shared = kept * (kept == job.stream_bytes)  # The input is not made again.
         working += written * parallel.checkpoint_num_layers - shared
         kept /= parallel.checkpoint_num_layers
@@ -91,6 +89,13 @@ def block_activations(job: Job, has_experts: bool) -> Activations:
         kept = column * _products_kept(job, widths, has_experts)
         working += max(written - kept, 0)
     return Activations(kept, working, deferred, written)
+
+
+def kept_input_bytes(job: Job) -> float:
+    """What activation checkpointing keeps of a micro-batch at the start of a block."""
+    parallel = job.config.parallel
+    splits = parallel.partition_activations and not parallel.sequence_parallel
+    return job.stream_bytes / (job.layout.tensor if splits else 1)
 
 
 def head_activations(job: Job) -> Activations:

@@ -1,11 +1,17 @@
 """A rank's memory at the moments of a step at which it can peak."""
 
+import math
 from collections.abc import Iterator
 from operator import mul
 from typing import NamedTuple
 
 from megatron.optim.muon_batches import VALUES_PER_RANK
-from megatron.planner.activations import Activations, block_activations, head_activations
+from megatron.planner.activations import (
+    Activations,
+    block_activations,
+    head_activations,
+    kept_input_bytes,
+)
 from megatron.planner.devices import GIB
 from megatron.planner.job import Chunk, Job, Part
 from megatron.planner.pipelines import Live, fullest_moments
@@ -69,8 +75,30 @@ def host_memory(job: Job) -> tuple[float, float]:
     part = max(job.placement.parts, key=lambda part: part.weights.total)
     masters = _FP32 * job.placement.own_share(part.weights)
     saved = masters + _optimizer_state(job, part)
-    offloaded = (saved + masters) * job.config.parallel.zero_optimization.offloads
-    return offloaded, saved + job.placement.frozen_bytes(part.weights)
+    parallel = job.config.parallel
+    # The masters and their gradients. DeepSpeed gets both from PyTorch's pinned allocator.
+    pinned = 2 * (_as_pinned(masters) if parallel.engine == "deepspeed" else masters)
+    offloaded = (saved - masters + pinned) * parallel.zero_optimization.offloads
+    return offloaded + _offloaded_inputs(job), saved + job.placement.frozen_bytes(part.weights)
+
+
+def _offloaded_inputs(job: Job) -> float:
+    """The most bytes that `checkpoint_in_cpu` holds for a rank."""
+    parallel = job.config.parallel
+    if not (parallel.checkpoint_activations and parallel.checkpoint_in_cpu):
+        return 0
+    moments = fullest_moments(parallel.stages, job.batching.accumulation)
+    blocks = max(
+        sum(map(mul, (chunk.blocks.total() for chunk in part.chunks), live.forwarded))
+        for part, lives in zip(job.placement.parts, moments, strict=True)
+        for live in lives
+    )
+    return math.ceil(blocks / parallel.checkpoint_num_layers) * _as_pinned(kept_input_bytes(job))
+
+
+def _as_pinned(size: float) -> float:
+    """PyTorch's pinned allocator rounds each block up to a power of two."""
+    return 2 ** math.ceil(math.log2(max(size, 1)))
 
 
 def _candidates(

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from megatron.backends import DTYPES, backend_of
 from megatron.config import Config
+from megatron.engines.zero.pinned import empty_pinned
 from megatron.model import Context
 from megatron.mpu import ALONE, Axis, Mesh, Shard, Sharding
 
@@ -18,6 +19,7 @@ class Zero(ABC):
         self.parameters: dict[Shard, nn.Parameter] = {}
         self.copies: dict[Tensor, Tensor] = {}
         """For masters that the model does not read directly, where the optimizer must copy them."""
+        self._host_gradients: dict[Shard, Tensor] = {}
         self._has_run = False
         self._device = device
         self._offloads = config.parallel.zero_optimization.offloads
@@ -46,6 +48,14 @@ class Zero(ABC):
         It is on the compute device, except under DeepSpeed's offload, which leaves it on the host.
         """
 
+    def beside_master(self, shard: Shard, gradient: Tensor) -> Tensor:
+        """The gradient on the master's device. A copy to the host is asynchronous."""
+        if gradient.device == shard.values.device:
+            return gradient
+        if shard not in self._host_gradients:
+            self._host_gradients[shard] = self._empty_master(gradient.shape)
+        return self._host_gradients[shard].copy_(gradient, non_blocking=True)
+
     def release(self) -> None:
         """Free what forward-only passes have gathered."""
 
@@ -66,6 +76,11 @@ class Zero(ABC):
         for master, copy in self.copies.items():
             copy.copy_(master)
 
+    def _empty_master(self, shape: torch.Size) -> Tensor:
+        if self._offloads and backend_of(self._device.type).pins_memory:
+            return empty_pinned(shape)
+        return torch.empty(shape, device=self.master_device)
+
     def _add_shard(
         self,
         name: str,
@@ -77,8 +92,7 @@ class Zero(ABC):
     ) -> Shard:
         master = own_rows
         if parameter.requires_grad and (self._offloads or own_rows.dtype != torch.float32):
-            pinned = self._offloads and backend_of(self._device.type).pins_memory
-            master = torch.empty(own_rows.shape, device=self.master_device, pin_memory=pinned)
+            master = self._empty_master(own_rows.shape)
             self.copies[master] = own_rows
         first_row = rows_per_rank(sharding, within) * within.rank
         shard = Shard(name, sharding, master, first_row, data_copies=across)
