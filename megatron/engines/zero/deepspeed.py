@@ -9,10 +9,12 @@ import os
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from pydantic import ValidationError
 from torch import Tensor, nn
 
@@ -23,6 +25,7 @@ from megatron.model import Context, Transformer
 from megatron.model.block import Block
 from megatron.model.head import LanguageModelHead
 from megatron.mpu import ALONE, Mesh, Piece, Shard, Sharding
+from megatron.mpu.patience import collective_timeout
 
 
 class DeepSpeedZero(Zero):
@@ -133,6 +136,8 @@ def _import_deepspeed(device: torch.device) -> ModuleType:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # DeepSpeed's calls
     deepspeed.init_distributed()
+    # It passes no timeout for its own groups, which would then get NCCL's ten minutes.
+    deepspeed.comm.comm.cdb.new_group = partial(dist.new_group, timeout=collective_timeout())
     return deepspeed
 
 
