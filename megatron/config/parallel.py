@@ -97,6 +97,8 @@ class ParallelConfig(PipelineConfig):
     """What the data-parallel ranks split among themselves."""
     zero_shard_size: PositiveInt | None = None
     """Hybrid sharding: ZeRO splits inside groups of this many data ranks, such as a host's."""
+    zero_reduce_once: bool = True
+    """Where whole gradients fit, ZeRO 2 runs as stage 1, which reduces them once a step."""
     checkpoint_activations: bool = False
     """Recompute each block's activations in the backward pass instead of keeping them."""
     checkpoint_num_layers: PositiveInt = 1
@@ -111,8 +113,10 @@ class ParallelConfig(PipelineConfig):
     """Where to run. `auto` takes a GPU or Trainium where there is one."""
     engine: Literal["torch", "deepspeed", "xla"] = "torch"
     """What splits and sums the weights and gradients. `xla` and `device: xla` imply each other."""
-    attention_backend: Literal["auto", "cudnn", "flash", "efficient", "flash3", "flash4"] = "auto"
-    """The GPU kernel for plain causal attention. `auto` times PyTorch's own three at start-up."""
+    attention_backend: Literal[
+        "auto", "cudnn", "flash", "efficient", "flash3", "flash4", "flex"
+    ] = "auto"
+    """The GPU kernel for attention. `auto` checks and times those that are installed."""
     compile: bool | None = None
     """Compile the blocks. By default on, where the device's compiler is installed."""
     compile_cache: LocalPath | None = None

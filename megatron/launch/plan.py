@@ -26,6 +26,7 @@ from megatron.planner import (
     largest_that_fits,
 )
 from megatron.planner.report import describe_estimate, ranking
+from megatron.planner.zero_stage import REDUCES_ONCE, reducing_once
 from megatron.training.summary import describe, likely_vocab_size
 from megatron.trainium import host
 
@@ -82,7 +83,9 @@ def print_plan(
     target = f"{world_size:,} x {name}"
     print(f"\nESTIMATES for {target}, {hardware.per_host} to a host. Nothing below was measured.")
     if own:
-        print("\nThe config's own layout:", *describe_estimate(Estimate.of(own)), sep="\n")
+        switched = reducing_once(own)
+        lines = [REDUCES_ONCE] * bool(switched) + [*describe_estimate(Estimate.of(switched or own))]
+        print("\nThe config's own layout:", *lines, sep="\n")
     if (longest := _at_longest(config)) is not config:
         print(f"\nThe rest is for data_phases' longest samples: {longest.seq_length:,} tokens.")
     choices = Search(longest, vocab_size, batch_size, world_size, hardware).ranked(top)

@@ -6,6 +6,7 @@ from megatron.planner.job import Job, Placement
 from megatron.planner.memory import Memory, peak_memory
 from megatron.planner.micro_batch import fit_micro_batch, largest_that_fits
 from megatron.planner.search import Choice, Search
+from megatron.planner.zero_stage import fit_zero_stage
 
 __all__ = [
     "GIB",
@@ -20,6 +21,7 @@ __all__ = [
     "Search",
     "cpu_device",
     "fit_micro_batch",
+    "fit_zero_stage",
     "largest_that_fits",
     "peak_memory",
 ]

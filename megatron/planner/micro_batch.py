@@ -22,19 +22,24 @@ def fit_micro_batch(
     """`batching`, unless the config asks for `auto`. Every rank calls this together."""
     if config.training.train_micro_batch_size_per_gpu != "auto":
         return batching
-    own = device_in_use(device, mesh.world.size).with_memory(config.training.memory_per_rank_gib)
-    least = -float(mesh.host.max_(torch.tensor(-own.memory_gib, dtype=torch.float64)))
     placement = Placement.of(config, vocab_size, mesh.layout)
-    job = largest_that_fits(placement, batching.size, own.with_memory(least))
+    job = largest_that_fits(placement, batching.size, smallest_device(config, mesh, device))
     if not fits(job):
         needed = peak_memory(job).total
         raise UserError(
             f"train_micro_batch_size_per_gpu: auto finds no size that fits. One sample needs an "
             f"estimated {needed / GIB:,.2f} GiB, and a rank may fill "
-            f"{job.device.usable_memory / GIB:,.2f} of its {least:,.2f} GiB. `deepy plan` lists "
-            "layouts that fit; or set the size yourself."
+            f"{job.device.usable_memory / GIB:,.2f} of its {job.device.memory_gib:,.2f} GiB. "
+            "`deepy plan` lists layouts that fit; or set the size yourself."
         )
     return job.batching
+
+
+def smallest_device(config: Config, mesh: Mesh, device: torch.device) -> Device:
+    """This rank's device with the least memory of any rank's. Every rank calls this together."""
+    own = device_in_use(device, mesh.world.size).with_memory(config.training.memory_per_rank_gib)
+    least = -mesh.host.max_(torch.tensor(-own.memory_gib, dtype=torch.float64))
+    return own.with_memory(float(least))
 
 
 def largest_that_fits(placement: Placement, batch_size: int, device: Device) -> Job:

@@ -17,6 +17,7 @@ from megatron.planner.options import RESORTS, Keys, Resort, as_written, grids, p
 from megatron.planner.pipelines import has_even_rounds
 from megatron.planner.speed import estimate_speed, least_seconds
 from megatron.planner.weights import layer_weights
+from megatron.planner.zero_stage import reducing_once
 
 
 class Choice(NamedTuple):
@@ -73,7 +74,8 @@ class Search:
                     continue
                 if not (fits(job) and self._is_accepted(keys)):
                     break
-                best, limit = (keys, job), speed.seconds
+                if not reducing_once(job):  # Otherwise it would run as the variant at stage 1.
+                    best, limit = (keys, job), speed.seconds
         if best is None:
             return None
         keys, job = best

@@ -51,6 +51,8 @@ def _remedies(run: Run) -> Iterator[str]:
             f"train_micro_batch_size_per_gpu below {batching.micro}, or auto, with "
             f"train_batch_size: {batching.size} and no gradient_accumulation_steps"
         )
+    if stage == 2 and parallel.zero_reduce_once and parallel.engine == "torch":
+        yield "zero_reduce_once: false"
     if run.layout.data > 1 and _allows_zero_stage(run.config, stage + 1):
         yield f"zero_optimization.stage: {stage + 1}"
     if not parallel.checkpoint_activations:

@@ -20,6 +20,7 @@ from megatron.data.synthetic import SyntheticSamples
 from megatron.engines import ShardedModel, TorchEngine, engine_for
 from megatron.engines.batch import StepBatch
 from megatron.mpu import Mesh
+from megatron.planner import fit_zero_stage
 from megatron.tokenizer import build_tokenizer
 from megatron.training.batches import batches_of
 from megatron.training.example_data import ExampleData
@@ -64,7 +65,8 @@ class Workload:
         return sized.vocab_size if sized else likely_vocab_size(self.config)
 
     def engine(self, mesh: Mesh, device: torch.device) -> TorchEngine:
-        model = ShardedModel(self.config, self.vocab_size, mesh, device, training=True)
+        config = fit_zero_stage(self.config, self.vocab_size, self.batching, mesh, device)
+        model = ShardedModel(config, self.vocab_size, mesh, device, training=True)
         steps = self.config.training.train_iters or _STEPS_BY_DEFAULT
         engine = engine_for(model, self.config.optim.schedule(steps))
         if self.weights:

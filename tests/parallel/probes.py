@@ -37,6 +37,7 @@ def layout(data=1, tensor=1, pipe=1, zero=0, sequence=False, **more):
         "model_parallel_size": tensor,
         "pipe_parallel_size": pipe,
         "zero_optimization": {"stage": zero},
+        "zero_reduce_once": False,  # A tiny model's stage 2 would always run as stage 1.
         "sequence_parallel": sequence,
         **more,
     }

@@ -103,7 +103,7 @@ def test_auto_takes_the_largest_size_that_fits_every_rank():
         ({}, {"world_size": 10**12}, "from 1 to 1,048,576"),
         ({}, {"device": "h1000"}, "choose a100-40gb, a100, h100"),
         ({}, {"output": "plan.txt"}, "ends in .yml"),
-        ({}, {"output": "mine.yml"}, "mine.yml exists, and is not a plan"),
+        ({}, {"output": "mine.yml"}, "mine.yml exists, and is not this command"),
         ({"precision": "fp8"}, {"device": "a100"}, "a100 has no FP8"),
         ({"model_parallel_size": 4}, {}, "needs a multiple of 4"),
         ({"model_parallel_size": 4}, {"device": "h100"}, "Or set train_batch_size"),

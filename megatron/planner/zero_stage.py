@@ -1,0 +1,61 @@
+"""`zero_reduce_once`: ZeRO 2 runs as ZeRO 1 where whole gradients fit.
+
+The two stages compute the same. Stage 1 accumulates whole gradients and reduces them once a step,
+and stage 2 saves that memory by reducing after every micro-batch.
+"""
+
+from dataclasses import replace
+
+import torch
+
+from megatron import print_rank_0
+from megatron.config import Batching, Config
+from megatron.mpu import Mesh
+from megatron.planner.job import Job, Placement
+from megatron.planner.memory import peak_memory
+from megatron.planner.micro_batch import fit_micro_batch, smallest_device
+
+REDUCES_ONCE = "ZeRO 2: whole gradients fit, so it runs as stage 1 and reduces them once a step"
+_SHARE_OF_USABLE_MEMORY = 0.85
+"""The config runs without this, so an error of the estimate must not make it run out of memory."""
+
+
+def fit_zero_stage(
+    config: Config, vocab_size: int, batching: Batching, mesh: Mesh, device: torch.device
+) -> Config:
+    """The config to build the model from. Every rank calls this together."""
+    if not _may_switch(config):
+        return config
+    placement = Placement.of(config, vocab_size, mesh.layout)
+    batching = fit_micro_batch(config, vocab_size, batching, mesh, device)
+    job = reducing_once(Job(placement, batching, smallest_device(config, mesh, device)))
+    if job:
+        print_rank_0(REDUCES_ONCE)
+    return job.config if job else config
+
+
+def reducing_once(job: Job) -> Job | None:
+    """The job at stage 1, if that is how its stage 2 runs."""
+    config = job.config
+    if not _may_switch(config) or job.placement.zero_stage != 2:
+        return None
+    zero = config.parallel.zero_optimization.model_copy(update={"stage": 1})
+    parallel = config.parallel.model_copy(update={"zero_optimization": zero})
+    switched = _with_config(job, replace(config, parallel=parallel))
+    jobs, length, size = [switched], config.seq_length, job.batching.size
+    for phase in config.data.data_phases or ():
+        length, size = phase.seq_length or length, phase.train_batch_size or size
+        later = _with_config(job, replace(config.updated(seq_length=length), parallel=parallel))
+        jobs.append(replace(later, batching=job.batching.resized(size, length / config.seq_length)))
+    room = job.device.usable_memory * _SHARE_OF_USABLE_MEMORY
+    return switched if all(peak_memory(each).total <= room for each in jobs) else None
+
+
+def _may_switch(config: Config) -> bool:
+    parallel = config.parallel
+    is_ours = parallel.engine == "torch" and parallel.device != "xla"
+    return is_ours and parallel.zero_optimization.stage == 2 and parallel.zero_reduce_once
+
+
+def _with_config(job: Job, config: Config) -> Job:
+    return replace(job, placement=replace(job.placement, config=config))
