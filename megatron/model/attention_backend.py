@@ -1,18 +1,22 @@
-"""Plain causal attention, and which of PyTorch's fused kernels runs it."""
+"""Plain causal attention, and which fused kernel runs it, or documents and windows."""
 
 import contextlib
-import time
+import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterator
+from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from megatron.backends import DTYPES, backend_of
+from megatron.backends import backend_of
 from megatron.config import Config
 from megatron.errors import UserError
+from megatron.model import autotune
+from megatron.model.attention_trial import Attend, AttentionTrial, has_documents, window_of
 from megatron.model.head_exchange import team_of
 from megatron.model.materialised_attention import attend
 from megatron.mpu import Mesh
@@ -22,10 +26,9 @@ _KERNELS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
-_FLASH_REPLACEMENTS = {"flash3": "FA3", "flash4": "FA4"}
-_TRIAL_TOKENS = 2**14
-"""Enough to fill a GPU, and few enough that a trial takes a moment."""
-_TRIAL_PASSES = 5
+_FLASH_REPLACEMENTS = {"flash3": ("FA3", "flash_attn_interface"), "flash4": ("FA4", "flash_attn")}
+"""PyTorch's name for each, and its package."""
+_FLASH = ("flash", *_FLASH_REPLACEMENTS)
 _preference = contextlib.ExitStack()
 
 
@@ -47,44 +50,58 @@ def choose_attention_backend(
     config: Config, mesh: Mesh, device: torch.device, training: bool
 ) -> str | None:
     """Put one kernel first in this process, and return its name. None keeps PyTorch's order."""
-    name = config.parallel.attention_backend
-    # A race may end otherwise on resume, and each kernel rounds and draws dropout in its own way.
-    may_race = training and not (config.parallel.deterministic or config.model.attention_dropout)
-    # Packed examples never make the plain call.
-    if name == "auto" and not (may_race and config.task.is_lm):
-        return None
-    trial = _trial(config, mesh, device, training)
+    name, model = config.parallel.attention_backend, config.model
+    trial = partial(_trial, config, mesh, device, training)
     if name != "auto":
         return _force(name, trial)
-    seconds = {}
-    for candidate, kernel in _KERNELS.items():
-        with contextlib.suppress(RuntimeError):  # It does not take this shape, format or device.
-            seconds[candidate] = trial(kernel)
-    if not seconds:
-        return None
-    fastest = min(seconds, key=seconds.__getitem__)
-    return _prefer(fastest, _KERNELS[fastest])
+    is_masked = _suits_varlen(config, mesh, training)
+    # Each kernel rounds and draws dropout in its own way, and a timing may end otherwise elsewhere.
+    if not training or config.parallel.deterministic or model.attention_dropout:
+        untimed = partial(trial, timed=False)
+        works = is_masked and autotune.attempt("attention", "flash", untimed) < math.inf
+        return "flash" if works else None
+    if not is_masked and (has_documents(config) or window_of(model)):
+        return None  # It never makes the plain call.
+    names = ["flash", "flex"] if is_masked else list(_KERNELS)
+    names += [name for name, (_, package) in _FLASH_REPLACEMENTS.items() if find_spec(package)]
+    fastest = autotune.fastest("attention", names, trial, config, mesh, device)
+    return fastest and _prefer(fastest)
 
 
-def _force(name: str, trial: Callable[[SDPBackend], float]) -> str:
-    kernel = _KERNELS.get(name, SDPBackend.FLASH_ATTENTION)
+def runs_varlen(name: str | None, config: Config, mesh: Mesh, training: bool) -> bool:
+    """Whether the chosen kernel takes the model's documents or window."""
+    return name in _FLASH and _suits_varlen(config, mesh, training)
+
+
+def _suits_varlen(config: Config, mesh: Mesh, training: bool) -> bool:
+    model = config.model
+    return (
+        bool(has_documents(config) or window_of(model))
+        and "global" in model.attention_types
+        and model.pos_emb not in ("alibi", "rpe")
+        and not (training and model.attention_dropout)
+        and config.precision.compute != "fp32"
+        and team_of(model, mesh.tensor.size, mesh.context).size == mesh.context.size
+    )
+
+
+def _force(name: str, trial: partial[float]) -> str:
+    if name == "flex":  # It is what masks get unless a flash kernel is chosen.
+        return name
     try:
-        if name in _FLASH_REPLACEMENTS:
-            torch.nn.attention.activate_flash_attention_impl(_FLASH_REPLACEMENTS[name])
-        trial(kernel)
+        trial(name, timed=False)
     except (ImportError, RuntimeError) as error:
         raise UserError(
             f"attention_backend: {name} cannot run this model here ({str(error).splitlines()[0]}). "
             "Use auto, or check its package, precision, attention_dropout and deterministic."
         ) from None
-    return _prefer(name, kernel)
+    return _prefer(name)
 
 
-def _prefer(name: str, kernel: SDPBackend) -> str:
+def _prefer(name: str) -> str:
     """The others stay allowed, for calls that this one does not take."""
-    others = [other for other in (*_KERNELS.values(), SDPBackend.MATH) if other != kernel]
     _preference.close()
-    _preference.enter_context(sdpa_kernel([kernel, *others], set_priority=True))
+    _preference.enter_context(_selected(name, *_KERNELS.values(), SDPBackend.MATH))
     # A compiled graph holds the kernel, but the compiler's cache does not key on the preference.
     compiler: Any = torch.compiler.config
     tag = f"{compiler.cache_key_tag} attention {name}"
@@ -92,37 +109,31 @@ def _prefer(name: str, kernel: SDPBackend) -> str:
     return name
 
 
+@contextlib.contextmanager
+def _selected(name: str, *fallbacks: SDPBackend) -> Iterator[None]:
+    kernels = dict.fromkeys([_KERNELS.get(name, SDPBackend.FLASH_ATTENTION), *fallbacks])
+    with contextlib.ExitStack() as stack:
+        if name in _FLASH_REPLACEMENTS:
+            torch.nn.attention.activate_flash_attention_impl(_FLASH_REPLACEMENTS[name][0])
+            stack.callback(torch.nn.attention.restore_flash_attention_impl)
+        stack.enter_context(sdpa_kernel(list(kernels), set_priority=True))
+        yield
+
+
 def _trial(
-    config: Config, mesh: Mesh, device: torch.device, training: bool
-) -> Callable[[SDPBackend], float]:
-    """Times a kernel on this rank's heads, laid out as a layer leaves them."""
-    model, backend = config.model, backend_of(device.type)
-    sharers = mesh.tensor.size * team_of(model, mesh.tensor.size, mesh.context).size
-    heads, kv_heads = model.num_attention_heads // sharers, max(model.kv_heads // sharers, 1)
-    length = min(config.seq_length, _TRIAL_TOKENS)
-    rows, micro = _TRIAL_TOKENS // length, config.training.train_micro_batch_size_per_gpu
-    if isinstance(micro, int):
-        rows = min(rows, micro)
-    shape, dtype = (rows, length, heads + 2 * kv_heads, model.head_width), config.precision.compute
-    generator = torch.Generator(device).manual_seed(0)
-    fused = torch.randn(shape, generator=generator, device=device, dtype=DTYPES[dtype])
-    parts = fused.transpose(1, 2).split([heads, kv_heads, kv_heads], dim=1)
-    query, key, value = (part.detach().requires_grad_(training) for part in parts)
-
-    def seconds_of_passes(count: int) -> float:
-        backend.synchronize()
-        start = time.perf_counter()
-        for _ in range(count):
-            mixed = causal_attention(query, key, value, model.attention_dropout * training)
-            if training:
-                torch.autograd.grad(mixed, (query, key, value), mixed)
-        backend.synchronize()
-        return time.perf_counter() - start
-
-    def trial(kernel: SDPBackend) -> float:
-        with sdpa_kernel(kernel), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # PyTorch explains why each other kernel is off.
-            seconds_of_passes(1)  # cuDNN builds its plan here.
-            return min(seconds_of_passes(_TRIAL_PASSES) for _ in range(3))
-
-    return trial
+    config: Config, mesh: Mesh, device: torch.device, training: bool, name: str, timed: bool = True
+) -> float:
+    """Check a kernel, and return its time. It raises an error if it cannot run or is wrong."""
+    trial = AttentionTrial(config, mesh, device, training)
+    dropout = config.model.attention_dropout * training
+    work: Attend = partial(causal_attention, dropout=dropout)
+    if name == "flex" or runs_varlen(name, config, mesh, training):
+        work = trial.masked(varlen=name != "flex")
+    # Where FlexAttention cannot run, its fallback calls SDPA with a mask.
+    fallbacks = [*_KERNELS.values(), SDPBackend.MATH] * (name == "flex")
+    _preference.close()
+    with _selected(name, *fallbacks), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # PyTorch explains why each other kernel is off.
+        if not dropout:
+            trial.check(work)
+        return trial.seconds(work) if timed or dropout else 0.0

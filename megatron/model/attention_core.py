@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from megatron.config import ModelConfig
 from megatron.errors import UserError
 from megatron.model.attention_backend import causal_attention
+from megatron.model.attention_trial import window_of
 from megatron.model.masked_attention import MaskedAttention, Plan, Plans, plans_without_documents
 from megatron.model.position_bias import PositionBias, alibi_slopes, rpe_bucket, rpe_by_distance
 from megatron.model.sparse_layout import SparsePattern
@@ -27,9 +28,7 @@ class AttentionCore(nn.Module):
         self.config = config
         self.heads = heads
         pattern = _pattern(config, layer, seed, heads, seq_length)
-        window, biased = config.sliding_window_width, config.pos_emb in ("alibi", "rpe")
-        if window and window + 1 >= config.max_position_embeddings:
-            window = None  # It hides nothing, so the faster plain kernel serves.
+        window, biased = window_of(config), config.pos_emb in ("alibi", "rpe")
         self.plain = pattern is None and window is None and not biased
         self.dropout = config.attention_dropout
         self.fused_softmax = False

@@ -57,7 +57,7 @@ def test_auto_passes_over_kernels_that_cannot_run_and_draws_no_random_number():
 def test_the_fastest_goes_first_under_its_own_cache_key(monkeypatch, quick):
     kernels = {"flash": SDPBackend.FLASH_ATTENTION, "math": SDPBackend.MATH}
     monkeypatch.setattr(attention_backend, "_KERNELS", kernels)
-    monkeypatch.setattr(attention_backend, "_trial", lambda *_: lambda k: k != kernels[quick])
+    monkeypatch.setattr(attention_backend, "_trial", lambda *given: float(given[-1] != quick))
     assert choose() == quick
     assert torch._C._get_sdp_priority_order()[0] == int(kernels[quick])
     assert torch.compiler.config.cache_key_tag.endswith(quick)
@@ -74,9 +74,9 @@ def test_nothing_is_timed_where_results_must_repeat(keys):
 def test_the_trial_has_this_ranks_shape(monkeypatch):
     shapes = set()
 
-    def record(query, key, *others):
+    def record(query, key, *others, **named):
         shapes.add((query.shape, key.shape))
-        return causal_attention(query, key, *others)
+        return causal_attention(query, key, *others, **named)
 
     monkeypatch.setattr(attention_backend, "causal_attention", record)
     choose(mesh=Mesh(tensor=Axis(1, 2), context=Axis(0, 2)))
@@ -94,5 +94,5 @@ def test_a_named_kernel_that_cannot_run_is_refused(name):
 @pytest.mark.parametrize("name", ["auto", "cudnn", "flash"])
 def test_the_choice_reaches_compiled_code_on_a_gpu(name):
     device = torch.device("cuda", torch.cuda.current_device())
-    chosen = choose(device, precision="bf16", attention_backend=name)
+    chosen = choose(device, precision="bf16", attention_backend=name).rstrip("34")
     assert f"_scaled_dot_product_{chosen}_attention" in compiled_operators(device, torch.bfloat16)

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from megatron.backends import backend_of
-from megatron.model.masked_attention import by_document, flex, gathered
+from megatron.model.masked_attention import by_document, flex, gathered, varlen
 from megatron.model.masked_attention.dense import dense_attention
 from megatron.model.masked_attention.mask import Mask, shared_mask
 from megatron.model.masked_attention.plans import Plan, Plans, plans_without_documents
+from megatron.model.masked_attention.queries import Queries
 from megatron.model.position_bias import PositionBias
 from megatron.model.sparse_layout import SparsePattern
 
@@ -27,6 +28,8 @@ class MaskedAttention(nn.Module):
         self.window = window
         self.dropout = dropout
         self.fused_softmax = False
+        self.varlen = False
+        """Use the variable-length kernel. It is set only for models without a bias or dropout."""
         self.computes_all_scores = False
         """Which ones are hidden would otherwise decide the shapes."""
         self.device: torch.device | None = None
@@ -40,7 +43,7 @@ class MaskedAttention(nn.Module):
         if device != self.device:
             self.mask, self.device = shared_mask(pattern, self.window, device), device
             self.computes_all_scores = backend_of(device.type).compiles_every_shape
-        plan = plans.under(self.mask)
+        plan = plans.under(self.mask, lists_tiles=not self._takes_varlen(plans.queries))
         if self.training and plan.queries.starts is None:
             # A CUDA graph goes on reading it, even after evaluation has pushed it out of the cache.
             self._training_plan = plan
@@ -83,6 +86,9 @@ class MaskedAttention(nn.Module):
         allowed = self.mask.allows(heads, rows, columns)
         return dense_attention(query, key, value, allowed, added, dropout, self.fused_softmax)
 
+    def _takes_varlen(self, queries: Queries) -> bool:
+        return self.varlen and self.pattern is None and queries.places is None
+
     def _skip_hidden(
         self,
         query: Tensor,
@@ -93,6 +99,8 @@ class MaskedAttention(nn.Module):
         dropout: float,
     ) -> Tensor:
         queries = plan.queries
+        if self._takes_varlen(queries) and not dropout:
+            return varlen.attend(query, key, value, plan.ticket)
         if plan.flex_tiles is not None and flex.serves(query, bias, dropout):
             return flex.attend(query, key, value, self.mask, queries, plan.flex_tiles, bias)
         extras = (*bias, queries.places, self.window, self.pattern)

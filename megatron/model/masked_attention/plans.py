@@ -22,14 +22,16 @@ class Plan(NamedTuple):
 class Plans:
     def __init__(self, queries: Queries) -> None:
         self.queries = queries
-        self._by_mask: dict[Mask, Plan] = {}
+        self._by_mask: dict[tuple[Mask, bool], Plan] = {}
 
-    def under(self, mask: Mask) -> Plan:
-        if mask not in self._by_mask:
-            queries = self.queries
-            tiles = flex.list_tiles(mask, queries) if flex.runs_on(queries.device) else None
-            self._by_mask[mask] = Plan(queries, chunks.ticket_for(mask, queries), tiles)
-        return self._by_mask[mask]
+    def under(self, mask: Mask, lists_tiles: bool = True) -> Plan:
+        """Only FlexAttention needs the tiles."""
+        queries = self.queries
+        key = (mask, lists_tiles and flex.runs_on(queries.device))
+        if key not in self._by_mask:
+            tiles = flex.list_tiles(mask, queries) if key[1] else None
+            self._by_mask[key] = Plan(queries, chunks.ticket_for(mask, queries), tiles)
+        return self._by_mask[key]
 
 
 @functools.lru_cache(maxsize=2)

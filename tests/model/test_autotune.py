@@ -1,0 +1,100 @@
+"""The choice of kernels by timing. Given times stand in for a GPU's."""
+
+import json
+import os
+from unittest import mock
+
+import pytest
+import torch
+
+from megatron.config import Config
+from megatron.model import Transformer, attention_backend, autotune, kernel_choice
+from megatron.model.mlp import Activation
+from megatron.model.norms import Norm
+from megatron.mpu import Axis, Mesh
+from megatron.mpu.mesh import new_host_axis
+from tests.harness import run_ranks
+from tests.model.test_attention_backend import MODEL, choose, pytorchs_own_order  # noqa: F401
+
+CPU = torch.device("cpu")
+
+
+def fastest(seconds, save=None, mesh=None):
+    config = Config.from_values(MODEL | {"save": save and str(save)})
+    names = ["a", "b", "c"]
+    return autotune.fastest("norm", names, seconds.__getitem__, config, mesh or Mesh(), CPU)
+
+
+def _first_and_restarted(folder):
+    rank, mesh = int(os.environ["RANK"]), Mesh(host=new_host_axis())
+    seconds = [{"a": 1, "b": 3, "c": 2}, {"b": 4, "c": 9}][rank]
+    return fastest(seconds, folder, mesh), fastest({"a": 1, "b": 2}, folder, mesh)
+
+
+def test_all_ranks_take_what_is_fastest_on_the_slowest_and_keep_it(tmp_path):
+    assert run_ranks(2, _first_and_restarted, tmp_path) == [("b", "b")] * 2
+    assert json.loads((tmp_path / "kernels.json").read_text())["norm"]["seconds"] == {
+        "b": 4,
+        "c": 9,
+    }
+
+
+@pytest.mark.parametrize("change", ["layout", "torch", "card", b"", b"[1]", b'{"norm": 3}'])
+def test_it_times_again_after_a_change_or_damage(tmp_path, monkeypatch, change):
+    file = tmp_path / "kernels.json"
+    assert fastest({"a": 1, "b": 2}, tmp_path) == "a"
+    if change == "torch":
+        monkeypatch.setattr(torch, "__version__", "9.0")
+    elif change == "card":
+        file.write_text(file.read_text().replace('"cpu"', '"NVIDIA A100"'))
+    elif change != "layout":
+        file.write_bytes(change)
+    mesh = Mesh(data=Axis(0, 2)) if change == "layout" else Mesh()
+    assert fastest({"a": 2, "b": 1}, tmp_path, mesh) == fastest({}, tmp_path, mesh) == "b"
+
+
+def test_an_installed_flash_attention_joins_the_timing_and_stays_active_if_it_wins(monkeypatch):
+    registry, handle = torch.nn.attention._registry, mock.Mock()
+    monkeypatch.setitem(registry._FLASH_ATTENTION_IMPLS, "FA3", lambda: handle)
+    monkeypatch.setattr(attention_backend, "find_spec", lambda name: name == "flash_attn_interface")
+    for time_with_it, name, active in [(0.5, "flash3", "FA3"), (2, "flash", None)]:
+        times = {"FA3": time_with_it, None: 1}
+        monkeypatch.setattr(
+            autotune, "seconds_of", lambda *_, t=times: t[registry.current_flash_attention_impl()]
+        )
+        assert (choose(), registry.current_flash_attention_impl()) == (name, active)
+
+
+@pytest.mark.parametrize(
+    ("keys", "device", "compiled", "expected"),
+    [
+        ({}, "cuda", True, {Activation}),
+        ({}, "cuda", False, {Activation}),
+        ({}, "cpu", True, set()),
+        ({"deterministic": True}, "cuda", True, set()),
+        ({"deterministic": True}, "cuda", False, {Activation, Norm}),
+        ({"precision": "fp8"}, "cuda", True, set()),
+        ({"fused_kernels": ["norm"]}, "cuda", True, {Norm}),
+    ],
+)
+def test_layers_get_the_triton_kernels_that_win(monkeypatch, keys, device, compiled, expected):
+    def seconds_of(operation, *given):
+        wins = operation.function.__name__ == "activation"
+        return 1 if (given[-1] == "triton") == wins else 2
+
+    monkeypatch.setattr(kernel_choice.block_kernel_trials, "seconds_of", seconds_of)
+    monkeypatch.setattr(kernel_choice, "choose_attention_backend", lambda *_: None)
+    monkeypatch.setattr(kernel_choice, "runs_triton", lambda _: True)
+    config = Config.from_values(MODEL | keys)
+    with torch.device("meta"):
+        model = Transformer(config, 64, Mesh())
+    with mock.patch.multiple(
+        torch.cuda,
+        is_available=lambda: True,
+        get_device_name=lambda _: "H100",
+        empty_cache=mock.DEFAULT,
+        reset_peak_memory_stats=mock.DEFAULT,
+    ):
+        kernel_choice.select_kernels(model, config, Mesh(), torch.device(device), True, compiled)
+    layers = [layer for layer in model.modules() if isinstance(layer, Activation | Norm)]
+    assert {type(layer) for layer in layers if layer.fused} == expected
