@@ -15,6 +15,7 @@ from megatron.checkpoint import (
     starting_point,
 )
 from megatron.checkpoint.new_head import with_head_for
+from megatron.checkpoint.vocabulary import fit_vocabulary
 from megatron.config import Batching, CheckpointConfig, Config, Settings, build_section
 from megatron.data.synthetic import SyntheticSamples
 from megatron.engines import ShardedModel, TorchEngine, engine_for
@@ -35,6 +36,8 @@ def fresh_start(settings: Settings) -> tuple[Config, Checkpoint | None]:
     weights = starting_point(build_section(CheckpointConfig, settings))
     fresh = dict.fromkeys(["save", "load", "iteration", "s3_path", "data_phases"])
     config = config_with(settings, weights).updated(**fresh)
+    if weights and config.tokenizer.vocab_file:
+        config, _, weights = fit_vocabulary(config, weights, resumes=False)
     if not config.task.is_lm:  # The labels settle the head.
         config = ExampleData.read(config, build_tokenizer(config.tokenizer), settings).config
     if weights:
