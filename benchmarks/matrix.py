@@ -53,15 +53,14 @@ class Matrix:
         return Outcome(work, ", ".join(results), logs=logs)
 
     def _train(self, run: Run, case: Case) -> None:
-        parts: list[Keys] = [{}]
-        if case.resumed_with is not None:
-            parts = [{"exit_interval": STEPS // 2}, case.resumed_with]
-        shares_a_gpu = self._device == "cuda" and case.ranks > self._gpus
-        for changes in parts:
-            if shares_a_gpu or case.under_torchrun:
-                run.torchrun(case.ranks, **changes)
-            else:
-                run.deepy("train", CONFIG, num_gpus=case.ranks, **changes)
+        on_one_gpu = self._device == "cuda" and case.ranks > self._gpus
+        if case.under_torchrun:
+            run.torchrun(1 if on_one_gpu else case.ranks)
+        elif case.resumed_with is None:
+            run.train(case.ranks, on_one_gpu)
+        else:
+            run.train(case.ranks, on_one_gpu, exit_interval=STEPS // 2)
+            run.train(case.ranks, on_one_gpu, **case.resumed_with)
 
     def _create(self, name: str, model: Keys, setting: Keys) -> Run:
         keys = BASE | self._corpus.keys(model.get("task", "lm")) | model | setting

@@ -15,8 +15,6 @@ from turns import free_port, thread_limits
 ROOT = Path(__file__).resolve().parents[1]
 CONFIG = "config.yml"
 _SECONDS_FOR_A_COMMAND = 600
-# NCCL refuses two ranks on one GPU of one host, so each rank claims to be a host of its own.
-_AS_OWN_HOST = ["--no-python", "sh", "-c", 'NCCL_HOSTID="rank$RANK" exec "$@"', "sh"]
 
 
 class Failed(Exception):
@@ -41,15 +39,15 @@ class Run:
     def deepy(self, command: str, *words: str, **changes: Any) -> None:
         self.python(ROOT / "deepy.py", command, *words, *_assignments(changes))
 
-    def torchrun(self, ranks: int, **changes: Any) -> None:
-        """Train with all ranks on the first GPU, where there is one."""
+    def train(self, ranks: int, on_one_gpu: bool, **changes: Any) -> None:
+        shared = {"DEEPY_RANKS_ON_ONE_GPU": str(ranks), "NCCL_IB_DISABLE": "1"}
+        words = [ROOT / "deepy.py", "train", CONFIG, *_assignments(changes | {"num_gpus": ranks})]
+        self.python(*words, **(shared if on_one_gpu else {}))
+
+    def torchrun(self, ranks: int) -> None:
         launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
         launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-        rank = [sys.executable, ROOT / "train.py", CONFIG, *_assignments(changes)]
-        first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
-        self.python(
-            *launcher, *_AS_OWN_HOST, *rank, CUDA_VISIBLE_DEVICES=first_gpu, NCCL_IB_DISABLE="1"
-        )
+        self.python(*launcher, ROOT / "train.py", CONFIG)
 
     def python(self, *words: Any, **environment: str) -> None:
         seconds = min(self.deadline - time.monotonic(), _SECONDS_FOR_A_COMMAND)

@@ -1,5 +1,6 @@
 """`make gpu` without a GPU: its turns with real processes, and the whole command on tiny models."""
 
+import os
 import sys
 import time
 
@@ -51,21 +52,45 @@ def test_a_job_that_fails_or_hangs_costs_no_other(tmp_path):
     assert list(failures.values()) == ["out of time", "failed", "out of time", None, None]
 
 
+def table_of(folder, *arguments, status=0, **options):
+    result = run_script(
+        "benchmarks/gpu.py", "--device=cpu", "--output", folder, *arguments, **options
+    )
+    assert result.returncode == status, result.stdout + result.stderr
+    return (folder / "table.md").read_text()
+
+
 @pytest.mark.slow
-def test_the_whole_command_on_tiny_models(tmp_path):
+def test_the_timed_rows_on_tiny_models(tmp_path):
     pytest.importorskip("triton")
     pytest.importorskip("transformers")
-    result = run_script("benchmarks/gpu.py", "--device=cpu", "--seconds=550", "--output", tmp_path)
-    assert result.returncode == 0, result.stdout + result.stderr
-    table = (tmp_path / "table.md").read_text()
-    for work in [
-        "GPU tests",
-        "GPT-2 124M",
-        "1.4B",
-        "2.8B, fp8",
-        "cuda_graphs",
-        "SwiGLU",
-        "x memory",
-    ]:
-        assert work in table
+    table = table_of(
+        tmp_path, "--seconds=550", "--rows", "tests", "models", "fp8", "kernels", "peers"
+    )
+    works = ["GPU tests", "GPT-2 124M", "1.4B", "1.5B, fp8", "cuda_graphs", "packed", "SwiGLU"]
+    assert [work for work in [*works, "x memory", "matmuls"] if work not in table] == []
     assert "FP8 in 4 of" in (tmp_path / "jobs.log").read_text()
+
+
+# Replicas average their gradients where they should sum them. AdamW's losses do not show it.
+AVERAGING = """
+import os
+if os.environ.get("WORLD_SIZE") == "2":
+    import torch.distributed as dist
+    all_reduce = dist.all_reduce
+    def halving(tensor, *args, **options):
+        if tensor.ndim == 2:
+            tensor.detach().mul_(0.5)
+        return all_reduce(tensor, *args, **options)
+    dist.all_reduce = halving
+"""
+
+
+@pytest.mark.slow
+def test_the_matrix_finds_a_wrong_gradient_and_goes_on(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(AVERAGING)
+    cases = ["--rows", "matrix", "--cases", "torchrun", "resume", "lion"]
+    table = table_of(tmp_path, *cases, status=1, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert "torchrun | FAILED: grad_norm differs" in table
+    assert "resume | loss 0e+00" in table
+    assert "lion | loss" in table
