@@ -4,11 +4,12 @@ import argparse
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from megatron import handover
-from megatron.config.reader import Settings, read_files
+from megatron.config.reader import Settings, normalise, read_files
 from megatron.config.root import TEXT_KEYS
 from megatron.errors import UserError
 from megatron.installation import shipped_configs
@@ -44,7 +45,7 @@ def config_parser(
     parser.add_argument(
         "--set",
         nargs="+",
-        action="extend",
+        action="append",
         default=[],
         metavar="KEY=VALUE",
         help="override a key; a dotted key reaches into a block",
@@ -56,8 +57,11 @@ def config_parser(
 
 def settings_from(arguments: argparse.Namespace) -> Settings:
     # Files may follow `--set key=value`, which takes every word up to the next flag.
-    assignments = [word for word in arguments.set if not _is_file_name(word)]
-    names = [*arguments.configs, *filter(_is_file_name, arguments.set)]
+    for group in arguments.set:
+        _refuse_repeated_keys(group)
+    words = list(chain.from_iterable(arguments.set))
+    assignments = [word for word in words if not _is_file_name(word)]
+    names = [*arguments.configs, *filter(_is_file_name, words)]
     flags = {key: value for key in _FLAGS if (value := getattr(arguments, key)) is not None}
     settings = read_files(_config_path(arguments.conf_dir, name) for name in names)
     return settings.updated(flags, "the command line").with_assignments(assignments, TEXT_KEYS)
@@ -74,6 +78,17 @@ def changed_by_script(settings: Settings, values: Mapping[str, Any] | None) -> S
     """A script has the last word, except over what `--debug` forces."""
     forced = handover.received.forced if handover.received else {}
     return settings.updated(values or {}, "the script").updated(forced, "--debug")
+
+
+def _refuse_repeated_keys(words: Sequence[str]) -> None:
+    """Within one `--set`. A later `--set` overrides an earlier one, as scripts rely on."""
+    values: dict[str, str] = {}
+    for path, equals, value in (word.partition("=") for word in words):
+        key = normalise(path.strip())
+        if equals and values.setdefault(key, value) != value:
+            raise UserError(
+                f"{key} is set twice in one --set. Remove one, or give the second its own --set."
+            )
 
 
 def _is_file_name(word: str) -> bool:

@@ -4,8 +4,8 @@ from typing import Any
 
 _TUNING = """
     deepspeed prescale_gradients gradient_predivide_factor sparse_gradients steps_per_print
-    wall_clock_breakdown dump_state flops_profiler sparse_attention tensorboard wandb csv_monitor
-    comms_logger checkpoint layernorm_fusion rmsnorm_fusion num_unique_layers param_sharing_style
+    wall_clock_breakdown dump_state flops_profiler tensorboard wandb csv_monitor
+    comms_logger checkpoint layernorm_fusion rmsnorm_fusion param_sharing_style
     use_flashattn_swiglu bias_dropout_fusion rope_fusion fused_kernels_build_path
     fp16_lm_cross_entropy apply_query_key_layer_scaling use_cpu_initialization
     attention_softmax_in_fp32 rotary_save_freqs_buffer te_columnparallel te_rowparallel
@@ -21,7 +21,7 @@ _DERIVED = """
     curriculum_seqlen world_size is_pipe_parallel optimizer_type zero_stage zero_reduce_scatter
     zero_contiguous_gradients zero_reduce_bucket_size zero_allgather_bucket_size git_hash
     comet_experiment local_rank rank user_script do_train do_valid do_test global_num_gpus
-    padded_vocab_size config_files batch_size clip_grad dynamic_loss_scale
+    padded_vocab_size config_files gas batch_size clip_grad dynamic_loss_scale
 """
 _OPTIONS_OF_REFUSED_FEATURES = """
     gmlp_attn_dim mamba_selective_scan_fusion mamba_causal_conv_fusion mamba_inner_func_fusion
@@ -39,6 +39,11 @@ _MUP = "muP is not supported"
 
 # key: (the value at which the feature is off, what to say when it is on)
 REFUSED: dict[str, tuple[Any, str]] = {
+    "sparse_attention": (
+        None,
+        "the model never reads it; use attention_config and sparsity_config",
+    ),
+    "num_unique_layers": (None, "layers cannot share weights"),
     "scheduler": (None, "DeepSpeed's schedulers are not supported; use lr_decay_style"),
     "amp": (None, "Apex AMP is not supported; use precision"),
     "autotuning": (None, "DeepSpeed's autotuner is not supported"),
@@ -64,14 +69,44 @@ for _split in ("train", "valid", "test"):
         REFUSED[f"{_side}_{_split}_data_paths"] = (None, _PREFERENCES)
         REFUSED[f"{_side}_{_split}_label_data_paths"] = (None, _PREFERENCES)
 
-# Keys of older releases and of forks, whose successors are not spelt alike.
+# GPT-NeoX overwrites or ignores these, though they look like the settings that they shadow.
+# key: (GPT-NeoX's default, the key that has the effect)
+SHADOWS: dict[str, tuple[Any, str]] = {
+    "gas": (1, "gradient_accumulation_steps"),
+    "batch_size": (None, "train_micro_batch_size_per_gpu"),
+    "clip_grad": (1, "gradient_clipping"),
+    "optimizer_type": ("adam", "optimizer.type"),
+    "zero_stage": (None, "zero_optimization.stage"),
+    "hysteresis": (2, "fp16.hysteresis"),
+    "loss_scale": (None, "fp16.loss_scale"),
+    "loss_scale_window": (1000, "fp16.loss_scale_window"),
+    "min_scale": (1, "fp16.min_loss_scale"),
+}
+
+# Keys of older releases and of forks, whose successors take the same value.
 RENAMED = {
     "save_interval": "checkpoint_factor",
-    "warmup_iters": "warmup",
-    "decay_lr_to": "min_lr",
-    "attention_type": "num_kv_heads",
-    "gas": "gradient_accumulation_steps",
     "tensor_parallel_size": "model_parallel_size",
+    "tensor_model_parallel_size": "model_parallel_size",
+    "pipeline_parallel_size": "pipe_parallel_size",
+    "pipeline_model_parallel_size": "pipe_parallel_size",
+    "micro_batch_size": "train_micro_batch_size_per_gpu",
+    "global_batch_size": "train_batch_size",
+    "learning_rate": "lr",
+    "num_experts": "moe_num_experts",
+    "reset_attention_mask": "document_masking",
+    "reset_position_ids": "document_masking",
+    "wandb_name": "wandb_run_name",
+    "wandb_entity": "wandb_team",
+}
+# Those whose successors take another value.
+_WARMUP = "Set warmup to this count divided by lr_decay_iters: it is a share of the schedule"
+NEEDS_CONVERTING = {
+    "warmup_iters": _WARMUP,
+    "lr_warmup_iters": _WARMUP,
+    "decay_lr_to": "Set min_lr to this share times the peak learning rate",
+    "attention_type": "For grouped-query or multi-query attention, set num_kv_heads",
+    "mlp_type": "For Llama's MLP, set activation: swiglu, mlp_width and use_bias_in_mlp: false",
 }
 
 # DeepSpeed settings that mean the same as a top-level key: (block, entry) to key.
@@ -98,6 +133,17 @@ NESTED_ALIASES = {
         "compression_training",
     ]
 }
+
+
+def shadowed_key(key: str, values: dict[str, Any]) -> str | None:
+    """The key to write instead, if one of `SHADOWS` asks for what nothing else in `values` sets."""
+    default, meant = SHADOWS[key]
+    value = values[key].lower() if isinstance(values[key], str) else values[key]
+    name, _, entry = meant.partition(".")
+    setting = values.get(name)
+    if entry and isinstance(setting, dict):
+        setting = setting.get(entry)
+    return meant if setting is None and value not in (None, default) else None
 
 
 def is_switched_on(key: str, value: Any) -> bool:

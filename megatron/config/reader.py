@@ -1,7 +1,7 @@
 """YAML files and `--set` overrides, merged into one flat mapping that remembers its sources."""
 
 import re
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,24 +16,25 @@ MAX_VALUE_CHARACTERS = 65_536
 MAX_NESTING = 32
 MAX_VALUES = 1_000_000
 OVERRIDES = "overrides"
+MERGE_TAG = "tag:yaml.org,2002:merge"
 _NULL_OR_QUOTED = re.compile(r"|null|None|\".*\"|'.*'")
 
 
-class _Loader(yaml.CSafeLoader):
+class Loader(yaml.CSafeLoader):
     """YAML 1.1 as its writers mean it: `1e-4` is a number, `010` ten, `None` null, a date text."""
 
     def construct_integer(self, node: yaml.ScalarNode) -> int:
         return int(node.value) if node.value.isdigit() else self.construct_yaml_int(node)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
-_Loader.add_implicit_resolver(
+Loader.add_constructor("tag:yaml.org,2002:int", Loader.construct_integer)
+Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float",
     re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
     list("-+.0123456789"),
 )
-_Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("None$"), ["N"])
+Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("None$"), ["N"])
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Settings:
         return self.values.get("num_layers") is not None
 
     def updated(self, values: Mapping[str, Any], origin: str) -> "Settings":
-        changes = {_normalise(key): value for key, value in values.items()}
+        changes = {normalise(key): value for key, value in values.items()}
         return Settings(self.values | changes, self.origins | dict.fromkeys(changes, origin))
 
     def with_defaults(self, values: Mapping[str, Any], origin: str) -> "Settings":
@@ -62,39 +63,42 @@ class Settings:
 
         Values are YAML, but those of `text_keys` are taken as typed, unless null or quoted.
         """
+        from megatron.config.as_typed import Key, expanded  # it needs the sections, and they this
+
         settings = self
         for assignment in assignments:
             path, equals, text = assignment.partition("=")
             if not equals or not path.strip():
                 raise UserError(f"--set {assignment}: write it as key=value")
-            key, *inner = path.strip().split(".")
-            as_typed = _normalise(key) in text_keys and not _NULL_OR_QUOTED.fullmatch(text)
-            value = text if as_typed else _parse(text, f"--set {path}")[0]
-            settings = settings.with_entry([key, *inner], value, "--set")
+            names = path.strip().split(".")
+            key = Key.at(names[:MAX_NESTING])
+            if normalise(names[0]) in text_keys and not _NULL_OR_QUOTED.fullmatch(text):
+                value = expanded(text, key, "--set") if key.is_path else text
+            else:
+                value = _parse(text, f"--set {path}", names[:MAX_NESTING])[0]
+            settings = settings.with_entry(names, value, "--set")
         return settings
 
     def with_entry(self, path: list[str], value: Any, origin: str) -> "Settings":
         """Change a key, or with a longer `path` one entry of its block."""
         if len(path) > MAX_NESTING:
             raise UserError(f"{origin}: {path[0]} nests deeper than {MAX_NESTING} levels")
-        block = self.values.get(_normalise(path[0]))
+        block = self.values.get(normalise(path[0]))
         return self.updated({path[0]: _with_entry(block, path[1:], value)}, origin)
 
 
-def read_files(paths: Iterable[str | Path]) -> Settings:
-    """Merge the top-level keys of config files. Two files may not set the same key.
+def read_files(paths: Iterable[str | Path], as_neox: bool = False) -> Settings:
+    """Merge the top-level keys of config files. No key may be set twice.
 
-    The keys in one file's `overrides` block replace those of all the files.
+    The keys in one file's `overrides` block replace those of all the files. `as_neox` reads what
+    GPT-NeoX has run as it did: a file's last setting of a key wins, and nothing is expanded.
     """
     merged = Settings()
     for path in paths:
-        settings = _read_file(Path(path))
+        settings = _read_file(Path(path), as_neox)
         for key in settings.values:
             if key in merged.values:
-                raise UserError(
-                    f"{key} is set twice, in {merged.origins[key]} and in "
-                    f"{settings.origins[key]}. Remove one, or override it with --set {key}=VALUE."
-                )
+                raise _set_twice(key, merged.origins[key], settings.origins[key])
         merged = Settings(merged.values | settings.values, merged.origins | settings.origins)
     overrides, origin = merged.values.pop(OVERRIDES, None) or {}, merged.origins.pop(OVERRIDES, "")
     if not isinstance(overrides, dict):
@@ -104,8 +108,32 @@ def read_files(paths: Iterable[str | Path]) -> Settings:
     return merged
 
 
-def _normalise(key: object) -> str:
+def normalise(key: object) -> str:
     return str(key).replace("-", "_").lower()
+
+
+def _set_twice(key: str, first: str, second: str) -> UserError:
+    return UserError(
+        f"{key} is set twice, in {first} and in {second}. "
+        f"Remove one, or override it with --set {key}=VALUE."
+    )
+
+
+def _refuse_repeated_keys(node: yaml.Node, path: Sequence[str], source: str) -> None:
+    if isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _refuse_repeated_keys(item, path, source)
+    if not isinstance(node, yaml.MappingNode):
+        return
+    origins: dict[str, str] = {}
+    for key, value in node.value:
+        name = str(key.value) if path else normalise(key.value)
+        origin = f"{source}:{key.start_mark.line + 1}"
+        if name in origins and key.tag != MERGE_TAG:
+            raise _set_twice(".".join([*path, name]), origins[name], origin)
+        origins[name] = origin
+        is_top = not path and name == OVERRIDES
+        _refuse_repeated_keys(value, path if is_top else [*path, name], source)
 
 
 def _with_entry(block: Any, path: list[str], value: Any) -> Any:
@@ -115,7 +143,7 @@ def _with_entry(block: Any, path: list[str], value: Any) -> Any:
     return block | {path[0]: _with_entry(block.get(path[0]), path[1:], value)}
 
 
-def _read_file(path: Path) -> Settings:
+def _read_file(path: Path, as_neox: bool) -> Settings:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
@@ -123,23 +151,30 @@ def _read_file(path: Path) -> Settings:
         raise UserError(f"cannot read the config file {path}: {error.strerror}") from None
     if len(content) > MAX_FILE_BYTES:
         raise UserError(f"{path} is over {MAX_FILE_BYTES // 2**20} MiB, too big for a config file")
-    values, root = _parse(content, str(path))
+    values, root = _parse(content, str(path), None if as_neox else ())
     if values is None:
         return Settings()
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold `key: value` pairs at its top level")
-    lines = {_normalise(key.value): key.start_mark.line + 1 for key, _ in root.value}
-    values = {_normalise(key): value for key, value in values.items()}
+    lines = {normalise(key.value): key.start_mark.line + 1 for key, _ in root.value}
+    values = {normalise(key): value for key, value in values.items()}
     return Settings(values, {key: f"{path}:{lines.get(key, 1)}" for key in values})
 
 
-def _parse(content: str | bytes, source: str) -> tuple[Any, Any]:
-    """A YAML document's value and its root node."""
+def _parse(content: str | bytes, source: str, path: Sequence[str] | None) -> tuple[Any, Any]:
+    """A YAML document's value and its root node. It is the value of the key at `path`, if any."""
+    from megatron.config.as_typed import Key, as_typed
+
     try:
         _check_size(content, source)
-        loader = _Loader(content)
+        loader = Loader(content)
         root = loader.get_single_node()
-        return (None if root is None else loader.construct_document(root)), root
+        if root is None:
+            return None, None
+        if path is not None:
+            written, root = root, as_typed(root, Key.at(path), source)
+            _refuse_repeated_keys(written, path, source)
+        return loader.construct_document(root), root
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = " ".join(filter(None, [error.context, error.problem]))
@@ -160,7 +195,7 @@ def _check_size(content: str | bytes, source: str) -> None:
     """Bound the nesting, and the size that aliases expand to, before anything is built."""
     opened: list[tuple[str | None, _Extent]] = [(None, _Extent())]
     anchors: dict[str | None, _Extent] = {}
-    for event in yaml.parse(content, _Loader):
+    for event in yaml.parse(content, Loader):
         anchor, node = None, _Extent(values=0)
         if isinstance(event, yaml.CollectionStartEvent):
             opened.append((event.anchor, _Extent()))

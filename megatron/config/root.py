@@ -1,6 +1,5 @@
 """The whole config: flat keys sorted into their sections, and checked."""
 
-import difflib
 import math
 import re
 from collections.abc import Container, Iterator
@@ -16,6 +15,7 @@ from megatron.config.checkpoint import CheckpointConfig
 from megatron.config.data import DataConfig, TokenizerConfig
 from megatron.config.engine_limits import check_engine
 from megatron.config.guards import GuardConfig
+from megatron.config.hints import advice_for
 from megatron.config.inference import InferenceConfig
 from megatron.config.kernels import KernelConfig
 from megatron.config.launch import LaunchConfig
@@ -189,16 +189,10 @@ def _key_problems(settings: Settings) -> Iterator[str]:
         origin = settings.origins[key]
         if key in neox_keys.REFUSED and neox_keys.is_switched_on(key, value):
             yield f"{origin}: {key}: {neox_keys.REFUSED[key][1]}"
+        elif key in neox_keys.SHADOWS and (meant := neox_keys.shadowed_key(key, settings.values)):
+            yield f"{origin}: {key} has no effect, in GPT-NeoX or here. Set {meant}, or remove it."
         elif key not in known:
-            nearest = neox_keys.RENAMED.get(key) or _nearest(key[:100], known)
-            advice = (
-                f"Did you mean {nearest}?" if nearest else "docs/config-keys.md lists the keys."
-            )
-            yield f"{origin}: unknown key {key}. {advice}"
-
-
-def _nearest(key: str, known: list[str]) -> str | None:
-    return next(iter(difflib.get_close_matches(key, known, n=1)), None)
+            yield f"{origin}: unknown key {key}. {advice_for(key, SECTION_OF_KEY)}"
 
 
 def _describe(problem: dict[str, Any], settings: Settings) -> str:

@@ -100,7 +100,12 @@ def test_a_leading_zero_does_not_make_a_number_octal(tmp_path):
 )
 def test_a_mistake_is_named(tmp_path, line, message):
     with pytest.raises(UserError, match=message):
-        load(tmp_path, CLEAN + line + "\n")
+        load(
+            tmp_path,
+            CLEAN.replace("optimizer:", "#" if "optimizer: {type" in line else "optimizer:")
+            + line
+            + "\n",
+        )
 
 
 def test_a_key_in_two_files_names_both(tmp_path):

@@ -22,7 +22,7 @@ _SECTIONS = (ModelConfig, TokenizerConfig, TrainingConfig, OptimConfig, Precisio
 def stored_settings(folder: Path) -> dict[str, Any]:
     """The keys of each section that is valid today. The files may come from any release or fork."""
     try:
-        settings = read_files(sorted(folder.glob("configs/*")))
+        settings = read_files(sorted(folder.glob("configs/*")), as_neox=True)
     except UserError:
         return {}
     values: dict[str, Any] = {}
