@@ -3,9 +3,13 @@
 import hashlib
 import json
 import os
+import shutil
+import socket
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -40,10 +44,17 @@ PUBLISHED = [
 
 
 @pytest.fixture
-def hub(tmp_path):
+def traffic():
+    """The hub's requests as (time, method, path), and the 429 headers to give at a path's end."""
+    return SimpleNamespace(requests=[], refusals={})
+
+
+@pytest.fixture
+def hub(tmp_path, traffic, corpus):
     """Serves `lab/model@v1`, in shards. Yields the settings that point the library at it."""
     folder = tmp_path / "served"
     random_model("llama").save_pretrained(folder, max_shard_size="60KB")
+    shutil.copy(corpus["vocab_file"], folder)
     files = {path.name: path.read_bytes() for path in folder.iterdir()}
     hashes = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
     tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": hashes[n]} for n in files]
@@ -55,7 +66,14 @@ def hub(tmp_path):
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            page = pages.get(self.path.partition("?")[0], b"")
+            path = self.path.partition("?")[0]
+            traffic.requests.append((time.monotonic(), self.command, path))
+            if refusals := traffic.refusals.get(path.rpartition("/")[2]):
+                self.send_response(429)
+                self.send_header(*refusals.pop(0))
+                self.end_headers()
+                return b""
+            page = pages.get(path, b"")
             self.send_response(200 if page else 404)
             self.send_header("X-Repo-Commit", COMMIT)
             self.send_header("ETag", hashlib.sha1(page).hexdigest())
@@ -85,11 +103,35 @@ def logits_from(environment, name):
     return our_logits(name)
 
 
-def test_ranks_fetch_one_name_at_once_and_then_need_no_network(hub, tmp_path):
+def test_one_rank_asks_and_waits_out_the_rate_limit_and_then_none_need(hub, traffic, tmp_path):
+    traffic.refusals["v1"] = [("Retry-After", "2"), ("RateLimit", '"api";r=0;t=2')]
+    traffic.refusals["config.json"] = [("Retry-After", "0")] * 2
     results = run_ranks(4, logits_from, hub, "lab/model@v1")
     results += run_ranks(1, logits_from, hub | {"HF_HUB_OFFLINE": "1"}, "lab/model@v1")
     expected = their_logits(tmp_path / "served")
     assert all(relative_error(logits, expected) < 1e-5 for logits in results)
+    first, second, third = (at for at, _, path in traffic.requests if path.startswith("/api/"))
+    assert min(second - first, third - second) > 2
+    downloads = [path for _, method, path in traffic.requests if method == "GET"][3:]
+    assert len(downloads) == len(set(downloads)) > 3
+
+
+def _cache_as_transformers_does(environment):
+    os.environ.update(environment)
+    their_model("lab/model", revision="v1")
+
+
+@pytest.mark.slow
+def test_what_transformers_cached_loads_with_no_hub(hub, tmp_path):
+    run_ranks(1, _cache_as_transformers_does, hub)
+    assert not list((tmp_path / "cache").rglob("snapshots/*/tokenizer.json"))
+    expected = their_logits(tmp_path / "served")
+    with socket.socket() as unserved:
+        unserved.bind(("127.0.0.1", 0))
+        gone = {"HF_ENDPOINT": f"http://127.0.0.1:{unserved.getsockname()[1]}"}
+        for change in {"HF_HUB_OFFLINE": "1"}, gone:
+            [logits] = run_ranks(1, logits_from, hub | change, "lab/model@v1")
+            assert relative_error(logits, expected) < 1e-5
 
 
 @pytest.mark.parametrize("name", ["lab/absent", "lab/model@v2"])
@@ -136,7 +178,7 @@ def test_a_published_model_loads_and_comes_back(
         "In 1234, na\xefve  cats\n\n<|endoftext|>",
     )
     for checkpoint, options in ((source, {}), (ours, {"precision": precision})):
-        output = tmp_path / "out"
+        output = tmp_path / f"out{len(options)}"
         export(checkpoint, output, ExportOptions(**options))
         assert_same_bits(stored_tensors(output), original)
         with torch.no_grad():
