@@ -5,6 +5,7 @@ import gzip
 import json
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -68,6 +69,7 @@ def preprocess(inputs: list[Path], tokenizer_file: str, workers: int) -> Cost:
     """From the start of the interpreter until the files are on the disk."""
     command = [TOOL, "--input", *inputs]
     command += ["--output-prefix", inputs[0].parent / "out", "--append-eod", "--workers", workers]
+    command += ["--overwrite"]
     command += ["--tokenizer-type", "HFTokenizer", "--vocab-file", tokenizer_file]
     started = time.perf_counter()
     output = subprocess.check_output([sys.executable, "-c", _MEASURED, *map(str, command)])
@@ -90,6 +92,11 @@ def one_at_a_time(lines: list[str], tokenizer_file: str) -> tuple[float, list[li
         started = time.perf_counter()
         ids = list(pool.imap(_encode_line, lines, chunksize=25))
         return time.perf_counter() - started, ids
+
+
+def copies(corpus: Path, count: int) -> list[Path]:
+    """A file that is named twice is read once."""
+    return [shutil.copyfile(corpus, corpus.with_stem(f"copy{n}")) for n in range(count)]
 
 
 def report(title: str, megabytes: float, cost: Cost) -> None:
@@ -126,9 +133,11 @@ def main() -> None:
                 f"{sampled / seconds:.2f} MB/s, the same ids; we are "
                 f"{megabytes / cost.seconds / (sampled / seconds):.0f} times as fast"
             )
-            report("  the text twice", 2 * megabytes, preprocess([corpus] * 2, file, workers=1))
+            report(
+                "  the text twice", 2 * megabytes, preprocess(copies(corpus, 2), file, workers=1)
+            )
         os.sched_setaffinity(0, cores)
-        cost = preprocess([corpus] * 10, files["GPT-2"], workers=len(cores))
+        cost = preprocess(copies(corpus, 10), files["GPT-2"], workers=len(cores))
         report(f"GPT-2, {len(cores)} cores, the text ten times", 10 * megabytes, cost)
         print(f"  the main process: {10 * megabytes / cost.main_cpu_seconds:.0f} MB a CPU second")
 

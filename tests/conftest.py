@@ -21,6 +21,11 @@ def offline_loggers():
     os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 
 
+@pytest.fixture
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     """The config keys of real text, tokenized with an odd vocabulary of 301."""

@@ -4,12 +4,12 @@ import argparse
 import json
 import os
 import shlex
-import shutil
 import subprocess
 import sys
 import sysconfig
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -19,6 +19,13 @@ ROOT = Path(__file__).resolve().parents[1]
 CORPUS_BYTES = 4_000_000
 DOCUMENT_LINES = 120
 MARKER = ".made-by-demo"
+"""Empty while the demo runs. Its time is then that of the end."""
+OUTPUTS = (
+    *("data/corpus.jsonl", "data/tokenizer.json", "data/corpus_text_document.*"),
+    *("prompts.txt", "samples.txt", "report.html"),
+    *("checkpoints/latest", "checkpoints/**/*.json", "checkpoints/**/*.safetensors"),
+    *("logs/*.json", "logs/*.jsonl", "logs/*.run_id"),
+)
 
 
 def documents() -> Iterator[str]:
@@ -37,7 +44,7 @@ def documents() -> Iterator[str]:
 def write_corpus(path: Path) -> None:
     texts = list(documents())
     order = np.random.RandomState(0).permutation(len(texts))
-    path.parent.mkdir()
+    path.parent.mkdir(exist_ok=True)
     path.write_text("".join(json.dumps({"text": texts[index]}) + "\n" for index in order))
 
 
@@ -58,20 +65,33 @@ def run(title: str, script: str, *arguments: str | Path) -> None:
         sys.exit(status)
 
 
-def enter_fresh(folder: Path) -> None:
-    if (folder / MARKER).exists():
-        shutil.rmtree(folder)
-    elif folder.exists() and any(folder.iterdir()):
+def enter_fresh(folder: Path, overwrite: bool) -> None:
+    """Remove the files of an earlier demo, and no others."""
+    marker = folder / MARKER
+    old = [path for pattern in OUTPUTS for path in folder.glob(pattern)]
+    if not marker.exists() and (old or (any(folder.glob("[!.]*")) and not overwrite)):
         sys.exit(f"error: {folder} holds files that the demo did not make. Name another folder.")
+    for path in old if marker.exists() and marker.read_text() and not overwrite else ():
+        if path.stat().st_mtime_ns > marker.stat().st_mtime_ns:
+            sys.exit(
+                f"error: {path} is newer than the demo. Name another folder, or pass --overwrite."
+            )
+    for path in sorted(old, key=lambda path: -len(path.parts)):
+        path.unlink()
+        with suppress(OSError):  # it holds other files
+            if path.parent != folder:
+                path.parent.rmdir()
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / MARKER).touch()
+    marker.write_text("")
     os.chdir(folder)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=Path("demo"), help="where to work")
-    enter_fresh(parser.parse_args().folder)
+    parser.add_argument("--overwrite", action="store_true", help="replace a demo's changed files")
+    arguments = parser.parse_args()
+    enter_fresh(arguments.folder, arguments.overwrite)
     began = time.monotonic()
     write_corpus(Path("data/corpus.jsonl"))
     Path("prompts.txt").write_text("def __init__(self\nThe return value\n")
@@ -92,6 +112,7 @@ def main() -> None:
     sampling = ["temperature=0.8", "top_k=20", "-i", "prompts.txt"]
     run("Write a sample", "deepy.py", "generate.py", *configs, *sampling)
     run("Draw the curves", "deepy.py", "report", "logs")
+    Path(MARKER).write_text("finished\n")
 
     lines = map(json.loads, Path("logs/metrics.jsonl").read_text().splitlines())
     loss = [line["valid_loss"] for line in lines if "valid_loss" in line][-1]

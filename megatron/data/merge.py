@@ -19,6 +19,7 @@ from megatron.data.verification import checked_tokens
 from megatron.errors import UserError
 from megatron.files import scratch_folder
 from megatron.outputs import is_same_file
+from megatron.tokenizer.rules import differing_rules
 
 _PAIR = (".bin", ".idx")
 _ENDING = re.compile(r"\.(bin|idx|meta\.json)$")
@@ -99,7 +100,9 @@ def _check_alike(records: dict[str, TokenRecord]) -> None:
     first = max(records, key=lambda prefix: records[prefix].largest_id)
     one = records[first]
     for prefix, other in records.items():
-        if (
+        # The digests of added tokens end at each file's largest id, and the vocabulary has them.
+        rules = set(differing_rules(one.rule_digests, other.rule_digests)) - {"added tokens"}
+        if rules or (
             other.vocabulary_digest != one.vocabulary_digest
             and other.used_vocabulary_digest != one.used_vocabulary_digest
         ):

@@ -69,15 +69,19 @@ class _Records:
         return None
 
 
-def read_log(place: Path, span: tuple[float, float], is_wanted: Callable[[str], bool]) -> Log:
-    """`place` is a `log_dir`, or the metrics file itself."""
+def log_files(place: Path) -> tuple[Path, Path]:
+    """The metrics and the events. `place` is a `log_dir`, or the metrics file itself."""
     path = place if place.is_file() else place / "metrics.jsonl"
+    return path, path.with_name("events.jsonl")
+
+
+def read_log(place: Path, span: tuple[float, float], is_wanted: Callable[[str], bool]) -> Log:
+    path, events_path = log_files(place)
     if not path.is_file():
         raise UserError(f"there is no metrics.jsonl in {place}. Name a run's log_dir.")
     records = _Records(path, span)
     series = _columns(records, lambda key: key == "skipped_steps" or is_wanted(key))
     skips = series.pop("skipped_steps", None)
-    events_path = path.with_name("events.jsonl")
     happenings = _Records(events_path, span)
     events = [
         Event(record["step"], str(record.get("event")), str(record.get("detail") or ""))

@@ -39,7 +39,7 @@ class Classification(SequenceTask):
 
     def infer(self, training: Sequence[Record], held_out: Sequence[Record]) -> dict[str, Any]:
         labels = Labels(training, self.config.label_key)
-        kind = self.config.problem_type or problem_type_of(labels)
+        kind = self.config.problem_type or problem_type_of(labels, self.config.label_names)
         names = self.config.label_names or PROBLEMS[kind].names_in(labels)
         PROBLEMS[kind](names).check_trainable()
         if not self.config.label_names and any(isinstance(item, str) for item in labels.items):

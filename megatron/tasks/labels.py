@@ -14,6 +14,11 @@ from megatron.tasks.base import Record
 
 _T = TypeVar("_T")
 _NUMERAL = re.compile(r"-?[0-9]{1,18}")
+_NUMBER = re.compile(r"\s*[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?\s*")
+# How a score or a list looks once a spreadsheet or a CSV file has made text of it.
+_VALUE_AS_TEXT = re.compile(
+    r"\s*([-+]?[0-9]*[.,][0-9]+%?|[-+]?[0-9.]+[eE][-+]?[0-9]+|\[.*,.*\])\s*"
+)
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -54,6 +59,23 @@ class Labels:
                 plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")
                 if (earlier := spellings.setdefault(plain, name)) != name:
                     raise ValueError(f"and another is spelled {earlier!a:.60}. {remedy}")
+
+        self.map(check)
+
+    def refuse_unclear_kind(self) -> None:
+        """Labels that would give a class for each value, though other classes may be meant."""
+        has_numbers = any(type(item) in (int, float) for item in self.items)
+
+        def check(label: Any) -> None:
+            for item in as_list(label):
+                if isinstance(item, str) and _VALUE_AS_TEXT.fullmatch(item):
+                    raise ValueError(
+                        "which is a number or a list saved as text. Save it without the quotes, or "
+                        "set problem_type: regression for scores, or single_label_classification "
+                        "for names"
+                    )
+                if isinstance(label, bool) and has_numbers:
+                    raise ValueError("while other labels are numbers. Write them all in one way")
 
         self.map(check)
 
@@ -109,6 +131,8 @@ def name_of(label: Any) -> str:
 
 
 def number_of(label: Any) -> float:
+    if isinstance(label, str) and _NUMBER.fullmatch(label):
+        label = float(label)
     if not isinstance(label, (int, float)) or not abs(label) <= _LARGEST:
         raise ValueError("where a finite number belongs. Correct it, or set problem_type")
     return label

@@ -1,7 +1,7 @@
 """The three kinds of `classification`, with the losses that `transformers` gives them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain, compress
 from typing import Any
 
@@ -158,20 +158,35 @@ PROBLEMS: dict[ProblemType, type[Problem]] = {
 }
 
 
-def problem_type_of(labels: Labels) -> ProblemType:
-    kinds = set(map(type, labels.items))
-    are_values = float in kinds and isinstance(labels.items[0], (int, float))
-    if not isinstance(labels.values[0], list):
-        return "regression" if are_values else "single_label_classification"
-    if labels.are_flags(labels.first_length):
+def problem_type_of(labels: Labels, names: Sequence[str] | None) -> ProblemType:
+    """Decided by the values and not by their spelling: pandas writes the class 1 as 1.0."""
+    if not names:
+        labels.refuse_unclear_kind()
+    is_list = isinstance(labels.values[0], list)
+    if is_list and labels.are_flags(labels.first_length):
         return "multi_label_classification"
-    lengths = {len(as_list(value)) for value in labels.values}
-    if kinds == {int} and len(lengths) == 1:
+    kinds = set(map(type, labels.items))
+    floats = [item for item in labels.items if isinstance(item, float)]
+    if isinstance(next(iter(labels.items), None), (int, float)) and not all(
+        map(float.is_integer, floats)
+    ):
+        return "regression"
+    if is_list:
+        lengths = {len(as_list(value)) for value in labels.values}
+        if kinds and kinds <= {int, float} and len(lengths) == 1:
+            raise UserError(
+                "the labels are equally long lists of whole numbers, which may be values or the "
+                "numbers of classes. Set problem_type to regression or multi_label_classification"
+            )
+        return "multi_label_classification"
+    if floats and names and len(names) == 1:
+        return "regression"
+    if kinds == {float} and not (names or {*floats} <= {0, 1}):
         raise UserError(
-            "the labels are equally long lists of whole numbers, which may be values or the "
-            "numbers of classes. Set problem_type to regression or multi_label_classification"
+            f"the labels are whole numbers with a point, such as {floats[0]}, which may be scores "
+            "or classes. Set problem_type to regression or single_label_classification"
         )
-    return "regression" if are_values else "multi_label_classification"
+    return "single_label_classification"
 
 
 def _numbered(labels: Labels) -> list[str]:

@@ -59,7 +59,7 @@ def test_the_average_is_the_mean_and_a_run_starts_from_it(unbroken, small, tmp_p
     torch.testing.assert_close(_merged(open_checkpoint(str(tmp_path / "merged"))), expected)
 
     for arguments, message in [
-        ([unbroken["save"], "--output", str(output)], "is not empty"),
+        ([unbroken["save"], "--output", str(output)], "holds another average"),
         ([unbroken["save"], other["save"]], "activation is relu, but gelu there"),
         ([unbroken["save"], "--last", "4"], "has 3 steps"),
         ([str(tmp_path / "typo")], "there is no checkpoint at"),

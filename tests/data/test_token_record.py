@@ -116,7 +116,7 @@ def test_merging_keeps_the_record_and_refuses_mixed_or_damaged_files():
         ("all", "is one of the inputs"),
     ]:
         with pytest.raises(UserError, match=message):
-            merge([b.prefix, prefix], "all")
+            merge([b.prefix, prefix], "all", overwrite=True)
     assert len(TokenFile("all")) == 2
 
 

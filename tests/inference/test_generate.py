@@ -155,7 +155,7 @@ def test_prompts_come_out_clean(tmp_path, monkeypatch, content, prompt_end):
         ({"sample_input_file": "missing.txt"}, "cannot read missing.txt"),
         ({"sample_input_file": "blank.txt"}, "blank.txt holds no prompt"),
         ({"sample_input_file": "latin.txt"}, "byte 3 of latin.txt is not UTF-8"),
-        ({"sample_input_file": "a.txt", "sample_output_file": "./a.txt"}, "holds the prompts"),
+        ({"sample_input_file": "a.txt", "sample_output_file": "./a.txt"}, "is part of the input"),
         ({"sample_output_file": "empty"}, "is a folder"),
         ({"sample_output_file": "pipe"}, "is a device or a pipe"),
         ({"sample_output_file": "a.txt/out"}, "cannot write a.txt/out"),

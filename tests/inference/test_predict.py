@@ -81,7 +81,8 @@ def test_a_fine_tuning_config_means_the_tuned_model(corpus, hugging_face):
     assert found(tuned, "iteration=0") == ("tuned/global_step0", None)
     assert found(tuned, f"load={base}", "lora_rank=null")[0] == base
     assert found(continued, "load=null") == ("continued/global_step1", None)
-    location, note = found(continued)
+    assert found(continued) == ("continued/global_step1", None)
+    location, note = found(continued, f"load={base}")
     assert location == base
     assert "continued/global_step1, add --set load=null" in note
 
@@ -125,7 +126,7 @@ def _faults(configs):
 
 
 def test_a_fault_leaves_an_earlier_output_as_it_was(hugging_face, classifier):
-    Path("predictions.jsonl").write_text("earlier")
+    Path("predictions.jsonl").write_text(earlier := '{"embedding":[1]}')
     write_texts([*TEXTS, ""], "empty.jsonl")
     write_texts([*TEXTS, "~ ~"], "late.jsonl")
     os.mkfifo("pipe.jsonl")
@@ -154,7 +155,7 @@ def test_a_fault_leaves_an_earlier_output_as_it_was(hugging_face, classifier):
     for expected, message in zip(cases, messages, strict=True):
         assert expected in message
     assert set(Path().iterdir()) == before
-    assert Path("predictions.jsonl").read_text() == "earlier"
+    assert Path("predictions.jsonl").read_text() == earlier
     with pytest.raises(UserError, match="this one's is classification"):
         plan_generation(settings({"load": str(classifier)}))
 
@@ -165,7 +166,7 @@ def _peaks(folder):
         write_texts(["a b"] * count)
         tracemalloc.start()
         values = {"load": folder, "task": "embedding", "sample_input_file": "in.jsonl"}
-        prediction.predict(settings(values | {"device": "cpu"}))
+        prediction.predict(settings(values | {"device": "cpu"}), overwrite=True)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     return peaks

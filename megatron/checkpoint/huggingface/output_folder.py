@@ -49,7 +49,11 @@ def replacing_export(
     work = digest(weights_fingerprint(checkpoint), choices)
     folder = _ExportFolder(output.resolve(), work, inputs, options.overwrite)
     folder.check()
-    with scratch_folder(folder.path / "export" if folder.path.exists() else folder.path) as draft:
+    if exists := folder.path.exists():
+        # A killed export may have worked beside the folder, whose parent need not be writable.
+        with suppress(OSError), scratch_folder(folder.path):
+            pass
+    with scratch_folder(folder.path / "export" if exists else folder.path) as draft:
         yield draft
         folder.publish(draft)
 

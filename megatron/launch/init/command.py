@@ -8,10 +8,11 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from megatron.config import read_files
 from megatron.data.command_line import add_tokenizer_flags, positive_int
 from megatron.errors import UserError
-from megatron.files import check_writable
-from megatron.launch.init.config_text import as_yaml
+from megatron.launch.init.config_text import HEADING, as_yaml
+from megatron.outputs import OutputFile, add_overwrite_flag
 
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 
@@ -21,19 +22,23 @@ def main(argv: Sequence[str]) -> None:
     path = arguments.output
     if path.suffix.lower() not in (".yml", ".yaml"):
         raise UserError(f"--output: deepy reads {path} only if its name ends in .yml or .yaml")
-    if os.path.lexists(path):
-        raise UserError(f"{path} exists. Name another file with --output.")
-    check_writable(path, "--output")
+    if path.is_symlink() and not path.exists():
+        raise UserError(f"--output: {path} exists as a link that leads nowhere. Name another file.")
+    named = filter(None, (arguments.vocab_file, arguments.merge_file))
+    output = OutputFile(
+        path,
+        "--output",
+        arguments.overwrite,
+        [*map(Path, named)],
+        opening=re.escape(f"# {HEADING}").encode(),
+    )
+    output.check()
     # PyTorch takes seconds to import, so the flags are checked first.
     from megatron.launch.init.draft import draft
 
-    groups, summary = draft(arguments, _new_run_folder(path))
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("x", encoding="utf-8") as file:
-            file.write(as_yaml(groups))
-    except OSError as error:
-        raise UserError(f"--output: cannot write {path}: {error.strerror}") from None
+    earlier = None if arguments.overwrite else _run_folder_in(path)
+    groups, summary = draft(arguments, earlier or _new_run_folder(path))
+    output.write([as_yaml(groups).removesuffix("\n")])
     print(f"wrote {path}: {summary}\nTo train: {shlex.join(['deepy', 'train', str(path)])}")
 
 
@@ -50,6 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--gpus-per-host", type=positive_int, help="by default this host's, or the device's usual")
     add("-o", "--output", type=Path, default=Path("config.yml"), help="default: %(default)s")
     add_tokenizer_flags(parser, required=False)
+    add_overwrite_flag(parser)
     return parser
 
 
@@ -58,6 +64,12 @@ def _count(text: str) -> int:
     if not match or (count := round(float(match[1]) * _SUFFIXES[match[2]])) < 1:
         raise argparse.ArgumentTypeError(f"write a number such as 125M or 1.5B, not {text!r}")
     return count
+
+
+def _run_folder_in(config: Path) -> Path | None:
+    """That of an earlier config. The same command must give the same file, also after training."""
+    save = read_files([config]).values.get("save") if config.exists() else None
+    return Path(save).parent if isinstance(save, str) else None
 
 
 def _new_run_folder(config: Path) -> Path:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
+HEADING = "A starting point from `deepy init`."
 _WIDTH = 100
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from megatron.config import Config, Settings
 from megatron.errors import UserError
 from megatron.launch.init import corpus, recipe
-from megatron.launch.init.config_text import Group, values_of
+from megatron.launch.init.config_text import HEADING, Group, values_of
 from megatron.launch.init.hardware import Hardware, fastest_layout, hardware_at_hand
 from megatron.launch.plan import MOST_RANKS
 from megatron.model import count_parameters
@@ -59,7 +59,7 @@ def draft(arguments: argparse.Namespace, run_folder: Path) -> tuple[list[Group],
     )
     outputs = "Outputs. The same command carries on from `save`; `deepy report` draws `log_dir`."
     groups = [
-        Group("A starting point from `deepy init`. Edit it, or add --set KEY=VALUE to a run.", {}),
+        Group(f"{HEADING} Edit it, or add --set KEY=VALUE to a run.", {}),
         Group(shape, model),
         data.group,
         Group("The tokenizer that made the data.", tokenizer.model_dump(exclude_none=True)),
