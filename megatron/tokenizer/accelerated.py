@@ -17,6 +17,7 @@ import tokenizers
 from tokenizers import pre_tokenizers
 
 from megatron.tokenizer.base import ArrayEncoder, spell_bytes
+from megatron.tokenizer.rules import surrounding_ids
 
 # gigatoken 0.10 never empties its cache of words, so it is built anew after this many tokens.
 CACHE_TOKENS = 1 << 25
@@ -55,7 +56,7 @@ class Accelerated:
         self._normalizer = backend.normalizer
         added = spec["added_tokens"]
         self._matched_raw = [token["content"] for token in added if not token["normalized"]]
-        self._prefix, self._suffix = _frame(backend)
+        self._prefix, self._suffix = (np.array(ids, np.uint32) for ids in surrounding_ids(backend))
         self._agreed: set[str] = set()
         if self._normalizer is not None and added:
             added = [*added, *(added[0] | {"content": text} for text in _NEVER_IN_NFC)]
@@ -87,6 +88,11 @@ class Accelerated:
         if len(self._prefix) or len(self._suffix):
             return np.concatenate([self._prefix, ids, self._suffix])
         return ids
+
+    def plain(self, text: str) -> np.ndarray:
+        """The ids without those that the post-processor adds."""
+        ids = self(text)
+        return ids[len(self._prefix) : len(ids) - len(self._suffix)]
 
     def _restart(self) -> None:
         self._encode = gigatoken.Tokenizer.from_json(self._json).backend.encode
@@ -131,13 +137,6 @@ def _splits_digits(pre_tokenizer: Spec) -> bool:
     return pre_tokenizer.get("pretokenizers", [])[:1] == [
         {"type": "Digits", "individual_digits": True}
     ]
-
-
-def _frame(backend: tokenizers.Tokenizer) -> tuple[np.ndarray, np.ndarray]:
-    """The ids that the post-processor puts before and after every text."""
-    encoding = backend.encode("a")
-    ids, at = np.array(encoding.ids, np.uint32), encoding.special_tokens_mask.index(0)
-    return ids[:at], ids[at + 1 :]
 
 
 def _plain_model(model: Spec) -> Spec:

@@ -63,9 +63,7 @@ class AnswerFinder:
 
     def missing_ending(self, last: Message) -> str:
         """The token that would end the last message, if only a next message would write it."""
-        if not self._is_open_ended:
-            return ""
-        return self._ending_of_call if "tool_calls" in last else self._ending_of_answer
+        return self._missing_endings["tool_calls" in last]
 
     def endings(self) -> list[str]:
         """The added tokens that end an assistant's turn, the usual one first."""
@@ -73,9 +71,15 @@ class AnswerFinder:
         # Some templates follow the last turn's ending with an EOS. Others end it differently
         # from earlier turns, whose ending may then also stand in the middle of a turn.
         earlier = self._last_token(QUESTION, ANSWER, QUESTION)
-        if earlier and earlier in self._after_answer:
+        if self._is_open_ended or earlier in self._after_answer:
             tokens.insert(0, earlier)
         return list(dict.fromkeys(filter(None, tokens)))
+
+    def marks_omit_ending(self) -> bool:
+        """Whether the template has marks, and the token that ends an answer is outside them."""
+        text, _, marks = self._probe(QUESTION, ANSWER)
+        endings, marked = self.endings(), "".join(text[start:stop] for start, stop in marks)
+        return bool(marks and endings) and not any(token in marked for token in endings)
 
     def _after_header(self, text: str, span: Span | None) -> Span | None:
         if span:
@@ -110,11 +114,9 @@ class AnswerFinder:
             if (ending := self._ending_of_call) and text.startswith(ending, end):
                 end += 0 if text.endswith(ending, start, end) else len(ending)
             yield start, end
-            content = messages[turn].get("content")
-            content = content.strip() if isinstance(content, str) else ""
-            rest = bare.text[span[0] + end - start - len(ending) : span[1]]
-            if content and content in rest and (at := text.rfind(content, end, stop)) >= 0:
-                yield at, stop  # the message's text is shown after the results
+            closing = self._end_of_results if messages[turn].get("content") else ""
+            if closing and (at := text.rfind(closing, end, stop)) >= 0:
+                yield at + len(closing), stop
 
     def _by_rendering(
         self, messages: Sequence[Message], turn: int, rendered: Rendered, render: Render
@@ -202,6 +204,22 @@ class AnswerFinder:
     def _ending_of_call(self) -> str:
         result = [probes.RESULT] if self._is_open_ended else []
         return self._last_token(QUESTION, probes.call(), *result)
+
+    @cached_property
+    def _missing_endings(self) -> list[str]:
+        """What a last answer lacks, and what a last tool call does."""
+        pairs = (ANSWER, self._ending_of_answer), (probes.call(), self._ending_of_call)
+        return [
+            ending if self._is_open_ended and self._last_token(QUESTION, last) != ending else ""
+            for last, ending in pairs
+        ]
+
+    @cached_property
+    def _end_of_results(self) -> str:
+        """What closes the tools' results, if a call's own text is written after them."""
+        text = self._probe(QUESTION, probes.call() | ANSWER, probes.RESULT).text
+        between, found, _ = text.partition(probes.RESULT["content"])[2].partition(ANSWER["content"])
+        return [between, *self._token.findall(between)][-1] if found else ""
 
     def _last_token(self, *messages: Message) -> str:
         """The added token, if any, with which the second message of a probe ends."""

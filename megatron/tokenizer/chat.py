@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
@@ -11,15 +11,23 @@ import numpy as np
 from megatron.errors import UserError
 from megatron.tokenizer.answers import AnswerFinder
 from megatron.tokenizer.base import Tokenizer
-from megatron.tokenizer.huggingface import CHAT_TEMPLATE_FILE, HuggingFaceTokenizer
+from megatron.tokenizer.huggingface import CHAT_TEMPLATE_FILE, HuggingFaceTokenizer, token_named
 from megatron.tokenizer.messages import ASSISTANT, Conversation, Message, conversation_of
 from megatron.tokenizer.span_encoder import SpanEncoder
-from megatron.tokenizer.template_input import Render, TemplateInput
+from megatron.tokenizer.template_input import TOOLS, Render, TemplateInput
 from megatron.tokenizer.templates import CompiledTemplate, Rendered
 
 
+class _Variant(NamedTuple):
+    """A template under one set of variables, which can change what its probes find."""
+
+    render: Render
+    template_input: TemplateInput
+    finder: AnswerFinder
+
+
 class ChatTemplate:
-    """Its methods raise `ValueError` for a conversation that the template cannot take."""
+    """A tokenizer's chat template. Methods raise `ValueError` for what it cannot take."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         if not (isinstance(tokenizer, HuggingFaceTokenizer) and (sources := _sources(tokenizer))):
@@ -34,14 +42,14 @@ class ChatTemplate:
                 f"the chat template of {tokenizer.name}, line {error.lineno}: {error}. Mend it"
             ) from None
         self._special_tokens = {
-            key: token.get("content") if isinstance(token, dict) else token
+            key: token_named(tokenizer.settings, key)
             for key, token in tokenizer.settings.items()
             if key.endswith("_token") and isinstance(token, str | dict)
         }
         self._backend = tokenizer.backend
         added = self._backend.get_added_tokens_decoder()
         self._added_ids = {token.content: number for number, token in added.items()}
-        self._encoder = SpanEncoder(self._backend)
+        self._encoder = SpanEncoder(tokenizer)
         self._variant = lru_cache(maxsize=64)(self._build_variant)
 
     def prompt(self, messages: Sequence[Message], tools: object = None) -> list[int]:
@@ -66,39 +74,39 @@ class ChatTemplate:
         last = len(messages) - 1
         if close and last in answers[-1:] and messages[last]["role"] == ASSISTANT:
             ending = "" if rendered.marks else finder.missing_ending(messages[last])
-            if ending and not text.rstrip().endswith(ending):
+            if ending:
                 text, spans = text + ending, [*spans, (len(text), len(text) + len(ending))]
         return self._encoder(text, spans)
 
     def end_of_turn_ids(self) -> list[int]:
-        finders = (self._variant(name, "{}")[2] for name in self._templates)
+        finders = (self._variant(with_tools, "{}").finder for with_tools in (False, True))
         tokens = dict.fromkeys(token for finder in finders for token in finder.endings())
         return [self._added_ids[token] for token in tokens]
 
-    def _for(self, conversation: Conversation) -> tuple[Render, TemplateInput, AnswerFinder]:
-        _, tools, documents, options = conversation
-        name = "tool_use" if tools and "tool_use" in self._templates else "default"
-        key = json.dumps(options, default=str) if options else "{}"
-        render, template_input, finder = self._variant(name, key)
-        if tools or documents:
-            render = partial(render, tools=tools, documents=documents)
-        return render, template_input, finder
+    def marks_omit_ending(self) -> bool:
+        """Whether the token that ends an answer lies outside the `{% generation %}` marks."""
+        return self._variant(False, "{}").finder.marks_omit_ending()
 
-    def _build_variant(self, name: str, options: str) -> tuple[Render, TemplateInput, AnswerFinder]:
-        """One template with one set of options, which can change what its probes find."""
+    def _for(self, conversation: Conversation) -> _Variant:
+        _, tools, documents, options = conversation
+        variant = self._variant(bool(tools), json.dumps(options, default=str) if options else "{}")
+        if not (tools or documents):
+            return variant
+        return variant._replace(render=partial(variant.render, tools=tools, documents=documents))
+
+    def _build_variant(self, with_tools: bool, options: str) -> _Variant:
+        name = "tool_use" if with_tools and "tool_use" in self._templates else "default"
         template, usual = self._templates[name], self._special_tokens | json.loads(options)
-        if name == "tool_use":
-            usual["tools"] = []  # such a template loops over them without a check
+        if with_tools:  # for the probes: some templates show calls only when there are tools
+            usual["tools"] = TOOLS
 
         def render(messages: Sequence[Message], **variables: Any) -> Rendered:
             return template.render(messages, usual | variables)
 
         template_input = TemplateInput(render)
-        has_prompt = "add_generation_prompt" in template.names
-        finder = AnswerFinder(
-            render, template_input, self._added_ids, usual.get("eos_token"), has_prompt
-        )
-        return render, template_input, finder
+        eos, has_prompt = usual.get("eos_token"), "add_generation_prompt" in template.names
+        finder = AnswerFinder(render, template_input, self._added_ids, eos, has_prompt)
+        return _Variant(render, template_input, finder)
 
 
 def end_of_turn_ids(tokenizer: Tokenizer) -> list[int]:

@@ -12,15 +12,16 @@ import numpy as np
 import tokenizers
 
 from megatron.tokenizer.base import ArrayEncoder
+from megatron.tokenizer.huggingface import HuggingFaceTokenizer
 from megatron.tokenizer.templates import Span
 
 
 class SpanEncoder:
     """Adds no beginning or end token. Nothing is built until the first text."""
 
-    def __init__(self, backend: tokenizers.Tokenizer) -> None:
-        self._original = backend
-        self._normalizes = backend.normalizer is not None
+    def __init__(self, tokenizer: HuggingFaceTokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._normalizes = tokenizer.backend.normalizer is not None
 
     def __call__(self, text: str, spans: Sequence[Span]) -> tuple[np.ndarray, np.ndarray]:
         ids, runs = self._by_lengths(text, spans) or self._by_offsets(text, spans)
@@ -63,22 +64,25 @@ class SpanEncoder:
 
     @cached_property
     def _backend(self) -> tokenizers.Tokenizer:
-        if self._original.post_processor is None:
-            return self._original
-        backend = copy.deepcopy(self._original)
+        original = self._tokenizer.backend
+        if original.post_processor is None:
+            return original
+        backend = copy.deepcopy(original)
+        backend.encode_special_tokens = original.encode_special_tokens  # which a copy loses
         backend.post_processor = None  # it would add a second BOS, and trim the offsets
         return backend
 
     @cached_property
     def _accelerated(self) -> tuple[ArrayEncoder, np.ndarray] | None:
         """The encoder, and the length of each token in bytes."""
-        from megatron.tokenizer.accelerated import Accelerated, fastest_encoder  # slow to import
+        from megatron.tokenizer.accelerated import Accelerated  # slow to import
 
-        if not isinstance(encode := fastest_encoder(self._backend), Accelerated):
+        if not isinstance(encode := self._tokenizer.array_encoder(), Accelerated):
             return None
-        vocabulary = self._backend.get_vocab()
+        backend = self._tokenizer.backend
+        vocabulary = backend.get_vocab()
         lengths = np.zeros(max(vocabulary.values()) + 1, np.int64)
         lengths[list(vocabulary.values())] = list(map(len, vocabulary))  # a character for each byte
-        for number, token in self._backend.get_added_tokens_decoder().items():
+        for number, token in backend.get_added_tokens_decoder().items():
             lengths[number] = len(token.content.encode())
-        return encode, lengths
+        return encode.plain, lengths

@@ -5,6 +5,7 @@ conversations, to learn which features it shows and how it wants them spelled.
 """
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NoReturn
@@ -15,19 +16,15 @@ from megatron.tokenizer.templates import Rendered
 Render = Callable[..., Rendered]
 """Takes messages, and the template's variables as keywords."""
 
-_QUESTION, ANSWER_TEXT, _REASONING, _NAME, _VALUE, _RESULT = (f"probe{n}z" for n in range(6))
+_QUESTION, ANSWER_TEXT, _REASONING, _NAME, _VALUE, _RESULT, _TOOL = (f"probe{n}z" for n in range(7))
 QUESTION = {"role": "user", "content": _QUESTION}
 ANSWER = {"role": ASSISTANT, "content": ANSWER_TEXT}
 REASONED_ANSWER = ANSWER | {"reasoning_content": _REASONING, "thinking": _REASONING}
 _CALL_ID = "call00001"  # Mistral's templates insist on nine characters
 RESULT = {"role": "tool", "content": _RESULT, "name": _NAME, "tool_call_id": _CALL_ID}
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
-TOOLS = [
-    {
-        "type": "function",
-        "function": {"name": _NAME, "description": _VALUE, "parameters": _PARAMETERS},
-    }
-]
+_FUNCTION = {"name": _TOOL, "description": _TOOL, "parameters": _PARAMETERS}
+TOOLS = [{"type": "function", "function": _FUNCTION}]
 _ARGUMENTS = {"x": _VALUE}
 _TAIL = 24  # characters of a message that are looked for in the text
 
@@ -39,10 +36,11 @@ def call(arguments: object = _ARGUMENTS, name: str = _NAME) -> Message:
 
 
 class TemplateInput:
-    """Its methods raise `ValueError` for what the template cannot show."""
+    """Fits conversations to one template. Raises `ValueError` for what that cannot show."""
 
     def __init__(self, render: Render) -> None:
         self._render = render
+        self._call_verdicts: dict[str, bool] = {}
 
     def adapt(self, conversation: Conversation) -> list[Message]:
         """The messages as the template reads them."""
@@ -50,6 +48,8 @@ class TemplateInput:
             _refuse('the record\'s "tools"')
         if conversation.documents and not self._shows_documents:
             _refuse('the record\'s "documents"')
+        if not self._shows_inline_reasoning and _ends_with_inline_reasoning(conversation.messages):
+            _refuse(f"the <think> block in message {len(conversation.messages)}")
         messages = [
             message if len(message) == 2 and "content" in message else self._adapted(message, n)
             for n, message in enumerate(conversation.messages, 1)
@@ -86,10 +86,8 @@ class TemplateInput:
         # The template may have changed or moved these. One that it shows can be replaced.
         replaced = list(adapted)
         for turn in doubtful:
-            replaced[turn] = self.spelled(
-                adapted[turn] | {"content": f"\U0010fffd{turn}\U0010fffd"}
-            )
-        shown = set(render(replaced).text.split("\U0010fffd")[1::2])
+            replaced[turn] = self.spelled(adapted[turn] | {"content": f"probe{turn}q"})
+        shown = set(re.findall(r"probe(\d+)q", render(replaced).text))
         for turn in doubtful:
             if str(turn) not in shown:
                 _refuse(f'message {turn + 1}, of the role "{stored[turn]["role"]}"')
@@ -142,10 +140,6 @@ class TemplateInput:
         return self._call_verdicts[key]
 
     @cached_property
-    def _call_verdicts(self) -> dict[str, bool]:
-        return {}
-
-    @cached_property
     def _call_form(self) -> Message | None:
         """The content under which a call is shown: none as in `transformers`, or else empty."""
         forms: list[Message] = [{}, {"content": ""}, {"content": None}]
@@ -182,9 +176,13 @@ class TemplateInput:
         return _REASONING in self._text(REASONED_ANSWER | {"reasoning": _REASONING})
 
     @cached_property
+    def _shows_inline_reasoning(self) -> bool:
+        text = self._text(ANSWER | {"content": f"<think>{_REASONING}</think>{ANSWER_TEXT}"})
+        return _REASONING in text or ANSWER_TEXT not in text
+
+    @cached_property
     def _shows_tools(self) -> bool:
-        text = self._text(tools=TOOLS)
-        return _NAME in text or _VALUE in text
+        return _TOOL in self._text(tools=TOOLS)
 
     @cached_property
     def _shows_documents(self) -> bool:
@@ -199,6 +197,14 @@ class TemplateInput:
             except ValueError:
                 continue
         return False
+
+
+def _ends_with_inline_reasoning(messages: Sequence[Message]) -> bool:
+    """Only the last turn counts, since templates drop the reasoning of earlier ones by design."""
+    if not (messages and messages[-1]["role"] == ASSISTANT):
+        return False
+    reasoning, closing, _ = messages[-1].get("content", "").partition("</think>")
+    return bool(closing and reasoning.replace("<think>", "").strip())
 
 
 def _refuse(what: str) -> NoReturn:

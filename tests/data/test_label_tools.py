@@ -177,7 +177,59 @@ def test_conversations_as_other_tools_store_them():
     assert run_chat() == [["ab</s>\n"]]
     rows = [chat("q", "a"), [message | {"name": "x"} for message in chat("q", "b")]]
     parquet.write_table(pa.table({"conversation": rows}), "in.parquet")
-    assert run_chat(source="in.parquet") == [["a</s>\n"], ["b</s>\n"]]
+    assert run_chat("--overwrite", source="in.parquet") == [["a</s>\n"], ["b</s>\n"]]
+
+
+def test_whole_records_give_the_tokens_of_transformers_from_jsonl_and_from_tables():
+    from datasets import Dataset
+    from transformers import PreTrainedTokenizerFast
+
+    calls = "{{ m.tool_calls | tojson if m.tool_calls }}</s>"
+    template = "{{ tools | tojson if tools }}" + CHATML.replace("</s>", calls)
+    Path("tok/chat_template.jinja").write_text(template)
+    records = [{"conversation": chat("q", "a"), "tools": None, "system": "Be brief."}]
+    for arguments in {"a": 1, "on": {"day": 3}}, {"a": 1.5, "on": {"days": [1, 2]}}, {}:
+        messages = chat("q", None)
+        messages[1]["tool_calls"] = [{"function": {"name": "f", "arguments": arguments}}]
+        tools = [{"name": "f", "parameters": {key: {"type": "any"} for key in arguments}}]
+        records.append({"conversation": messages, "tools": tools, "system": None})
+    theirs, expected = PreTrainedTokenizerFast(tokenizer_file="tok/tokenizer.json"), []
+    theirs.chat_template = template
+    for each in records:
+        system = [{"role": "system", "content": each["system"]}] if each["system"] else []
+        ids = theirs.apply_chat_template(system + each["conversation"], each["tools"])["input_ids"]
+        expected.append(ids)
+    Path("in.jsonl").write_text("\n".join(map(json.dumps, records)))
+    parquet.write_table(pa.Table.from_pylist(records), "structs.parquet")
+    as_text = [each | {"tools": json.dumps(each["tools"])} for each in records]
+    parquet.write_table(pa.Table.from_pylist(as_text), "text.parquet")
+    Dataset.from_json("in.jsonl", cache_dir="cache").to_parquet("datasets.parquet")
+    for source in "in.jsonl", "structs.parquet", "text.parquet", "datasets.parquet":
+        run_chat("--overwrite", source=source)
+        assert documents("p_conversation_document") == expected, source
+
+
+@pytest.mark.parametrize("marks", [("", ""), ("{% generation %}", "{% endgeneration %}")])
+def test_an_answer_of_weight_zero_is_shown_and_not_scored(marks):
+    said = "{{ m.content }}</s>\n"
+    answer = (
+        "{% if m.role == 'assistant' %}" + said.join(marks) + "{% else %}" + said + "{% endif %}"
+    )
+    Path("tok/chat_template.jinja").write_text(CHATML.replace(said, answer))
+    messages = chat("2+2?", "five", "Again.", "four")
+    messages[1]["weight"], messages[3]["weight"] = 0, 1
+    write_lines([messages, messages[:2]])
+    assert run_chat() == [["four</s>\n"]]
+    assert "five" in tokenizer().detokenize(documents("p_conversation_document")[0])
+
+
+def test_marks_that_leave_out_the_end_of_turn_are_followed_and_reported(capsys):
+    answer = "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}{% endgeneration %}"
+    marked = CHATML.replace("{{ m.content }}", answer + "{% else %}{{ m.content }}{% endif %}")
+    Path("tok/chat_template.jinja").write_text(marked)
+    write_lines([chat("q", "a")])
+    assert run_chat() == [["a"]]
+    assert "1 conversations teach no end of turn" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -185,6 +237,10 @@ def test_conversations_as_other_tools_store_them():
     [
         ("hello", "not a list of messages"),
         ([{"who": "human", "value": "q"}], 'message 1 of "conversation" is {"who"'),
+        (
+            [*chat("q"), {"role": "assistant", "tool_calls": [{"name": "f"}]}],
+            "cannot show the tool",
+        ),
         (chat("q", None), 'the "content" of message 2'),
         (chat(*"ab" * 1025), "the limit is 2,048"),
         (chat("stop", "a"), "the chat template fails on it (no)"),
@@ -252,7 +308,7 @@ def test_the_mask_ends_with_the_markers_first_match(capsys):
         (["58", "--jsonl-keys", "label"], "two outputs"),
     ]:
         with pytest.raises(SystemExit):
-            run_mask("--mask-before-token", *flags)
+            run_mask("--overwrite", "--mask-before-token", *flags)
         assert message in capsys.readouterr().err
 
 

@@ -22,6 +22,9 @@ from megatron.tokenizer.messages import (
 
 _UNMARKED = "texts without the marker are scored whole"
 _UNANSWERED = "conversations with no answer were skipped"
+_UNENDED = (
+    "conversations teach no end of turn, which the template leaves out of its generation marks"
+)
 
 Clean = Callable[[str], str]
 
@@ -117,6 +120,7 @@ class ChatAnswers(Labelling):
         from megatron.tokenizer.chat import ChatTemplate  # plain text has no use for Jinja
 
         template = ChatTemplate(tokenizer)
+        usual_remark = _UNENDED if template.marks_omit_ending() and not self.score_all else None
 
         def label(value: object, key: str, record: Mapping[str, object]) -> Example:
             conversation = conversation_of(value, f'"{key}"', record)
@@ -136,7 +140,7 @@ class ChatAnswers(Labelling):
             if len(suffix):
                 ending = np.full(len(suffix), self.score_all or len(messages) - 1 in answers)
                 ids, is_scored = np.append(ids, suffix), np.append(is_scored, ending)
-            return Example(ids, is_scored, remark)
+            return Example(ids, is_scored, remark or usual_remark)
 
         return label
 

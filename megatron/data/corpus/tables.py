@@ -52,10 +52,6 @@ def serialized(
             yield len(rows), sink.getvalue().to_pybytes()
 
 
-def rows_of(data: bytes) -> Iterator[tuple[pa.Scalar, ...]]:
-    return zip(*pa.ipc.open_stream(data).read_next_batch().columns, strict=True)
-
-
 def records_of(data: bytes) -> Iterator[Callable[[], dict[str, Any]]]:
     """For each row, a function that reads it as the JSON record that it was made from.
 
