@@ -12,13 +12,16 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, get_args
+from unittest.mock import patch
 
 import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from megatron.config.data import DataConfig, PackImpl
-from megatron.data import Samples, TokenFile, plan_data
+from megatron.data import DataPlan, Samples, TokenFile, checksums, plan_data
+from megatron.data.checksums import Checksums
+from megatron.data.source import Source
 from megatron.data.token_file import writing_token_file
 
 SEQ_LENGTH, BATCH_SIZE, VOCAB_SIZE = 2048, 1024, 50304
@@ -44,10 +47,9 @@ def write_corpus(prefix: Path, documents: int, seed: int, *, with_tokens: bool) 
     return tokens
 
 
-def open_run(keys: dict[str, Any], steps: int) -> Samples:
-    data = DataConfig(**keys)
-    plan = plan_data(
-        data,
+def plan_run(keys: dict[str, Any], steps: int) -> DataPlan:
+    return plan_data(
+        DataConfig(**keys),
         seed=1234,
         seq_length=SEQ_LENGTH,
         batch_size=BATCH_SIZE,
@@ -56,12 +58,18 @@ def open_run(keys: dict[str, Any], steps: int) -> Samples:
         eval_interval=steps,
         eval_iters=0,
     )
-    return Samples(plan, "train", VOCAB_SIZE, with_positions=data.document_masking)
+
+
+def open_run(keys: dict[str, Any], steps: int) -> Samples:
+    with_positions = keys.get("document_masking", False)
+    return Samples(plan_run(keys, steps), "train", VOCAB_SIZE, with_positions=with_positions)
 
 
 def first_batch(keys: dict[str, Any], steps: int, step: int = 1) -> str:
+    """Without the reading of checksums, which `checks` measures: these files are mostly holes."""
     began, first = time.perf_counter(), (step - 1) * BATCH_SIZE
-    samples = open_run(keys, steps)
+    with patch.object(checksums, "_read_checksum", return_value=0):
+        samples = open_run(keys, steps)
     samples.prepare(first)
     samples.read(first + np.arange(RANK_SAMPLES))
     return f"{time.perf_counter() - began:.1f} s, {memory()}"
@@ -138,9 +146,40 @@ def read(folder: Path) -> None:
             report(f"{name}, from {where}", reading, blended, READ_STEPS + 1)
 
 
+def checks(folder: Path) -> None:
+    """CPU time of the checks for changed files, at two sizes of a blend that has no records."""
+    for documents in (1_500, 15_000):
+        prefixes = [folder / f"checked{documents}-{number}" for number in range(30)]
+        tokens = sum(
+            write_corpus(prefix, documents, seed, with_tokens=False)
+            for seed, prefix in enumerate(prefixes)
+        )
+        print(f"30 files, {2 * tokens / 2**30:.2f} GiB")
+        plan = None
+        for start in ("first start", "another run", "resume"):
+            files = list(map(TokenFile, prefixes))
+            for file in files:
+                _ = file.fingerprint  # a start needs it anyway
+            found = Checksums(None, plan.checksums if plan and start == "resume" else None)
+            began = time.process_time()
+            for file in files:
+                found.of(file)
+            print(f"  {start}: {1e3 * (time.process_time() - began):,.1f} ms")
+            plan = plan_run({"train_data_paths": list(map(str, prefixes))}, READ_STEPS)
+        assert plan
+        sources = [Source(plan, source, SEQ_LENGTH) for source in plan.sets["train"].sources]
+        for source in sources:
+            source.check_unchanged()
+        began = time.process_time()
+        for source in sources * 2 * READ_STEPS:  # before and after each batch
+            source.check_unchanged()
+        each = (time.process_time() - began) / READ_STEPS
+        print(f"  a step that reads all 30: {1e3 * each:.2f} ms")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["corpus", "blend", "read"])
+    parser.add_argument("part", choices=["corpus", "blend", "read", "checks"])
     parser.add_argument("--documents", type=int, default=20_000_000, help="30 bytes of disk each")
     parser.add_argument("--sources", type=int, default=300, help="files of the blend")
     parser.add_argument("--folder", type=Path, help="keep the made-up files here, for another run")
@@ -152,6 +191,8 @@ def main() -> None:
             corpus(folder, arguments.documents)
         elif arguments.part == "blend":
             blend(folder, arguments.documents, arguments.sources)
+        elif arguments.part == "checks":
+            checks(folder)
         else:
             read(folder)
 

@@ -64,24 +64,27 @@ def _load_or_store(folder: Path, name: str, build: Callable[[], Arrays]) -> Arra
         with suppress(OSError):
             fcntl.flock(lock, fcntl.LOCK_EX)
         lock.seek(0)
-        listing = lock.readline()
-        if not (arrays := _load(folder, name, listing)):
-            arrays = build()
-            checksums = _checksums(arrays)
-            for key, array in arrays.items():
-                is_right = partial(_holds, checksum=checksums[key])
-                _publish(_array_path(folder, name, key), partial(np.save, arr=array), is_right)
-            listing = f"{json.dumps(checksums)}\n".encode()
-            lock.truncate(0)
-            lock.write(listing)
-            lock.flush()
-            # Mapped files are shared by the processes of a host, and can be paged out.
-            arrays = _load(folder, name, listing) or arrays
-        content = listing.rstrip()
-        _publish(
-            folder / f"{name}.json", lambda f: f.write(content), lambda p: _content(p) == content
-        )
-    return arrays
+        listing = lock.readline().rstrip()
+        if arrays := _load(folder, name, listing):
+            if _content(folder / f"{name}.json") not in (None, listing):
+                _publish_listing(folder, name, listing)
+            return arrays
+        arrays = build()
+        checksums = _checksums(arrays)
+        for key, array in arrays.items():
+            is_right = partial(_holds, checksum=checksums[key])
+            _publish(_array_path(folder, name, key), partial(np.save, arr=array), is_right)
+        listing = json.dumps(checksums).encode()
+        _publish_listing(folder, name, listing)
+        lock.truncate(0)
+        lock.write(listing + b"\n")
+    # Mapped files are shared by the processes of a host, and can be paged out.
+    return _load(folder, name, listing) or arrays
+
+
+def _publish_listing(folder: Path, name: str, listing: bytes) -> None:
+    path = folder / f"{name}.json"
+    _publish(path, lambda file: file.write(listing), lambda _: _content(path) == listing)
 
 
 def _publish(
@@ -102,17 +105,17 @@ def _publish(
         scratch.unlink(missing_ok=True)
 
 
-def _content(path: Path) -> bytes:
+def _content(path: Path) -> bytes | None:
     try:
         return path.read_bytes()
     except OSError:
-        return b""
+        return None
 
 
-def _load(folder: Path, name: str, listing: bytes) -> Arrays | None:
+def _load(folder: Path, name: str, listing: bytes | None) -> Arrays | None:
     """The arrays whose checksums `listing` gives, unless any is missing or damaged."""
     try:
-        checksums = json.loads(listing)
+        checksums = json.loads(listing or b"")
         arrays = {key: _mapped(_array_path(folder, name, key)) for key in checksums}
     except Exception:  # NumPy parses a header as Python, so damage there raises anything
         return None

@@ -1,12 +1,16 @@
 import multiprocessing
+import os
 import resource
 import shutil
 import time
-from unittest.mock import patch
+from pathlib import Path
+from unittest.mock import Mock, patch
 
+import numpy as np
 import pytest
 
 from megatron.data import Samples, source
+from megatron.data.cache import ArrayCache
 from megatron.data.packing.windows import PackedEpochs
 from tests.data.helpers import VOCAB_SIZE, make_plan, numbered_documents, read, write
 
@@ -121,3 +125,38 @@ def test_a_blend_of_more_files_than_the_soft_limit_allows(prefix):
         assert len(read(make_plan(train_data_paths=[prefix] * 70), range(70))) == 70
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def _inodes(folder):
+    return {path.name: path.stat().st_ino for path in folder.iterdir()}
+
+
+def test_a_host_that_remembers_a_name_as_absent_does_not_build_again(tmp_path):
+    """As an NFS client does, which looked for the JSON file before another host wrote it."""
+    build = Mock(return_value={"a": np.arange(9)})
+    ArrayCache(tmp_path).get("x", 1, build)
+    inodes = _inodes(tmp_path)
+    with patch.object(Path, "read_bytes", side_effect=FileNotFoundError):
+        assert ArrayCache(tmp_path).get("x", 1, build)["a"].tolist() == list(range(9))
+    assert build.call_count == 1
+    assert _inodes(tmp_path) == inodes
+
+
+@pytest.mark.parametrize("link", [os.link, Mock(side_effect=PermissionError)])
+def test_a_file_that_is_right_is_never_replaced(tmp_path, link):
+    """Neither beside a damaged one, nor by a host that built at the same time for lack of locks."""
+    arrays, cache = {"a": np.arange(9), "b": np.arange(5)}, ArrayCache(tmp_path)
+    inodes = {}
+
+    def build_while_another_host_stores():
+        cache.get("x", 1, lambda: arrays)
+        inodes.update(_inodes(tmp_path))
+        return arrays
+
+    with patch("fcntl.flock", side_effect=OSError), patch("os.link", link):
+        cache.get("x", 1, build_while_another_host_stores)
+        assert _inodes(tmp_path) == inodes
+        (damaged,) = tmp_path.glob("*_b_idx.npy")
+        damaged.write_bytes(b"")
+        assert cache.get("x", 1, lambda: arrays)["b"].tolist() == list(range(5))
+    assert {name for name, _ in _inodes(tmp_path).items() - inodes.items()} == {damaged.name}
