@@ -82,8 +82,6 @@ def _read_checksum(file: TokenFile) -> int:
                 checksum = zlib.crc32(block, checksum)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}. Copy it again") from None
-    if file.has_new_stamp():
-        raise UserError(f"{path} is being written. Wait until it is complete")
     try:
         check_index(file)
     except UserError:  # the offsets do not follow from the lengths, so they are content too

@@ -1,4 +1,4 @@
-"""Token files that change between starts or during a run, and label files that hold other things."""
+"""Token files that change between starts or during a run, and files that are no labels."""
 
 import os
 import shutil

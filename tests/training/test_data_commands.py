@@ -113,7 +113,7 @@ def test_a_live_run_stops_when_its_file_is_written_over(values):
         finally:
             job.terminate()
     assert job.returncode and "Traceback" not in errors
-    assert "a is not the data that this run was planned on" in errors or "being written" in errors
+    assert "a is not the data that this run was planned on" in errors
 
 
 @pytest.mark.slow
