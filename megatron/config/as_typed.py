@@ -142,10 +142,8 @@ def _refuse_split_entries(entries: list[tuple[Node, Node]], key: Key, source: st
 
 def _are_joined(left: Node, right: Node) -> bool:
     """Whether they are digits with nothing but a comma between them."""
-    are_digits = all(isinstance(node.value, str) and node.value.isdigit() for node in (left, right))
     return (
-        are_digits
-        and not (left.style or right.style)
+        all(isinstance(n, ScalarNode) and not n.style and n.value.isdigit() for n in (left, right))
         and right.start_mark.index == left.end_mark.index + 1
     )
 

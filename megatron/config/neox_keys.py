@@ -70,15 +70,15 @@ for _split in ("train", "valid", "test"):
         REFUSED[f"{_side}_{_split}_label_data_paths"] = (None, _PREFERENCES)
 
 # GPT-NeoX overwrites or ignores these, though they look like the settings that they shadow.
-# key: (GPT-NeoX's default, the key that has the effect)
+# key: (the value that asks for nothing, the key that has the effect)
 SHADOWS: dict[str, tuple[Any, str]] = {
     "gas": (1, "gradient_accumulation_steps"),
     "batch_size": (None, "train_micro_batch_size_per_gpu"),
     "clip_grad": (1, "gradient_clipping"),
     "optimizer_type": ("adam", "optimizer.type"),
-    "zero_stage": (None, "zero_optimization.stage"),
+    "zero_stage": (0, "zero_optimization.stage"),
     "hysteresis": (2, "fp16.hysteresis"),
-    "loss_scale": (None, "fp16.loss_scale"),
+    "loss_scale": (0, "fp16.loss_scale"),
     "loss_scale_window": (1000, "fp16.loss_scale_window"),
     "min_scale": (1, "fp16.min_loss_scale"),
 }

@@ -93,15 +93,10 @@ class Source:
         return self._open()
 
     def _open(self) -> TokenFile:
-        planned, checksums = (
-            self.planned,
-            Checksums(self._plan.data_cache_path, self._plan.checksums),
-        )
+        plan, planned = self._plan, self.planned
+        checksums = Checksums(plan.data_cache_path, plan.checksums)
         file = open_tokens(planned.prefix, planned.labels, checksums)
-        if file.fingerprint != planned.fingerprint or planned.checksum not in (
-            None,
-            checksums.of(file),
-        ):
+        if (file.fingerprint, checksums.of(file)) != (planned.fingerprint, planned.checksum):
             raise UserError(
                 f"{planned.name} is not the data that this run was planned on. "
                 "Restore it, and leave the token files unchanged during a run"

@@ -64,7 +64,7 @@ class WholeDocuments(Packing):
         order: Order | None = parent
         while order is not None:
             is_unread[_documents_in(order, slice(given))] = False
-            order, given = order.parent, order.given
+            given, order = order.given, order.parent
         documents = self.corpus.document_ids()
         documents = self._usable(documents[is_unread[documents]])
         shuffle(documents, random)
