@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from megatron.backends import backend_of
+from megatron.engines.fp8_weights import Fp8Weights
 from megatron.engines.zero import ResidentZero
 from megatron.model import Context
 
@@ -12,8 +13,9 @@ from megatron.model import Context
 class RecordedPass:
     """Weights and gradients never move, so only the inputs need copying to fixed places."""
 
-    def __init__(self, zero: ResidentZero) -> None:
+    def __init__(self, zero: ResidentZero, fp8_weights: Fp8Weights | None) -> None:
         self._zero = zero
+        self._fp8_weights = fp8_weights
         self._inputs: list[Tensor] = []
         self._replay: Callable[[], Tensor] | None = None
 
@@ -22,6 +24,8 @@ class RecordedPass:
         assert context.labels is not None and context.gradient_scale is not None
         inputs = [context.tokens, context.labels, context.gradient_scale]
         self._zero.await_weights()
+        if self._fp8_weights:
+            self._fp8_weights.refresh_all()
         if self._replay and inputs[0].shape == self._inputs[0].shape:
             for fixed, given in zip(self._inputs, inputs, strict=True):
                 fixed.copy_(given)

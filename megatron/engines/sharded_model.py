@@ -10,6 +10,7 @@ from torch._functorch import config as functorch_config
 
 from megatron.backends import DTYPES, backend_of
 from megatron.config import Config
+from megatron.engines.fp8_weights import Fp8Weights
 from megatron.engines.relay import Relay
 from megatron.engines.xla_relay import XlaRelay
 from megatron.engines.zero import Zero, apply_zero
@@ -19,10 +20,10 @@ from megatron.model.attention_backend import choose_attention_backend
 from megatron.model.init import initial_values
 from megatron.model.kernel_choice import choose_kernels
 from megatron.model.lora import add_adapters
+from megatron.model.moe.experts import Experts
 from megatron.model.recompute import keeping_only_products
 from megatron.model.sequential import recursive_setattr
-from megatron.mpu import Mesh, Shard
-from megatron.mpu.fp8 import fits_fp8
+from megatron.mpu import Mesh, Shard, symmetric_memory
 from megatron.mpu.layers import ParallelLinear
 
 
@@ -61,10 +62,16 @@ class ShardedModel:
         self.relay = (XlaRelay if on_xla else Relay)(self.module, mesh, states_dtype)
         self.zero: Zero | None = None
         self.parameters: dict[Shard, nn.Parameter] = {}
+        self.fp8_weights: Fp8Weights | None = None
+        self._transport: str | None = None
         if training:
             self._tune()
             self.zero = apply_zero(self.module, config, mesh, device)
             self.parameters = self.zero.parameters
+            # Whole FP8 copies would undo ZeRO 3, whose passes cast each weight as they gather it.
+            splits = config.parallel.zero_optimization.stage == 3 and mesh.replicas.within.size > 1
+            if config.precision.fp8 and not splits:
+                self.fp8_weights = Fp8Weights(self.module, device, self.compiled)
             return
         self.module.to(self.dtype).eval().to_empty(device=device)
         for name, owner, attribute, sharding in self.module.declared_parameters():
@@ -76,12 +83,31 @@ class ShardedModel:
         if self.config.precision.fp8:
             backend_of(self.device.type).check_fp8()
             recursive_setattr(self.module, "fp8", True, type_filter=ParallelLinear)
+            # The grouped FP8 matmul returns only bf16.
+            recursive_setattr(self.module, "fp8", self.dtype == torch.bfloat16, type_filter=Experts)
         if parallel.selective_recompute and not parallel.checkpoint_activations:
             for block in self.module.blocks:
                 block.wrap_parts(keeping_only_products)
+            recursive_setattr(self.module, "regathers", True, type_filter=ParallelLinear)
+        self._overlap_collectives()
         if self.compiled:
             _use_compile_cache(parallel.compile_cache)
             self.module.compile_layers(self.device.type)
+
+    def _overlap_collectives(self) -> None:
+        axis = self.mesh.tensor
+        if axis.size == 1 or axis.group is None or axis.collectives:
+            return
+        # Ranks with unequal shares compile different graphs, which could order the operators
+        # differently, and may disagree on whether a layer fits FP8.
+        is_even = self.config.model.ffn_width % axis.size == 0
+        if not (is_even and backend_of(self.device.type).compiles_own_operators):
+            return
+        recursive_setattr(self.module, "overlaps", True, type_filter=ParallelLinear)
+        self._transport = "collectives"
+        may_map = self.device.type == "cuda" and self.module.parallel.sequence
+        if may_map and symmetric_memory.enable_if_usable(axis, self.device):
+            self._transport = "symmetric memory"
 
     @property
     def shards(self) -> list[Shard]:
@@ -97,10 +123,14 @@ class ShardedModel:
         text = f"{self.device.type}, {'compiled' if is_compiled else 'eager'}"
         if self.attention_backend:
             text += f", attention_backend {self.attention_backend}"
+        if self._transport:
+            text += f", tensor-parallel overlap by {self._transport}"
         if self.config.precision.fp8:
             layers = [m for m in self.module.modules() if isinstance(m, ParallelLinear)]
-            fitting = sum(fits_fp8(*layer.weight.shape) for layer in layers)
+            fitting = sum(bool(layer.fp8_matrices()) for layer in layers)
             text += f", FP8 in {fitting} of this rank's {len(layers)} linear layers"
+            if any(isinstance(m, Experts) and m.fp8_matrices() for m in self.module.modules()):
+                text += ", and in its experts"
         return text
 
     @property

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from concurrent.futures import Future
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -50,7 +51,7 @@ class TorchEngine:
         self._run_micro_batch = model.zero.run_micro_batch
         if model.config.parallel.cuda_graphs:
             assert isinstance(model.zero, ResidentZero)
-            self._run_micro_batch = RecordedPass(model.zero).run_micro_batch
+            self._run_micro_batch = RecordedPass(model.zero, model.fp8_weights).run_micro_batch
 
     @property
     def gradient_scale(self) -> Tensor:
@@ -65,13 +66,14 @@ class TorchEngine:
     def accumulate(self, batch: StepBatch) -> None:
         """Leave on each shard the gradient of the step's mean loss, times `gradient_scale`."""
         scored = self.mesh.data.sum_(batch.scored()).clamp(min=1)
-        contexts = batch.training_contexts(self.model, self.gradient_scale / scored)
-        self._zero.begin_step()
-        if self._pipeline:
-            self._pipeline.run(contexts)
-        else:
-            for context in contexts:
-                self._run_micro_batch(self.model.module, context, context is contexts[-1])
+        with self.model.fp8_weights.unchanged() if self.model.fp8_weights else nullcontext():
+            contexts = batch.training_contexts(self.model, self.gradient_scale / scored)
+            self._zero.begin_step()
+            if self._pipeline:
+                self._pipeline.run(contexts)
+            else:
+                for context in contexts:
+                    self._run_micro_batch(self.model.module, context, context is contexts[-1])
         self._loss_share = self._own_loss(contexts) / scored
         self._gradients = self._zero.finish_backward()
         sum_over_copies(self._gradients)

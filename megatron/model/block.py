@@ -42,7 +42,7 @@ class Block(Layer):
     def wrap_parts(self, wrap: Callable[[Callable], Callable]) -> None:
         """Wrap each method that can be one graph. Experts run between two such parts."""
         if isinstance(self.mlp, Mixture):
-            self.mlp.experts.wrap_parts(wrap)
+            self.mlp.wrap_parts(wrap)
         for name in ("compute", "before_experts", "after_experts"):
             setattr(self, name, wrap(getattr(self, name)))
 
@@ -92,7 +92,7 @@ class Block(Layer):
         normed = self.input_layernorm(x)
         dense, linear2 = self.attention.dense, self.mlp.linear2
         attention = dense.product(self.attention.features(normed, context))
-        mlp = linear2.product(self.mlp.features(self._mlp_input(x, normed)))
+        both = linear2.reduced_product(self.mlp.features(self._mlp_input(x, normed)), attention)
         # Added first, the biases share one gradient. Two equal ones break Inductor's bf16 C++.
         biases = [bias for bias in (dense.bias, linear2.bias) if bias is not None]
-        return self.parallel.leave(attention + mlp) + sum(biases)
+        return both + sum(biases)

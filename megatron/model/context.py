@@ -70,6 +70,8 @@ class Context:
         self.noise: Tensor | None = None
         self.exchange: HeadExchange | None = None
         self.plans: Plans | None = None
+        self.expert_splits: dict[nn.Module, list] = {}
+        """By block with expert ranks: the sizes of its all-to-alls in this pass."""
         # And each layer's attention this, on a copy of its own.
         self.plan: Plan | None = None
 

@@ -132,6 +132,7 @@ class Transformer(SequentialWrapper):
         if isinstance(x, tuple):  # GPT-NeoX's (tokens, positions, mask); the last two follow
             x = x[0]
         context = copy.copy(context) if context else Context(x, labels)
+        context.expert_splits = {}
         if self.rpe is not None:
             context.bias_table = self.rpe.weight
         add_shared_inputs(context, self.config, self.seed, self.parallel, self.training)

@@ -56,11 +56,12 @@ class Adapters(nn.Module):
         for name, adapter in adapters.items():
             self.add_module(name, adapter)
 
-    def forward(self, x: Tensor, product: Tensor) -> Tensor:
-        """The layer's own `product` of `x`, and what the adapters add to it."""
+    def forward(self, x: Tensor, product: Tensor | None) -> Tensor:
+        """The adapters' output for `x`, added to `product` if there is one."""
         a = _joined([adapter.a for adapter in self._in_order], dim=0)
         b = _joined([adapter.b_for_all_rows() for adapter in self._in_order], dim=1)
-        return torch.addmm(product, F.linear(x, a) * self.scale, b.T)
+        low_rank = F.linear(x, a) * self.scale
+        return F.linear(low_rank, b) if product is None else torch.addmm(product, low_rank, b.T)
 
 
 def _joined(parts: list[Tensor], dim: int) -> Tensor:

@@ -1,10 +1,16 @@
-"""A linear layer's three matrix products in FP8, with one scale for each tensor, found afresh."""
+"""Casts to FP8. Each is scaled by the largest value that it covers, so no history is kept."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from megatron.mpu.matmul import Operand
+from megatron.mpu.mesh import ALONE, Axis
+
+E4M3 = torch.float8_e4m3fn
+E5M2 = torch.float8_e5m2
+"""For gradients, which need range more than digits."""
 _MULTIPLE = 16
 
 
@@ -12,46 +18,45 @@ def fits_fp8(*lengths: int) -> bool:
     return all(length % _MULTIPLE == 0 for length in lengths)
 
 
-def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    product = _Fp8Product.apply(x, weight)
-    return product if bias is None else product + bias
+def cast(x: Tensor, dtype: torch.dtype, split_over: Axis = ALONE) -> Operand:
+    """With one scale, which the ranks that hold the tensor's other rows share."""
+    # Rows first: the compiler can fuse that reduction into the kernel that computes `x`.
+    largest = x.abs().amax(-1).amax().float()
+    return Operand(*_scaled(x, split_over.max_(largest), dtype))
 
 
-class _Scaled(NamedTuple):
+def cast_rows(x: Tensor) -> Operand:
+    """To E4M3 with a scale for each row, as the grouped FP8 matmul needs."""
+    values, scales = _scaled(x, x.abs().amax(-1, keepdim=True).float(), E4M3)
+    return Operand(values, scales.squeeze(-1))
+
+
+class Fp8Weight(NamedTuple):
+    """An [outputs, inputs] matrix in E4M3, or a stack of them with a scale for each.
+
+    An FP8 matmul reads its second operand by columns, so each pass needs its own layout.
+    """
+
     values: Tensor
+    transposed: Tensor
     scale: Tensor
 
     @classmethod
-    def of(cls, x: Tensor, dtype: torch.dtype) -> "_Scaled":
-        x, limit = x.float(), torch.finfo(dtype).max
-        scale = x.abs().amax().clamp(min=1e-30) / limit
-        return cls((x / scale).clamp(-limit, limit).to(dtype), scale)
+    def of(cls, weight: Tensor) -> "Fp8Weight":
+        weight = weight.detach()
+        values, scale = _scaled(weight, weight.abs().amax((-2, -1), keepdim=True).float(), E4M3)
+        return cls(values.contiguous(), values.mT.contiguous(), scale.squeeze((-2, -1)))
 
-    def transposed(self) -> "_Scaled":
-        return _Scaled(self.values.T, self.scale)
-
-    def times(self, other: "_Scaled", dtype: torch.dtype, fast: bool = False) -> Tensor:
-        # cuBLAS takes the first factor by rows and the second by columns.
-        left, right = self.values.contiguous(), other.values.T.contiguous().T
-        return torch._scaled_mm(
-            left, right, self.scale, other.scale, out_dtype=dtype, use_fast_accum=fast
+    @classmethod
+    def empty_like(cls, weight: Tensor) -> "Fp8Weight":
+        return cls(
+            weight.new_empty(weight.shape, dtype=E4M3),
+            weight.new_empty(weight.mT.shape, dtype=E4M3),
+            weight.new_empty(weight.shape[:-2], dtype=torch.float32),
         )
 
 
-class _Fp8Product(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        inputs = _Scaled.of(x, torch.float8_e4m3fn)
-        # The weight is cast again later: a copy for each live micro-batch would cost more.
-        ctx.save_for_backward(weight, *(inputs if ctx.needs_input_grad[1] else ()))
-        weights = _Scaled.of(weight, torch.float8_e4m3fn)
-        return inputs.times(weights.transposed(), x.dtype, fast=True)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:
-        weight, *inputs = ctx.saved_tensors
-        outputs = _Scaled.of(gradient, torch.float8_e5m2)  # gradients need range more than digits
-        return (
-            outputs.times(_Scaled.of(weight, torch.float8_e4m3fn), gradient.dtype),
-            outputs.transposed().times(_Scaled(*inputs), weight.dtype) if inputs else None,
-        )
+def _scaled(x: Tensor, largest: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    limit = torch.finfo(dtype).max
+    scale = largest.clamp(min=1e-30) / limit
+    return (x.float() / scale).clamp(-limit, limit).to(dtype), scale

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron.backends import backend_of
+from megatron.mpu.matmul import Operand, add_matmul_
 
 # Not thread-local: on a GPU, autograd runs the backward pass in a thread of its own.
 _deferred: list[list[Callable[[], None]]] = []
@@ -26,16 +26,13 @@ class GradientSink:
         self.anchor = total.new_zeros((), requires_grad=True)
         """Takes a dummy gradient. That keeps the work in the graph, and tells when it is done."""
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return _Linear.apply(x, weight.detach(), bias, self.total, self.anchor)
-
     def embedding(self, tokens: Tensor, weight: Tensor) -> Tensor:
         return _Embedding.apply(tokens, weight.detach(), self.total, self.anchor)
 
 
 @contextmanager
 def deferred_weight_gradients() -> Iterator[list[Callable[[], None]]]:
-    """Backward passes in this block leave the linear layers' weight products to the caller."""
+    """Backward passes in this block leave the weight-gradient matmuls to the caller."""
     _deferred.append([])
     try:
         yield _deferred[-1]
@@ -43,45 +40,34 @@ def deferred_weight_gradients() -> Iterator[list[Callable[[], None]]]:
         _deferred.pop()
 
 
-def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
-    # `.data`, since micro-batches that are still on their way have saved `total` too.
-    backend_of(total.device.type).add_product_(total.data, left, right)
-
-
-# No mutation is declared, since nothing in a graph reads `total`. The compiler would add to a copy.
-@torch.library.custom_op("deepy::add_weight_gradient", mutates_args=())
-def _add_weight_gradient(total: Tensor, gradient: Tensor, x: Tensor) -> Tensor:
-    work = partial(add_product_, total, gradient.detach().T, x.detach())
+def run_or_defer(work: Callable[[], None]) -> None:
+    """Runs a weight-gradient matmul now, unless `deferred_weight_gradients` is collecting them."""
     if _deferred:
         _deferred[-1].append(work)
     else:
         work()
+
+
+def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
+    add_matmul_(total, Operand(left), Operand(right))
+
+
+# No mutation is declared, since nothing in a graph reads `total`. The compiler would add to a copy.
+@torch.library.custom_op("deepy::add_weight_gradient", mutates_args=())
+def add_weight_gradient(
+    total: Tensor,
+    left: Tensor,
+    left_scale: Tensor | None,
+    right: Tensor,
+    right_scale: Tensor | None,
+) -> Tensor:
+    """Adds `left @ right` to a sink's total, and returns the dummy gradient for its anchor."""
+    operands = Operand(left.detach(), left_scale), Operand(right.detach(), right_scale)
+    run_or_defer(partial(add_matmul_, total, *operands))
     return total.new_empty(())
 
 
-_add_weight_gradient.register_fake(lambda total, gradient, x: total.new_empty(()))
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, total: Tensor, anchor: Tensor
-    ) -> Tensor:
-        ctx.save_for_backward(x, weight, total)
-        ctx.has_bias = bias is not None
-        return F.linear(x, weight, bias)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, total = ctx.saved_tensors
-        bias_gradient = gradient.sum(0) if ctx.has_bias else None
-        return (
-            gradient @ weight,
-            None,
-            bias_gradient,
-            None,
-            _add_weight_gradient(total, gradient, x),
-        )
+add_weight_gradient.register_fake(lambda total, *operands: total.new_empty(()))
 
 
 class _Embedding(torch.autograd.Function):

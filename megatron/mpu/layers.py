@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,23 +10,35 @@ from torch import Tensor
 
 from megatron.backends import backend_of
 from megatron.mpu.adapters import Adapters
-from megatron.mpu.fp8 import fits_fp8, fp8_linear
+from megatron.mpu.fp8 import Fp8Weight, fits_fp8
 from megatron.mpu.gradient_sink import GradientSink
+from megatron.mpu.linear import Collective, linear
 from megatron.mpu.mesh import ALONE, Axis
 from megatron.mpu.sharding import Piece, ShardedModule, Sharding
 from megatron.mpu.tensor_parallel import TensorParallel
 
 
 class WeightedLayer(ShardedModule):
-    """A layer whose `weight` can take its gradient in place, if the engine gives it a `sink`."""
+    """A layer whose `MATRICES` take their gradients in place, if the engine gives it `sinks`."""
+
+    MATRICES: tuple[str, ...] = ("weight",)
 
     def __init__(self) -> None:
         super().__init__()
-        self.sink: GradientSink | None = None
+        self.sinks: dict[str, GradientSink] = {}
+        self.fp8_weights: dict[str, Fp8Weight] = {}
+        """The engine's copies of `fp8_matrices`. Without one, each pass casts the weight."""
 
     @property
     def active_sink(self) -> GradientSink | None:
-        return self.sink if torch.is_grad_enabled() else None
+        return self.sink_of("weight")
+
+    def sink_of(self, matrix: str) -> GradientSink | None:
+        return self.sinks.get(matrix) if torch.is_grad_enabled() else None
+
+    def fp8_matrices(self) -> dict[str, Tensor]:
+        """The weights that are multiplied in FP8, by name, each as [..., outputs, inputs]."""
+        return {}
 
 
 class ParallelLinear(WeightedLayer):
@@ -36,18 +49,43 @@ class ParallelLinear(WeightedLayer):
         super().__init__()
         self.parallel = parallel
         self.fp8 = False
-        """Train with FP8 products, wherever the shapes allow."""
+        """Train with FP8 matmuls, wherever the shapes allow."""
+        self.overlaps = False
+        """Train with the tensor-parallel collectives overlapping the matmuls."""
+        self.regathers = False
+        """When overlapping, all-gather the input again in the backward pass, to save memory."""
         self.lora: Adapters | None = None
 
+    def fp8_matrices(self) -> dict[str, Tensor]:
+        return {"weight": self.weight} if self.fp8 and fits_fp8(*self.weight.shape) else {}
+
     def product(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        product = self._weight_product(x, bias)
+        """This rank's matmul, with no collective."""
+        if self.active_sink or self._is_fp8(len(x)):
+            product = self._linear(x, bias, len(x))
+        else:
+            product = F.linear(x, self.weight, bias)
         return product if self.lora is None else self.lora(x, product)
 
-    def _weight_product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        if self.fp8 and self.training and fits_fp8(len(x), *self.weight.shape):
-            return fp8_linear(x, self.weight, bias)
-        sink = self.active_sink
-        return sink.linear(x, self.weight, bias) if sink else F.linear(x, self.weight, bias)
+    def _is_fp8(self, tokens: int) -> bool:
+        return self.fp8 and self.training and fits_fp8(tokens, *self.weight.shape)
+
+    def _linear(
+        self, x: Tensor, addend: Tensor | None, tokens: int, collective: Collective = None
+    ) -> Any:
+        in_fp8 = self._is_fp8(tokens)
+        return linear(
+            x,
+            self.weight,
+            addend,
+            sink=self.active_sink,
+            in_fp8=in_fp8,
+            fp8_weight=self.fp8_weights.get("weight") if in_fp8 else None,
+            parallel=self.parallel,
+            collective=collective,
+            returns_input=collective == "enter" and self.lora is not None,
+            regathers=self.regathers,
+        )
 
 
 class ColumnParallelLinear(ParallelLinear):
@@ -70,7 +108,14 @@ class ColumnParallelLinear(ParallelLinear):
         self.declare("bias", Sharding((output_size,), "zeros", rows) if bias else None)
 
     def forward(self, x: Tensor, with_bias: bool = True) -> Tensor:
-        return self.product(self.parallel.enter(x), self.bias if with_bias else None)
+        bias, parallel = self.bias if with_bias else None, self.parallel
+        if not (self.overlaps and self.training):
+            return self.product(parallel.enter(x), bias)
+        tokens = len(x) * (parallel.axis.size if parallel.sequence else 1)
+        if self.lora is None:
+            return self._linear(x, bias, tokens, "enter")
+        product, entered = self._linear(x, bias, tokens, "enter")
+        return self.lora(entered, product)
 
 
 class RowParallelLinear(ParallelLinear):
@@ -88,8 +133,17 @@ class RowParallelLinear(ParallelLinear):
     def forward(self, x: Tensor) -> Tensor:
         if self.parallel.axis.size == 1:
             return self.product(x, self.bias)
-        summed = self.parallel.leave(self.product(x))
+        summed = self.reduced_product(x)
         return summed if self.bias is None else summed + self.bias
+
+    def reduced_product(self, x: Tensor, partial: Tensor | None = None) -> Tensor:
+        """Without the bias. Another layer's `partial` result is reduced in the same collective."""
+        if not (self.overlaps and self.training):
+            product = self.product(x)
+            return self.parallel.leave(product if partial is None else partial + product)
+        if self.lora is not None:
+            partial = self.lora(x, partial)
+        return self._linear(x, partial, len(x), "leave")
 
 
 class VocabParallelEmbedding(WeightedLayer):

@@ -48,7 +48,7 @@ class TensorParallel:
         return self.axis.sum_(summed).to(x.dtype)
 
 
-def _unaliased(output: Tensor) -> Tensor:
+def unaliased(output: Tensor) -> Tensor:
     """PyTorch 2.11 compiles a zero gradient for an output that was written in place.
 
     The compiler removes this copy again.
@@ -60,7 +60,7 @@ class _Enter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, parallel: TensorParallel) -> Tensor:
         ctx.parallel = parallel
-        return _unaliased(parallel.spread(x))
+        return unaliased(parallel.spread(x))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
@@ -71,7 +71,7 @@ class _Leave(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, partial: Tensor, parallel: TensorParallel) -> Tensor:
         ctx.parallel = parallel
-        return _unaliased(parallel.reduce(partial))
+        return unaliased(parallel.reduce(partial))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:

@@ -12,7 +12,7 @@ from megatron.config import Config
 from megatron.errors import UserError
 from megatron.model import Context, count_parameters, flops_per_token
 from megatron.model.init import initial_values
-from megatron.model.moe import Mixture, experts
+from megatron.model.moe import Mixture, grouped
 from megatron.model.moe.router import sinkhorn
 from megatron.model.size import count_active_parameters
 from megatron.mpu import ALONE, Mesh, TensorParallel
@@ -92,8 +92,8 @@ def test_without_a_gradient_scale_the_caller_gets_the_losses():
 
 
 def test_an_expert_without_tokens_has_a_row_and_a_zero_gradient(monkeypatch):
-    ends, product = [], experts.grouped_product
-    monkeypatch.setattr(experts, "grouped_product", lambda *a: ends.append(a[2]) or product(*a))
+    ends, product = [], grouped.grouped_product
+    monkeypatch.setattr(grouped, "grouped_product", lambda *a: ends.append(a[2]) or product(*a))
     mixture = build(TOP_2)
     mixture.router.weight.data[2] = -9
     run(mixture, torch.rand(12, 8) + 1).sum().backward()

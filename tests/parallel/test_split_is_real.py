@@ -131,13 +131,16 @@ def test_gradient_reductions_and_weight_gathers_in_a_step(wide, zero, pipe, redu
 
 def test_sequence_parallelism_replaces_the_all_reduces(tiny):
     micro_batches, layers = 4, 3
-    # Each branch sums once forwards and once backwards; the embedding and the head once each.
-    sums = micro_batches * (4 * layers + 2)
+    # Each branch reduces once forwards and once backwards, inside an operator of ours.
+    fused = micro_batches * 4 * layers
+    # The embedding and the head reduce once each.
+    sums = micro_batches * 2
     # Two more all-reduces: the norms' gradients, all in one, and the gradient norm.
+    kinds = ("mm_reduce", "all_gather_mm", "allreduce", "reduce_scatter_base")
     plain = run_ranks(2, _traffic, tiny | layout(tensor=2))[0][1]
-    assert (plain["allreduce"], plain["reduce_scatter_base"]) == (sums + 2, 0)
+    assert [plain[kind] for kind in kinds] == [fused, 0, sums + 2, 0]
     split = run_ranks(2, _traffic, tiny | layout(tensor=2, sequence=True))[0][1]
-    assert (split["allreduce"], split["reduce_scatter_base"]) == (2, sums)
+    assert [split[kind] for kind in kinds] == [fused, fused, 2, sums]
 
 
 def test_a_step_reads_nothing_back_from_the_device(tiny):

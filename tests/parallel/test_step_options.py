@@ -6,7 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from megatron.config import Config
 from megatron.errors import UserError
-from megatron.mpu.fp8 import fp8_linear
+from megatron.mpu.linear import linear
 from tests.harness import column, run_ranks, train
 from tests.parallel.probes import (
     GPT2,
@@ -39,7 +39,7 @@ def test_fp8_products_are_those_of_the_rounded_factors(device, size):
     torch.manual_seed(0)
     shapes = [(32, 48), (64, 48), (32, 64)]
     x, weight, gradient = (size * torch.randn(shape, device=device) for shape in shapes)
-    y = fp8_linear(x.requires_grad_(), weight.requires_grad_(), None)
+    y = linear(x.requires_grad_(), weight.requires_grad_(), in_fp8=True)
     actual = [y, *torch.autograd.grad(y, (x, weight), gradient)]
     x, weight = (_rounded(t.detach(), torch.float8_e4m3fn) for t in (x, weight))
     gradient = _rounded(gradient, torch.float8_e5m2)
@@ -53,7 +53,8 @@ def _fp8_products(configs):
         engine, [batch] = start(values)
         with Traffic() as traffic:
             engine.accumulate(batch)
-        counts.append(traffic.calls["scaled_mm"] / 3 / len(batch.tokens) / values["num_layers"])
+        # The third matmul, for the weight's gradient, is inside an operator of ours.
+        counts.append(traffic.calls["scaled_mm"] / 2 / len(batch.tokens) / values["num_layers"])
     return counts
 
 

@@ -178,13 +178,13 @@ class ResidentZero(Zero):
         # In half precision, adding a token or a chunk of tokens at a time would round too often.
         if (
             isinstance(owner, WeightedLayer)
-            and attribute == "weight"
+            and attribute in owner.MATRICES
             and total.dtype == torch.float32
             and backend_of(self._device.type).compiles_own_operators
         ):
-            owner.sink = GradientSink(total)
+            sink = owner.sinks[attribute] = GradientSink(total)
             hook = partial(self._arrived, when_whole, None)
-            owner.sink.anchor.register_post_accumulate_grad_hook(hook)
+            sink.anchor.register_post_accumulate_grad_hook(hook)
 
     def _arrived(self, buffer: _Buffer | None, total: Tensor | None, leaf: Tensor) -> None:
         if leaf.grad is None:  # a compiled graph calls the hooks of all its inputs

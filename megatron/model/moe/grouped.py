@@ -1,0 +1,152 @@
+"""Grouped matmuls: each run of rows times its own expert's matrix. `ends` says where runs end."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron.fused_kernels import runs_triton
+from megatron.mpu.fp8 import Fp8Weight
+from megatron.mpu.gradient_sink import add_product_, run_or_defer
+from megatron.mpu.matmul import Operand
+
+# What PyTorch's grouped matmul accepts.
+_ALIGNMENT_BYTES = 16
+MAX_GROUPS = 1023
+
+
+class Matrices(NamedTuple):
+    """One matrix of each of several experts. Every tensor but `anchor` is indexed by expert."""
+
+    weight: Tensor
+    """[experts, outputs, inputs]."""
+    total: Tensor | None = None
+    """Like `weight`: the fp32 sum that takes its gradient in place of autograd."""
+    anchor: Tensor | None = None
+    """Of the sink that `total` belongs to."""
+    fp8: Fp8Weight | None = None
+    """The step's copy. Without one, FP8 casts `weight` in each pass."""
+
+    def split(self, count: int) -> list["Matrices"]:
+        """Into `count` equal runs of experts."""
+        if count == 1:
+            return [self]
+        totals = [None] * count if self.total is None else self.total.chunk(count)
+        parts = zip(*(part.chunk(count) for part in self.fp8 or ()), strict=True)
+        copies = [Fp8Weight(*own) for own in parts] or [None] * count
+        runs = zip(self.weight.chunk(count), totals, copies, strict=True)
+        return [Matrices(weight, total, self.anchor, fp8) for weight, total, fp8 in runs]
+
+
+Cast = Callable[[Tensor], Operand]
+
+
+def grouped_linear(
+    rows: Tensor,
+    matrices: Matrices,
+    ends: Tensor,
+    cast: Cast | None = None,
+    cast_rows: Operand | None = None,
+) -> Tensor:
+    """With `cast`, the output and the rows' gradient are FP8 matmuls. `cast_rows` is `cast(rows)`.
+
+    The weight gradient never is: in FP8 it would need every run padded to 16 rows.
+    """
+    weight, total, anchor, fp8 = matrices
+    if total is None and cast is None:
+        return grouped_product(rows, weight.mT, ends)
+    weight = weight if total is None else weight.detach()
+    return _GroupedLinear.apply(rows, weight, anchor, total, fp8, ends, cast, cast_rows)
+
+
+def grouped_product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    """`matrices` is [experts, inputs, outputs]."""
+    if _fits_kernel(rows, matrices):
+        return F.grouped_mm(rows, matrices, offs=ends)
+    runs = _runs(rows, ends)
+    return torch.cat([run @ matrix for run, matrix in zip(runs, matrices, strict=True)])
+
+
+@functools.cache
+def has_grouped_fp8(device: torch.device) -> bool:
+    """PyTorch's kernel for scales by row is Hopper's alone. A CPU emulates it."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9
+
+
+def _fits_kernel(rows: Tensor, matrices: Tensor) -> bool:
+    lengths = (*matrices.shape[1:], matrices.storage_offset())
+    is_aligned = all(length * rows.element_size() % _ALIGNMENT_BYTES == 0 for length in lengths)
+    return is_aligned and len(rows) > 0 and len(matrices) <= MAX_GROUPS
+
+
+def _runs(rows: Tensor, ends: Tensor) -> tuple[Tensor, ...]:
+    return rows.tensor_split(ends[:-1].tolist())
+
+
+def _fp8_product(rows: Operand, matrices: Tensor, scales: Tensor, ends: Tensor) -> Tensor:
+    """`matrices` is [experts, inputs, outputs], by columns, and has a scale for each expert."""
+    assert rows.scale is not None
+    if rows.values.is_cpu or not len(rows.values):
+        left = rows.values.float() * rows.scale[:, None]
+        return grouped_product(left, matrices.float() * scales[:, None, None], ends).bfloat16()
+    by_column = scales[:, None].repeat(1, matrices.shape[2])
+    return torch._scaled_grouped_mm(
+        rows.values, matrices, rows.scale, by_column, offs=ends, out_dtype=torch.bfloat16
+    )
+
+
+def _add_gradients_(total: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
+    """`total[expert] += left[run].T @ right[run]`."""
+    if total.stride(-1) != 1:
+        total, left, right = total.mT, right, left
+    if runs_triton(total.device.type):
+        from megatron.fused_kernels.grouped_gradient_triton import add_grouped_gradient_
+
+        add_grouped_gradient_(total, left, right, ends)
+        return
+    for own, a, b in zip(total, _runs(left, ends), _runs(right, ends), strict=True):
+        add_product_(own, a.T, b)
+
+
+class _GroupedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        rows: Tensor,
+        weight: Tensor,
+        anchor: Tensor | None,
+        total: Tensor | None,
+        fp8: Fp8Weight | None,
+        ends: Tensor,
+        cast: Cast | None,
+        cast_rows: Operand | None,
+    ) -> Tensor:
+        ctx.total, ctx.fp8, ctx.cast = total, fp8, cast
+        is_trained = total is not None or ctx.needs_input_grad[1]
+        ctx.save_for_backward(rows if is_trained else None, weight, ends)
+        if cast is None:
+            return grouped_product(rows, weight.mT, ends)
+        fp8 = fp8 or Fp8Weight.of(weight)
+        return _fp8_product(cast_rows or cast(rows.detach()), fp8.values.mT, fp8.scale, ends)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        rows, weight, ends = ctx.saved_tensors
+        gradient = gradient.contiguous()
+        if ctx.cast is None:
+            of_rows = grouped_product(gradient, weight, ends)
+        else:
+            fp8 = ctx.fp8 or Fp8Weight.of(weight)
+            of_rows = _fp8_product(ctx.cast(gradient), fp8.transposed.mT, fp8.scale, ends)
+        of_weight = of_anchor = None
+        if ctx.total is not None:
+            run_or_defer(
+                functools.partial(_add_gradients_, ctx.total, gradient, rows.detach(), ends)
+            )
+            of_anchor = ctx.total.new_empty(())
+        elif rows is not None:  # FP8 without a sink, so the shapes fit the kernel
+            of_weight = F.grouped_mm(gradient.T, rows, offs=ends)
+        return of_rows, of_weight, of_anchor, *[None] * 5
