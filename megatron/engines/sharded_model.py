@@ -16,9 +16,8 @@ from megatron.engines.xla_relay import XlaRelay
 from megatron.engines.zero import Zero, apply_zero
 from megatron.errors import UserError
 from megatron.model import Context, Transformer
-from megatron.model.attention_backend import choose_attention_backend
 from megatron.model.init import initial_values
-from megatron.model.kernel_choice import choose_kernels
+from megatron.model.kernel_choice import select_kernels
 from megatron.model.lora import add_adapters
 from megatron.model.moe.experts import Experts
 from megatron.model.recompute import keeping_only_products
@@ -33,6 +32,8 @@ class ShardedModel:
     For training it is compiled and has fp32 master weights under ZeRO. Otherwise each data rank
     has its own weights in the compute format.
     """
+
+    fused_kernels: tuple[str, ...] = ()
 
     def __init__(
         self, config: Config, vocab_size: int, mesh: Mesh, device: torch.device, training: bool
@@ -50,10 +51,11 @@ class ShardedModel:
             if training:  # otherwise they are merged on loading
                 add_adapters(self.module, config.lora)
         self.compiled = training and not on_xla and compiles(config, device.type)
-        choose_kernels(self.module, config.kernels, device.type, training and not self.compiled)
-        self.attention_backend = None
-        if device.type == "cuda":
-            self.attention_backend = choose_attention_backend(config, mesh, device, training)
+        if self.compiled:
+            _use_compile_cache(config.parallel.compile_cache)
+        self.attention_backend, self.fused_kernels = select_kernels(
+            self.module, config, mesh, device, training, self.compiled
+        )
         states_dtype = self.dtype
         if on_xla and config.precision.xla_autocast:
             autocast = torch.autocast("xla", self.dtype, cache_enabled=False)
@@ -91,7 +93,6 @@ class ShardedModel:
             recursive_setattr(self.module, "regathers", True, type_filter=ParallelLinear)
         self._overlap_collectives()
         if self.compiled:
-            _use_compile_cache(parallel.compile_cache)
             self.module.compile_layers(self.device.type)
 
     def _overlap_collectives(self) -> None:
@@ -123,6 +124,8 @@ class ShardedModel:
         text = f"{self.device.type}, {'compiled' if is_compiled else 'eager'}"
         if self.attention_backend:
             text += f", attention_backend {self.attention_backend}"
+        if self.fused_kernels:
+            text += f", fused_kernels [{', '.join(self.fused_kernels)}]"
         if self._transport:
             text += f", tensor-parallel overlap by {self._transport}"
         if self.config.precision.fp8:

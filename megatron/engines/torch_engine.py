@@ -78,7 +78,7 @@ class TorchEngine:
         self._gradients = self._zero.finish_backward()
         sum_over_copies(self._gradients)
         for shard, gradient in self._gradients.items():
-            shard.values.grad = gradient.to(shard.values.device, non_blocking=True)
+            shard.values.grad = self._zero.beside_master(shard, gradient)
         if self._zero.master_device != self.model.device:
             backend_of(self.model.device.type).synchronize()
 

@@ -74,7 +74,6 @@ def _trace(configs, device_type):
         mock.patch.object(triton.JITFunction, "run", launch),
         *(mock.patch(name, partial(check, name)) for name in COLLECTIVES),
         mock.patch.object(adamw_triton.AdamWLaunch, "_locate"),  # fake tensors have no address
-        mock.patch("megatron.engines.sharded_model.choose_attention_backend"),
         mock.patch("torch.optim.AdamW.step"),  # only the start-up check of the settings calls it
         mock.patch("torch.repeat_interleave", lambda counts: counts),  # nor values to count
         # Fake tensors lack the product with an fp32 result.
@@ -125,5 +124,5 @@ def test_a_step_keeps_to_its_device_and_reaches_the_kernels(tiny, device_type):
     configs = [tiny | {"precision": "bf16"} | keys for keys in VARIANTS + TASKS]
     [launches] = run_ranks(1, _trace, configs, device_type)
     assert launches["adamw_kernel"] >= len(configs)
-    assert launches["gradient_kernel"] == 2 * len(VARIANTS)
+    assert launches["loss_kernel"] == 2 * len(VARIANTS)
     assert all(launches[name] for name in COLLECTIVES)
