@@ -18,7 +18,7 @@ gradient_clipping: 1.0
 
 train_iters: 95000
 train_batch_size: 1536
-train_micro_batch_size_per_gpu: 1
+train_micro_batch_size_per_gpu: 2
 
 precision: bf16
 zero_optimization: {stage: 1}
@@ -26,6 +26,7 @@ model_parallel_size: 8
 sequence_parallel: true
 pipe_parallel_size: 8
 pipeline_schedule: interleaved
+pipeline_chunks: 4
 
 checkpoint_factor: 250
 keep_last_n_checkpoints: 3

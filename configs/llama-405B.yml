@@ -1,4 +1,4 @@
-# Llama 3.1 405B's shape on 15T tokens. `deepy plan` finds the layout for other counts.
+# Llama 3.1 405B's shape on 15T tokens. For 1,024 to 4,096 GPUs of 80 GB; `deepy plan` for others.
 num_layers: 126
 hidden_size: 16384
 num_attention_heads: 128
@@ -31,8 +31,10 @@ precision: bf16
 zero_optimization: {stage: 1}
 model_parallel_size: 8
 sequence_parallel: true
-pipe_parallel_size: 16
-checkpoint_activations: true
+pipe_parallel_size: 32
+pipeline_schedule: interleaved
+pipeline_chunks: 4
+selective_recompute: true
 
 checkpoint_factor: 250
 keep_last_n_checkpoints: 3

@@ -25,14 +25,13 @@ gradient_clipping: 1.0
 
 train_iters: 250000
 train_batch_size: 1024
-train_micro_batch_size_per_gpu: 1
+train_micro_batch_size_per_gpu: auto
 
 precision: bf16
-zero_optimization: {stage: 1}
-model_parallel_size: 8
+zero_optimization: {stage: 3}
+model_parallel_size: 4
 sequence_parallel: true
-pipe_parallel_size: 4
-checkpoint_activations: true
+selective_recompute: true
 
 checkpoint_factor: 250
 keep_last_n_checkpoints: 3

@@ -36,8 +36,8 @@ train_micro_batch_size_per_gpu: 1
 
 precision: bf16
 expert_parallel_size: 8
-zero_optimization: {stage: 3}
-checkpoint_activations: true
+zero_optimization: {stage: 1}
+pipe_parallel_size: 4
 
 checkpoint_factor: 500
 keep_last_n_checkpoints: 3

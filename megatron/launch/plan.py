@@ -64,7 +64,7 @@ def print_plan(
 
     own: Job | None = None
     try:
-        own = _own_job(config, vocab_size, world_size, hardware)
+        own = own_job(config, vocab_size, world_size, hardware)
     except UserError as error:
         if not (device or output):
             raise
@@ -144,7 +144,7 @@ def hardware_named(config: Config, name: str, world_size: int, per_host: int | N
     return device.with_memory(config.training.memory_per_rank_gib)
 
 
-def _own_job(config: Config, vocab_size: int, world_size: int, device: Device) -> Job:
+def own_job(config: Config, vocab_size: int, world_size: int, device: Device) -> Job:
     layout = config.parallel.layout(world_size)
     device.check_connects(layout)
     device.check_runs(config)

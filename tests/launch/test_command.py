@@ -133,8 +133,8 @@ def test_under_torchrun(tiny, config, tmp_path):
 def test_plan_needs_no_data(tmp_path):
     configs = ["-d", ROOT / "configs", "llama-70B", "local_setup"]
     result = run_script("deepy.py", "plan", *configs, "--world-size", "512", cwd=tmp_path)
-    assert "layout: 16 data x 8 tensor x 4 pipeline, sequence parallel" in result.stdout
-    assert "1024 samples of 8192 tokens = 1 micro-batch x 64 accumulation x 16" in result.stdout
+    assert "layout: 128 data x 4 tensor x 1 pipeline, sequence parallel" in result.stdout
+    assert "1024 samples of 8192 tokens = 2 micro-batch x 4 accumulation x 128" in result.stdout
     assert list(tmp_path.iterdir()) == []
 
 

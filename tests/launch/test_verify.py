@@ -90,6 +90,7 @@ def test_sound_layouts_pass_and_removed_collectives_are_caught(tiny, tmp_path):
 def test_scaling_down_keeps_the_layout_and_every_kind_of_layer():
     pattern = [[["global"] * 4 + ["local"], "all"]]
     large = Config.from_settings(read_files([ROOT / "configs/llama-70B.yml"]))
+    large = large.updated(model_parallel_size=8, pipe_parallel_size=4)
     for changes, layers in [({}, 4), ({"attention_config": pattern}, 5)]:
         small = scaled_down(large.updated(**changes), 64)
         assert small.parallel == large.parallel

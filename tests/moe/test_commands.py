@@ -43,6 +43,7 @@ def test_our_config_has_mixtrals_size():
 
 def test_our_config_trains_and_exports_as_mixtral(tiny, tmp_path):
     values = scaled_down(ROOT / "configs/mixtral-8x7B.yml", tiny) | {"save": str(tmp_path / "run")}
+    values["pipe_parallel_size"] = 1
     train(values | {"num_kv_heads": 2, "moe_expert_width": 24, "expert_parallel_size": 2}, 2)
     checkpoint = open_checkpoint(values["save"])
     report = export(checkpoint, tmp_path / "out", ExportOptions(precision="fp32"))

@@ -37,8 +37,8 @@ def test_the_large_configs_have_the_published_sizes(name, vocabulary, parameters
 
 
 def test_a_config_whose_own_layout_needs_other_ranks_is_planned_anew(tmp_path):
-    config, plan = ROOT / "configs/llama-70B.yml", tmp_path / "best plan.yml"
-    options = ["--world-size", 16, "--device", "B200", "--vocab-size", 128256, "--top", 2]
+    config, plan = ROOT / "configs/mixtral-8x7B.yml", tmp_path / "best plan.yml"
+    options = ["--world-size", 16, "--device", "B200", "--vocab-size", 32000, "--top", 2]
     result = run_script("deepy.py", "plan", config, *options, "--output", plan, cwd=tmp_path)
     assert "own layout does not run on 16 ranks" in result.stdout, result.stderr
     assert "ESTIMATES for 16 x b200" in result.stdout
@@ -47,7 +47,7 @@ def test_a_config_whose_own_layout_needs_other_ranks_is_planned_anew(tmp_path):
     for files in ([config, plan], [plan, config]):
         planned = Config.from_settings(read_files(files))
         layout = planned.parallel.layout(16)
-        axes = (layout.data, layout.tensor, layout.context, layout.pipe)
+        axes = (layout.data, layout.tensor, layout.context, layout.expert)
         assert axes == tuple(map(int, first.groups()))
         assert planned.training.batching(layout.data).size == 1024
 
