@@ -17,6 +17,22 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
 
+class Health(Record):
+    """The record from which a run judges whether its loss has risen. See `training/health.py`."""
+
+    losses: tuple[float, ...] = ()
+    """Of the last steps."""
+    baseline: float | None = None
+    """The highest loss in the best stretch of steps on the present data."""
+    early_baseline: float | None = None
+    """The same for the first few steps."""
+    chance_loss: float | None = None
+    before_rise: int = 0
+    """The last step whose weights gave losses near the baseline."""
+    before_limit: int = 0
+    """The last one whose weights gave losses that do not count as diverged."""
+
+
 class Counters(Record):
     """How far a run has come. The defaults are those of a new one."""
 
@@ -30,6 +46,7 @@ class Counters(Record):
     """Not finite, or above `usual_loss` by more than `spike_threshold`."""
     usual_loss: float | None = None
     """A running mean of the other losses."""
+    health: Health | None = None
     unlogged_steps: int = 0
     """Steps applied since the last line of the log."""
     unlogged_loss: float = 0.0

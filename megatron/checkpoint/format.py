@@ -25,6 +25,7 @@ LATEST = "latest"
 TOKENIZER_FOLDER = "tokenizer"
 MILESTONES = "milestones"
 STEP_NAME = re.compile(r"global_step(0|[1-9][0-9]*)")
+SHARD_NAME = re.compile(r"rank\d+\.safetensors")
 
 # No name leads out of the checkpoint's folder.
 _FileName = Annotated[str, StringConstraints(pattern=r"^(tokenizer/)?\w[\w.-]*$")]
@@ -127,13 +128,22 @@ def unfinished_name(folder_name: str) -> str:
     return f".{folder_name}.partial"
 
 
+def deleted_name(folder_name: str) -> str:
+    """An empty file beside the folder of a deleted step, which stays for a user's files in it."""
+    return f".{folder_name}.deleted"
+
+
 def step_folders(root: Location) -> dict[int, Location]:
     """Ours and GPT-NeoX's, by rising step."""
     names = names_in(root)
     if not isinstance(root, Path):
         names = {name for name in names if unfinished_name(name) not in names}
     matches = map(STEP_NAME.fullmatch, names)
-    steps = sorted(int(match[1]) for match in matches if match)
+    steps = sorted(
+        int(match[1])
+        for match in matches
+        if match and (deleted_name(match[0]) not in names or MANIFEST in names_in(root / match[0]))
+    )
     return {step: root / step_name(step) for step in steps}
 
 
@@ -143,10 +153,7 @@ def folders_set_aside(root: Location) -> list[Location]:
 
 
 def is_ours(folder: Location) -> bool:
-    return any(
-        name in (MANIFEST, INDEX) or re.fullmatch(r"rank\d+\.safetensors", name)
-        for name in names_in(folder)
-    )
+    return any(name in (MANIFEST, INDEX) or SHARD_NAME.fullmatch(name) for name in names_in(folder))
 
 
 def is_foreign(folder: Location) -> bool:

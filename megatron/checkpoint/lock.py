@@ -1,4 +1,4 @@
-"""Keeping a second job out of a save folder, without letting a dead one block the next.
+"""Keeping a second job out of a run's folder, without letting a dead one block the next.
 
 `flock` is missing on some cluster file systems and in object storage, and on others it holds
 within one host only. So the holder also rewrites a small file, and a newcomer watches that.
@@ -10,7 +10,8 @@ import socket
 import threading
 import time
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -18,14 +19,30 @@ from megatron.errors import UserError
 from megatron.locations import Location
 
 OWNER = ".owner"
+_FLOCKED = ".lock"
 SECONDS_BETWEEN_BEATS = 3.0
 SECONDS_UNTIL_DEAD = 15.0
 _SECONDS_BETWEEN_LOOKS = 0.25
 _SECONDS_FOR_A_RIVAL = 1.0
 
 
-class LockLostError(UserError):
+class FolderTakenError(UserError):
+    """The folder belongs to another job or run."""
+
+
+class LockLostError(FolderTakenError):
     pass
+
+
+@contextmanager
+def unless_unreachable() -> Iterator[None]:
+    """Let only `FolderTakenError` through. A run goes on while its logs or uploads are away."""
+    try:
+        yield
+    except FolderTakenError:
+        raise
+    except (OSError, UserError):
+        pass
 
 
 class _Holder(NamedTuple):
@@ -38,9 +55,19 @@ class _Holder(NamedTuple):
 
 
 class FolderLock:
-    def __init__(self, root: Location) -> None:
-        self._root = root
-        self._own = _Holder(uuid.uuid4().hex, _machine(), str(os.getpid()))
+    def __init__(
+        self,
+        root: Location,
+        key: str = "save",
+        save_lock: "FolderLock | None" = None,
+        pauses: bool = True,
+    ) -> None:
+        """A job locks its other folders after `save_lock`, and need not wait again for the job
+        that it replaced there. Without `pauses`, a rival is noticed only at the next `confirm`."""
+        self._root, self._key, self._pauses = root, key, pauses
+        token = save_lock._own.token if save_lock else uuid.uuid4().hex
+        self._own: _Holder = _Holder(token, _machine(), str(os.getpid()))
+        self._replaced: _Holder | None = save_lock._replaced if save_lock else None
         self._file: IO[str] | None = None
         self._turn = threading.Lock()
         self._released = threading.Event()
@@ -49,8 +76,8 @@ class FolderLock:
             self._device = _device_of(root)
             self._acquire()
         except OSError as error:
-            raise UserError(f"save: cannot write to {root}: {error.strerror or error}") from None
-        self._heart = threading.Thread(target=self._beat, name="save lock", daemon=True)
+            raise UserError(f"{key}: cannot write to {root}: {error.strerror or error}") from None
+        self._heart = threading.Thread(target=self._beat, name=f"{key} lock", daemon=True)
         self._heart.start()
 
     def confirm(self) -> None:
@@ -79,14 +106,19 @@ class FolderLock:
         first, deadline = self._holder(), time.monotonic() + SECONDS_UNTIL_DEAD
         while True:
             flocked, holder = self._flock(), self._holder()
-            is_silent = time.monotonic() > deadline
-            if (holder and holder != first) or (is_silent and flocked is False):
-                raise UserError(self._refusal(holder))
-            if flocked is not False and (not holder or is_silent or self._is_dead(holder, flocked)):
+            is_gone = time.monotonic() > deadline or self._was_replaced(holder)
+            # On this machine, a process that holds `flock` is alive, however silent.
+            is_frozen = flocked is False and holder and holder.machine == self._own.machine
+            if (holder and holder != first) or (is_gone and is_frozen):
+                raise FolderTakenError(self._refusal(holder))
+            if is_gone or (flocked is not False and (not holder or self._is_dead(holder, flocked))):
                 break
             time.sleep(_SECONDS_BETWEEN_LOOKS)
+        self._replaced = holder
+        if flocked is False:
+            self._renew_flock()
         self._sign()
-        if not flocked:  # of two that start at once, the last to sign stays
+        if not flocked and self._pauses:  # of two that start at once, the last to sign stays
             time.sleep(_SECONDS_FOR_A_RIVAL)
             self.confirm()
 
@@ -94,7 +126,7 @@ class FolderLock:
         """None where there are no locks."""
         if not isinstance(self._root, Path):
             return None
-        self._file = self._file or (self._root / ".lock").open("a")
+        self._file = self._file or (self._root / _FLOCKED).open("a")
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -102,6 +134,17 @@ class FolderLock:
         except OSError:
             return None
         return True
+
+    def _renew_flock(self) -> None:
+        """NFSv3 keeps a dead client's lock until that client reboots. A new file has none."""
+        assert self._file is not None
+        self._file.close()
+        self._file = None
+        (self._root / _FLOCKED).unlink(missing_ok=True)
+        self._flock()
+
+    def _was_replaced(self, holder: _Holder | None) -> bool:
+        return bool(holder and self._replaced and holder.token == self._replaced.token != "")
 
     def _is_dead(self, holder: _Holder, flocked: bool | None) -> bool:
         """For certain, which only its own machine can tell."""
@@ -135,7 +178,10 @@ class FolderLock:
         who = ""
         if holder and holder.token:
             who = f" (process {holder.process:.10} on {holder.machine.partition('/')[0]:.80})"
-        return f"save: another job{who} is writing to {self._root}. Stop it, or use another folder."
+        return (
+            f"{self._key}: another job{who} is writing to {self._root}. Stop it, or use another "
+            "folder."
+        )
 
 
 def _machine() -> str:

@@ -12,10 +12,16 @@ from megatron.errors import UserError
 from megatron.mpu.mesh import Axis
 
 
-def steps_to_keep(steps: Sequence[int], count: int, trusted_step: int | None) -> list[int]:
-    """The last `count`, and all from the newest one whose weights later steps have vouched for."""
+def steps_to_keep(
+    steps: Sequence[int], count: int, trusted_step: int | None, healthy_steps: Sequence[int] = ()
+) -> list[int]:
+    """The last `count`, all from the newest one whose weights later steps have vouched for, and
+    the newest one up to each of `healthy_steps`, or failing that the oldest."""
     trusted = [step for step in steps if trusted_step is None or step <= trusted_step]
-    return [step for step in steps if step in steps[-count:] or step >= max(trusted, default=0)]
+    kept = {*steps[-count:]}
+    for healthy in healthy_steps:
+        kept.update([step for step in steps if step <= healthy][-1:] or steps[:1])
+    return [step for step in steps if step in kept or step >= max(trusted, default=0)]
 
 
 class Retention:
@@ -27,7 +33,8 @@ class Retention:
         ranks: Axis,
         tell: Callable[[str], None],
     ) -> None:
-        self.trusted_step: int | None = None
+        self.spared: tuple[int | None, Sequence[int]] = (None, ())
+        """The last two arguments of `steps_to_keep`."""
         self._folder = folder
         self._run_id = run_id
         self._config = config
@@ -42,9 +49,9 @@ class Retention:
         if not (count := self._config.keep_last_n_checkpoints):
             return
         self._rolling = []
-        steps, trusted = from_first(self._ranks, lambda: (self._list(newest), self.trusted_step))
+        steps, spared = from_first(self._ranks, lambda: (self._list(newest), self.spared))
         whole = {newest}
-        while len(steps) > count and (unsure := {*steps_to_keep(steps, count, trusted)} - whole):
+        while len(steps) > count and (unsure := {*steps_to_keep(steps, count, *spared)} - whole):
             step = max(unsure)
             if self.is_whole(step, read_back=step not in self._read_back):
                 whole.add(step)
@@ -54,7 +61,7 @@ class Retention:
 
     def surplus(self) -> list[int]:
         count = self._config.keep_last_n_checkpoints or 1
-        return sorted({*self._rolling} - {*steps_to_keep(self._rolling, count, self.trusted_step)})
+        return sorted({*self._rolling} - {*steps_to_keep(self._rolling, count, *self.spared)})
 
     def delete_surplus(self) -> None:
         """On rank 0."""
@@ -62,8 +69,9 @@ class Retention:
             self._rolling.remove(step)
             path = self._folder.root / step_name(step)
             try:
-                self._folder.delete(path.name)
-                self._tell(f"deleted {path} (keep_last_n_checkpoints)")
+                others = self._folder.delete(path.name)
+                but = f", but for {', '.join(others):.200}" if others else ""
+                self._tell(f"deleted {path} (keep_last_n_checkpoints){but}")
             except (OSError, UserError) as error:
                 self._tell(f"warning: could not delete {path}: {error}")
 

@@ -10,11 +10,12 @@ from megatron.checkpoint.contents import TokenizerFiles, write_description, writ
 from megatron.checkpoint.damage import Faults
 from megatron.checkpoint.format import MANIFEST, MILESTONES, Manifest, step_name
 from megatron.checkpoint.locate import own_progress
-from megatron.checkpoint.lock import FolderLock, LockLostError
+from megatron.checkpoint.lock import FolderLock, FolderTakenError, LockLostError, unless_unreachable
 from megatron.checkpoint.retention import Retention
 from megatron.checkpoint.save_folder import SaveFolder, save_folder
 from megatron.checkpoint.snapshot import HostBlock
 from megatron.checkpoint.together import failing_together, from_first, gather_at_first
+from megatron.checkpoint.upload import UploadLock
 from megatron.config import CheckpointConfig
 from megatron.errors import UserError
 from megatron.locations import locate, replace_content
@@ -49,16 +50,25 @@ class RunStore:
         self._copy = save_folder(locate(config.s3_path)) if config.s3_path else None
         self.ranks = new_host_axis(_PATIENCE)
         self.retention = Retention(self._folder, run_id, config, self.ranks, tell)
-        self._lock: FolderLock | None = None
+        self.lock: FolderLock | None = None
+        """Held by rank 0."""
+        self.has_saved = False
+        self._upload_lock: UploadLock | None = None
         with failing_together(self.ranks, UserError):
             if self.ranks.rank == 0:
                 self._tokenizer = TokenizerFiles.of(tokenizer)
-                self._lock = FolderLock(self._folder.root)
+                self.lock = FolderLock(self._folder.root)
 
-    def start_at(self, saved_step: int | None, faults: Faults) -> None:
-        """Make the folder match the run, which starts from that step of it, or from none."""
+    def start_at(self, step: int, is_saved: bool, faults: Faults) -> None:
+        """Make the folder match the run, which starts from that step of it, if it `is_saved`."""
+        saved_step = step if is_saved else None
+        with failing_together(self.ranks, FolderTakenError):
+            if self.lock and self._copy:
+                self._upload_lock = UploadLock(self._config, self._run_id, step, self.lock)
+                with unless_unreachable():
+                    self._upload_lock.confirm()
         with self._step():
-            if not self._lock:
+            if not self.lock:
                 return
             own = own_progress(self._config, dict(faults))
             if own and own.manifest.step != saved_step:
@@ -82,6 +92,7 @@ class RunStore:
             with self._warning(f"the milestone {name} was not saved"):
                 self._tell(f"saved {self._write(_milestones_in(self._folder), *weights)}")
         self._tell(f"saved {self._write(self._folder, blocks, manifest)}")
+        self.has_saved = True
         news.tell(news.Saved(manifest.step))
         with self._warning("older checkpoints were not deleted"):
             with self._step():
@@ -89,6 +100,8 @@ class RunStore:
             self.delete_surplus()
         if self._copy:
             with self._warning(f"{name} was not uploaded to s3_path"):
+                with self._step():
+                    self._confirm_upload()
                 self._write(self._copy, blocks, manifest)
                 if is_milestone:
                     self._write(_milestones_in(self._copy), *weights)
@@ -96,9 +109,9 @@ class RunStore:
 
     def delete_surplus(self) -> None:
         """The one method that needs no other rank."""
-        if self._lock and self.retention.surplus():
+        if self.lock and self.retention.surplus():
             with self._warning("older checkpoints were not deleted"), _as_save_error(0):
-                self._lock.confirm()
+                self.lock.confirm()
                 self.retention.delete_surplus()
 
     def rewind(self, step: int, amend: Amendment | None) -> int | None:
@@ -108,18 +121,26 @@ class RunStore:
         earlier = reversed(from_first(self.ranks, saved_steps))
         found = next(filter(self.retention.is_whole, earlier), None)
         with self._step():
-            if self._lock and found is not None:
+            if self.lock and found is not None:
                 name = step_name(found)
                 manifest = Manifest.read(self._folder.root / name)
-                self._lock.confirm()
+                self.lock.confirm()
                 self._go_back_to(name, manifest, {})
                 if amend:  # last: a kill before it leaves the old history, from an earlier step
                     self._amend(manifest.model_copy(update={"progress": amend(manifest.progress)}))
         return found
 
     def close(self) -> None:
-        if self._lock:
-            self._lock.release()
+        for lock in filter(None, [self._upload_lock, self.lock]):
+            lock.release()
+
+    def _confirm_upload(self) -> None:
+        """Losing `s3_path` to another run costs the uploads, and does not stop training."""
+        try:
+            if self._upload_lock:
+                self._upload_lock.confirm()
+        except FolderTakenError as error:
+            raise SaveError(str(error)) from None
 
     def _go_back_to(self, name: str, manifest: Manifest, faults: Faults) -> None:
         self.retention.forget()
@@ -133,6 +154,7 @@ class RunStore:
         leave(self._folder, faults)
         leave(_milestones_in(self._folder), {})
         with self._warning("s3_path may still hold later steps"), _as_save_error(0):
+            self._confirm_upload()
             for folder in _with_milestones(self._copy) if self._copy else ():
                 leave(folder, {})
 
@@ -140,6 +162,7 @@ class RunStore:
         name = step_name(manifest.step)
         replace_content(self._folder.root / name / MANIFEST, manifest.encode())
         with self._warning(f"the copy of {name} in s3_path is out of date"), _as_save_error(0):
+            self._confirm_upload()
             if self._copy and Manifest.read(self._copy.root / name).shards == manifest.shards:
                 replace_content(self._copy.root / name / MANIFEST, manifest.encode())
 
@@ -147,19 +170,19 @@ class RunStore:
         name, rank = step_name(manifest.step), self.ranks.rank
         try:
             with self._step():
-                if self._lock:
-                    self._lock.confirm()
+                if self.lock:
+                    self.lock.confirm()
                     self._warn_of(folder.begin(name))
             with self._step():
                 own = write_shard(folder.draft(name), rank, blocks) if blocks else None
             shards = [shard for shard in gather_at_first(self.ranks, own) if shard]
             with self._step():
-                if self._lock:
+                if self.lock:
                     write_description(folder.draft(name), manifest, shards, self._tokenizer)
-                    self._lock.confirm()
+                    self.lock.confirm()
                     folder.commit(name)
         except SaveError:
-            if self._lock:
+            if self.lock:
                 with suppress(OSError, UserError):  # then the next start does it
                     folder.discard(name)
             raise

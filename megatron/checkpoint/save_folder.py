@@ -11,9 +11,13 @@ from typing import Generic, TypeVar
 
 from megatron.checkpoint.damage import DamagedError, Faults
 from megatron.checkpoint.format import (
+    INDEX,
     LATEST,
+    MANIFEST,
+    SHARD_NAME,
     TOKENIZER_FOLDER,
     Manifest,
+    deleted_name,
     is_ours,
     step_folders,
     unfinished_name,
@@ -45,6 +49,7 @@ class SaveFolder(ABC, Generic[_Root]):
             news.append(
                 f"{self.root / name} was there already, and is kept as {self.set_aside(name)}"
             )
+            self.discard_leftovers()
         self._open_draft(name)
         return news
 
@@ -60,9 +65,26 @@ class SaveFolder(ABC, Generic[_Root]):
         for name in names_in(self.root):
             if match := re.fullmatch(r"\.(global_step.*)\.partial", name):
                 self.discard(match[1])
+            elif match := re.fullmatch(r"\.(global_step\d+)\.deleted", name):
+                self._finish_deleting(match[1])
 
-    @abstractmethod
-    def delete(self, name: str) -> None: ...
+    def delete(self, name: str) -> list[str]:
+        """Delete a checkpoint's own files. Returns the names of the others, which stay."""
+        folder = self.root / name
+        manifest = Manifest.read(folder)
+        tokenizer = {f"{TOKENIZER_FOLDER}/{file}" for file in names_in(folder / TOKENIZER_FOLDER)}
+        # Formats 1 and 2 do not list the tokenizer's files.
+        own = {INDEX, *manifest.shards, *(manifest.files or tokenizer)}
+        others = (names_in(folder) | tokenizer) - own - {MANIFEST, TOKENIZER_FOLDER}
+        if not others:
+            self._remove(name)
+            return []
+        (self.root / deleted_name(name)).write_bytes(b"")
+        for file in (MANIFEST, *own):  # without the first, the step no longer counts
+            (folder / file).unlink(missing_ok=True)
+        if isinstance(folder, Path) and not tokenizer - own:
+            (folder / TOKENIZER_FOLDER).rmdir()
+        return sorted(others)
 
     def point_at(self, name: str) -> None:
         replace_content(self.root / LATEST, name.encode())
@@ -95,10 +117,23 @@ class SaveFolder(ABC, Generic[_Root]):
                 if manifest.lineage.run_id == run_id and manifest.step == step:
                     yield manifest
 
+    def _finish_deleting(self, name: str) -> None:
+        left = names_in(self.root / name)
+        if not left or MANIFEST in left:  # the user has removed the folder, or restored the step
+            (self.root / deleted_name(name)).unlink(missing_ok=True)
+            return
+        for file in left:
+            if file == INDEX or SHARD_NAME.fullmatch(file):
+                (self.root / name / file).unlink(missing_ok=True)
+
     def _is_latest(self, name: str) -> bool:
         with suppress(FileNotFoundError):
             return read_latest(self.root) == name
         return False
+
+    @abstractmethod
+    def _remove(self, name: str) -> None:
+        """Remove a folder with all that is in it."""
 
     @abstractmethod
     def _open_draft(self, name: str) -> None: ...
@@ -117,7 +152,7 @@ class _OnDisk(SaveFolder[Path]):
     def discard(self, name: str) -> None:
         shutil.rmtree(self.draft(name), ignore_errors=True)
 
-    def delete(self, name: str) -> None:
+    def _remove(self, name: str) -> None:
         self.discard(name)
         shutil.rmtree((self.root / name).rename(self.draft(name)))
 
@@ -140,9 +175,9 @@ class _InObjectStorage(SaveFolder[RemotePath]):
 
     def discard(self, name: str) -> None:
         if unfinished_name(name) in names_in(self.root):
-            self.delete(name)
+            self._remove(name)
 
-    def delete(self, name: str) -> None:
+    def _remove(self, name: str) -> None:
         self._open_draft(name)
         (self.root / name).remove_tree()
         self._close_draft(name)
@@ -158,7 +193,7 @@ class _InObjectStorage(SaveFolder[RemotePath]):
         self._open_draft(new_name)
         (self.root / name).copy_tree(self.root / new_name)
         self._close_draft(new_name)
-        self.delete(name)
+        self._remove(name)
 
 
 def save_folder(root: Location) -> SaveFolder:

@@ -1,7 +1,7 @@
 """Saving: the next update waits for a copy to host memory, and a thread does the rest."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
@@ -44,11 +44,11 @@ class CheckpointWriter:
         self._submit(lambda: self._write(copy.result(), manifest, self._config.max_failed_saves))
         return copy
 
-    def trust(self, step: int | None) -> None:
+    def trust(self, step: int | None, healthy_steps: Sequence[int]) -> None:
         """Later steps have vouched for the weights up to this one. None stands for all."""
         retention = self.store.retention
-        if step != retention.trusted_step:
-            retention.trusted_step = step
+        if (step, healthy_steps) != retention.spared:
+            retention.spared = step, healthy_steps
             self._submit(self.store.delete_surplus)
 
     def poll(self) -> list[str]:

@@ -36,7 +36,7 @@ class CheckpointConfig(Section):
     max_failed_saves: NonNegativeInt = 2
     """Saves in a row that may fail with a warning. The next failure stops the run."""
     no_save_optim: bool = False
-    """Leave the optimizer's state out."""
+    """Leave the optimizer's state out. Such a run resumes only with `no_load_optim`."""
     no_load_optim: bool = False
     """Keep the step of `load`, but start the optimizer and the schedule afresh."""
     checkpoint_validation_with_forward_pass: bool = False

@@ -1,6 +1,6 @@
 """Settings of what a run does about bad steps."""
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from megatron.config.section import Section
 
@@ -10,6 +10,8 @@ class GuardConfig(Section):
 
     max_skipped_steps: PositiveInt = 50
     """Stop after this many steps in a row whose loss or gradients are not finite."""
+    divergence_threshold: NonNegativeFloat = 0.5
+    """A run fails if it ends with its loss this far above its best. 0 turns this off."""
     spike_threshold: PositiveFloat | None = None
     """Roll back, and skip the batches, when the loss stays this far above its running mean."""
     spike_steps: PositiveInt = 3

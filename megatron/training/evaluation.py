@@ -35,18 +35,23 @@ class Evaluator:
         self._evaluate("valid", step, self._validations_by(step) - 1, final=False)
         self._score_tasks(step)
 
-    def conclude(self, step: int) -> None:
-        self._evaluate("valid", step, self._validations_by(step), final=True)
+    def conclude(self, step: int) -> float | None:
+        """Returns the validation loss, if there is a validation set."""
+        loss = self._evaluate("valid", step, self._validations_by(step), final=True)
         self._score_tasks(step)
         self._evaluate("test", step, 0, final=True)
+        return loss
 
     def _validations_by(self, step: int) -> int:
         interval = self._training.eval_interval
         return step // interval if interval else 0
 
-    def _evaluate(self, split: SplitName, step: int, earlier: int, final: bool) -> None:
-        if split in self._sets:
-            self._reporter.evaluation(self._sets[split].evaluate(step, earlier, final))
+    def _evaluate(self, split: SplitName, step: int, earlier: int, final: bool) -> float | None:
+        if split not in self._sets:
+            return None
+        evaluation = self._sets[split].evaluate(step, earlier, final)
+        self._reporter.evaluation(evaluation)
+        return evaluation.loss
 
     def _score_tasks(self, step: int) -> None:
         if not self._run.config.inference.eval_tasks or step == self._scored_step:

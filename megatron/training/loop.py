@@ -54,7 +54,8 @@ class Trainer:
         resources.enter_context(explaining_out_of_memory(run))
         # First, for its lock: a second job must not touch the first one's logs either.
         self.saver = resources.enter_context(closing(Saver(run, engine)))
-        self.reporter = resources.enter_context(closing(Reporter(run, engine.model)))
+        self.reporter = reporter = Reporter(run, engine.model, self.saver)
+        resources.push(lambda kind, *_: reporter.close(kind not in (None, guards.RolledBack)))
         self.profiler = resources.enter_context(closing(Profiler(config.reporting, engine.model)))
         resources.enter_context(guards.recovering(run, self.saver, self.reporter))
         self.meter = Meter(run, engine.model, self.reporter)
@@ -91,9 +92,14 @@ class Trainer:
                 self.reporter.say(f"stopping after step {step} (exit_interval)")
                 return self.stop()
 
+        return self.conclude()
+
+    def conclude(self) -> None:
+        counters = self.meter.counters()
+        guards.check_last_steps(self.run, counters, tolerated=1)
         self.save()
-        self.evaluator.conclude(meter.counters().step)
-        return self.stop()
+        guards.check_end(self.run, counters, self.evaluator.conclude(counters.step))
+        self.poll_saver(wait=True, has_ended=True)
 
     def stop(self) -> None:
         self.save()
@@ -109,6 +115,9 @@ class Trainer:
             self.poll_saver()
             self.reporter.say(*self.saver.save(counters))
 
-    def poll_saver(self, wait: bool = False) -> None:
-        trusted_step = guards.trusted_step(self.run, self.meter.last_read)
-        self.reporter.say(*self.saver.poll(wait, trusted_step))
+    def poll_saver(self, wait: bool = False, has_ended: bool = False) -> None:
+        counters = self.meter.last_read
+        trusted_step = guards.trusted_step(self.run, counters, has_ended)
+        healthy_steps = guards.healthy_steps(counters, has_ended)
+        self.reporter.say(*self.saver.poll(wait, trusted_step, healthy_steps))
+        self.reporter.note_saves()

@@ -97,6 +97,7 @@ class Meter:
         self._reporter.values(counters.step, values)
         if skipped:
             self._reporter.event(counters.step, "skipped", f"loss {loss}, grad norm {grad_norm}")
+        guards.report_divergence(self._run, before, counters, self._reporter)
         guards.check(counters, self._run.config.guards)
 
     def _log_interval(
@@ -131,7 +132,7 @@ class Meter:
         )
         self._begin_interval()
         logged = {name for name in Counters.model_fields if name.startswith("unlogged_")}
-        self._counters = Counters(**counters.model_dump(exclude=logged))
+        self._counters = Counters(**{name: value for name, value in counters if name not in logged})
         self._reporter.interval(interval)
 
     def _begin_interval(self) -> None:

@@ -47,6 +47,12 @@ class Outbox(Generic[_Logger]):
             self._calls.append(call)
             self._changed.notify_all()
 
+    def send_unless_waiting(self, call: Callable[[_Logger], object]) -> None:
+        """For a call that catches up on everything, so that one in the queue is enough."""
+        with self._changed:
+            if len(self._calls) < 2 or self._calls[-1] is not call:  # the first may have begun
+                self.send(call)
+
     def flush(self, seconds: float) -> None:
         """Wait for the calls so far, unless the logger is known to be in trouble."""
         with self._changed:

@@ -9,14 +9,15 @@ from typing import Any, Literal
 
 import torch.distributed as dist
 
-from megatron.checkpoint import NativeCheckpoint
+from megatron.checkpoint.together import failing_together
 from megatron.engines import ShardedModel
 from megatron.errors import UserError
 from megatron.training.console import Console
-from megatron.training.metrics_file import MetricsFile
 from megatron.training.outbox import Outbox
 from megatron.training.records import Evaluation, Interval
 from megatron.training.run import Run
+from megatron.training.run_log import RunLog
+from megatron.training.saving import Saver
 from megatron.training.summary import opening_lines
 from megatron.training.trackers import Trackers
 
@@ -26,24 +27,28 @@ _PATIENCE_SECONDS = 10
 class Reporter:
     """Every rank calls it alike, and rank 0 speaks."""
 
-    def __init__(self, run: Run, model: ShardedModel) -> None:
+    def __init__(self, run: Run, model: ShardedModel, saver: Saver) -> None:
         ranks, step = model.mesh.host, run.start.counters.step
         self._consoles: list[Outbox[Console]] = []
-        self._metrics: Outbox[MetricsFile] | None = None
-        if ranks.rank == 0:
-            self._open_logs(run)
-            self.say(*opening_lines(run, model))
+        self._log: RunLog | None = None
+        self._saver = saver
+        with failing_together(ranks, UserError):
+            if ranks.rank == 0:
+                self._open_logs(run)
+                self.say(*opening_lines(run, model))
         lacks_validation = False
-        if run.is_saved:
+        if run.is_saved or run.is_rerun:
             self.event(step, "resumed", f"on {run.layout.world_size} ranks")
             self.flush()
-            metrics = self._metrics and self._metrics.logger
-            lacks_validation = bool(metrics and not metrics.has_validation(step))
+            metrics = self._log and self._log.file
+            lacks_validation = bool(
+                metrics and metrics.is_open and not metrics.has_validation(step)
+            )
         parcel = [(run.lineage.run_id, lacks_validation)]
         dist.broadcast_object_list(parcel, group=ranks.group, group_src=0)
         run_id, self.lacks_validation = parcel[0]
         """The run was cut off between its checkpoint and that step's validation, if one was due."""
-        self._trackers = Trackers(run.config, run_id, step + 1, ranks.rank, self.say)
+        self._trackers = Trackers(run.config, run_id, step + 1, ranks.rank, self.say, run.is_saved)
 
     def say(self, *lines: str) -> None:
         for line in lines:
@@ -62,43 +67,42 @@ class Reporter:
         self.values(evaluation.step, evaluation.dashboard())
 
     def event(
-        self, step: int, event: Literal["resumed", "rolled_back", "skipped"], detail: str
+        self,
+        step: int,
+        event: Literal["resumed", "rolled_back", "skipped", "diverged"],
+        detail: str,
     ) -> None:
-        if self._metrics:
-            self._metrics.send(methodcaller("event", step, event, detail))
+        if self._log:
+            self._log.add(methodcaller("event", step, event, detail))
+
+    def note_saves(self) -> None:
+        """Record in `log_dir` that the run has saved, once it has."""
+        if self._log and self._saver.has_saved:
+            self._log.note_saved()
 
     def flush(self) -> None:
         """Before a save: a resume does not log the checkpoint's steps again."""
-        if self._metrics:
-            self._metrics.flush(_PATIENCE_SECONDS)
+        if self._log:
+            self._log.flush(_PATIENCE_SECONDS)
 
-    def close(self) -> None:
-        self._trackers.close()
-        for log in filter(None, [self._metrics, *self._consoles]):
-            log.close()
+    def close(self, has_failed: bool) -> None:
+        self.note_saves()
+        self._trackers.close(has_failed)
+        if self._log:
+            self._log.close()
+        for console in self._consoles:
+            console.close()
 
     def _to_logs(self, call: Callable[[Any], object]) -> None:
-        for log in filter(None, [self._metrics, *self._consoles]):
-            log.send(call)
+        if self._log:
+            self._log.add(call)
+        for console in self._consoles:
+            console.send(call)
 
     def _open_logs(self, run: Run) -> None:
-        step, log_dir = run.start.counters.step, run.config.reporting.log_dir
-        console = partial(Console, step, run.train_iters)
+        console = partial(Console, run.start.counters.step, run.train_iters)
         self._consoles.append(Outbox("the console", console, self.say))
-        if not log_dir:
-            return
-        folder = Path(log_dir)
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            if not run.is_saved:  # a new run's is mistyped; a resumed run's may come back
-                raise UserError(f"log_dir: cannot create {log_dir}: {error.strerror}") from None
-        copy = folder / f"{socket.gethostname()}_stdout.txt"
-        self._consoles.append(Outbox(str(copy), partial(console, copy), self.say))
-        metrics = partial(MetricsFile, folder, step, run.lineage.run_id, _history(run))
-        self._metrics = Outbox("metrics.jsonl", metrics, self.say)
-
-
-def _history(run: Run) -> str | None:
-    """The id of the run whose steps came before this start, where it has one."""
-    return run.source.manifest.lineage.run_id if isinstance(run.source, NativeCheckpoint) else None
+        if log_dir := run.config.reporting.log_dir:
+            self._log = RunLog(run, self._saver.lock, self.say)
+            copy = Path(log_dir, f"{socket.gethostname()}_stdout.txt")
+            self._consoles.append(Outbox(str(copy), partial(console, copy), self.say))

@@ -1,30 +1,15 @@
 """What a run that carries on takes from its checkpoint, and what it may not contradict."""
 
-from collections.abc import Iterable
-
-from megatron.checkpoint import Checkpoint, NativeCheckpoint, Progress
+from megatron.checkpoint import Checkpoint, Progress
 from megatron.checkpoint.compatibility import describe_differences
 from megatron.checkpoint.lora import stored_lora
-from megatron.config import Config, Schedule
+from megatron.config import Config, OptimConfig, Schedule
 from megatron.errors import UserError
 
-# They change what a step trains on, and the data plan does not hold them.
-_DATA_KEYS = ("eod_mask_loss", "document_masking", "curriculum_learning")
-_KEYS_ADDED_LATER = {"document_masking": False}
 
-
-def changes_since(checkpoint: Checkpoint, config: Config, keys: Iterable[str]) -> list[str]:
-    """Only our own checkpoints store every key's resolved value."""
-    if not isinstance(checkpoint, NativeCheckpoint):
-        return []
-    resolved = config.resolved()
-    stored = _KEYS_ADDED_LATER | checkpoint.settings
-    return describe_differences({key: resolved[key] for key in keys}, stored)
-
-
-def carry_on(
-    stored: Progress, fresh: Progress, config: Config, location: str, is_own: bool
-) -> Progress:
+def carry_on(source: Checkpoint, fresh: Progress, config: Config, is_own: bool) -> Progress:
+    stored, location = source.progress, source.location
+    assert stored is not None
     # Like `finetune`, this is about `load`: a restart must not throw the run's own state away.
     if config.checkpoint.no_load_optim and not is_own:
         return fresh.model_copy(
@@ -36,18 +21,16 @@ def carry_on(
             f"{stored.optimizer}. Restore it, or load with no_load_optim: true into a new "
             "save folder."
         )
-    schedule = _schedule(stored.schedule, fresh.schedule, config, location)
+    wanted = fresh.schedule
+    if source.settings.get("warmup", OptimConfig().warmup) == config.optim.warmup:
+        wanted = _without_second_warmup(wanted, stored)
+    schedule = _schedule(stored.schedule, wanted, config, location)
     return stored.model_copy(update={"schedule": schedule, "optimizer": fresh.optimizer})
 
 
 def check_resumable(
     source: Checkpoint, start: Progress, config: Config, train_iters: int, is_own: bool
 ) -> None:
-    if changes := changes_since(source, config, _DATA_KEYS):
-        raise UserError(
-            f"the training data differs from that in {source.location}: {'; '.join(changes)}. "
-            "Restore it, or start a new run from those weights with finetune."
-        )
     model = config.model
     if changes := describe_differences(
         config.lora.function(model), stored_lora(source).function(model)
@@ -63,6 +46,16 @@ def check_resumable(
         )
     if start.optimizer_steps:
         source.tensors_with_optimizer(config.model)  # refused here, before the model is built
+
+
+def _without_second_warmup(wanted: Schedule, stored: Progress) -> Schedule:
+    """`warmup` is a share of the schedule, so it would begin again in a run that is extended."""
+    steps = stored.schedule.warmup_iters
+    kept = wanted.model_copy(update={"warmup_iters": steps})
+    has_ended = steps <= stored.counters.updates
+    would_begin_again = stored.counters.updates < wanted.warmup_iters
+    was_kept_before = kept == stored.schedule
+    return kept if has_ended and (would_begin_again or was_kept_before) else wanted
 
 
 def _schedule(stored: Schedule, wanted: Schedule, config: Config, location: str) -> Schedule:

@@ -20,6 +20,7 @@ from megatron.checkpoint import (
 from megatron.checkpoint.locate import check_room_to_save, is_inside
 from megatron.checkpoint.new_head import with_head_for
 from megatron.checkpoint.origin import origin_of, stored_origin
+from megatron.checkpoint.upload import as_own_upload
 from megatron.config import (
     Batching,
     CheckpointConfig,
@@ -34,6 +35,12 @@ from megatron.data.plan import stage_at
 from megatron.tasks.examples import ExampleOrder
 from megatron.tokenizer import Tokenizer, build_tokenizer
 from megatron.training.example_data import ExampleData, check_same_head
+from megatron.training.rerun import (
+    check_fixed_keys,
+    check_load,
+    check_optimizer_was_saved,
+    check_steps_are_left,
+)
 from megatron.training.resuming import carry_on, check_resumable
 from megatron.training.run_data import TokenData, batching_of
 
@@ -54,6 +61,8 @@ class Run:
     """Where the weights come from, and the optimizer state that `start` counts steps of."""
     is_saved: bool
     """The starting state is already a checkpoint in `save`."""
+    is_rerun: bool
+    """An earlier job of this run wrote that state, to `save` or to `s3_path`."""
     faults: Faults
     """What was passed over on the way to `source`."""
 
@@ -87,7 +96,10 @@ def plan_run(settings: Settings, world_size: int, faults: Faults | None = None) 
     faults = {} if faults is None else faults
     own = own_progress(saving, faults)
     source = own or starting_point(saving, faults)
-    origin = stored_origin(own) if own else origin_of(saving, source)
+    earlier = own or as_own_upload(saving, source)
+    origin = stored_origin(earlier) if earlier else origin_of(saving, source)
+    if own:
+        check_load(own, saving)
     config = config_with(settings, source)
     resumed = source.progress if source and (own or not saving.finetune) else None
     layout = config.parallel.layout(world_size)
@@ -117,8 +129,12 @@ def plan_run(settings: Settings, world_size: int, faults: Faults | None = None) 
         optimizer_steps=0,
     )
     if source and resumed:
-        start = carry_on(resumed, start, config, source.location, is_own=own is not None)
+        start = carry_on(source, start, config, is_own=own is not None)
+        check_fixed_keys(source, config, is_rerun=earlier is not None)
         check_resumable(source, start, config, data_plan.train_iters, is_own=own is not None)
+    if earlier:
+        check_steps_are_left(earlier, config, data_plan.train_iters)
+        check_optimizer_was_saved(earlier, config, data_plan.train_iters)
     present = stage_at(data_plan.stages(), start.counters.step + 1)
     batching = config.training.batching(layout.data, kept_size, present.batch_size)
 
@@ -129,6 +145,8 @@ def plan_run(settings: Settings, world_size: int, faults: Faults | None = None) 
         generation=dict(source.generation) if source else {},
         origin=origin,
     )
+    if earlier:
+        lineage = earlier.manifest.lineage.model_copy(update={"origin": origin})
     run = Run(
         config=config,
         layout=layout,
@@ -137,10 +155,11 @@ def plan_run(settings: Settings, world_size: int, faults: Faults | None = None) 
         vocab_size=vocab_size,
         data=data,
         data_plan=data_plan,
-        lineage=own.manifest.lineage.model_copy(update={"origin": origin}) if own else lineage,
+        lineage=lineage,
         start=start,
         source=source,
         is_saved=bool(own or (resumed and source and is_inside(source, saving.save))),
+        is_rerun=earlier is not None,
         faults=faults,
     )
     for stage, _ in run.stages_ahead():

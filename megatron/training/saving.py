@@ -1,8 +1,9 @@
 """When a run saves, and what its manifest says."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from megatron.checkpoint import Amendment, CheckpointWriter, Counters, Manifest
+from megatron.checkpoint.lock import FolderLock
 from megatron.checkpoint.state import OwnedBlock, owned_blocks
 from megatron.engines import TorchEngine
 from megatron.training.probe import probe_loss
@@ -24,10 +25,19 @@ class Saver:
             device = engine.model.device
             self._writer = CheckpointWriter(saving, run.lineage.run_id, run.tokenizer, device)
             try:
-                self._writer.store.start_at(self._saved_step, run.faults)
+                self._writer.store.start_at(run.start.counters.step, run.is_saved, run.faults)
             except BaseException:
                 self.close()
                 raise
+
+    @property
+    def lock(self) -> FolderLock | None:
+        return self._writer.store.lock if self._writer else None
+
+    @property
+    def has_saved(self) -> bool:
+        """This job has written a checkpoint."""
+        return bool(self._writer and self._writer.store.has_saved)
 
     def save(self, counters: Counters) -> list[str]:
         """Start a save, once the one before has ended. Returns that one's news."""
@@ -39,21 +49,27 @@ class Saver:
                 # Its moments are decoded for the copy, in memory that the next pass may need.
                 self._engine.reader.result()
             self._saved_step, self._has_memory = counters.step, True
-        return self._news()
+        return self.news()
 
-    def poll(self, wait: bool = False, trusted_step: int | None = None) -> list[str]:
-        """News of the saves. Rotation spares what a return to `trusted_step` would need.
+    def poll(
+        self, wait: bool = False, trusted_step: int | None = None, healthy_steps: Sequence[int] = ()
+    ) -> list[str]:
+        """News of the saves. Rotation spares what a return to any of those steps would need.
 
         With `wait`, the last save stands when this returns.
         """
         if self._writer:
-            self._writer.trust(trusted_step)
+            self._writer.trust(trusted_step, healthy_steps)
             if wait:
                 self._writer.finish()
             elif not self._has_memory and self._has_optimizer_state():
                 self._writer.reserve(self._blocks(not self._run.config.checkpoint.no_save_optim))
                 self._has_memory = True
-        return self._news()
+        return self.news()
+
+    def news(self) -> list[str]:
+        warnings, self._warnings = self._warnings, []
+        return warnings + (self._writer.poll() if self._writer else [])
 
     def rewind(self, step: int, amend: Amendment | None = None) -> int | None:
         """Make the newest whole checkpoint up to `step` the one to resume from, with its progress
@@ -63,10 +79,6 @@ class Saver:
     def close(self) -> None:
         if self._writer:
             self._writer.close()
-
-    def _news(self) -> list[str]:
-        warnings, self._warnings = self._warnings, []
-        return warnings + (self._writer.poll() if self._writer else [])
 
     def _blocks(self, with_optimizer: bool) -> Iterator[OwnedBlock]:
         return owned_blocks(self._engine, with_optimizer)

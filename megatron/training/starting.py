@@ -6,7 +6,9 @@ from pathlib import Path
 
 from megatron.backends import backend_of
 from megatron.checkpoint import DamagedError, Faults, load_optimizer, load_weights
+from megatron.checkpoint.lock import unless_unreachable
 from megatron.checkpoint.together import failing_together
+from megatron.checkpoint.upload import check_upload
 from megatron.config import Settings
 from megatron.engines import ShardedModel, TorchEngine, engine_for
 from megatron.errors import UserError
@@ -15,6 +17,7 @@ from megatron.mpu.agreement import check_shared_folder, first_difference
 from megatron.mpu.startup import join_job, world_size
 from megatron.planner import fit_micro_batch
 from megatron.training.lifeline import announce
+from megatron.training.log_folder import LogFolder
 from megatron.training.out_of_memory import explaining_out_of_memory
 from megatron.training.probe import check_probe_loss
 from megatron.training.run import Run, plan_run
@@ -61,6 +64,9 @@ def with_fitted_micro_batch(run: Run) -> Run:
 
 def _join_with_model(run: Run, model: ShardedModel | None) -> ShardedModel:
     mesh, device = join_job(run.config)
+    with failing_together(mesh.host, UserError):
+        if mesh.host.rank == 0:
+            _check_folders_are_free(run)
     save = run.config.checkpoint.save
     if save and isinstance(folder := locate(save), Path):
         check_shared_folder(folder, "save")
@@ -70,6 +76,16 @@ def _join_with_model(run: Run, model: ShardedModel | None) -> ShardedModel:
     if model and model.zero:
         model.zero.expect_new_masters()
     return model or ShardedModel(run.config, run.vocab_size, mesh, device, training=True)
+
+
+def _check_folders_are_free(run: Run) -> None:
+    """Before the model is built, or anything is written. Both are checked again under a lock."""
+    if run.config.reporting.log_dir:
+        with unless_unreachable():
+            LogFolder(run).check()
+    if run.config.checkpoint.s3_path:
+        with unless_unreachable():
+            check_upload(run.config.checkpoint, run.lineage.run_id, run.start.counters.step)
 
 
 def build_engine(run: Run, model: ShardedModel | None = None) -> TorchEngine:

@@ -12,21 +12,10 @@ from megatron.model.lora import count_trained_parameters
 from megatron.model.partition import stage_blocks
 from megatron.model.size import count_active_parameters
 from megatron.tokenizer import build_tokenizer
-from megatron.training.resuming import changes_since
+from megatron.training.rerun import ADJUSTABLE_KEYS, changes_since
 from megatron.training.run import Run
 
 _GPT2_TOKENS = 50257
-_KEYS_FREE_TO_CHANGE = (
-    "optimizer",
-    "weight_decay",
-    "muon_momentum",
-    "muon_steps",
-    "gradient_clipping",
-    "logit_z_loss",
-    "embedding_temperature",
-    "hidden_dropout",
-    "attention_dropout",
-)
 
 
 def likely_vocab_size(config: Config) -> int:
@@ -101,10 +90,8 @@ def opening_lines(run: Run, model: ShardedModel) -> Iterator[str]:
     else:
         fresh = "" if run.start.optimizer_steps else ", with a fresh optimizer"
         yield f"resuming from {run.source.location} at step {step}{fresh}"
-        if changes := changes_since(run.source, run.config, _KEYS_FREE_TO_CHANGE):
+        if changes := changes_since(run.source, run.config, ADJUSTABLE_KEYS):
             yield f"changed since the checkpoint: {'; '.join(changes)}"
-        if run.is_saved and changes_since(run.source, run.config, ["load", "finetune"]):
-            yield "warning: load and finetune are not heeded, since save holds a run's progress"
     asked = run.config.training.gradient_accumulation_steps
     if asked not in (None, run.batching.accumulation):
         yield (

@@ -4,7 +4,7 @@ import errno
 import fcntl
 import multiprocessing
 import os
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
@@ -16,6 +16,7 @@ from megatron.training.saving import Saver
 from megatron.training.starting import start_run
 from tests.checkpoint.helpers import attempt, named, settings_of, steps_in
 from tests.harness import run_ranks
+from tests.reliability.commands import give
 
 
 def _unsupported(*_):
@@ -119,3 +120,31 @@ def test_a_job_that_started_before_another_ended_does_not_undo_it(small, tmp_pat
     values = named(small, tmp_path, "save")
     run_ranks(1, _start_slowly, values)
     assert steps_in(values["save"]) == {"2", "4", "6"}
+
+
+def test_a_dead_nfs_clients_flock_does_not_block_for_ever(tmp_path, monkeypatch, holder):
+    """A silent process under another host's name stands in for the client."""
+    holder("real", "other", beat=NEVER)
+    monkeypatch.setattr(lock, "SECONDS_UNTIL_DEAD", 0.1)
+    FolderLock(tmp_path).release()
+    monkeypatch.setattr(lock, "SECONDS_UNTIL_DEAD", NEVER)
+    FolderLock(tmp_path).release()  # at once: the stale lock is gone
+
+
+def test_a_frozen_job_on_this_machine_keeps_its_lock(tmp_path, monkeypatch, holder):
+    holder("real", beat=NEVER)
+    monkeypatch.setattr(lock, "SECONDS_UNTIL_DEAD", 0.1)
+    with pytest.raises(UserError, match="another job"):
+        FolderLock(tmp_path)
+
+
+@pytest.mark.slow
+def test_the_command_takes_over_the_folders_of_a_lost_host(small, tmp_path):
+    values = named(small, tmp_path, "save") | {"s3_path": str(tmp_path / "upload")}
+    with ExitStack() as files:
+        for key in ("save", "log_dir", "s3_path"):
+            Path(values[key]).mkdir()
+            Path(values[key], OWNER).write_text("token lost-host 1 1")
+            fcntl.flock(files.enter_context(Path(values[key], ".lock").open("a")), fcntl.LOCK_EX)
+        assert give(values, "deepy.py")[0] == 0
+    assert steps_in(values["s3_path"]) == {"2", "4", "6"}
