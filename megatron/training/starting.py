@@ -15,7 +15,7 @@ from megatron.errors import UserError
 from megatron.locations import locate
 from megatron.mpu.agreement import check_shared_folder, first_difference
 from megatron.mpu.startup import join_job, world_size
-from megatron.planner import fit_micro_batch
+from megatron.planner import fit_micro_batch, fit_zero_stage
 from megatron.training.lifeline import announce
 from megatron.training.log_folder import LogFolder
 from megatron.training.out_of_memory import explaining_out_of_memory
@@ -75,7 +75,9 @@ def _join_with_model(run: Run, model: ShardedModel | None) -> ShardedModel:
     check_ranks_agree(run.data_plan, run.start.counters.step)
     if model and model.zero:
         model.zero.expect_new_masters()
-    return model or ShardedModel(run.config, run.vocab_size, mesh, device, training=True)
+        return model
+    config = fit_zero_stage(run.config, run.vocab_size, run.batching, mesh, device)
+    return ShardedModel(config, run.vocab_size, mesh, device, training=True)
 
 
 def _check_folders_are_free(run: Run) -> None:
