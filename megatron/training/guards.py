@@ -79,8 +79,8 @@ def check_last_steps(run: Run, counters: Counters, tolerated: int) -> None:
     count = counters.non_finite_losses_in_a_row if is_scaled else counters.skips_in_a_row
     if count > tolerated:
         first = counters.step - count + 1
-        cause = f"the loss or the gradients were not finite from step {first} to the run's end."
-        raise BadEnd(counters, cause)
+        detail = f"the loss or the gradients were not finite from step {first} to its end"
+        raise BadEnd(counters, f"the run has diverged: {detail}.")
 
 
 def check_end(run: Run, counters: Counters, valid_loss: float | None) -> None:

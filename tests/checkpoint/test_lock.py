@@ -124,15 +124,16 @@ def test_a_job_that_started_before_another_ended_does_not_undo_it(small, tmp_pat
 
 def test_a_dead_nfs_clients_flock_does_not_block_for_ever(tmp_path, monkeypatch, holder):
     """A silent process under another host's name stands in for the client."""
-    holder("real", "other", beat=NEVER)
+    process, _pipe = holder("real", "other", beat=NEVER)
     monkeypatch.setattr(lock, "SECONDS_UNTIL_DEAD", 0.1)
     FolderLock(tmp_path).release()
     monkeypatch.setattr(lock, "SECONDS_UNTIL_DEAD", NEVER)
     FolderLock(tmp_path).release()  # at once: the stale lock is gone
+    assert process.is_alive()
 
 
 def test_a_frozen_job_on_this_machine_keeps_its_lock(tmp_path, monkeypatch, holder):
-    holder("real", beat=NEVER)
+    _process, _pipe = holder("real", beat=NEVER)
     monkeypatch.setattr(lock, "SECONDS_UNTIL_DEAD", 0.1)
     with pytest.raises(UserError, match="another job"):
         FolderLock(tmp_path)

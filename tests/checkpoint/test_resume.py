@@ -180,7 +180,8 @@ def test_the_log_reads_as_one_run_after_going_back(halfway):
 
 
 def test_another_runs_lines_do_not_join_the_log(halfway, tmp_path):
-    train(halfway | {"save": str(tmp_path / "other"), "seed": 5})
+    halfway |= {"log_dir": str(tmp_path / "new-logs")}
+    train(halfway | {"save": None, "seed": 5})
     assert len(column(train(halfway | {"weight_decay": 0}), "loss")) == 5
     [console] = Path(halfway["log_dir"]).glob("*_stdout.txt")
     assert "changed since the checkpoint: weight_decay is 0.0, but 0.1 there" in console.read_text()
