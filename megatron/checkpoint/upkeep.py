@@ -25,7 +25,9 @@ def show(paths: list[Location], verify: bool) -> None:
         raise UserError(f"damaged: {', '.join(faults)}. Restore that from a copy, or delete it.")
 
 
-def average_steps(paths: list[Location], last: int | None, output: Location) -> None:
+def average_steps(
+    paths: list[Location], last: int | None, output: Location, overwrite: bool = False
+) -> None:
     if last is not None and last < 1:
         raise UserError(f"--last is {last}. Give a number of at least 1.")
     folders = []
@@ -36,7 +38,7 @@ def average_steps(paths: list[Location], last: int | None, output: Location) -> 
         folders += steps[-(last or 0) :]
     if foreign := next(filter(is_foreign, folders), None):
         raise UserError(f"{foreign} was not written by deepy. Only its own can be averaged.")
-    written = average([NativeCheckpoint(folder) for folder in folders], output)
+    written = average([NativeCheckpoint(folder) for folder in folders], output, overwrite)
     print(f"wrote {written}, the mean of {', '.join(map(str, folders))}")
 
 
