@@ -40,9 +40,12 @@ def describe(
         f"({model.kv_heads} key/value), MLP width {model.ffn_width}, vocabulary {vocab_size:,}"
     )
     if model.is_moe:
+        gating = "gated, " * model.moe_gated_experts
+        if model.gated and not gating:
+            gating = f"not gated despite {model.activation} (moe_gated_experts: true gates them), "
         yield (
             f"experts: {model.moe_top_k} of {model.moe_num_experts} for a token, "
-            f"{'gated, ' * model.moe_gated_experts}width {model.expert_width}, in "
+            f"{gating}width {model.expert_width}, in "
             f"{model.num_layers - len(model.dense_layers)} layers; "
             f"{count_active_parameters(config, vocab_size):,} active parameters"
         )
