@@ -17,7 +17,6 @@ from torch import Tensor
 from torch.profiler import DeviceType, ProfilerActivity, profile
 from turns import wait_for_turn
 
-from megatron.files import write_lines
 from megatron.fused_kernels import (
     activate,
     add_and_norm,
@@ -26,6 +25,7 @@ from megatron.fused_kernels import (
     runs_triton,
     scaled_softmax,
 )
+from megatron.outputs import OutputFile
 
 Run = Callable[[], object]
 
@@ -130,7 +130,7 @@ def main() -> None:
     for title, (theirs, ours) in times.items():
         print(f"| {title} | {theirs:,.0f} us | {ours:,.0f} us |", flush=True)
     if options.output:
-        write_lines(options.output, [json.dumps(times)], "--output")
+        OutputFile(options.output, "--output", overwrite=True).write([json.dumps(times)])
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -108,14 +108,3 @@ def check_writable(path: Path, key: str) -> None:
         raise UserError(f"{key}: {path} is a device or a pipe. Name a plain file.")
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise UserError(f"{key}: cannot write {path} under {folder}. Name another place.")
-
-
-def write_lines(path: Path, lines: Iterable[str], key: str) -> None:
-    """An earlier file of that name stays until the new one is whole."""
-    target = path.resolve()
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(target) as scratch, scratch.open("w", encoding="utf-8") as file:
-            file.writelines(f"{line}\n" for line in lines)
-    except OSError as error:
-        raise UserError(f"{key}: cannot write {path}: {error.strerror}") from None

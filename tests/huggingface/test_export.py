@@ -130,7 +130,7 @@ def test_a_model_comes_back_through_a_checkpoint_of_ours(saved, tiny, tmp_path, 
     assert_same_bits(stored_tensors(output), stored_tensors(saved(name)))
     assert config_of(output)["model_type"] == MODELS[name][0]
     assert relative_error(their_logits(output), their_logits(saved(name))) < 1e-6
-    automatic = stored_tensors(exported(step, output))
+    automatic = stored_tensors(exported(step, output, overwrite=True))
     assert {tensor.dtype for tensor in automatic.values()} == {torch.bfloat16}
 
 
@@ -149,7 +149,7 @@ def test_a_gpt_neox_run_keeps_its_logits(neox_dir, tmp_path, monkeypatch, run, s
     tokens = torch.tensor(json.loads((folder / "expected.json").read_text())["logits_input"])
     expected = torch.from_numpy(np.load(f"logits_step{step}.npy"))
     for settings in (read_files(["config.yml"]), read_files([])):
-        output = exported(f"step{step}", tmp_path / "out", settings=settings)
+        output = exported(f"step{step}", tmp_path / "out", settings=settings, overwrite=True)
         assert config_of(output)["model_type"] == model_type
         logits = their_logits(output, tokens.view(-1, tokens.shape[-1]))
         assert relative_error(logits.view_as(expected), expected) < 1e-5
@@ -210,7 +210,7 @@ def test_a_failed_export_leaves_the_earlier_one(copied, tmp_path):
     save_file(tensors, folder / "model.safetensors")
     output = exported(folder, tmp_path / "out")
     with pytest.raises(UserError, match=r"not finite in torch\.float16"):
-        exported(folder, output, precision="fp16")
+        exported(folder, output, precision="fp16", overwrite=True)
     assert_same_bits(stored_tensors(output), tensors)
     assert {path.name for path in tmp_path.iterdir()} == {"llama", "out"}
 
@@ -226,7 +226,6 @@ def test_only_an_untouched_export_is_replaced(saved, tmp_path):
     (output / "notes.txt").write_text("mine")
     with pytest.raises(UserError, match="is a file"):
         exported(source, output / "notes.txt")
-    (output / "notes.txt").unlink()
     edit_json(output / "config.json", use_cache=False)
     with pytest.raises(UserError, match=r"holds config\.json"):
         exported(source, output)

@@ -10,13 +10,13 @@ import torch
 import torch.distributed as dist
 
 from megatron.errors import UserError
-from megatron.files import write_lines
 from megatron.inference import leader
 from megatron.inference.generation import generate, generate_samples, plan_generation
 from megatron.inference.loading import StoredModel
 from megatron.inference.prompts import ask_for_prompts, read_prompts
 from megatron.inference.scoring import score_continuations
 from megatron.mpu import Axis
+from megatron.outputs import OutputFile
 from tests import harness
 from tests.inference.helpers import phrase, read_samples, settings, without_timing
 
@@ -180,5 +180,5 @@ def test_a_failed_write_spares_the_earlier_file(tmp_path):
     output = tmp_path / "samples.txt"
     output.write_text("old")
     with pytest.raises(UserError, match="No space left"):
-        write_lines(output, lines(), "sample_output_file")
+        OutputFile(output, "sample_output_file", overwrite=True).write(lines())
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]

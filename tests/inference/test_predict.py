@@ -128,15 +128,16 @@ def _faults(configs):
 def test_a_fault_leaves_an_earlier_output_as_it_was(hugging_face, classifier):
     Path("predictions.jsonl").write_text(earlier := '{"embedding":[1]}')
     write_texts([*TEXTS, ""], "empty.jsonl")
-    write_texts([*TEXTS, "~ ~"], "late.jsonl")
     os.mkfifo("pipe.jsonl")
     shutil.copytree(hugging_face[0], "broken")
     tensors = load_file("broken/model.safetensors")
-    tensors["model.embed_tokens.weight"][load("broken").tokenizer.tokenize("~")] = torch.nan
+    tensors["model.norm.weight"][:] = 3e38  # finite itself, but its products are not
     save_file(tensors, "broken/model.safetensors")
-    late = {"load": "broken", "task": "embedding", "sample_input_file": "late.jsonl"}
     cases = {
-        "late.jsonl, line 24: the model's output is not finite": late,
+        "in.jsonl, line 1: the model's output is not finite": {
+            "load": "broken",
+            "task": "embedding",
+        },
         'empty.jsonl, line 24: "text" is empty': {"sample_input_file": "empty.jsonl"},
         "in.jsonl, line 23: ": {"long_examples": "refuse"},
         "predict needs a JSON Lines or Parquet file": {"sample_input_file": None},

@@ -51,7 +51,7 @@ def page_data():
 
 
 def report(*arguments):
-    main(arguments)
+    main([*arguments, "--overwrite"])
     return page_data()
 
 
