@@ -1,7 +1,7 @@
 """The sharded store, and other frameworks' checkpoints behind the same interface."""
 
 from megatron.checkpoint.base import Checkpoint, Counters, Progress
-from megatron.checkpoint.compatibility import check_same_model, check_same_tokenizer, config_with
+from megatron.checkpoint.compatibility import check_same_model, config_with
 from megatron.checkpoint.damage import DamagedError, Faults
 from megatron.checkpoint.format import Lineage, Manifest
 from megatron.checkpoint.locate import open_checkpoint, own_progress, starting_point
@@ -24,7 +24,6 @@ __all__ = [
     "Progress",
     "SaveError",
     "check_same_model",
-    "check_same_tokenizer",
     "config_with",
     "load_optimizer",
     "load_weights",

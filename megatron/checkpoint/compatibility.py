@@ -7,11 +7,9 @@ from megatron.config import Config, ModelConfig, Settings, TokenizerConfig, buil
 from megatron.config.task import head_defaults
 from megatron.errors import UserError
 from megatron.model import parameter_shapes
-from megatron.tokenizer import Tokenizer, build_tokenizer
 
 # How far the model can see, which fine-tuning for longer contexts changes.
 _REACH_KEYS = ("rotary_emb_base", "rope_scaling", "sliding_window_width")
-_SAMPLED_IDS = 500
 
 
 def config_with(settings: Settings, checkpoint: Checkpoint | None) -> Config:
@@ -19,10 +17,12 @@ def config_with(settings: Settings, checkpoint: Checkpoint | None) -> Config:
     if checkpoint is None:
         return Config.from_settings(settings)
     origin = checkpoint.location
+    settings = settings.with_defaults(head_defaults(settings.values, checkpoint.settings), origin)
     if not settings.describes_model:
         stored = {k: v for k, v in checkpoint.settings.items() if k in ModelConfig.model_fields}
+        if str(settings.values.get("task") or "lm").lower() != "lm":  # which has no router losses
+            stored |= {"moe_aux_loss_coeff": 0.0, "moe_z_loss_coeff": 0.0}
         settings = settings.with_defaults(stored, origin)
-    settings = settings.with_defaults(head_defaults(settings.values, checkpoint.settings), origin)
     names_tokenizer = any(settings.values.get(key) for key in TokenizerConfig.model_fields)
     if checkpoint.tokenizer and not names_tokenizer:
         settings = settings.with_defaults(checkpoint.tokenizer.model_dump(), origin)
@@ -53,30 +53,6 @@ def check_same_model(
         raise UserError(
             f"the config describes another model than {checkpoint.location} holds: "
             f"{'; '.join(differences)}. Correct the config, or use another save or load folder."
-        )
-
-
-def check_same_tokenizer(tokenizer: Tokenizer, config: Config, checkpoint: Checkpoint) -> None:
-    """Ids must mean what they meant. Added tokens, and another file format, are fine."""
-    if checkpoint.tokenizer in (None, config.tokenizer):
-        return
-    try:
-        stored = build_tokenizer(checkpoint.tokenizer)
-    except UserError:  # which may be why the config names its own
-        return
-    shared = min(stored.vocab_size, tokenizer.vocab_size)
-    ids = range(0, shared, max(shared // _SAMPLED_IDS, 1))
-    differing = [
-        i for i in ids if stored.detokenize([i]).strip() != tokenizer.detokenize([i]).strip()
-    ]
-    # Libraries print control tokens and stray bytes in their own ways.
-    if len(differing) > len(ids) / 20:
-        last = differing[-1]
-        raise UserError(
-            f"the tokenizer of vocab_file is not the one in {checkpoint.location}: id {last} is "
-            f"{tokenizer.detokenize([last])!r}, but {stored.detokenize([last])!r} there. Remove "
-            "tokenizer_type, vocab_file and merge_file to use the checkpoint's, and token files "
-            "made with it."
         )
 
 

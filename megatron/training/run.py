@@ -12,7 +12,6 @@ from megatron.checkpoint import (
     Lineage,
     Progress,
     check_same_model,
-    check_same_tokenizer,
     config_with,
     own_progress,
     starting_point,
@@ -21,6 +20,7 @@ from megatron.checkpoint.locate import check_room_to_save, is_inside
 from megatron.checkpoint.new_head import with_head_for
 from megatron.checkpoint.origin import origin_of, stored_origin
 from megatron.checkpoint.upload import as_own_upload
+from megatron.checkpoint.vocabulary import fit_vocabulary
 from megatron.config import (
     Batching,
     CheckpointConfig,
@@ -33,7 +33,7 @@ from megatron.config.data import SplitName
 from megatron.data import DataPlan, Samples, Stage
 from megatron.data.plan import stage_at
 from megatron.tasks.examples import ExampleOrder
-from megatron.tokenizer import Tokenizer, build_tokenizer
+from megatron.tokenizer import Tokenizer
 from megatron.training.example_data import ExampleData, check_same_head
 from megatron.training.rerun import (
     check_fixed_keys,
@@ -105,10 +105,9 @@ def plan_run(settings: Settings, world_size: int, faults: Faults | None = None) 
     layout = config.parallel.layout(world_size)
     kept_size = resumed.batch_size if resumed else None
     batch_size = kept_size or config.training.batching(layout.data).size
-    tokenizer = build_tokenizer(config.tokenizer)
+    config, tokenizer, source = fit_vocabulary(config, source, resumes=bool(resumed))
     vocab_size = config.model.padded_vocab_size(tokenizer.vocab_size)
     if source:
-        check_same_tokenizer(tokenizer, config, source)
         vocab_size = source.vocab_size
     if source and resumed:
         check_same_head(config, source, is_own=own is not None)
