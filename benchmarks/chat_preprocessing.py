@@ -87,7 +87,7 @@ def main() -> None:
     add = parser.add_argument
     add("--templates", nargs="*", type=Path, default=[], help="Jinja files, besides the model's")
     add("--shapes", nargs="+", default=["2x1500", "8x600", "64x150"], help="MESSAGESxCHARACTERS")
-    add("--megabytes", type=float, default=30, help="of text in each input")
+    add("--megabytes", type=float, default=20, help="of text in each input")
     add("--workers", type=int, default=1)
     add("--without-peer", action="store_true")
     arguments = parser.parse_args()

@@ -12,6 +12,7 @@ from megatron.tokenizer.template_input import ANSWER, QUESTION, Render, Template
 from megatron.tokenizer.templates import Rendered, Span
 
 _PLACEHOLDER = "\U0010fffd"  # a character that no standard gives a meaning
+_OWN_RESULTS = "tool_responses"  # Gemma's field for results that are stored with their call
 
 
 class AnswerFinder:
@@ -103,10 +104,10 @@ class AnswerFinder:
     ) -> Iterator[Span]:
         """The model's part of turns into which the template has written the tools' results."""
         kept = [turn for turn, message in enumerate(messages) if message["role"] != "tool"]
-        bare = render([messages[turn] for turn in kept])
+        bare = render([{k: v for k, v in messages[n].items() if k != _OWN_RESULTS} for n in kept])
         for turn, (start, stop) in spans.items():
             if not (span := self._after_header(bare.text, bare.turns.get(bisect_left(kept, turn)))):
-                raise ValueError(f"the chat template mixes message {turn + 1} with tools' results")
+                raise _mixed_with_results(turn)
             end = start + _shared_length(text[start:stop], bare.text[slice(*span)])
             for token in self._token.finditer(text, start, stop):
                 if token.start() < end < token.end():
@@ -146,6 +147,10 @@ class AnswerFinder:
                 raise ValueError(f"the chat template leaves out message {turn + 1}")
             start = _shared_length(text, other)
             stop = len(text) - _shared_length(text[start:][::-1], other[::-1])
+            for result in messages[turn + 1 : turn + 2] if "tool_calls" in message else ():
+                said = str(result.get("content"))
+                if result["role"] == "tool" and said in text[start:stop] and said not in other:
+                    raise _mixed_with_results(turn)
         token = self._next_token.match(text, stop)
         return start, token.end() if token else stop
 
@@ -254,10 +259,19 @@ def _marked(
 
 
 def _holds_results(messages: Sequence[Message], turn: int, rendered: Rendered) -> bool:
-    """Whether a tool's result follows the turn, and the template wrote nothing for it there."""
+    """Whether the results of the turn's calls have no text of their own outside the turn."""
+    if messages[turn].get(_OWN_RESULTS):
+        return True
     if turn + 1 == len(messages) or messages[turn + 1]["role"] != "tool":
         return False
     return not rendered.text[slice(*rendered.turns.get(turn + 1, (0, 0)))].strip()
+
+
+def _mixed_with_results(turn: int) -> ValueError:
+    return ValueError(
+        f"the chat template mixes message {turn + 1} with its tools' results, and has no "
+        "{% generation %} marks to tell them apart"
+    )
 
 
 def _shared_length(one: str, other: str) -> int:

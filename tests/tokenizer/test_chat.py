@@ -134,6 +134,19 @@ def test_text_that_is_shown_after_the_results_is_still_scored():
     assert scored == "[tide {}]<|result|>Wait."
 
 
+def test_results_that_are_stored_with_their_call_are_not_scored():
+    ending = "{{ '<|result|>' if m.tool_calls else '<|close|>' }}"
+    template = loop(HEADER + BODY + ending + "{{ m.tool_responses | join }}") + PROMPT
+    text, scored = texts(template, ASK, call({}, tool_responses=["5.2"]))
+    assert "5.2" in text and scored == "[tide {}]<|result|>"
+
+
+def test_results_that_cannot_be_told_from_the_answer_are_refused():
+    template = "{% set all %}" + UNMARKED["results inside the answer"][0] + "{% endset %}{{ all }}"
+    with pytest.raises(ValueError, match="mixes message 2"):
+        texts(template, ASK, call(), RESULT, ANSWER)
+
+
 @pytest.mark.parametrize("style", STYLES)
 def test_the_template_runs_equally_often_for_any_number_of_turns(style, monkeypatch):
     runs, render = [], CompiledTemplate._render
