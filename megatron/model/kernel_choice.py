@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 from megatron.config import Config
-from megatron.config.kernels import KernelConfig
 from megatron.fused_kernels import runs_triton
 from megatron.model import autotune, block_kernel_trials
 from megatron.model.attention_backend import choose_attention_backend, runs_varlen
@@ -18,16 +17,6 @@ from megatron.model.utils import SoftmaxFusionTypes, get_fusion_type, recursive_
 from megatron.mpu import Mesh
 
 _LAYERS = {"norm": Norm, "rotary": Rotary, "activation": Activation}
-
-
-def choose_kernels(
-    model: nn.Module, config: KernelConfig, device_type: str, eager_training: bool
-) -> None:
-    if not runs_triton(device_type):
-        return
-    for name in config.block_kernels(eager_training):
-        recursive_setattr(model, "fused", True, type_filter=_LAYERS[name])
-    recursive_setattr(model, "fused_softmax", get_fusion_type(config) != SoftmaxFusionTypes.none)
 
 
 def select_kernels(

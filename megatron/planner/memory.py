@@ -162,12 +162,22 @@ def _state(job: Job, part: Part) -> Memory:
     saved = own * _FP32 + moments + placement.frozen_bytes(part.weights)
     saved *= job.on_cpu and bool(config.checkpoint.save)
     return Memory(
-        weights=_stored_weights(job, part) + gathered * placement.value_bytes,
+        weights=_stored_weights(job, part)
+        + gathered * placement.value_bytes
+        + _fp8_copies(job, part),
         gradients=own * _FP32 if uses_fsdp else count * placement.gradient_bytes,
         optimizer=optimizer if job.on_cpu or not offloads else 0,
         buffers=saved,
         runtime=(device.runtime_gib + device.compiler_gib * job.compiled) * GIB,
     )
+
+
+def _fp8_copies(job: Job, part: Part) -> float:
+    """The blocks' weights are cast once a step, in two layouts, unless ZeRO 3 splits them."""
+    if not job.config.precision.fp8 or job.placement.zero_stage == 3:
+        return 0
+    blocks = job.placement.layers.blocks
+    return 2 * sum(blocks[kind].with_frozen.total * count for kind, count in part.blocks.items())
 
 
 def _stored_weights(job: Job, part: Part) -> float:
@@ -205,9 +215,9 @@ def _buffers(job: Job, part: Part) -> _Buffers:
     root = _root(job, part).total
     edge = max(root, layers.embedding.total * part.has_embedding)
     if placement.zero_stage < 2:
-        # Half-precision gradients, and FP8's, pass through a tensor of their own.
-        adds_in_place = gradient == _FP32 and not job.config.precision.fp8
-        passing = value * part.weights.largest * (not adds_in_place)
+        # Half-precision gradients pass through a tensor of their own, which under FP8 is fp32.
+        temporary = _FP32 if job.config.precision.fp8 else value * (gradient < _FP32)
+        passing = temporary * part.weights.largest
         # Gloo copies what it is to scatter, and about two blocks' sums are under way at once.
         copied = gradient * (job.device.copies_to_scatter and placement.zero_stage == 1)
         in_flight = min(part.weights.total, 2 * block + edge)

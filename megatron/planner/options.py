@@ -77,7 +77,7 @@ def variants(config: Config, grid: Layout, device: Device, resort: Resort) -> It
     groups = [size for size in sizes if 1 < size < grid.replicas and not resort.offloads]
     # Only gradients that are added in place can be put off.
     defers = stages == (1,) and config.precision.gradients(1) == "fp32"
-    defers = defers and not (config.precision.fp8 or config.model.is_moe or device.core)
+    defers = defers and not device.core
     schedules = _WHOLE_BACKWARD + _SPLIT_BACKWARD * defers
     plain = plain_keys(config, grid)
     # Bucket sizes and the like stay, for `engine: deepspeed`.

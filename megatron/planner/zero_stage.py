@@ -47,6 +47,8 @@ def reducing_once(job: Job) -> Job | None:
         length, size = phase.seq_length or length, phase.train_batch_size or size
         later = _with_config(job, replace(config.updated(seq_length=length), parallel=parallel))
         jobs.append(replace(later, batching=job.batching.resized(size, length / config.seq_length)))
+    if all(each.batching.accumulation == 1 for each in jobs):  # Stage 2 reduces once too.
+        return None
     room = job.device.usable_memory * _SHARE_OF_USABLE_MEMORY
     return switched if all(peak_memory(each).total <= room for each in jobs) else None
 

@@ -42,6 +42,7 @@ def test_the_rank_with_the_least_memory_decides_and_the_gradients_are_the_same(t
         ({}, 1.3, True),
         ({}, 1.1, False),
         ({"data_phases": [{"step": 5, "seq_length": 2**17}]}, 1.3, False),
+        ({"gradient_accumulation_steps": 1}, 1.3, False),
         ({"engine": "deepspeed"}, 1.3, False),
         ({"zero_optimization": {"stage": 3}}, 1.3, False),
     ],
