@@ -22,6 +22,7 @@ class TokenOutput:
         self.prefix, self.folder, self.dtype = prefix, folder, dtype
         self._pair = [Path(f"{prefix}.bin"), Path(f"{prefix}.idx")]
         self._overwrite = overwrite
+        self._must_match = not overwrite and self._pair[0].exists()
         self._is_unchanged = False
 
     def check(self, inputs: Iterable[Path]) -> None:
@@ -37,7 +38,7 @@ class TokenOutput:
 
     def append(self, writer: TokenWriter, tokens: np.ndarray, lengths: Integers) -> None:
         """Stops at the first tokens that differ from the old file's."""
-        if not self._overwrite and len(tokens) and self._pair[0].exists():
+        if self._must_match and len(tokens):
             new = np.ascontiguousarray(tokens, self.dtype).tobytes()
             with self._pair[0].open("rb") as file:
                 file.seek(writer.tally.tokens * self.dtype.itemsize)

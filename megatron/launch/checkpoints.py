@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from megatron.locations import locate
+from megatron.outputs import add_overwrite_flag
 
 
 def main(argv: Sequence[str]) -> None:
@@ -12,7 +13,7 @@ def main(argv: Sequence[str]) -> None:
     from megatron.checkpoint import upkeep  # loads PyTorch
 
     if arguments.action == "average":
-        upkeep.average_steps(paths, arguments.last, locate(arguments.output))
+        upkeep.average_steps(paths, arguments.last, locate(arguments.output), arguments.overwrite)
     else:
         upkeep.show(paths, verify=arguments.action == "verify")
 
@@ -31,4 +32,5 @@ def _parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         action.add_argument("paths", nargs="+", metavar="PATH")
     action.add_argument("--output", required=True, help="a new folder, which `load` then takes")
     action.add_argument("--last", type=int, help="take only this many steps of each run")
+    add_overwrite_flag(action)
     return parser.parse_args(argv)

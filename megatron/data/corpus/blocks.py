@@ -3,7 +3,7 @@
 import io
 from collections import deque
 from collections.abc import Iterator, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
@@ -15,8 +15,12 @@ from megatron.errors import UserError
 
 BLOCK_BYTES = 1 << 19  # at most the smallest limit, so only a block's last line can pass that
 BLOCK_COST = 1 << 10  # in bytes, so that no number of empty files counts as nothing
+_BUFFER_BYTES = 1 << 16
 LOOKAHEAD_BYTES = 16 << 20
 """How far past an archive's README we look for the records that it may describe."""
+
+_Parts = tuple[str, ...]
+"""The path of a member or a folder in an archive."""
 
 
 class Block(NamedTuple):
@@ -95,7 +99,7 @@ class BlockReader(NamedTuple):
 
     def _lines(self, source: str, readable: "_UpToDamage") -> Iterator[Block]:
         limit, number = self.max_mib << 20, 1
-        reader = io.BufferedReader(readable, 1 << 16)
+        reader = io.BufferedReader(readable, _BUFFER_BYTES)
         while data := reader.read(BLOCK_BYTES):
             start = data.rfind(b"\n") + 1
             last = data[start:] + reader.readline(limit + 1 - (len(data) - start))
@@ -113,7 +117,7 @@ class BlockReader(NamedTuple):
 
     def _text(self, source: str, stream: "_UpToDamage") -> Block:
         data = bytearray()
-        while chunk := stream.read(BLOCK_BYTES):
+        while chunk := stream.read(_BUFFER_BYTES):  # each call allocates that much
             data += chunk
             if len(data) > self.max_mib << 20:
                 return _oversized(source, self.max_mib)
@@ -121,19 +125,19 @@ class BlockReader(NamedTuple):
 
     def _members(self, source: str, members: Members) -> Iterator[Block]:
         """As in a folder, a README is passed over if there are records beside or below it."""
-        held: deque[tuple[PurePosixPath | None, Block]] = deque()
+        held: deque[tuple[_Parts | None, Block]] = deque()
         held_bytes = 0
-        described: set[PurePosixPath] = set()
+        described: set[_Parts] = set()
 
-        def settled(folder: PurePosixPath | None, block: Block) -> Block:
+        def settled(folder: _Parts | None, block: Block) -> Block:
             return _passed_over(skips.DESCRIPTION, block.source) if folder in described else block
 
         try:
             for member, block in self._member_blocks(source, members):
                 if block.kind == "lines":
-                    described.update(member.parents)
-                may_describe = block.kind != "passed_over" and is_description(member.name)
-                held.append((member.parent if may_describe else None, block))
+                    described.update(member[:depth] for depth in range(len(member)))
+                may_describe = block.kind != "passed_over" and is_description(member[-1])
+                held.append((member[:-1] if may_describe else None, block))
                 held_bytes += len(block.data) + BLOCK_COST
                 while held and (held[0][0] is None or held_bytes > LOOKAHEAD_BYTES):
                     held_bytes -= len(held[0][1].data) + BLOCK_COST
@@ -142,23 +146,23 @@ class BlockReader(NamedTuple):
             held.append((None, _damage(source, error)))
         yield from (settled(*each) for each in held)
 
-    def _member_blocks(
-        self, source: str, members: Members
-    ) -> Iterator[tuple[PurePosixPath, Block]]:
+    def _member_blocks(self, source: str, members: Members) -> Iterator[tuple[_Parts, Block]]:
         # In a.jsonl.zst.tar, members need no ending of their own.
         usual = format_of(Path(source).stem)
         usual = usual if usual and usual.kind == "lines" else Format("text")
         counted = set()
         for name, file in members:
-            member = PurePosixPath(name.replace("\\", "/"))  # as some Windows tools write them
-            place, form = f"{source}, member {name}", format_of(member.name)
+            # Some Windows tools write backslashes. pathlib is too slow for millions of members.
+            *folders, last = name.replace("\\", "/").split("/")
+            member = (*(folder for folder in folders if folder != "."), last)
+            place, form = f"{source}, member {name}", format_of(member[-1])
             if clutter := _clutter_in(member):
                 if clutter not in counted:  # a hidden folder counts once
                     counted.add(clutter)
                     yield member, _passed_over(clutter[0], f"{source}, member {clutter[1]}")
             elif file is None:
                 yield member, _passed_over(skips.REPEATED, place)
-            elif not form and is_description(member.name):
+            elif not form and is_description(member[-1]):
                 yield member, _passed_over(skips.DESCRIPTION, place)
             elif (form or usual).kind in ("lines", "text"):
                 is_empty = True
@@ -192,9 +196,8 @@ class BlockReader(NamedTuple):
             yield _damage(f"{source}, row {number}", error)
 
 
-def _clutter_in(member: PurePosixPath) -> tuple[str, str] | None:
+def _clutter_in(parts: Sequence[str]) -> tuple[str, str] | None:
     """Why a member is passed over, and the path of the file or folder that the cause is in."""
-    parts = member.parts
     for depth, part in enumerate(parts, 1):
         if part != ".." and (cause := skips.cause_to_pass_over(part, depth < len(parts))):
             return cause, "/".join(parts[:depth])
