@@ -5,7 +5,7 @@ from pathlib import Path
 
 from megatron.checkpoint.base import Checkpoint
 from megatron.checkpoint.format import Origin, bytes_checksum
-from megatron.checkpoint.locate import is_same, is_under, open_checkpoint
+from megatron.checkpoint.locate import is_same, open_checkpoint
 from megatron.checkpoint.reader import NativeCheckpoint
 from megatron.config import CheckpointConfig
 from megatron.errors import UserError
@@ -29,9 +29,8 @@ def stored_origin(own: NativeCheckpoint) -> Origin:
 def loads_another_model(config: CheckpointConfig, own: NativeCheckpoint) -> bool:
     """True if `load` names neither the run itself, nor its origin or a copy of that."""
     load, origin = config.load, stored_origin(own)
-    if load is None or is_same(load, origin.load):
-        return False
-    if is_under(load, config.save) or is_under(load, config.s3_path):
+    known = (origin.load, own.settings.get("load"), own.location, config.save, config.s3_path)
+    if load is None or any(is_same(load, location) for location in known):
         return False
     try:
         if not (origin.fingerprint and names_in(locate(load))):

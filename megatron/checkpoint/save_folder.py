@@ -65,7 +65,7 @@ class SaveFolder(ABC, Generic[_Root]):
         for name in names_in(self.root):
             if match := re.fullmatch(r"\.(global_step.*)\.partial", name):
                 self.discard(match[1])
-            elif match := re.fullmatch(r"\.(global_step\d+)\.deleted", name):
+            elif match := re.fullmatch(r"\.(global_step.*)\.deleted", name):
                 self._finish_deleting(match[1])
 
     def delete(self, name: str) -> list[str]:

@@ -46,7 +46,8 @@ _SCHEDULE_KEYS = (
 
 COMPARED_ELSEWHERE = (
     *_SCHEDULE_KEYS,
-    *_keys_of("tokenizer", "lora"),
+    *("tokenizer_type", "vocab_file", "merge_file"),
+    *("lora_rank", "lora_alpha", "lora_targets", "lora_train_embeddings"),
     # The task's head, and the data plan, which knows files by their content.
     *("task", "problem_type", "label_names"),
     *("seed", "seq_length", "train_iters", "train_epochs", "train_batch_size"),

@@ -62,12 +62,12 @@ def test_what_one_rank_sees_damaged_all_pass_over(finished, unbroken):
     assert_bit_equal(stored(root), stored(unbroken["save"]))
 
 
-def test_with_none_whole_the_run_stops_and_nothing_moves(finished, unbroken, tmp_path):
+def test_with_none_whole_the_run_stops_and_nothing_moves(finished, tmp_path):
     values, root = finished
     for step in (2, 4, 6):
         flip_last_bit(root / f"global_step{step}/rank00000.safetensors")
     asked = named(values, tmp_path, "branch") | {"load": str(root), "iteration": 4}
-    values |= {"load": unbroken["save"], "finetune": True}
+    values |= {"load": str(root)}
     (none_whole, one_step), _ = run_ranks(2, attempts, values, asked)
     assert f"error: no checkpoint in {root} is whole" in none_whole
     assert none_whole.count("rank00000.safetensors is damaged") == 3

@@ -43,7 +43,9 @@ def test_a_class_that_only_a_checkpoint_names_is_never_imported(finished, tmp_pa
     (resumed, finetuned), _ = run_ranks(2, attempts, values, tuned)
     assert f"has the state of {PLANTED}" in resumed and "global_step6" in finetuned
     assert "error" not in finetuned and not (tmp_path / "ran").exists()
-    run_ranks(2, attempts, tuned | keys | {"save": None})  # the user's own config may
+    run_ranks(
+        2, attempts, tuned | keys | {"save": None, "log_dir": None}
+    )  # the user's own config may
     assert (tmp_path / "ran").exists()
 
 

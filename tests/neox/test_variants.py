@@ -122,7 +122,7 @@ def test_training_resumes_from_master_weights_and_finetuning_from_the_model(tiny
     name = "block1.mlp.linear2.weight"
     for finetune, expected in [(False, run.truth[name]), (True, run.truth[name].half().float())]:
         save = tmp_path / f"saved-{finetune}"
-        metrics = train(values | {"finetune": finetune, "save": str(save)})
+        metrics = train(values | {"finetune": finetune, "save": str(save), "log_dir": str(save)})
         assert column(metrics, "step")[0] == (1 if finetune else STEP + 1)
         saved = open_checkpoint(str(save)).tensors(run.model)
         assert torch.equal(saved.read(name, whole(expected.shape)), expected)

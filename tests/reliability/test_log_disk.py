@@ -2,6 +2,7 @@
 
 import errno
 import os
+import struct
 import tracemalloc
 from pathlib import Path
 
@@ -64,3 +65,27 @@ def test_a_new_run_over_a_million_lines(small):
     assert give(small, "deepy.py")[0] == 0
     assert len(read_metrics(small["log_dir"])) == 8
     assert Path(small["log_dir"], "metrics.superseded.jsonl").read_text() == old
+
+
+def _wandb_records(path):
+    """The file is a LevelDB log: a 7-byte header, then pieces that never cross a 32 KiB block."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    content, at, record = path.read_bytes(), 7, b""
+    while at + 7 <= len(content):
+        length, kind = struct.unpack_from("<4xHB", content, at)
+        record += content[at + 7 : at + 7 + length]
+        at += 7 + length
+        if (room := -at % 2**15) < 7:
+            at += room
+        if kind in (1, 4):  # whole, or the last piece
+            yield Record.FromString(record)
+            record = b""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rate", "way", "code"), [(1e-3, "forked", 0), (1e30, "deepy.py", 1)])
+def test_wandb_is_told_that_a_run_has_failed(small, rate, way, code):
+    give(small | {"use_wandb": True, "optimizer": {"type": "Adam", "params": {"lr": rate}}}, way)
+    [path] = Path(small["log_dir"]).glob("wandb/offline-run-*/*.wandb")
+    assert [r.exit.exit_code for r in _wandb_records(path) if r.HasField("exit")] == [code]

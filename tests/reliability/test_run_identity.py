@@ -131,7 +131,7 @@ def test_load_may_move_or_go_but_not_name_another_model(small, tmp_path):
     copy = str(shutil.copytree(small["save"], tmp_path / "staged"))
     for load in (None, copy, tuned["save"], f"{small['save']}/"):
         assert plan(tuned | {"load": load}).start.counters.step == 2
-    for load in (f"{copy}/global_step4", "org/model"):
+    for load in (f"{copy}/global_step4", f"{tuned['save']}/global_step1", "org/model"):
         with pytest.raises(UserError, match=f"load is {load}, but the run .* started from"):
             plan(tuned | {"load": load})
     with pytest.raises(UserError, match="started from scratch"):
