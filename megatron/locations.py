@@ -10,6 +10,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
+from megatron import heartbeat
 from megatron.credentials import NO_CREDENTIALS, holds_credential, without_credentials
 from megatron.errors import UserError
 from megatron.files import replacing, sync
@@ -94,8 +95,9 @@ class RemotePath:
     def asking(self) -> Iterator[Any]:
         """A store that does not answer must never be taken for one that lacks the file."""
         try:
-            self.store.invalidate_cache()
-            yield self.store
+            with heartbeat.phase("storage"):
+                self.store.invalidate_cache()
+                yield self.store
         except FileNotFoundError:
             raise
         except Exception as error:  # each store's client has errors of its own
@@ -132,6 +134,7 @@ def _patient(read: Callable[_P, _T]) -> Callable[_P, _T]:
     """The outage that made a job restart is often not quite over."""
 
     @wraps(read)
+    @heartbeat.phase("storage")
     def retrying(*args: _P.args, **kwargs: _P.kwargs) -> _T:
         for pause in _SECONDS_BETWEEN_TRIES:
             try:
@@ -192,10 +195,12 @@ def read_into(path: Location, start: int, target: memoryview) -> None:
                 content = store.cat_file(path.key, start=start + at, end=start + stop)
             target[at : at + len(content)] = content
             filled += len(content)
+            heartbeat.add_remote_bytes(len(content))
     if filled != len(target):
         raise EOFError("it is cut short")
 
 
+@heartbeat.phase("storage")
 def write_durably(path: Location, parts: Iterable[bytes | memoryview]) -> None:
     if isinstance(path, Path):
         with path.open("wb") as file:
@@ -205,9 +210,12 @@ def write_durably(path: Location, parts: Iterable[bytes | memoryview]) -> None:
     with path.asking() as store, store.open(path.key, "wb") as upload:
         for part in parts:
             for at in range(0, len(part), _BYTES_IN_A_REQUEST):  # it copies what it is given
-                upload.write(part[at : at + _BYTES_IN_A_REQUEST])
+                chunk = part[at : at + _BYTES_IN_A_REQUEST]
+                upload.write(chunk)
+                heartbeat.add_remote_bytes(len(chunk))
 
 
+@heartbeat.phase("storage")
 def replace_content(path: Location, content: bytes) -> None:
     """A kill leaves the old content or the new."""
     if isinstance(path, Path):

@@ -1,9 +1,11 @@
 """What training tells the launcher, if `deepy.py` started it."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
+
+BACKGROUND_GROUP = "background"
+"""The description of a process group that a thread uses all the time, also while training hangs."""
 
 
 class Message:
@@ -55,8 +57,6 @@ class Activity:
 
     is_watched: bool = False
     step: int | None = None
-    overdue_at: float = math.inf
-    """By `time.monotonic`: when the present step will have taken far longer than the last."""
 
 
 activity = Activity()

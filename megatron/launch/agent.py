@@ -102,6 +102,9 @@ class Agent:
                 self._once_ready(order, environment, self._job.modules, order.first_rank == 0)
             case messages.TakePulse():
                 self._take_pulse()
+            case messages.DumpCollectives():
+                for rank in self._ranks:
+                    rank.ask_for_collectives(messages.DumpCollectives(self._job.log_dir))
             case messages.DumpStacks():
                 self._dump_stacks()
             case messages.Signal(number):
@@ -183,14 +186,24 @@ class Agent:
         ticks, ranks = ticks_by_session(), [rank for rank in self._ranks if not rank.has_ended]
         at_work = [rank.vitals.has_worked(ticks[rank.pid]) for rank in ranks]
         stopped = [rank.role.name for rank in ranks if rank.vitals.is_stopped]
-        self._channel.send(messages.HostPulse(any(at_work) or bool(self._waiting), stopped))
+        has_worked = any(at_work) or bool(self._waiting)
+        waiting = [r.role.name for r in ranks if not has_worked and r.vitals.waits_for_storage]
+        self._channel.send(messages.HostPulse(has_worked, stopped, waiting))
         for rank in ranks:
             rank.ask_for_pulse()
 
     def _dump_stacks(self) -> None:
         ranks = [rank for rank in self._ranks if not rank.has_ended]
         dump_stacks(ranks)
-        dumps = [(r.role.rank or 0, r.role.name, r.stacks.decode(errors="replace")) for r in ranks]
+        dumps = [
+            (
+                rank.role.rank or 0,
+                rank.role.name,
+                rank.stacks.decode(errors="replace"),
+                vars(rank.collectives) if rank.collectives else None,
+            )
+            for rank in ranks
+        ]
         self._channel.send(messages.Stacks(dumps))
 
     def _watch(self) -> None:

@@ -38,6 +38,10 @@ class Alerts:
         self.say(f"warning: {text}")
         self._run("on_failure", "restarted", status, text)
 
+    def stalled(self, text: str) -> None:
+        self.say(f"warning: {text}")
+        self._run("on_failure", "stalled", 0, text)
+
     def ended(self, verdict: Verdict, leads: bool) -> None:
         """Of a rendezvous's hosts, only the one that `leads` runs the commands."""
         status, text = verdict.status, verdict.text
@@ -64,9 +68,11 @@ class Alerts:
         write_all("stderr", data)
 
     def _append(self, data: bytes) -> None:
+        """In another process: one that has a thread stuck on a frozen disk can never exit."""
         if self._copy:
-            with self._copy.open("ab") as file:
-                file.write(data)
+            quiet = subprocess.DEVNULL
+            command = ["/bin/sh", "-c", 'cat >> "$0"', self._copy]
+            subprocess.run(command, input=data, stdout=quiet, stderr=quiet, start_new_session=True)
 
     def _run(self, key: str, event: str, status: int, text: str) -> None:
         if command := self._commands.get(key):

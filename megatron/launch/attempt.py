@@ -3,11 +3,13 @@
 import math
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 from megatron import news
 from megatron.errors import SAVING_SIGNALS
 from megatron.launch import messages
+from megatron.launch.alerts import Alerts
 from megatron.launch.crew import Crew
 from megatron.launch.messages import Failure, Message
 from megatron.launch.reception import JobFailed, Link
@@ -19,12 +21,12 @@ _SAME_KEYPRESS_SECONDS = 0.05
 
 
 class Attempt:
-    def __init__(self, say: Callable[[str], None]) -> None:
+    def __init__(self, alerts: Alerts) -> None:
         self.is_stepping = False
         self.halted: news.Halted | None = None
         self.signalled: Failure | None = None
         """The signal that the ranks were given time to save for."""
-        self._say = say
+        self._alerts = alerts
         self._give_up_at = math.inf
         self._interrupted_at: dict[Link | None, float] = {}
 
@@ -40,7 +42,8 @@ class Attempt:
 
     def follow(self, crew: Crew, hosts: Sequence[Link], hang_timeout: float) -> None:
         """Until every rank has ended by itself. Raises `JobFailed`."""
-        watchdog, links, running = Watchdog(crew, hosts, hang_timeout), set(hosts), set(hosts)
+        watchdog = Watchdog(crew, hosts, hang_timeout, self._alerts.stalled)
+        links, running = set(hosts), set(hosts)
         while running:
             match crew.next(min(watchdog.due_at, self._give_up_at)):
                 case Link() as link, _ if link not in links:
@@ -50,7 +53,7 @@ class Attempt:
                         raise JobFailed(failure)
                     if not self.signalled:
                         crew.send(messages.Signal(failure.signal), links)
-                        self._say("stopping after this step; a second Ctrl-C exits at once")
+                        self._alerts.say("stopping after this step; a second Ctrl-C exits at once")
                     if not (self.signalled and link):
                         self.signalled = failure
                 case Link() as link, messages.Finished():
@@ -59,6 +62,9 @@ class Attempt:
                     watchdog.hear(link, pulse)
             if self.signalled and time.monotonic() >= self._give_up_at:
                 raise JobFailed(self.signalled)
+            if self.signalled and watchdog.stall:
+                text = f"{self.signalled.text}, but not saved: {watchdog.stall}"
+                raise JobFailed(replace(self.signalled, text=text))
             watchdog.look()
 
     def _can_save_first(self, source: Link | None, failure: Failure) -> bool:

@@ -10,17 +10,28 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from megatron.errors import USER_ERROR_STATUS
+from megatron.launch.bad_hosts import hardware_error
 from megatron.launch.channel import Channel
-from megatron.launch.messages import Failure, Message, Output, Pulse, TakePulse
+from megatron.launch.messages import (
+    OUT_OF_MEMORY,
+    Collectives,
+    DumpCollectives,
+    Failure,
+    Message,
+    Output,
+    Pulse,
+    TakePulse,
+)
 from megatron.launch.nursery import Nursery
 from megatron.launch.output import Log, Pump
 from megatron.launch.pulse import STACK_SIGNAL
 from megatron.launch.signals import GRACE_SECONDS, signal_group, signal_name
 from megatron.launch.vitals import Vitals, out_of_memory_kills
+from megatron.news import Stepping
 
 _LAST_WORDS = 2000
 _SECONDS_FOR_STACKS, _SECONDS_TO_WRITE_THEM = 3, 0.3
-_OUT_OF_MEMORY = (
+_MEMORY_ADVICE = (
     ", since the host ran out of memory. Lower train_micro_batch_size_per_gpu, or set "
     "checkpoint_activations; deepy plan lists the layouts that fit."
 )
@@ -53,6 +64,8 @@ class Child:
         self.role = role
         self.has_ended = False
         self.stacks = b""
+        self.collectives: Collectives | None = None
+        self._hardware_error: str | None = None
         self._nursery = nursery
         self._send = send
         self._unshown_errors = b""
@@ -93,6 +106,11 @@ class Child:
             self.vitals.is_asked = True
             self._channel.send(TakePulse())
 
+    def ask_for_collectives(self, order: DumpCollectives) -> None:
+        if not self.has_ended:
+            self.collectives = None
+            self._channel.send(order)
+
     def ask_to_stop(self, at_once: bool) -> None:
         """One that is ending by itself is left to, since its status may be the job's cause."""
         self.poll()
@@ -127,7 +145,9 @@ class Child:
     def _explain(self, status: int) -> Failure:
         text, fingerprint = f"{self.role.name} {describe_end(status)}", ""
         if status == -signal.SIGKILL and out_of_memory_kills() > self._earlier_kills:
-            text, fingerprint = text + _OUT_OF_MEMORY, "out of memory"
+            text, fingerprint = text + _MEMORY_ADVICE, OUT_OF_MEMORY
+        if self._hardware_error:  # NCCL's watchdog thread prints it, and aborts the process
+            text += f", after it had printed: {self._hardware_error}"
         if last_words := self._unshown_errors.decode(errors="replace").strip():
             text += f"\nThe end of its standard error:\n{last_words}"
         return Failure(text, max(status, 1), fingerprint=fingerprint)
@@ -137,7 +157,11 @@ class Child:
             self._is_leaving = True
         elif isinstance(message, Pulse):
             self.vitals.hear(message)
+        elif isinstance(message, Collectives):
+            self.collectives = message
         elif not isinstance(message, Failure):
+            if isinstance(message, Stepping):
+                self.vitals.is_stepping = message.is_on
             if not self.role.rank:  # all ranks have the same news
                 self._send(message)
         elif not self._was_stopped:
@@ -163,6 +187,8 @@ class Child:
     def _pass_on(self, stream: str, data: bytes) -> None:
         if self.role.log:
             self.role.log.write(data)
+        if stream == "stderr" and not self._hardware_error:
+            self._hardware_error = hardware_error(data.decode("latin-1"))
         if stream in self.role.shown:
             self._send(Output(stream, data.decode("latin-1")))
         elif stream == "stderr":
@@ -178,7 +204,7 @@ def dump_stacks(ranks: Sequence[Child]) -> None:
     for rank in ranks:
         rank.stacks = b""
         rank.send_signals(STACK_SIGNAL, signal.SIGCONT)
-    _wait(ranks, lambda rank: bool(rank.stacks), _SECONDS_FOR_STACKS)
+    _wait(ranks, lambda rank: bool(rank.stacks and rank.collectives), _SECONDS_FOR_STACKS)
     time.sleep(_SECONDS_TO_WRITE_THEM)
 
 

@@ -11,6 +11,7 @@ from megatron.errors import USER_ERROR_STATUS
 from megatron.launch import messages
 from megatron.launch.alerts import Alerts
 from megatron.launch.attempt import Attempt
+from megatron.launch.bad_hosts import HostRecord, hardware_error
 from megatron.launch.crew import Crew
 from megatron.launch.hosts import Host
 from megatron.launch.messages import Failure, Message, Verdict
@@ -25,8 +26,10 @@ _Answer = TypeVar("_Answer", bound=Message)
 class Regroup(Exception):
     """The job is to go on with new agents."""
 
-    def __init__(self, lost: list[Host]) -> None:
+    def __init__(self, lost: list[Host], bad: Host | None = None) -> None:
         self.lost = lost
+        self.bad = bad
+        """A host that answers, but is to be left out."""
 
 
 class Coordinator:
@@ -38,18 +41,19 @@ class Coordinator:
         self._restarts = restarts
         self._alerts = alerts
         self._hosts_at_work = 0
+        self._record = HostRecord()
 
     @property
     def has_started(self) -> bool:
         return self._hosts_at_work > 0
 
-    def run(self, links: list[Link], hang_timeout: float) -> Verdict:
+    def run(self, links: list[Link], hang_timeout: float, spares: int) -> Verdict:
         """Raises `JobFailed` or `Regroup`. No rank is left on any host that still answers."""
         self._crew = crew = Crew(links, self._alerts.console, self._hear)
         self._devices: list[int | None] = []
         with signals_to(crew.interrupt):
             while True:
-                self._attempt = attempt = Attempt(self._alerts.say)
+                self._attempt = attempt = Attempt(self._alerts)
                 failure = self._run_ranks(hang_timeout)
                 if (halted := attempt.halted) and (halted.status or not failure):
                     return Verdict(halted.status, halted.text, True, halted.wants_requeue)
@@ -57,9 +61,35 @@ class Coordinator:
                     return Verdict()
                 if halted:
                     raise JobFailed(failure)
-                self._alerts.restarting(failure.status, self._restarts.allow(failure))
+                bad, why = self._bad_host(failure, spares) or (None, "")
+                text = self._restarts.allow(failure, is_elsewhere=bool(bad))
+                if bad:
+                    why = f"{bad.host.name} is left out: {why}"
+                    self._alerts.restarting(failure.status, f"{text}\n{why}.")
+                    bad.channel.send(Verdict(1, why))
+                    raise Regroup([link.host for link in crew.lost], bad.host)
+                self._alerts.restarting(failure.status, text)
                 if crew.lost or not self._devices:
                     raise Regroup([link.host for link in crew.lost])
+
+    def _bad_host(self, failure: Failure, spares: int) -> tuple[Link, str] | None:
+        """The host to leave out and the reason, if the job can go on without it."""
+        links = self._crew.links
+        if failure.host is None or self._crew.lost or not self._devices:
+            return None
+        link = links[failure.host]
+        why = self._record.note(link.host.name, failure)
+        # The first host of a rendezvous is where the others meet.
+        if not why or (failure.host == 0 and links[-1].hello.host is None):
+            return None
+        if not spares:
+            others = [index for index in range(len(links)) if index != failure.host]
+            hosts, devices = [links[i].host for i in others], [self._devices[i] for i in others]
+            try:
+                self._placement.settle(hosts, devices, self._restarts.plan)
+            except JobFailed:
+                return None
+        return link, why
 
     def _run_ranks(self, hang_timeout: float) -> Failure | None:
         crew, attempt = self._crew, self._attempt
@@ -92,6 +122,10 @@ class Coordinator:
         if own := [failure for failure in failures if failure.signal and not failure.is_relayed]:
             return own[0]
         cause, asked = min(failures, key=_doubt), self._attempt.signalled
+        if any(each.host != cause.host and _doubt(each) <= _doubt(cause) for each in failures):
+            # What strikes several hosts alike is none's fault, unless a GPU has said that it is.
+            broken = [each for each in failures if hardware_error(each.text)]
+            cause = broken[0] if broken else replace(cause, host=None)
         if self._crew.lost:  # it may have taken the others' agents with it, by a signal
             cause = self._crew.give_up(self._crew.lost[0])
         if not asked or cause.signal or (asked.is_relayed and self._crew.lost):

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TypeVar
@@ -46,6 +47,8 @@ class Crew:
         if message is None:
             assert link is not None
             return link, self.give_up(link)
+        if link and isinstance(message, Failure):
+            message = replace(message, host=self.links.index(link))
         self._overhear(message)
         return link, message
 

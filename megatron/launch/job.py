@@ -117,17 +117,19 @@ class Launcher:
             address = route.own_address()
             try:
                 listener = network.listen(address, 0)
-                return self._lead(coordinator, route, listener, address or this_host().name)
+                spares, own = len(hosts) - len(route.hosts), address or this_host().name
+                return self._lead(coordinator, route, listener, own, spares=spares)
             except Regroup as regroup:
                 suspects = regroup.lost[:1]
+                hosts = [host for host in hosts if host != regroup.bad]
             except HostsAbsent as absent:
                 if suspects is None:
                     raise
                 # srun and mpirun fail for all hosts at once.
                 gone = absent.hosts if len(absent.hosts) < len(route.hosts) else suspects
                 hosts, suspects = self._without(gone, hosts, absent), []
-                if first in gone:
-                    coordinator.forget_master_addr()
+            if first not in hosts:
+                coordinator.forget_master_addr()
 
     def _without(self, gone: Sequence[Host], hosts: list[Host], why: HostsAbsent) -> list[Host]:
         left = [host for host in hosts if host not in gone]
@@ -187,6 +189,7 @@ class Launcher:
         listener: socket.socket,
         address: str,
         guests: int = 0,
+        spares: int = 0,
     ) -> Verdict:
         """With one set of agents."""
         hosts = len(route.hosts) + guests
@@ -203,7 +206,7 @@ class Launcher:
                     reception.start(starter, is_dialogue and has_rank_0)
                 seconds, is_first = self.keys.launch_timeout, not coordinator.has_started
                 links = reception.gather(route.hosts, guests, seconds, needs_all_guests=is_first)
-            verdict = coordinator.run(links, self.keys.hang_timeout * self._command.trains)
+            verdict = coordinator.run(links, self.keys.hang_timeout * self._command.trains, spares)
         except Regroup:
             verdict = Verdict(is_regrouping=True)
             raise

@@ -5,6 +5,9 @@ from typing import Any
 
 from megatron.news import Message
 
+OUT_OF_MEMORY = "out of memory"
+"""The fingerprint of a kill for lack of host memory."""
+
 
 @dataclass(frozen=True)
 class Briefing(Message):
@@ -146,16 +149,40 @@ class TakePulse(Message):
 class Pulse(Message):
     """A rank's answer to its agent."""
 
-    is_watched: bool
-    has_moved: bool
-    cpu_is_work: bool
-    disk_is_work: bool
+    is_watched: bool = False
+    has_moved: bool = False
+    """Its main thread has run Python, and is not overdue."""
+    cpu_is_work: bool = True
+    io_is_work: bool = True
+    is_in_storage: bool = False
+    remote_bytes: int = 0
+    uses_gpu: bool = False
+    compiles_natively: bool = False
+    """Its compiler, XLA's or Neuron's, leaves no sign on the Python stack."""
 
 
 @dataclass(frozen=True)
 class HostPulse(Message):
     has_worked: bool
     stopped: list[str]
+    waiting_for_storage: list[str]
+
+
+@dataclass(frozen=True)
+class DumpCollectives(Message):
+    """To each agent, and on to its ranks."""
+
+    log_dir: str | None = None
+
+
+@dataclass(frozen=True)
+class Collectives(Message):
+    """A summary of a rank's flight recorder, by the names of its process groups."""
+
+    entered: dict[str, int]
+    """The number of the latest collective."""
+    pending: dict[str, tuple[int, str]]
+    """The number and the name of the earliest that has not finished."""
 
 
 @dataclass(frozen=True)
@@ -165,8 +192,8 @@ class DumpStacks(Message):
 
 @dataclass(frozen=True)
 class Stacks(Message):
-    ranks: list[tuple[int, str, str]]
-    """Each one's number and name, and the stacks of its threads."""
+    ranks: list[tuple[int, str, str, dict[str, Any] | None]]
+    """Each one's number and name, the stacks of its threads, and its `Collectives`, if any."""
 
 
 @dataclass(frozen=True)
@@ -189,6 +216,8 @@ class Failure(Message):
     signal: int = 0
     """The one that asked the launcher to stop, or if `is_relayed`, an agent."""
     is_relayed: bool = False
+    host: int | None = None
+    """Which of the job's hosts it is blamed on, if on one."""
 
     def verdict(self) -> "Verdict":
         return Verdict(self.status, self.text, signal=self.signal)

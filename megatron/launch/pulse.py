@@ -4,21 +4,21 @@ import _thread
 import faulthandler
 import signal
 import sys
-import time
 import traceback
 
-from megatron import news
+from megatron import heartbeat, news
 from megatron.launch.messages import Pulse
 
 STACK_SIGNAL = signal.SIGUSR2
 _NUDGE = signal.SIGURG
+# Our own code states its phase in `heartbeat`. Other libraries cannot, and are found on the stack.
 _COMPILERS = (
     *("torch._dynamo.convert_frame", "torch._inductor.compile_fx", "triton.compiler"),
     "torch.utils.cpp_extension",
 )
-# Linux counts a wait for object storage or a FUSE mount as neither bytes nor a wait for a disk.
-_STORAGE = {f"megatron.checkpoint.{name}" for name in ("contents", "tensor_file", "save_folder")}
-_OTHER_HOST_WORK = ("megatron.data", "numpy", "torch.profiler")
+_LONG_IN_PYTHON = ("lm_eval", "importlib._bootstrap")
+_LONG_IN_NATIVE_CODE = ("numpy", "torch.profiler")
+_NATIVE_COMPILERS = {"torch_xla", "torch_neuronx"}
 
 
 class PulseTaker:
@@ -31,7 +31,7 @@ class PulseTaker:
 
     def take(self) -> Pulse:
         """From another thread. It tells of the time since the last."""
-        has_moved = not self._nudges
+        runs_python = not self._nudges
         self._nudges[_NUDGE] = True
         _thread.interrupt_main(_NUDGE)  # no real signal: it cuts no system call short
         modules = {
@@ -39,15 +39,23 @@ class PulseTaker:
             for top in sys._current_frames().values()
             for frame, _ in traceback.walk_stack(top)
         }
-        is_compiling = any(name.startswith(_COMPILERS) for name in modules)
-        has_host_work = is_compiling or any(name.startswith(_OTHER_HOST_WORK) for name in modules)
-        is_overdue = time.monotonic() > news.activity.overdue_at and not is_compiling
-        # A thread that waits for a GPU spins, and so does Python that goes round in circles.
+
+        def is_inside(libraries: tuple[str, ...]) -> bool:
+            return any(name.startswith(libraries) for name in modules)
+
+        is_preparing = heartbeat.is_in("preparing") or is_inside(_COMPILERS)
+        may_take_long = is_preparing or is_inside(_LONG_IN_PYTHON)
+        is_looping = runs_python and heartbeat.is_overdue() and not may_take_long
+        # A thread that waits for a GPU spins.
         uses_gpu = getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)()
-        spins = uses_gpu and not has_host_work
+        cpu_is_work = not uses_gpu or is_preparing or is_inside(_LONG_IN_NATIVE_CODE)
         return Pulse(
             is_watched=news.activity.is_watched,
-            has_moved=(has_moved or bool(modules & _STORAGE)) and not is_overdue,
-            cpu_is_work=not spins and not (has_moved and is_overdue),
-            disk_is_work=not is_overdue,
+            has_moved=runs_python and not is_looping,
+            cpu_is_work=cpu_is_work and not is_looping,
+            io_is_work=not is_looping,
+            is_in_storage=heartbeat.is_in("storage"),
+            remote_bytes=heartbeat.remote_bytes(),
+            uses_gpu=uses_gpu,
+            compiles_natively=any(name in sys.modules for name in _NATIVE_COMPILERS),
         )

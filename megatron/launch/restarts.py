@@ -41,8 +41,13 @@ class Restarts:
                 if self._is_script and not is_on:
                     self._saves = None
 
-    def allow(self, failure: Failure) -> str:
-        """Count a restart and describe it, or raise `JobFailed` with why there is none."""
+    def allow(self, failure: Failure, is_elsewhere: bool = False) -> str:
+        """Count a restart and describe it, or raise `JobFailed` with why there is none.
+
+        One that `is_elsewhere` leaves the failing host out, so the failure need not repeat.
+        """
+        if is_elsewhere:
+            self._fingerprint = ""
         was_starting, self._is_stepping = not self._is_stepping, False
         # What has trained has a sound config. Its mount, its lock or its network may come back.
         may_pass = was_starting and self._has_trained

@@ -18,8 +18,8 @@ from typing import Any
 
 from megatron import handover, network, news
 from megatron.errors import USER_ERROR_STATUS, Preempted, UserError
-from megatron.launch import messages
-from megatron.launch.channel import Channel
+from megatron.launch import flight_recorder, messages
+from megatron.launch.channel import Channel, in_background
 from megatron.launch.environment import usable_devices
 from megatron.launch.pulse import PulseTaker
 from megatron.launch.signals import ENDING
@@ -62,7 +62,10 @@ def main(*descriptors: str) -> None:
 def _answer(agent: Channel, pulse: PulseTaker, order: messages.Message | None) -> None:
     if order is None:
         os.killpg(0, signal.SIGKILL)
-    agent.send(pulse.take())
+    if isinstance(order, messages.DumpCollectives):
+        in_background(flight_recorder.report, agent.send, int(os.environ["RANK"]), order.log_dir)
+    else:
+        agent.send(pulse.take())
 
 
 def _name_process(name: str) -> None:

@@ -215,11 +215,12 @@ class Mesh:
         return 0 if self.folded else self.pipe.size - 1
 
 
-def new_host_axis(timeout: timedelta | None = None) -> Axis:
+def new_host_axis(timeout: timedelta | None = None, description: str = "host") -> Axis:
     """All ranks, over gloo. A thread that communicates needs one of its own."""
     # Gloo would otherwise open a socket to every rank, which is more than a process may have.
     os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
-    return Axis.of(dist.new_group(backend="gloo", timeout=timeout or collective_timeout()))
+    timeout = timeout or collective_timeout()
+    return Axis.of(dist.new_group(backend="gloo", timeout=timeout, group_desc=description))
 
 
 def _links(grid: Tensor, rank: int, along: _Along) -> dict[int, Axis]:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from megatron.mpu.mesh import new_host_axis
+from megatron.news import BACKGROUND_GROUP
 
 _ROUND_SECONDS = 0.25
 # A rank's thread cannot run while a long native call holds the interpreter.
@@ -28,7 +29,7 @@ class Accord:
     """Every rank makes one, and calls `after_step` alike."""
 
     def __init__(self, wishes: Callable[[], Order]) -> None:
-        self.ranks = new_host_axis(_PATIENCE)
+        self.ranks = new_host_axis(_PATIENCE, BACKGROUND_GROUP)
         """For chores alone."""
         self._wishes = wishes
         self._turn = threading.Condition()

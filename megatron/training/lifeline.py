@@ -9,7 +9,7 @@ from dataclasses import replace
 from types import TracebackType
 from typing import Any
 
-from megatron import handover, news, print_rank_0, slurm
+from megatron import handover, heartbeat, news, print_rank_0, slurm
 from megatron.engines import ShardedModel
 from megatron.engines.batch import StepBatch
 from megatron.errors import PREEMPTED_STATUS, SAVING_SIGNALS, Preempted, UserError
@@ -21,12 +21,12 @@ from megatron.training.slow_ranks import SlowRanks
 # Reasons to stop. The others are signals, whose numbers are lower.
 _BUDGET, _TIME_LIMIT = 100, 101
 _REASONS = {_BUDGET: "exit_duration_in_mins", _TIME_LIMIT: "Slurm's time limit"}
-_OVERDUE_FACTOR = 10
 _SECONDS_TO_LEAVE_AFTER_A_FAULT = 2
 
 
 def announce(run: Run) -> None:
     """As soon as it is planned: from here on the launcher can restart it, on other hosts too."""
+    heartbeat.expect_every(math.inf)  # after a rollback, the run is loaded again
     config, start = run.config, run.start
     saves = bool(config.checkpoint.save)
     for key in ("exit_duration_in_mins", "checkpoint_interval_in_mins"):
@@ -62,7 +62,7 @@ class Lifeline:
         self._signal = self._reason = 0
         self._step: int | None = None
         self._step_began = 0.0
-        self._step_seconds = math.inf
+        self._began = time.monotonic()
         self._longest_step = 0.0
 
     def __enter__(self) -> "Lifeline":
@@ -77,31 +77,26 @@ class Lifeline:
         if not self._accord:
             self._begin(model)
         self._clocks.note_save()
-        shape, asked_at = None, time.monotonic()
+        asked_at = time.monotonic()
         first = run.start.counters.step + 1
-        try:
-            for step, batch in enumerate(batches, first):
-                before, shape = shape, (run.stage_at(step).batch_size, batch.length)
-                self._step_began, news.activity.step = time.monotonic(), step
-                if shape == before:  # a new shape may be compiled, and may take any time
-                    patience = _OVERDUE_FACTOR * self._step_seconds
-                    news.activity.overdue_at = self._step_began + patience
-                self._slow_ranks.begin_step(model, self._step_began - asked_at)
-                yield step, batch
-                asked_at = time.monotonic()
-                if step > first:
-                    self._longest_step = max(self._longest_step, asked_at - self._step_began)
-                if self.must_save:
-                    self._clocks.note_save()
-        finally:
-            news.activity.overdue_at = math.inf
+        # Nothing is known of the first step yet, so it is measured against the start-up.
+        heartbeat.expect_every(asked_at - self._began)
+        for step, batch in enumerate(batches, first):
+            self._step_began, news.activity.step = time.monotonic(), step
+            heartbeat.beat()
+            self._slow_ranks.begin_step(model, self._step_began - asked_at)
+            yield step, batch
+            asked_at = time.monotonic()
+            if step > first:
+                self._longest_step = max(self._longest_step, asked_at - self._step_began)
+            if self.must_save:
+                self._clocks.note_save()
 
     def after_step(self, step: int) -> list[str]:
         """Settle `must_save` and `must_stop`, alike on all ranks. Returns lines to show."""
         assert self._accord is not None
-        self._step_seconds = time.monotonic() - self._step_began
+        heartbeat.expect_every(time.monotonic() - self._step_began)
         self._step = step
-        news.activity.overdue_at = math.inf
         self._slow_ranks.end_step()
         order = self._accord.after_step(wants_to_stop=bool(self._signal))
         self._reason = self._reason or order.stop
@@ -114,6 +109,7 @@ class Lifeline:
     def __exit__(
         self, kind: type | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
+        heartbeat.expect_every(math.inf)
         if self._accord:
             self._accord.close(_SECONDS_TO_LEAVE_AFTER_A_FAULT if error else None)
         news.activity.is_watched = self._was_watched
@@ -152,6 +148,7 @@ class Lifeline:
         return status
 
     def _begin(self, model: ShardedModel) -> None:
+        model.module.register_forward_hook(heartbeat.beat)  # in evaluations too
         self._accord = Accord(self._wishes)
         self._slow_ranks = SlowRanks(self._accord.ranks, model.mesh.pipe.rank)
         config = self._run.config

@@ -22,6 +22,7 @@ from tests.launch.processes import acting, family_of, is_gone, launched
 # Each lasts twice the timeout, while rank 1 waits.
 LONG_WORK = """
 import hashlib, re, threading
+from megatron import heartbeat
 def for_a_while(work):
     end = time.monotonic() + 4
     while time.monotonic() < end:
@@ -31,12 +32,14 @@ def finish(*_):
 def evaluate():
     for_a_while(lambda: time.sleep(0.01))
 def index():
+    news.tell(news.Stepping(False))
     signal.signal(signal.SIGALRM, finish)
     signal.alarm(4)
     try:
         re.match("(a*)*b", "a" * 99)  # holds the interpreter
     except StopIteration:
         pass
+    news.tell(news.Stepping(True))
 def save():
     def write():
         with open("file", "wb") as file:
@@ -46,22 +49,27 @@ def save():
     writer.start()
     writer.join()
 def upload():
-    module = {"__name__": "megatron.checkpoint.contents", "time": time}
-    sender = threading.Thread(target=exec, args=("time.sleep(4)", module))
+    def send():
+        time.sleep(0.2)
+        heartbeat.add_remote_bytes(2**17)
+    sender = threading.Thread(target=for_a_while, args=(send,))
     sender.start()
     sender.join()
 def compile_elsewhere():
-    news.activity.overdue_at = 0
+    heartbeat.expect_every(0)
     subprocess.run(["timeout", "4", "sh", "-c", "while :; do :; done"])
+def prepare():
+    with heartbeat.phase("preparing"):
+        evaluate()
 def compile_here():
-    news.activity.overdue_at = 0
     exec("evaluate()", {"__name__": "torch._dynamo.convert_frame", "evaluate": evaluate})
 def leave_training():
     news.activity.is_watched = False
     time.sleep(4)
 if rank == 0:
-    for work in (evaluate, index, save, upload, compile_elsewhere, compile_here, leave_training):
+    for work in (evaluate, index, save, upload, compile_elsewhere, prepare, compile_here):
         work()
+    leave_training()
     open("pipe", "w").close()
 else:
     open("pipe").read()
@@ -87,7 +95,10 @@ def test_compiling_and_evaluating_are_no_hang(tiny, tmp_path):
     ("code", "cause"),
     [
         ("time.sleep(1000)", "rank 1 seems to hang: no rank has done any work"),
-        ("news.activity.overdue_at = 0\n    while True: pass", "rank 1 seems to hang"),
+        (
+            "from megatron import heartbeat; heartbeat.expect_every(0)\n    while 1: pass",
+            "rank 1 seems to hang",
+        ),
         ("os.kill(os.getpid(), signal.SIGSTOP); time.sleep(1000)", "rank 1 has been stopped"),
     ],
 )
@@ -116,7 +127,8 @@ def test_ranks_that_stand_alike_are_shown_once():
         return f'Thread 0x1:\n  File "other.py"\n\nThread 0x2:\n  File "{file}", line 1 in f\n'
 
     dumps = {rank: (f"rank {rank}", dump("torch/distributed/c10d.py")) for rank in range(4096)}
-    text = describe_hang(600, [], dumps | {7: ("rank 7 on b", dump("loader.py"))})
+    text, suspects = describe_hang(600, [], dumps | {7: ("rank 7 on b", dump("loader.py"))}, {})
+    assert suspects == [7]
     assert text.splitlines() == [
         "rank 7 on b seems to hang: no rank has done any work for hang_timeout (600 s)",
         "rank 7, innermost call first:",

@@ -1,0 +1,56 @@
+"""What a rank states about its own work, so that the watchdog can tell long work from a hang."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+Phase = Literal["preparing", "storage"]
+"""`preparing` is work on the host that may take any time, such as building a data index.
+`storage` is a call to a file system or an object store, which may wait without any sign of life."""
+
+_OVERDUE_FACTOR = 10
+_open_phases: list[Phase] = []
+_remote_bytes = 0
+_last_beat = time.monotonic()
+_allowed_seconds = math.inf
+
+
+@contextmanager
+def phase(name: Phase) -> Iterator[None]:
+    """For any thread. It also works as a decorator."""
+    _open_phases.append(name)
+    try:
+        yield
+    finally:
+        _open_phases.remove(name)
+
+
+def is_in(name: Phase) -> bool:
+    return name in _open_phases
+
+
+def add_remote_bytes(count: int) -> None:
+    """Bytes sent to or read from object storage, which Linux does not count as file I/O."""
+    global _remote_bytes
+    _remote_bytes += count
+
+
+def remote_bytes() -> int:
+    return _remote_bytes
+
+
+def expect_every(seconds: float) -> None:
+    """A beat, after which the next ones should come about this often. Infinity expects none."""
+    global _last_beat, _allowed_seconds
+    _last_beat, _allowed_seconds = time.monotonic(), _OVERDUE_FACTOR * seconds
+
+
+def beat(*_: object) -> None:
+    """Progress within a step or an evaluation. A slow beat raises what the next is allowed."""
+    expect_every(max(time.monotonic() - _last_beat, _allowed_seconds / _OVERDUE_FACTOR))
+
+
+def is_overdue() -> bool:
+    return time.monotonic() - _last_beat > _allowed_seconds
