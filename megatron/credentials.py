@@ -3,7 +3,10 @@
 import re
 
 HIDDEN = "***"
-SECRET_NAME = r"(?:api.?key|access.?key|secret|passw(?:or)?d|credentials?|signature|auth|token|sig)"
+SECRET_NAME = (
+    r"(?:(?:api|access|private).?key|secret|passw(?:or)?d|credentials?|signature"
+    r"|auth(?:orization)?|token|sig)"
+)
 NO_CREDENTIALS = (
     "a URL must not hold a password or a token, which logs and checkpoints would then show. Put "
     "it in the environment, as in AWS_SECRET_ACCESS_KEY, or in fsspec's own config"

@@ -1,10 +1,13 @@
 """Settings of what a run reports, and where."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PlainSerializer, PositiveFloat, PositiveInt
 
 from megatron.config.section import LocalPath, Section
+from megatron.credentials import HIDDEN
+
+_FreeForm = Annotated[dict[str, Any], PlainSerializer(lambda given: dict.fromkeys(given, HIDDEN))]
 
 
 class ReportingConfig(Section):
@@ -52,8 +55,8 @@ class ReportingConfig(Section):
     """The Comet experiment's name."""
     comet_tags: list[str] = []
     """Tags of the Comet experiment."""
-    comet_others: dict[str, Any] = {}
-    """More values to record with the Comet experiment."""
+    comet_others: _FreeForm = {}
+    """More values to record with the Comet experiment. Nothing else is given them."""
     profile: bool = False
     """Write a PyTorch profiler trace for each rank."""
     profile_step_start: NonNegativeInt = 10

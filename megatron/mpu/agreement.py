@@ -5,24 +5,22 @@ Every rank of the default process group calls them together, and all raise alike
 
 import json
 import os
-import re
 import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 import xxhash
 
 from megatron.config import Config, LaunchConfig
+from megatron.config.launch import without_places
 from megatron.errors import UserError
 
 _T = TypeVar("_T")
 SECONDS_FOR_A_FILE_TO_SHOW = 10.0
-# A host may mount a folder elsewhere, or put the time in a run's name.
-_NAMES_A_PLACE = re.compile(r"save|load|.*_(paths?|dir|file|cache|output)|(wandb|comet)_.*")
 
 
 def first_difference(value: _T) -> tuple[int, _T, _T] | None:
@@ -40,7 +38,7 @@ def first_difference(value: _T) -> tuple[int, _T, _T] | None:
 
 def check_same_config(config: Config) -> None:
     keys = {k: v for k, v in config.resolved().items() if k not in LaunchConfig.model_fields}
-    if difference := first_difference(_without_places(keys)):
+    if difference := first_difference(without_places(keys)):
         rank, first, other = difference
         changes = [
             f"{key} is {json.dumps(other.get(key)):.80}, not {json.dumps(first.get(key)):.80}"
@@ -78,17 +76,6 @@ def check_shared_folder(folder: Path, key: str) -> None:
             f"{key}: rank {blind} does not see the folder {folder} that rank 0 sees, or cannot "
             f"write there. Put {key} on a file system that all hosts share."
         )
-
-
-def _without_places(value: Any, is_place: bool = False) -> Any:
-    if isinstance(value, dict):
-        return {
-            key: _without_places(entry, is_place or bool(_NAMES_A_PLACE.fullmatch(key)))
-            for key, entry in value.items()
-        }
-    if isinstance(value, list):
-        return [_without_places(entry, is_place) for entry in value]
-    return "set" if is_place and isinstance(value, str) else value
 
 
 def _shows_up(path: Path) -> bool:
