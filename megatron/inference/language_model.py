@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import TypeVar
 
 import torch
@@ -24,12 +25,16 @@ class LanguageModel:
     ) -> None:
         self.model = model
         self.tokenizer = tokenizer
-        self.stop_tokens = {*stop_tokens, *tokenizer.end_ids}
+        self._own_stop_tokens = set(stop_tokens)
         self.config = model.config
         self.mesh = model.mesh
         self.device = model.device
         self.own_ids = model.mesh.tensor.share(model.vocab_size)
         """The token ids that this rank computes logits for."""
+
+    @cached_property
+    def stop_tokens(self) -> set[int]:
+        return self._own_stop_tokens.union(self.tokenizer.end_ids)
 
     def padded(self, rows: Sequence[Sequence[int]]) -> Tensor:
         """Padding goes on the right, where causal attention hides it."""
