@@ -14,7 +14,7 @@ from megatron.config.model.shape import round_up
 from megatron.errors import UserError
 from megatron.model.lora import VOCABULARY_MATRICES
 from megatron.mpu import Box
-from megatron.tokenizer import Tokenizer, build_tokenizer
+from megatron.tokenizer import HuggingFaceTokenizer, Tokenizer, build_tokenizer
 from megatron.tokenizer.rules import differing_rules
 
 
@@ -114,9 +114,12 @@ def _build_both(config: Config, checkpoint: Checkpoint) -> tuple[Tokenizer, Toke
     if checkpoint.tokenizer is None or checkpoint.tokenizer == config.tokenizer:
         return tokenizer, None
     try:
-        return tokenizer, build_tokenizer(checkpoint.tokenizer)
+        stored = build_tokenizer(checkpoint.tokenizer)
     except UserError:  # which may be why the config names its own
         return tokenizer, None
+    if isinstance(tokenizer, HuggingFaceTokenizer) and isinstance(stored, HuggingFaceTokenizer):
+        tokenizer.inherit_settings(stored)
+    return tokenizer, stored
 
 
 def _changed_ids(tokenizer: Tokenizer, stored: Tokenizer, checkpoint: Checkpoint) -> list[int]:

@@ -10,14 +10,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
-
-from filelock import FileLock
 
 from megatron.errors import UserError
 from megatron.files import replacing
@@ -111,8 +109,10 @@ class HubRepository:
     def _reference(self) -> Path:
         return self._cache / "refs" / (self.revision or "main")
 
-    def _lock(self) -> FileLock:
-        return FileLock(self._locks / "deepy.lock", mode=0o666)
+    def _lock(self) -> AbstractContextManager[object]:
+        from huggingface_hub.utils import WeakFileLock
+
+        return WeakFileLock(self._locks / "deepy.lock")
 
     def _can_lock(self) -> bool:
         try:

@@ -124,6 +124,16 @@ class HuggingFaceTokenizer(Tokenizer):
     def _rules(self) -> Rules:
         return Rules.of(self.backend)
 
+    def inherit_settings(self, source: "HuggingFaceTokenizer") -> None:
+        """Take the template that it lacks from the model's tokenizer, and a bare file its EOS."""
+        is_bare = self.settings.keys() <= {"eos_token", "chat_template"} and len(self.end_ids) < 2
+        for key in ("bos_token", "eos_token", "pad_token", "unk_token") if is_bare else ():
+            token = token_named(source.settings, key)
+            if token and self.backend.token_to_id(token) is not None:
+                self.settings[key] = token
+        if template := self.settings.get("chat_template") or source.settings.get("chat_template"):
+            self.settings["chat_template"] = template
+
     def save(self, folder: Path) -> TokenizerConfig:
         self.write(folder, self.settings)
         return TokenizerConfig(tokenizer_type="HFTokenizer", vocab_file=".")
@@ -226,9 +236,12 @@ def _needs_no_resolving(folder: Path) -> bool:
         return True
     if folder.parent == (user_cache() / "tokenizers").absolute():  # a remote checkpoint's copy
         return True
-    if any((folder / name).is_file() for name in _SETTINGS_FILES):
-        return False
-    return (folder / TOKENIZER_FILE).is_file() or not (folder / auto.CONFIG_FILE).is_file()
+    is_whole = (folder / TOKENIZER_FILE).is_file() or not (folder / auto.CONFIG_FILE).is_file()
+    return is_whole and not _has_settings(folder)
+
+
+def _has_settings(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _SETTINGS_FILES)
 
 
 def _resolve(folder: Path, settings: dict[str, Any]) -> auto.Resolved | None:
@@ -262,7 +275,7 @@ def _read_alone(folder: Path) -> tokenizers.Tokenizer | None:
     if not (folder / MERGES_FILE).is_file():
         return None
     backend = from_vocab_and_merges(str(folder / "vocab.json"), str(folder / MERGES_FILE)).backend
-    if backend.token_to_id(END_OF_TEXT) is not None:
+    if backend.token_to_id(END_OF_TEXT) is not None or not _has_settings(folder):
         backend.add_special_tokens([END_OF_TEXT])
     return backend
 

@@ -216,6 +216,19 @@ def test_naming_the_file_keeps_the_eos_and_adds_the_end_of_document(runs, tmp_pa
     assert their_model(tmp_path / "out").generation_config.eos_token_id == [0, 7, OPEN, CLOSE]
 
 
+def test_a_bare_file_keeps_the_template_and_the_eos_of_the_model(runs, tmp_path):
+    export(open_checkpoint(runs["full"]["save"]), tmp_path / "model", ExportOptions())
+    edit_json(tmp_path / "model/tokenizer_config.json", eos_token="<|close|>")
+    bare = shutil.copy(tmp_path / "model/tokenizer.json", tmp_path / "bare.json")
+    run = planned(
+        runs["full"] | {"load": str(tmp_path / "model"), "vocab_file": str(bare), "save": None}
+    )
+    assert (run.tokenizer.settings["chat_template"], run.tokenizer.end_ids) == (
+        TEMPLATE,
+        [CLOSE, 0],
+    )
+
+
 def test_an_older_model_has_its_settings_in_config_json(copied):
     folder = copied("llama")
     (folder / "generation_config.json").unlink()

@@ -86,5 +86,6 @@ def _file_names(folder: ModelFolder) -> list[str]:
             return names
     raise UserError(
         f"{folder.location} has no weights: neither {SAFETENSORS_FILE} nor {PICKLE_FILE}, nor an "
-        "index of their shards. Name a folder that save_pretrained wrote."
+        "index of their shards. Name a folder that save_pretrained wrote; a model on the hub "
+        "must have been downloaded before it can load offline."
     )
