@@ -1,7 +1,6 @@
 """Keeping credentials that a config holds out of whatever repeats it."""
 
 import re
-import sys
 from typing import Any
 
 from megatron.credentials import HIDDEN, SECRET_NAME, without_credentials
@@ -12,14 +11,9 @@ FREE_FORM_KEYS = ("on_failure", "on_finish", "comet_others")
 """Their values may hold anything under any name, so they are never stored or shown."""
 
 
-def hide_command_line() -> None:
-    """Take the values of `--set` out of `sys.argv`, which W&B and Comet record.
-
-    They are given the config anyway, without its secrets.
-    """
-    for index, word in enumerate(sys.argv[1:], 1):
-        if assignment := _ASSIGNMENT.match(word):
-            sys.argv[index] = assignment[0] + HIDDEN
+def without_assigned_values(words: list[str]) -> list[str]:
+    """A command line without the values of `--set`, for trackers, which record it."""
+    return [match[0] + HIDDEN if (match := _ASSIGNMENT.match(word)) else word for word in words]
 
 
 def without_secrets(value: Any) -> Any:
