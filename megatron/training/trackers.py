@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Protocol
 
 from megatron.config import Config, ReportingConfig
+from megatron.config.secrets import without_assigned_values
 from megatron.errors import import_optional
 from megatron.training.outbox import Outbox
 
@@ -58,6 +60,9 @@ class Trackers:
         if rank == 0:
             kinds |= {"tensorboard_dir": _TensorBoard, "use_comet": _Comet}
         self._job = _Job(f"{run_id}-{rank}" if rank else run_id, first_step, is_resumed)
+        self._argv = sys.argv
+        if config.use_wandb or config.use_comet:  # both record it, and `--set` may hold a secret
+            sys.argv = without_assigned_values(sys.argv)
         self._outboxes = [
             Outbox(key, partial(kind, whole, self._job), warn)
             for key, kind in kinds.items()
@@ -72,6 +77,7 @@ class Trackers:
     def close(self, has_failed: bool = False) -> None:
         self._job.has_failed = has_failed
         has_ended = [outbox.close() for outbox in self._outboxes]
+        sys.argv = self._argv
         if not all(has_ended):
             atexit._clear()  # its library's exit hook would wait for it too, without end
 
