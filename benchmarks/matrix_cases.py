@@ -67,6 +67,7 @@ _FP8: Keys = {"precision": "fp8"}
 _TENSOR: Keys = {"model_parallel_size": 2}
 _SEQUENCE: Keys = _TENSOR | {"sequence_parallel": True}
 _3D = _SEQUENCE | _pipeline("1f1b") | _zero(1)
+_FSDP_ZERO_2 = _zero(2) | {"zero_reduce_once": False}
 _DOCUMENTS: Keys = {"document_masking": True}
 _EXPERTS: Keys = {
     "moe_num_experts": 4,
@@ -112,6 +113,7 @@ CASES = {
     "zero-0": Case(setting=PLAIN, ranks=2),
     "zero-1": Case(setting=PLAIN | _zero(1), ranks=2),
     "zero-2": Case(setting=PLAIN | _zero(2), ranks=2),
+    "zero-2-fsdp": Case(setting=PLAIN | _FSDP_ZERO_2, ranks=2),
     "zero-3": Case(setting=_zero(3), ranks=2),
     "hybrid-sharding": Case(setting=PLAIN | _zero(3) | {"zero_shard_size": 2}, ranks=4),
     "offload": Case(setting=PLAIN | _zero(3, offload_optimizer={"device": "cpu"}), ranks=2),
@@ -126,7 +128,7 @@ CASES = {
         for schedule in ("gpipe", "1f1b", "interleaved", "zero_bubble", "dualpipev")
     },
     "zbv": Case(setting=_pipeline("zbv"), ranks=2),
-    "muon-zero-2": Case(_MUON, _EAGER | _zero(2), ranks=2),
+    "muon-zero-2": Case(_MUON, _EAGER | _FSDP_ZERO_2, ranks=2),
     "classification-zero-1": Case(_CLASSIFIER, PLAIN | _zero(1), ranks=2),
     **{
         f"deepspeed-{stage}": Case(

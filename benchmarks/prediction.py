@@ -99,13 +99,13 @@ def time_api(args: argparse.Namespace) -> None:
 
 def time_command(args: argparse.Namespace) -> None:
     with TemporaryDirectory() as folder:
-        source, output = f"{folder}/in.jsonl", f"{folder}/out.jsonl"
+        source, output, peers = (f"{folder}/{name}.jsonl" for name in ("in", "ours", "peers"))
         lines = (json.dumps({"text": text}) + "\n" for text in mixed_texts(args.texts))
         Path(source).write_text("".join(lines))
         keys = [f"load={args.model}", "task=embedding", "num_gpus=1"]
         commands = [
             [sys.executable, str(DEEPY), "predict", "-i", source, "-o", output, "--set", *keys],
-            [sys.executable, __file__, "--model", args.model, "--as-peer", source, output],
+            [sys.executable, __file__, "--model", args.model, "--as-peer", source, peers],
         ]
         run = partial(subprocess.run, check=True, capture_output=True)
         seconds = fastest([partial(run, command) for command in commands], args.repeats, args.clock)
