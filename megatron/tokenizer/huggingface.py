@@ -69,8 +69,8 @@ class HuggingFaceTokenizer(Tokenizer):
     @property
     def end_ids(self) -> list[int]:
         eos = self.settings["eos_token"]
-        own = [self.backend.token_to_id(eos)] if eos else []
-        return list(dict.fromkeys(own + super().end_ids))
+        ids = [self.backend.token_to_id(eos) if eos else None, self._eod]
+        return [token for token in dict.fromkeys(ids) if token is not None]
 
     @property
     def leading_ids(self) -> list[int]:

@@ -75,7 +75,7 @@ def digest(value: Any) -> str:
 def _steps(spec: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
     """A normalizer or pre-tokenizer as a flat sequence, without the option that moves no id."""
     if spec and spec["type"] == "Sequence":
-        for step in spec.get("normalizers", spec.get("pretokenizers")):
+        for step in spec.get("normalizers", []) + spec.get("pretokenizers", []):
             yield from _steps(step)
     elif spec:
         yield {key: value for key, value in spec.items() if key != "trim_offsets"}

@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import sentencepiece
 import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -17,7 +16,7 @@ from megatron.errors import UserError
 from megatron.tokenizer import END_OF_TEXT, auto, build_tokenizer, train_byte_level_bpe
 from megatron.tokenizer.rules import differing_rules
 from tests.data.test_token_record import check, made_with
-from tests.tokenizer.test_tokenizers import CORPUS, build
+from tests.tokenizer.test_tokenizers import CORPUS, build, train_sentencepiece
 
 FLAGS = {"lstrip": False, "rstrip": False, "normalized": False, "single_word": False}
 PIECES = [
@@ -50,14 +49,7 @@ def write_folder(folder, files, settings, model_type=None):
     elif files == "merges":
         backend.model.save(str(folder))
     else:
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(CORPUS),
-            model_prefix=str(folder / "tokenizer"),
-            model_type="bpe",
-            vocab_size=300,
-            byte_fallback=True,
-            minloglevel=2,
-        )
+        train_sentencepiece(folder / "tokenizer", vocab_size=300, byte_fallback=True)
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     if model_type:
         (folder / "config.json").write_text(json.dumps({"model_type": model_type}))

@@ -23,6 +23,11 @@ def build(tokenizer_type, vocab_file=None, merge_file=None):
     return build_tokenizer(TokenizerConfig(tokenizer_type=tokenizer_type, **names))
 
 
+def train_sentencepiece(prefix, **options):
+    options |= {"model_prefix": str(prefix), "model_type": "bpe", "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(CORPUS), **options)
+
+
 def check_saved_copy(tokenizer, tmp_path):
     """A checkpoint that was moved still has the same tokenizer."""
     (tmp_path / "saved").mkdir()
@@ -104,14 +109,7 @@ def test_the_post_processor_applies_but_truncation_and_padding_do_not(tmp_path):
 
 @pytest.mark.parametrize(("symbols", "eod"), [([], "</s>"), ([END_OF_TEXT], END_OF_TEXT)])
 def test_sentencepiece(tmp_path, symbols, eod):
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(CORPUS),
-        model_prefix=str(tmp_path / "m"),
-        model_type="bpe",
-        vocab_size=100,
-        user_defined_symbols=symbols,
-        minloglevel=2,
-    )
+    train_sentencepiece(tmp_path / "m", vocab_size=100, user_defined_symbols=symbols)
     model = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "m.model"))
     tokenizer = build("SPMTokenizer", tmp_path / "m.model")
     assert tokenizer.tokenize(CORPUS[7]) == model.encode(CORPUS[7], add_bos=False)
