@@ -8,7 +8,7 @@ from megatron.checkpoint.reader import NativeCheckpoint
 from megatron.locations import is_url
 from megatron.outputs import digest, file_stamp
 
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")
+_MODEL_ENDINGS = (".safetensors", ".bin", ".pt", "config.json", "tokenizer.json")
 
 
 def weights_fingerprint(checkpoint: Checkpoint) -> str:
@@ -18,7 +18,7 @@ def weights_fingerprint(checkpoint: Checkpoint) -> str:
     folder = _local_folder(checkpoint)
     if folder is None:
         return digest(checkpoint.location)
-    files = [path for path in folder.iterdir() if path.suffix in _WEIGHT_SUFFIXES]
+    files = [path for path in folder.iterdir() if path.name.endswith(_MODEL_ENDINGS)]
     stamps = {path.name: file_stamp(path.resolve()) for path in files if path.exists()}
     return digest(folder.resolve(), stamps)
 

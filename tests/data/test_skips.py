@@ -93,6 +93,8 @@ def test_an_input_with_nothing_but_hidden_files_says_so():
     write_tree([".data/a.txt"])
     for source in forms():
         refused(f"{PREPROCESS} {source}", r"hidden files or folders \(.*\.data\)")
+    for named in ("corpus/.data", "'corpus/.data/**'", "'corpus/.data/*.txt'"):
+        assert read(named) == ([".data/a.txt"], {})
 
 
 def test_bad_input_is_counted_by_cause():

@@ -153,12 +153,11 @@ def _listing_of(name: str) -> Listing:
     named = Path(name)
     if named.exists() and not named.is_dir():
         return Listing([named], [])
-    tops = sorted(named.iterdir()) if named.exists() else matching(name)
+    tops = [named] if named.exists() else matching(name)
     # `**` matches a folder, and all that is in it too.
-    folders = {top for top in tops if top.is_dir()}
-    tops = [top for top in tops if folders.isdisjoint(top.parents)] if folders else tops
-    ancestors = frozenset([named.resolve()])
-    found = [each for top in tops for each in _walk(top, ancestors)]
+    if folders := {top for top in tops if top.is_dir()}:
+        tops = [top for top in tops if folders.isdisjoint(top.parents)]
+    found = [each for top in tops for each in _walk(top, frozenset(), named.is_relative_to(top))]
     paths = [each for each in found if isinstance(each, Path)]
     passed_over = [each for each in found if isinstance(each, Skip)]
     if descriptions := _descriptions_among(paths):
@@ -167,12 +166,12 @@ def _listing_of(name: str) -> Listing:
     return Listing(paths, passed_over)
 
 
-def _walk(path: Path, ancestors: frozenset[Path]) -> Iterator[Path | Skip]:
+def _walk(path: Path, ancestors: frozenset[Path], is_named: bool = False) -> Iterator[Path | Skip]:
     is_folder = path.is_dir()
     cause = cause_to_pass_over(path.name, is_folder)
     if skips.WORK_FOLDER_ENDING + os.sep in str(path):  # a glob can reach inside
         cause = skips.TOKEN_FILE
-    if cause and not (is_folder and path.name == ".."):
+    if cause and not (is_named or path.name == ".."):
         yield Skip(cause, str(path))
     elif not is_folder:
         path.stat()  # a link may be broken
@@ -180,8 +179,9 @@ def _walk(path: Path, ancestors: frozenset[Path]) -> Iterator[Path | Skip]:
     elif (folder := path.resolve()) in ancestors:  # or lead back up
         yield Skip(skips.REPEATED, str(path))
     else:
-        for child in sorted(path.iterdir()):
-            yield from _walk(child, ancestors | {folder})
+        ancestors |= {folder}
+        for child in sorted(path.iterdir(), key=lambda child: child.name):
+            yield from _walk(child, ancestors)
 
 
 def _descriptions_among(paths: list[Path]) -> set[Path]:

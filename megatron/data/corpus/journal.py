@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -47,7 +48,7 @@ class Journal:
         """`settings` is a hash of what decides the tokens."""
         self.path = folder / JOURNAL_FILE
         self._corpus = corpus
-        self._stamps = list(accumulate(corpus.paths, _stamp, initial=settings))
+        self._stamps = list(accumulate(corpus.paths, partial(_stamp, Path.cwd()), initial=settings))
         self.latest = Progress(Place(), (Tally(),) * outputs, (0,) * outputs)
         self._file_start = self._previous = self.latest
         self._saver: Future[None] = Future()
@@ -120,9 +121,14 @@ class Journal:
         return xxhash.xxh3_64_hexdigest(repr(facts).encode())
 
 
-def _stamp(before: int, path: Path) -> int:
+def _stamp(folder: Path, before: int, path: Path) -> int:
     status = path.stat()
-    facts = (str(path.absolute()), status.st_size, status.st_mtime_ns)
+    facts = (
+        "" if path.is_absolute() else str(folder),
+        str(path),
+        status.st_size,
+        status.st_mtime_ns,
+    )
     return xxhash.xxh3_64_intdigest(repr(facts).encode(), before)
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from io import BytesIO, TextIOWrapper
+from io import BytesIO
 from typing import Any, NamedTuple
 
 import orjson
@@ -125,7 +125,7 @@ def _parse_text(block: Block, keys: Sequence[str], read: Reader) -> Parsed:
         fault = f"{block.source} is plain text, with no fields. Set one --jsonl-keys"
         return Parsed([], [], [Skip(skips.MISSING_KEY, block.source, fault)])
     try:
-        text = TextIOWrapper(BytesIO(block.data), "utf-8-sig").read()
+        text = block.data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
         return Parsed([[read(text, keys[0], {})]], [1], [])
     except UnicodeDecodeError as error:
         place = place_of(block, error.object.count(b"\n", 0, error.start) + 1)
