@@ -71,7 +71,7 @@ class Alerts:
         """In another process: one that has a thread stuck on a frozen disk can never exit."""
         if self._copy:
             quiet = subprocess.DEVNULL
-            command = ["/bin/sh", "-c", 'cat >> "$0"', self._copy]
+            command = ["/bin/sh", "-c", 'cat >> "$0"', str(self._copy)]
             subprocess.run(command, input=data, stdout=quiet, stderr=quiet, start_new_session=True)
 
     def _run(self, key: str, event: str, status: int, text: str) -> None:

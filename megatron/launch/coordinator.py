@@ -122,10 +122,10 @@ class Coordinator:
         if own := [failure for failure in failures if failure.signal and not failure.is_relayed]:
             return own[0]
         cause, asked = min(failures, key=_doubt), self._attempt.signalled
-        if any(each.host != cause.host and _doubt(each) <= _doubt(cause) for each in failures):
-            # What strikes several hosts alike is none's fault, unless a GPU has said that it is.
-            broken = [each for each in failures if hardware_error(each.text)]
-            cause = broken[0] if broken else replace(cause, host=None)
+        if not cause.signal and (broken := [f for f in failures if hardware_error(f.text)]):
+            cause = broken[0]
+        elif any(each.host != cause.host and _doubt(each) <= _doubt(cause) for each in failures):
+            cause = replace(cause, host=None)  # what strikes several hosts alike is none's fault
         if self._crew.lost:  # it may have taken the others' agents with it, by a signal
             cause = self._crew.give_up(self._crew.lost[0])
         if not asked or cause.signal or (asked.is_relayed and self._crew.lost):
