@@ -281,10 +281,10 @@ def _graphs_and_rows(values):
 
 
 @slow
-def test_three_graphs_serve_every_block_and_routing(tiny):
+def test_four_graphs_serve_every_block_and_routing(tiny):
     values = tiny | MIXTRAL | LOSSES | spread(2, expert=2, zero=1, compile=True, precision="bf16")
     for graphs, row_counts in run_ranks(2, _graphs_and_rows, values):
-        assert graphs == 3
+        assert graphs == 4
         assert row_counts > 5
 
 

@@ -33,6 +33,7 @@ VARIANTS = [
     PYTHIA | {"zero_optimization": {"stage": 1, "cpu_offload": True}},
     PYTHIA | {"selective_recompute": True, "use_qk_layernorm": True},
     LLAMA | {"checkpoint_activations": True, "optimizer": {"type": "Muon", "params": {"lr": 0.1}}},
+    LLAMA | {"precision": "fp8", "moe_num_experts": 4, "moe_top_k": 2, "moe_expert_width": 16},
     LLAMA | {"lora_rank": 4, "zero_optimization": {"stage": 1, "cpu_offload": True}},
 ]
 SPLIT = layout(data=2, tensor=2, zero=1, sequence=True)
@@ -74,6 +75,7 @@ def _trace(configs, device_type):
         mock.patch.object(triton.JITFunction, "run", launch),
         *(mock.patch(name, partial(check, name)) for name in COLLECTIVES),
         mock.patch.object(adamw_triton.AdamWLaunch, "_locate"),  # fake tensors have no address
+        mock.patch("megatron.model.moe.experts.has_grouped_fp8"),  # as on Hopper
         mock.patch("torch.optim.AdamW.step"),  # only the start-up check of the settings calls it
         mock.patch("torch.repeat_interleave", lambda counts: counts),  # nor values to count
         # Fake tensors lack the product with an fp32 result.
@@ -125,4 +127,5 @@ def test_a_step_keeps_to_its_device_and_reaches_the_kernels(tiny, device_type):
     [launches] = run_ranks(1, _trace, configs, device_type)
     assert launches["adamw_kernel"] >= len(configs)
     assert launches["loss_kernel"] == 2 * len(VARIANTS)
+    assert launches["grouped_gradient_kernel"] == 2 * 3 * 2 * (device_type == "meta")
     assert all(launches[name] for name in COLLECTIVES)
