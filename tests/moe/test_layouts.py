@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from megatron.model.moe import experts
 from tests.checkpoint.helpers import assert_bit_equal, named, stored
 from tests.harness import column, run_ranks, train
 from tests.parallel.probes import (
@@ -271,9 +272,8 @@ def test_the_balancing_loss_evens_out_the_load(tiny, tmp_path):
 
 def _graphs_and_rows(values):
     engine, batches = start(values, steps=4)
-    rows = set()
-    for block in engine.model.module.blocks:
-        block.mlp.experts.register_forward_pre_hook(lambda _, inputs: rows.add(len(inputs[0])))
+    rows, linear = set(), experts.grouped_linear
+    experts.grouped_linear = lambda x, *others: rows.add(len(x)) or linear(x, *others)
     for batch in batches:
         engine.accumulate(batch)
         engine.update()
