@@ -136,7 +136,11 @@ def test_other_forms_of_the_weights(saved, copied, save):
     folder = copied("gpt2")
     (folder / "model.safetensors").unlink()
     save(random_model("gpt2"), folder)
-    assert relative_error(our_logits(folder), their_logits(saved("gpt2"))) < 1e-5
+    if save is save_old_pickle and torch.__version__ >= (2, 16):
+        with pytest.raises(UserError, match=r"from before PyTorch 1\.6"):
+            our_model(folder)
+    else:
+        assert relative_error(our_logits(folder), their_logits(saved("gpt2"))) < 1e-5
 
 
 @pytest.mark.parametrize("save", [save_shards, save_pickle, save_old_pickle])

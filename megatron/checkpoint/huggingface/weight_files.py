@@ -55,9 +55,16 @@ class WeightFiles:
         if self._last_pickle and self._last_pickle[0] == file:
             return self._last_pickle[1]
         path = self._folder.path / file
+        is_zip = zipfile.is_zipfile(path)
         try:
-            tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+            tensors = torch.load(path, "cpu", weights_only=True, mmap=is_zip)
         except pickle.UnpicklingError:
+            if not is_zip:
+                raise UserError(
+                    f"{path} is missing or damaged, or is in the format from before PyTorch 1.6, "
+                    "which 2.16 and later do not read safely. Download it again, or convert it to "
+                    "safetensors."
+                ) from None
             tensors = None
         except Exception as error:  # a cut-short file fails wherever the cut falls
             raise self._folder.damaged(file, str(error).partition(". ")[0]) from None
