@@ -194,7 +194,7 @@ def _from_model(name: str, added: Sequence[str] = ()) -> Tokenizer:
         if own := _saved_by_us(folder, settings):
             rules_in_file = own["rules_in_file"] and Rules(*own["rules_in_file"])
             eod = own["end_of_document"]
-        if own or _needs_no_resolving(folder):
+        if own or _needs_no_resolving(folder, settings):
             backend = _read_alone(folder)
         elif resolved := _resolve(folder, settings):
             backend = tokenizers.Tokenizer.from_str(resolved.tokenizer_json)
@@ -230,8 +230,10 @@ def _digest_of_saved(tokenizer_json: bytes, settings: dict[str, Any]) -> str:
     return digest(tokenizer_json + json.dumps(deciding, sort_keys=True).encode())
 
 
-def _needs_no_resolving(folder: Path) -> bool:
-    """Whether it has no settings to apply, or is in a checkpoint from before `_OWN_KEY`."""
+def _needs_no_resolving(folder: Path, settings: dict[str, Any]) -> bool:
+    """Whether it has no settings to apply, or we wrote it before there was `_OWN_KEY`."""
+    if (folder / ".deepy_export.json").is_file() and _OWN_KEY not in settings:
+        return True
     if (folder.parent / "manifest.json").is_file() and folder.name == "tokenizer":
         return True
     if folder.parent == (user_cache() / "tokenizers").absolute():  # a remote checkpoint's copy

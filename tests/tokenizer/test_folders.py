@@ -109,9 +109,10 @@ def test_a_saved_copy_that_is_edited_is_resolved_again(tmp_path):
     assert tokenizer.tokenize("<new>") == [tokenizer.eod] == [300]
 
 
-def test_an_older_checkpoint_keeps_the_ids_that_it_was_trained_on(tmp_path):
-    (tmp_path / "manifest.json").touch()
+@pytest.mark.parametrize("record", ["manifest.json", "tokenizer/.deepy_export.json"])
+def test_an_older_checkpoint_or_export_keeps_the_ids_of_its_training(tmp_path, record):
     folder = write_folder(tmp_path / "tokenizer", "json", QWEN)
+    (tmp_path / record).touch()
     expected = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(CORPUS[99])
     assert build("HFTokenizer", folder).tokenize(CORPUS[99]) == expected.ids
 
