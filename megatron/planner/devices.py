@@ -53,7 +53,7 @@ class Device:
     def check_connects(self, layout: Layout) -> None:
         if self.core:
             ranks = min(layout.world_size, self.per_host)
-            self.core.check_groups(ranks, layout.tensor, layout.data, self.backend)
+            self.core.check_groups(ranks, layout.tensor, layout.data, self.backend, layout.pipe)
 
     def check_runs(self, config: Config) -> None:
         if self.core:
