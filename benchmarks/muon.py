@@ -72,6 +72,7 @@ def measure(options: argparse.Namespace, hidden: int) -> dict:
 
 def run_rank(rank: int, options: argparse.Namespace) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(options.ranks))
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(1)
     backend = "nccl" if options.device == "cuda" else "gloo"
     store = f"file://{options.folder}/store"

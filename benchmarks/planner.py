@@ -74,6 +74,7 @@ def batch(ranks: int, micro: int, passes: int, zero: int = 0) -> dict[str, Any]:
         "train_micro_batch_size_per_gpu": micro,
         "gradient_accumulation_steps": passes,
         "zero_optimization": {"stage": zero},
+        "zero_reduce_once": False,
     }
 
 
