@@ -93,7 +93,8 @@ def _trace(configs, device_type):
         mock.patch.object(torch.Tensor, "backward").start()
         mock.patch("torch.autograd.grad", lambda loss, x: [torch.zeros_like(x)]).start()
     for values in configs:
-        config, device = Config.from_values(values), torch.device(device_type, 0)
+        config = Config.from_values(values)
+        device = torch.device(device_type, 0 if device_type == "cuda" else None)
         with FakeTensorMode(allow_non_fake_inputs=True):
             _step(config, device)
     return launches

@@ -78,8 +78,15 @@ def test_symmetric_memory_is_used_only_after_a_trial_and_changes_no_gradient(tmp
 
 def _on_fake_gpus():
     """PyTorch's shape functions check the layouts and dtypes that its CUDA kernels need."""
+    scaled_mm = torch._scaled_mm
+
+    def through_a_copy(*operands, out=None, **options):  # `out` has no shape function
+        result = scaled_mm(*operands, **options)
+        assert out is None or (out.shape, out.dtype) == (result.shape, result.dtype)
+        return result
+
     dist.destroy_process_group()
-    with fake_job(1, 4), FakeTensorMode(), mock.patch("torch.cuda.is_available", lambda: False):
+    with fake_job(1, 4), FakeTensorMode(), mock.patch("torch._scaled_mm", through_a_copy):
         parallel = mpu.TensorParallel(mpu.Axis.of(dist.group.WORLD), sequence=True)
         group, device, bf16 = dist.group.WORLD.group_name, torch.device("cuda", 0), torch.bfloat16
         weight = fp8.Fp8Weight.of(torch.empty(96, 64, device=device, dtype=bf16))

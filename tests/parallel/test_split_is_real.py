@@ -1,7 +1,9 @@
 """Equal numbers do not show that anything was split. These count bytes and messages."""
 
 import gc
+import inspect
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron.config import Config
-from megatron.model import count_parameters
+from megatron.model import count_parameters, recompute
 from tests.harness import run_ranks
 from tests.parallel.probes import layout, start
 
@@ -197,6 +199,9 @@ def test_memory_does_not_grow_with_the_number_of_micro_batches(tiny):
 
 
 def _activation_bytes(values):
+    # From PyTorch 2.15, a selective checkpoint must be told what to do about the hooks below.
+    if "respect_saved_tensors_hooks" in inspect.signature(recompute.checkpoint).parameters:
+        recompute.checkpoint = partial(recompute.checkpoint, respect_saved_tensors_hooks=False)
     engine, [batch] = start(values)
     context = batch.contexts(engine.mesh.context)[0]
     before = live_bytes()
