@@ -54,7 +54,7 @@ def absences(ranks: Mapping[int, Collectives]) -> list[Absence]:
 
 
 def _dumps() -> dict[str, bytes]:
-    """By backend, in the format that `torchfrtrace` reads. Only those that hold a collective."""
+    """By backend, in the format that `torchfrtrace` reads."""
     if not (c10d := sys.modules.get("torch._C._distributed_c10d")):
         return {}
     dumps = {}

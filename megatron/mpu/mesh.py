@@ -47,12 +47,6 @@ class Axis:
             dist.all_reduce(tensor, group=self.group)
         return tensor
 
-    def sum_at_(self, tensor: Tensor, rank: int) -> None:
-        """Only `rank` gets the sum. The others' tensors are left undefined."""
-        assert tensor.is_cpu or not self.collectives
-        if self.size > 1:
-            dist.reduce(tensor, group=self.group, group_dst=rank)
-
     def max_(self, tensor: Tensor) -> Tensor:
         if self.collectives and not tensor.is_cpu:
             return self.collectives.reduce_(tensor, "max")
