@@ -36,8 +36,10 @@ def conversation_of(value: object, name: str, record: Mapping[str, Any]) -> Conv
     if options and not isinstance(options, dict):
         raise ValueError(f'"chat_template_kwargs" is {_shown(options)}, not an object')
     tools = _objects(record.get("tools") or record.get("functions"), '"tools"')
-    documents = _objects(record.get("documents"), '"documents"')
-    return Conversation(messages, tools, documents, options or None)
+    documents = record.get("documents")  # many data sets have another column of this name
+    if not (isinstance(documents, list) and all(isinstance(each, dict) for each in documents)):
+        documents = None
+    return Conversation(messages, tools, documents or None, options or None)
 
 
 def messages_of(value: object, name: str) -> list[Message]:

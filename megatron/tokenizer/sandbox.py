@@ -52,7 +52,7 @@ class ChatSandbox(ImmutableSandboxedEnvironment):
             return entries[attribute]
         return super().getattr(obj, attribute)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         kind = type(function)
         if kind is Macro or (kind is BuiltinMethodType and type(function.__self__) in (str, dict)):
             # Jinja's generated code passes these two for functions that take the context.

@@ -223,13 +223,16 @@ def test_an_answer_of_weight_zero_is_shown_and_not_scored(marks):
     assert "five" in tokenizer().detokenize(documents("p_conversation_document")[0])
 
 
-def test_marks_that_leave_out_the_end_of_turn_are_followed_and_reported(capsys):
+def test_a_template_that_teaches_no_end_of_turn_is_followed_and_reported(capsys):
     answer = "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}{% endgeneration %}"
     marked = CHATML.replace("{{ m.content }}", answer + "{% else %}{{ m.content }}{% endif %}")
     Path("tok/chat_template.jinja").write_text(marked)
     write_lines([chat("q", "a")])
     assert run_chat() == [["a"]]
-    assert "1 conversations teach no end of turn" in capsys.readouterr().out
+    assert "1 conversations teach no end of turn, which" in capsys.readouterr().out
+    Path("tok/chat_template.jinja").write_text(CHATML.replace("<s>", "").replace("</s>", "<|end|>"))
+    assert run_chat("--overwrite") == [["a<|end|>\n"]]
+    assert "ends an answer with no special token" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,12 @@ from megatron.tokenizer.messages import (
 
 _UNMARKED = "texts without the marker are scored whole"
 _UNANSWERED = "conversations with no answer were skipped"
-_UNENDED = (
+_UNMARKED_ENDING = (
     "conversations teach no end of turn, which the template leaves out of its generation marks"
+)
+_NO_ENDING = (
+    "conversations teach no end of turn: the template ends an answer with no special token. "
+    "Add that token to the tokenizer, or pass --append-eod"
 )
 
 Clean = Callable[[str], str]
@@ -120,7 +124,11 @@ class ChatAnswers(Labelling):
         from megatron.tokenizer.chat import ChatTemplate  # plain text has no use for Jinja
 
         template = ChatTemplate(tokenizer)
-        usual_remark = _UNENDED if template.marks_omit_ending() and not self.score_all else None
+        usual_remark = None
+        if not (len(suffix) or template.end_of_turn_ids()):
+            usual_remark = _NO_ENDING
+        elif template.marks_omit_ending() and not self.score_all:
+            usual_remark = _UNMARKED_ENDING
 
         def label(value: object, key: str, record: Mapping[str, object]) -> Example:
             conversation = conversation_of(value, f'"{key}"', record)
