@@ -26,6 +26,8 @@ class Conversation(NamedTuple):
 def conversation_of(value: object, name: str, record: Mapping[str, Any]) -> Conversation:
     """The messages in `value`, with the `RECORD_FIELDS` that their record has."""
     messages = messages_of(value, name)
+    if record.keys().isdisjoint(RECORD_FIELDS):
+        return Conversation(messages)
     if (system := record.get("system")) and messages:
         first = _message({"role": "system", "content": system}, "the record's system prompt")
         if messages[0]["role"] != "system":

@@ -44,7 +44,7 @@ class SpanEncoder:
             edges, size = [in_bytes[edge] for edge in edges], in_bytes[size]
         encode, lengths = self._accelerated
         ids = encode(text)
-        ends = lengths.take(ids).cumsum()
+        ends = np.add.accumulate(lengths.take(ids))
         if not len(ids) or ends[-1] != size:  # the vocabulary lacks one of the bytes
             return None
         edges[1::2] = [stop - 1 for stop in edges[1::2]]

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from jinja2 import ext, nodes
 from jinja2.compiler import CodeGenerator, Frame
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 
 from megatron.tokenizer.messages import Message
 from megatron.tokenizer.sandbox import ChatSandbox
@@ -65,6 +66,8 @@ class CompiledTemplate:
 
     def _render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> Rendered:
         values = {**self._defaults, **variables, "messages": list(messages)}
+        template = self._template
+        context = Context(template.environment, values, None, template.blocks)
         indices = {id(message): index for index, message in enumerate(messages)}
         parts: list[str] = []
         turns: dict[int, Span] = {}
@@ -73,7 +76,7 @@ class CompiledTemplate:
         turn = None
         try:
             chunk: Any
-            for chunk in self._template.root_render_func(self._template.new_context(values, True)):
+            for chunk in template.root_render_func(context):
                 if type(chunk) is not tuple:
                     parts.append(chunk)
                     length += len(chunk)
@@ -92,7 +95,7 @@ class CompiledTemplate:
 
 
 def _pairs(edges: list[int]) -> list[Span]:
-    return list(zip(edges[::2], edges[1::2], strict=False))
+    return list(zip(edges[::2], edges[1::2], strict=False)) if edges else []
 
 
 class _EventGenerator(CodeGenerator):
