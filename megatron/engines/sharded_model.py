@@ -132,7 +132,7 @@ class ShardedModel:
             layers = [m for m in self.module.modules() if isinstance(m, ParallelLinear)]
             fitting = sum(bool(layer.fp8_matrices()) for layer in layers)
             text += f", FP8 in {fitting} of this rank's {len(layers)} linear layers"
-            if any(isinstance(m, Experts) and m.fp8_matrices() for m in self.module.modules()):
+            if any(isinstance(m, Experts) and m.uses_fp8 for m in self.module.modules()):
                 text += ", and in its experts"
         return text
 

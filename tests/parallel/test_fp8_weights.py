@@ -21,6 +21,7 @@ def _history(values, keeps_copies):
     """Gradients after an update, a skipped step and a rollback, and the casts of each step."""
     engine, batch = build(values)
     model, seen = engine.model, []
+    assert ("in its experts" in model.description) == ("moe_num_experts" in values)
     if not keeps_copies:
         recursive_setattr(model.module, "fp8_weights", {})
         mock.patch.object(fp8_weights.Fp8Weights, "_refresh", return_value=None).start()

@@ -20,7 +20,7 @@ from megatron.backends import Backend
 from megatron.model.sequential import recursive_setattr
 from megatron.mpu import overlap
 from tests.harness import run_ranks
-from tests.parallel.probes import PYTHIA
+from tests.parallel.probes import PYTHIA, assert_same_step, first_step, layout
 
 FP32, FP8, LORA = {"precision": "fp32"}, {"precision": "fp8"}, {"lora_rank": 2}
 SELECTIVE = {"selective_recompute": True}
@@ -129,3 +129,10 @@ def test_compiled_blocks_overlap_as_eager_ones_do(measured):
     names = ["tensor", "sequence, FP8", "experts, FP8"]
     orders = run_ranks(2, _compiled_orders, [CASES[name] for name in names])[0]
     assert [*map(overlapped, orders)] == [overlapped(measured[name][0]) for name in names]
+
+
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_deferred_weight_gradients_read_the_gathered_rows(tiny, compiles):
+    values = tiny | PYTHIA | {"num_layers": 4}
+    keys = layout(tensor=2, pipe=2, sequence=True, pipeline_schedule="zbv", compile=compiles)
+    assert_same_step(first_step(values | keys), first_step(values))

@@ -3,7 +3,7 @@
 The rows travel in two parts, so that one is on its way while the experts work on the other.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -60,14 +60,14 @@ def start_counting(counts: Tensor, axis: Axis) -> Callable[[], list[Splits]]:
     def wait() -> list[Splits]:
         if copied:
             copied.synchronize()
-        by_part = sums.permute(2, 0, 1).tolist()
-        return [Splits(*sizes, arriving[:, part]) for part, sizes in enumerate(by_part)]
+        by_part = zip(sums.permute(2, 0, 1).tolist(), arriving.unbind(1), strict=True)
+        return [Splits(sent, received, by_expert) for (sent, received), by_expert in by_part]
 
     return wait
 
 
 def run_where_held(
-    experts: list[Callable[[Tensor, Tensor, Tensor], Tensor]],
+    experts: Sequence[Callable[[Tensor, Tensor, Tensor], Tensor]],
     rows: Tensor,
     weights: Tensor,
     splits: list[Splits],

@@ -45,18 +45,21 @@ class Experts(WeightedLayer):
         self._cast_rows = wrap(self._cast_rows)
         self.is_wrapped = True
 
+    @property
+    def uses_fp8(self) -> bool:
+        rows, hidden = self.shardings["w2"].local_shape  # ZeRO may have split the weight itself
+        fits = fits_fp8(rows // self.count, hidden) and self.count <= MAX_GROUPS
+        return self.fp8 and fits and has_grouped_fp8(self.w1.device)
+
     def fp8_matrices(self) -> dict[str, Tensor]:
-        if not self.fp8:
-            return {}
-        matrices = {name: self._by_expert(name, getattr(self, name)) for name in self.MATRICES}
-        fits = fits_fp8(*matrices["w2"].shape[1:]) and self.count <= MAX_GROUPS
-        return matrices if fits and has_grouped_fp8(self.w1.device) else {}
+        names = self.MATRICES if self.uses_fp8 else ()
+        return {name: self._by_expert(name, getattr(self, name)) for name in names}
 
     def forward(
         self, rows: Tensor, weights: Tensor, counts: Tensor | list[exchange.Splits]
     ) -> Tensor:
         """The weighted outputs for sorted `rows`. With expert ranks, `counts` is the splits."""
-        in_fp8 = self.training and bool(self.fp8_matrices())
+        in_fp8 = self.training and self.uses_fp8
         w1, w2 = self._matrices("w1"), self._matrices("w2")
         if isinstance(counts, Tensor):
             return self._run(w1, w2, in_fp8, rows, weights, counts)
@@ -86,7 +89,8 @@ class Experts(WeightedLayer):
     ) -> Tensor:
         ends, cast = counts.cumsum(0, dtype=torch.int32), self._cast if in_fp8 else None
         inner = grouped_linear(rows, w1, ends, cast)
-        features, cast_features = self.features(*map(self._any_rows, (inner, weights)), in_fp8)
+        inner, weights = self._any_rows(inner), self._any_rows(weights)
+        features, cast_features = self.features(inner, weights, in_fp8)
         return grouped_linear(features, w2, ends, cast, cast_features)
 
     def _cast(self, rows: Tensor) -> Operand:

@@ -36,7 +36,7 @@ class Matrices(NamedTuple):
             return [self]
         totals = [None] * count if self.total is None else self.total.chunk(count)
         parts = zip(*(part.chunk(count) for part in self.fp8 or ()), strict=True)
-        copies = [Fp8Weight(*own) for own in parts] or [None] * count
+        copies = [None] * count if self.fp8 is None else [Fp8Weight(*own) for own in parts]
         runs = zip(self.weight.chunk(count), totals, copies, strict=True)
         return [Matrices(weight, total, self.anchor, fp8) for weight, total, fp8 in runs]
 
