@@ -35,7 +35,7 @@ class RunLog:
                 left_over = (
                     content_of(self._spill).decode(errors="replace").splitlines(keepends=True)
                 )
-        self._has_spilled = bool(left_over)
+        self._has_spilled = True  # an attempt that never saved may have left the file too
         self._has_saved = run.is_rerun
         self.file = MetricsFile(folder.path, run.start.counters.step, run.lineage.run_id, left_over)
 

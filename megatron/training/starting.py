@@ -37,6 +37,7 @@ def start_run(settings: Settings, model: ShardedModel | None = None) -> tuple[Ru
     while True:
         run = plan_run(settings, world_size(), faults)
         announce(run)
+        _check_folders_are_free(run)
         run = with_fitted_micro_batch(run)
         try:
             with explaining_out_of_memory(run):
@@ -64,9 +65,6 @@ def with_fitted_micro_batch(run: Run) -> Run:
 
 def _join_with_model(run: Run, model: ShardedModel | None) -> ShardedModel:
     mesh, device = join_job(run.config)
-    with failing_together(mesh.host, UserError):
-        if mesh.host.rank == 0:
-            _check_folders_are_free(run)
     save = run.config.checkpoint.save
     if save and isinstance(folder := locate(save), Path):
         check_shared_folder(folder, "save")
@@ -82,12 +80,14 @@ def _join_with_model(run: Run, model: ShardedModel | None) -> ShardedModel:
 
 def _check_folders_are_free(run: Run) -> None:
     """Before the model is built, or anything is written. Both are checked again under a lock."""
-    if run.config.reporting.log_dir:
-        with unless_unreachable():
-            LogFolder(run).check()
-    if run.config.checkpoint.s3_path:
-        with unless_unreachable():
-            check_upload(run.config.checkpoint, run.lineage.run_id, run.start.counters.step)
+    ranks = join_job(run.config)[0].host
+    with failing_together(ranks, UserError):
+        if ranks.rank == 0 and run.config.reporting.log_dir:
+            with unless_unreachable():
+                LogFolder(run).check()
+        if ranks.rank == 0 and run.config.checkpoint.s3_path:
+            with unless_unreachable():
+                check_upload(run.config.checkpoint, run.lineage.run_id, run.start.counters.step)
 
 
 def build_engine(run: Run, model: ShardedModel | None = None) -> TorchEngine:
