@@ -74,6 +74,7 @@ _EXPERTS: Keys = {
     "moe_top_k": 2,
     "moe_router_type": "topk",
     "moe_gated_experts": True,
+    "moe_normalize_top_k": True,
     "moe_aux_loss_coeff": 0.01,
 }
 _CLASSIFIER: Keys = {"task": "classification"}

@@ -66,10 +66,12 @@ class Settings:
         from megatron.config.as_typed import Key, expanded  # it needs the sections, and they this
 
         settings = self
-        for assignment in assignments:
+        for number, assignment in enumerate(assignments, 1):
             path, equals, text = assignment.partition("=")
             if not equals or not path.strip():
-                raise UserError(f"--set {assignment}: write it as key=value")
+                # After another, it may be the rest of an unquoted command that holds a token.
+                word = assignment.partition(" ")[0] if number == 1 else f"(word {number})"
+                raise UserError(f"--set {word}: write it as key=value, in quotes if it has spaces")
             names = path.strip().split(".")
             key = Key.at(names[:MAX_NESTING])
             if normalise(names[0]) in text_keys and not _NULL_OR_QUOTED.fullmatch(text):

@@ -26,7 +26,7 @@ from megatron.config.parallel import ParallelConfig
 from megatron.config.precision import PrecisionConfig, short_name
 from megatron.config.reader import Settings
 from megatron.config.reporting import ReportingConfig
-from megatron.config.secrets import without_secrets
+from megatron.config.secrets import FREE_FORM_KEYS, without_secrets
 from megatron.config.section import Section, admitted, require
 from megatron.config.task import TaskConfig
 from megatron.config.training import TrainingConfig
@@ -208,7 +208,8 @@ def _describe(problem: dict[str, Any], settings: Settings) -> str:
     if message.startswith(key):
         return f"{origin}: {message}"
     hidden = without_secrets(problem["input"])
-    shown = "" if isinstance(hidden, dict) else f" is {hidden!r:.80}"
+    is_free_form = isinstance(hidden, dict) or problem["loc"][0] in FREE_FORM_KEYS
+    shown = "" if is_free_form else f" is {hidden!r:.80}"
     return f"{origin}: {key}{shown}: {message[0].lower()}{message[1:]}"
 
 

@@ -14,6 +14,7 @@ from typing import BinaryIO
 import numpy as np
 import xxhash
 
+from megatron import heartbeat
 from megatron.files import sync, user_cache
 
 Arrays = dict[str, np.ndarray]
@@ -32,6 +33,7 @@ class ArrayCache:
     def __init__(self, folder: Path) -> None:
         self._folders = [folder, user_cache() / "index_cache"]
 
+    @heartbeat.phase("preparing")
     def get(self, label: str, inputs: object, build: Callable[[], Arrays]) -> Arrays:
         """What `build` returns. `inputs`, as JSON, must determine it."""
         name = f"{label}_{xxhash.xxh3_128_hexdigest(json.dumps([FORMAT, inputs]).encode())}"
