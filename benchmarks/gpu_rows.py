@@ -129,7 +129,8 @@ class Plan:
 
     def _bench(self, config: str, gib: float, start: float, turn: float, **keys: Any) -> Job:
         output = self.folder / f"{config}-{next(self._numbers)}.json"
-        keys = {"device": self.device, "bench_warmup_steps": 2, "bench_steps": 5} | keys
+        defaults: dict[str, Any] = {"bench_warmup_steps": 2, "bench_steps": 5}
+        keys = defaults | {"device": self.device} | keys
         keys |= {"bench_output": str(output)} | ({} if self.on_gpu else TINY)
         profiled = keys["bench_warmup_steps"] + keys["bench_steps"] + 1
         keys |= {"profile": True, "profile_step_start": profiled, "profile_step_stop": profiled}

@@ -9,7 +9,7 @@ from matrix_run import CONFIG, Failed, Run
 # The largest difference from the plain run, as a share of the plain run's largest value.
 TOLERANCE = {"fp32": 1e-3, "fp16": 0.03, "bf16": 0.05, "fp8": 0.15}
 _LOSS_SHARE = 0.2
-"""A loss is a mean over many tokens, so it gets this share of the tolerance."""
+"""A language model's loss is a mean over many tokens, so it gets this share of the tolerance."""
 PROMPT = "The return value of"
 _ON_CPU = PLAIN | {"device": "cpu"}
 _LOGITS_IN_TRANSFORMERS = """
@@ -33,7 +33,8 @@ def compare(what: str, ours: Any, plain: Any, tolerance: float) -> str:
 
 def curves(run: Run, plain: Run) -> str:
     """AdamW's loss hides a gradient of the wrong scale, which the norm shows."""
-    shares = {"loss": _LOSS_SHARE, "valid_loss": _LOSS_SHARE, "grad_norm": 1}
+    loss_share = 1 if "task" in run.keys else _LOSS_SHARE
+    shares = {"loss": loss_share, "valid_loss": loss_share, "grad_norm": 1}
     tolerance = TOLERANCE[run.keys["precision"]]
     return ", ".join(
         compare(key, run.metric(key), plain.metric(key), share * tolerance)

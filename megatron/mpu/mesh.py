@@ -213,8 +213,11 @@ def new_host_axis(timeout: timedelta | None = None, description: str = "host") -
     """All ranks, over gloo. A thread that communicates needs one of its own."""
     # Gloo would otherwise open a socket to every rank, which is more than a process may have.
     os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
-    timeout = timeout or collective_timeout()
-    return Axis.of(dist.new_group(backend="gloo", timeout=timeout, group_desc=description))
+    # `dist.new_group` may be torch-xla's replacement, which takes fewer arguments.
+    group = dist.distributed_c10d.new_group(
+        backend="gloo", timeout=timeout or collective_timeout(), group_desc=description
+    )
+    return Axis.of(group)
 
 
 def _links(grid: Tensor, rank: int, along: _Along) -> dict[int, Axis]:
