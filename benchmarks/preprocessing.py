@@ -20,6 +20,8 @@ from huggingface_hub import hf_hub_download
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from allocator import use_fastest_allocator
+
 from megatron.data.corpus.files import matching
 from megatron.data.token_file import TokenFile
 
@@ -143,4 +145,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    use_fastest_allocator()
     main()

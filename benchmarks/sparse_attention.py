@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from allocator import use_fastest_allocator
 
 from megatron.backends import DTYPES, select_backend
 from megatron.config import ModelConfig
@@ -101,5 +100,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    use_fastest_allocator()
     main()
