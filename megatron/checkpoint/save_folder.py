@@ -71,20 +71,17 @@ class SaveFolder(ABC, Generic[_Root]):
     def delete(self, name: str) -> list[str]:
         """Delete a checkpoint's own files. Returns the names of the others, which stay."""
         folder = self.root / name
-        manifest = Manifest.read(folder)
-        tokenizer = {f"{TOKENIZER_FOLDER}/{file}" for file in names_in(folder / TOKENIZER_FOLDER)}
-        # Formats 1 and 2 do not list the tokenizer's files.
-        own = {INDEX, *manifest.shards, *(manifest.files or tokenizer)}
-        others = (names_in(folder) | tokenizer) - own - {MANIFEST, TOKENIZER_FOLDER}
+        own: set[str] = _own_files(folder)
+        others = sorted(_files_in(folder) - own - {MANIFEST})
         if not others:
             self._remove(name)
             return []
         (self.root / deleted_name(name)).write_bytes(b"")
         for file in (MANIFEST, *own):  # without the first, the step no longer counts
             (folder / file).unlink(missing_ok=True)
-        if isinstance(folder, Path) and not tokenizer - own:
+        if isinstance(folder, Path) and not names_in(folder / TOKENIZER_FOLDER):
             (folder / TOKENIZER_FOLDER).rmdir()
-        return sorted(others)
+        return others
 
     def point_at(self, name: str) -> None:
         replace_content(self.root / LATEST, name.encode())
@@ -202,6 +199,18 @@ def save_folder(root: Location) -> SaveFolder:
 
 def read_latest(root: Location) -> str:
     return content_of(root / LATEST).decode("utf-8-sig", errors="replace").strip()
+
+
+def _files_in(step: Location) -> set[str]:
+    tokenizer = {f"{TOKENIZER_FOLDER}/{file}" for file in names_in(step / TOKENIZER_FOLDER)}
+    return (names_in(step) - {TOKENIZER_FOLDER}) | tokenizer
+
+
+def _own_files(step: Location) -> set[str]:
+    """Without the manifest. Formats 1 and 2 do not list the tokenizer's files."""
+    manifest = Manifest.read(step)
+    tokenizer = (file for file in _files_in(step) if file.startswith(f"{TOKENIZER_FOLDER}/"))
+    return {INDEX, *manifest.shards, *(manifest.files or tokenizer)}
 
 
 def _may_be_of(run_id: str | None, folder: Location, faults: Faults) -> bool:
