@@ -24,7 +24,8 @@ class CheckpointConfig(Section):
     finetune: bool = False
     """Take only the weights from `load`, and start at step 0."""
     checkpoint_factor: PositiveFloat | None = None
-    """Save at multiples of this step, or at its powers. The last step is always saved."""
+    """Save at multiples of this step, or at its powers. The last step is always saved. With no
+    interval of any kind, a job saves after 1, 2, 4, ... hours."""
     checkpoint_scale: Literal["linear", "log"] = "linear"
     """Multiples or powers."""
     extra_save_iters: list[NonNegativeInt] = []
@@ -43,6 +44,10 @@ class CheckpointConfig(Section):
     """Store the loss on a fixed input, and check after loading that the model still gives it."""
     s3_path: str | None = None
     """Also upload each checkpoint under this `s3://` prefix."""
+
+    @property
+    def has_interval(self) -> bool:
+        return bool(self.checkpoint_factor or self.milestone_factor)
 
     def is_milestone(self, step: int) -> bool:
         return bool(self.milestone_factor and step and step % self.milestone_factor == 0)

@@ -7,20 +7,27 @@ from megatron import handover, slurm
 from megatron.config import LaunchConfig
 
 _LONGEST_DEFAULT_MARGIN = 600
+_FIRST_UNSCHEDULED_SAVE_SECONDS = 3600
 
 
 class Clocks:
     """One rank's count for the whole job."""
 
-    def __init__(self, launch: LaunchConfig, saves: bool) -> None:
+    def __init__(self, launch: LaunchConfig, saves: bool, has_save_interval: bool = True) -> None:
         self._launch = launch
+        self._saves_unasked = saves and not has_save_interval
+        self._began = time.monotonic()
         self._slurm_job = slurm.job_id() if saves else None
         self._ask_at, self._leave_at = -math.inf, math.inf
         self.note_save()
 
     def note_save(self) -> None:
-        minutes = self._launch.checkpoint_interval_in_mins or math.inf
-        self._save_at = time.monotonic() + 60 * minutes
+        now, seconds = time.monotonic(), math.inf
+        if minutes := self._launch.checkpoint_interval_in_mins:
+            seconds = 60 * minutes
+        elif self._saves_unasked:  # ever less often, since nothing may delete these checkpoints
+            seconds = max(now - self._began, _FIRST_UNSCHEDULED_SAVE_SECONDS)
+        self._save_at = now + seconds
 
     def take_save(self) -> bool:
         """True once, until the next `note_save`."""

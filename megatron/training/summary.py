@@ -101,8 +101,5 @@ def opening_lines(run: Run, model: ShardedModel) -> Iterator[str]:
             f"gradient_accumulation_steps is {run.batching.accumulation} instead of {asked}, "
             f"to keep the run's batch of {run.batching.size}"
         )
-    saving = run.config.checkpoint
-    if saving.save and not (saving.checkpoint_factor or saving.extra_save_iters):
-        yield "warning: checkpoint_factor is not set, so nothing is saved before the run ends"
-    if not saving.save:
+    if not run.config.checkpoint.save:
         yield "warning: save is not set, so nothing that this run learns will be kept"
