@@ -15,6 +15,7 @@ from megatron.errors import UserError
 from megatron.model.lora import VOCABULARY_MATRICES
 from megatron.mpu import Box
 from megatron.tokenizer import HuggingFaceTokenizer, Tokenizer, build_tokenizer
+from megatron.tokenizer.huggingface import UnresolvedTokenizer
 from megatron.tokenizer.rules import differing_rules
 
 
@@ -142,7 +143,10 @@ def _as_in_training(
     now, before = tokenizer.rule_digests(size), stored.rule_digests(size)
     if names := differing_rules(now, before):
         raise _another_tokenizer(checkpoint, f"they differ in their {' and '.join(names)}")
-    return tokenizer if all(now[n][0] == before[n][0] for n in now if n in before) else stored
+    reads_alike = all(now[name][0] == before[name][0] for name in now if name in before)
+    if isinstance(stored, UnresolvedTokenizer):
+        return tokenizer
+    return tokenizer if reads_alike and not isinstance(tokenizer, UnresolvedTokenizer) else stored
 
 
 def _another_tokenizer(checkpoint: Checkpoint, difference: str) -> UserError:

@@ -46,8 +46,8 @@ class ChatTemplate:
             for key, token in tokenizer.settings.items()
             if key.endswith("_token") and isinstance(token, str | dict)
         }
-        self._backend = tokenizer.backend
-        added = self._backend.get_added_tokens_decoder()
+        self._tokenizer = tokenizer
+        added = tokenizer.backend.get_added_tokens_decoder()
         self._added_ids = {token.content: number for number, token in added.items()}
         self._encoder = SpanEncoder(tokenizer)
         self._variant = lru_cache(maxsize=64)(self._build_variant)
@@ -57,7 +57,7 @@ class ChatTemplate:
         conversation = conversation_of(list(messages), "the conversation", {"tools": tools})
         render, template_input, _ = self._for(conversation)
         text = render(template_input.adapt(conversation), add_generation_prompt=True).text
-        return self._backend.encode(text, add_special_tokens=False).ids
+        return self._tokenizer.tokenize_plain(text)
 
     def encode(
         self, conversation: Conversation, answers: Sequence[int], close: bool = False

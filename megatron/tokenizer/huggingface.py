@@ -1,17 +1,15 @@
 """The tokenizer types that run on the `tokenizers` library."""
 
 import json
-import sys
 from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import tokenizers
-from tokenizers import models
+from tokenizers import decoders, models
 
 from megatron.config.data import TokenizerConfig
-from megatron.config.launch import Place
 from megatron.errors import UserError
 from megatron.files import user_cache
 from megatron.tokenizer import auto, sentencepiece
@@ -33,6 +31,7 @@ _FILES_THAT_DECIDE_IDS = (*VOCABULARY_FILES, MERGES_FILE, *_SETTINGS_FILES, auto
 MODEL_FILES = (*_FILES_THAT_DECIDE_IDS, CHAT_TEMPLATE_FILE, _NAMED_TEMPLATES)
 _OWN_KEY = "deepy"
 """In a tokenizer_config.json that we wrote. While its digest holds, tokenizer.json is final."""
+_UNRESOLVED = {"digest": None}  # under `_OWN_KEY`, in a copy of files that are not final
 GPT2_MODEL = "openai-community/gpt2"
 PADDING = "<|padding|>"
 # A bare tokenizer.json does not say which token is its EOS. These are Llama's and Gemma's.
@@ -151,6 +150,47 @@ class HuggingFaceTokenizer(Tokenizer):
         (folder / SETTINGS_FILE).write_text(json.dumps(settings | {_OWN_KEY: own}, indent=2))
 
 
+class UnresolvedTokenizer(HuggingFaceTokenizer):
+    """A folder that needs `transformers`, on a host without it.
+
+    Its vocabulary is known, which is enough to train from token files. Its rules are not, so it
+    tokenizes no text, and it saves the folder's own files for `transformers` to resolve later.
+    """
+
+    def __init__(
+        self, name: str, folder: Path, settings: dict[str, Any], added: Sequence[str], cause: str
+    ) -> None:
+        backend = _read_alone(folder) or _vocabulary_of_sentencepiece(folder)
+        _add_listed_tokens(backend, folder, settings)
+        backend.add_special_tokens(list(added))
+        super().__init__(name, backend, settings, _eod_candidates(settings))
+        self._files = {path.name: path.read_bytes() for path in _files_that_decide_ids(folder)}
+        self._cause, self._has_padding = cause, bool(added)
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise UserError(
+            f"the tokenizer {self.name} cannot tokenize text or be exported without transformers, "
+            f"which applies its folder's settings ({self._cause:.200}). Install transformers"
+        )
+
+    tokenize = tokenize_plain = tokenize_batch = array_encoder = write = _refuse
+
+    def rule_digests(self, size: int) -> RuleDigests:
+        has_rules = TOKENIZER_FILE in self._files or MERGES_FILE in self._files
+        return super().rule_digests(size) if has_rules else {}
+
+    def save(self, folder: Path) -> TokenizerConfig:
+        settings = json.loads(self._files.get(SETTINGS_FILE, b"{}")) | {_OWN_KEY: _UNRESOLVED}
+        if template := self.settings.get("chat_template"):
+            settings["chat_template"] = template
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in (self._files | {SETTINGS_FILE: json.dumps(settings).encode()}).items():
+            (folder / name).write_bytes(content)
+        if self._has_padding:
+            return TokenizerConfig(tokenizer_type="HFGPT2Tokenizer", vocab_file=".")
+        return TokenizerConfig(tokenizer_type="HFTokenizer", vocab_file=".")
+
+
 def token_named(settings: dict[str, Any], key: str) -> str | None:
     """The text of a setting such as `eos_token`."""
     token = settings.get(key)
@@ -196,16 +236,22 @@ def _from_model(name: str, added: Sequence[str] = ()) -> Tokenizer:
             eod = own["end_of_document"]
         if own or _needs_no_resolving(folder, settings):
             backend = _read_alone(folder)
-        elif resolved := _resolve(folder, settings):
+        else:
+            try:
+                resolved = _resolve(folder, settings)
+            except ImportError as error:
+                return UnresolvedTokenizer(name, folder, settings, added, str(error).strip())
             backend = tokenizers.Tokenizer.from_str(resolved.tokenizer_json)
             settings, rules_in_file = settings | resolved.special_tokens, resolved.rules_in_file
-        elif backend := _read_alone(folder):
-            _add_listed_tokens(backend, folder, settings)
         if backend is None:
             return sentencepiece.SentencePieceTokenizer(str(folder / sentencepiece.SAVED_FILE))
         backend.add_special_tokens(list(added))
-        candidates = [eod, token_named(settings, "eos_token"), END_OF_TEXT, *USUAL_EOS_TOKENS]
+        candidates = [eod, *_eod_candidates(settings)]
         return HuggingFaceTokenizer(name, backend, settings, candidates, rules_in_file)
+
+
+def _eod_candidates(settings: dict[str, Any]) -> list[str | None]:
+    return [token_named(settings, "eos_token"), END_OF_TEXT, *USUAL_EOS_TOKENS]
 
 
 def _download(name: str) -> Path:
@@ -232,6 +278,8 @@ def _digest_of_saved(tokenizer_json: bytes, settings: dict[str, Any]) -> str:
 
 def _needs_no_resolving(folder: Path, settings: dict[str, Any]) -> bool:
     """Whether it has no settings to apply, or we wrote it before there was `_OWN_KEY`."""
+    if settings.get(_OWN_KEY) == _UNRESOLVED:
+        return False
     if (folder / ".deepy_export.json").is_file() and _OWN_KEY not in settings:
         return True
     if (folder.parent / "manifest.json").is_file() and folder.name == "tokenizer":
@@ -246,28 +294,22 @@ def _has_settings(folder: Path) -> bool:
     return any((folder / name).is_file() for name in _SETTINGS_FILES)
 
 
-def _resolve(folder: Path, settings: dict[str, Any]) -> auto.Resolved | None:
-    """None without `transformers`, which training from token files can do without."""
+def _resolve(folder: Path, settings: dict[str, Any]) -> auto.Resolved:
     default_class = None
     if not (settings.get("tokenizer_class") or (folder / auto.CONFIG_FILE).is_file()):
         is_gpt2 = (folder / MERGES_FILE).is_file() and not (folder / TOKENIZER_FILE).is_file()
         default_class = "GPT2TokenizerFast" if is_gpt2 else "PreTrainedTokenizerFast"
-    files = [path for pattern in _FILES_THAT_DECIDE_IDS for path in folder.glob(pattern)]
     untyped = {  # `transformers` refuses these here, though it writes them so in other files
         key: token_named(settings, key)
         for key, value in _read_json(folder / SETTINGS_FILE).items()
         if key.endswith("_token") and isinstance(value, dict) and "__type" not in value
     }
-    try:
-        return auto.resolve(folder, files, default_class, untyped, partial(_read_alone, folder))
-    except ImportError as error:
-        if Place.from_environment().rank == 0:
-            print(
-                f"warning: {folder} is read without transformers ({error!s:.80}), so text may get "
-                "other ids than from AutoTokenizer. Token files are not affected.",
-                file=sys.stderr,
-            )
-        return None
+    files = _files_that_decide_ids(folder)
+    return auto.resolve(folder, files, default_class, untyped, partial(_read_alone, folder))
+
+
+def _files_that_decide_ids(folder: Path) -> list[Path]:
+    return [path for pattern in _FILES_THAT_DECIDE_IDS for path in folder.glob(pattern)]
 
 
 def _read_alone(folder: Path) -> tokenizers.Tokenizer | None:
@@ -279,6 +321,13 @@ def _read_alone(folder: Path) -> tokenizers.Tokenizer | None:
     backend = from_vocab_and_merges(str(folder / "vocab.json"), str(folder / MERGES_FILE)).backend
     if backend.token_to_id(END_OF_TEXT) is not None or not _has_settings(folder):
         backend.add_special_tokens([END_OF_TEXT])
+    return backend
+
+
+def _vocabulary_of_sentencepiece(folder: Path) -> tokenizers.Tokenizer:
+    pieces = sentencepiece.SentencePieceTokenizer(str(folder / sentencepiece.SAVED_FILE)).pieces()
+    backend = tokenizers.Tokenizer(models.BPE({text: id_ for id_, text in pieces.items()}, []))
+    backend.decoder = decoders.Sequence([decoders.Metaspace(), decoders.ByteFallback()])
     return backend
 
 

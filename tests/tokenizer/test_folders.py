@@ -117,15 +117,28 @@ def test_an_older_checkpoint_or_export_keeps_the_ids_of_its_training(tmp_path, r
     assert build("HFTokenizer", folder).tokenize(CORPUS[99]) == expected.ids
 
 
-def test_token_files_train_without_transformers(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("kind", FOLDERS)
+def test_without_transformers_token_files_train_and_text_is_refused(tmp_path, monkeypatch, kind):
     monkeypatch.chdir(tmp_path)
-    folder = write_folder(tmp_path / "folder", "merges", QWEN)
+    folder = write_folder(tmp_path / "folder", *FOLDERS[kind])
     config = TokenizerConfig(tokenizer_type="HFTokenizer", vocab_file=str(folder))
-    file = made_with(config, text="the 12 foxes<b>")
+    text = "the 12 foxes<b>"
+    file, ids = made_with(config, text=text), build_tokenizer(config).tokenize(text)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another host"))
-    monkeypatch.setitem(sys.modules, "transformers", None)
-    check(file, config, needs_eod=True)
-    assert "read without transformers" in capsys.readouterr().err
+    checkpoint = tmp_path / "checkpoint/tokenizer"
+    with monkeypatch.context() as host:
+        host.setitem(sys.modules, "transformers", None)
+        check(file, config, needs_eod=True)
+        saved = build_tokenizer(config).save(checkpoint).inside(checkpoint)
+        (checkpoint.parent / "manifest.json").touch()
+        for tokenizer in map(build_tokenizer, (config, saved)):
+            assert "the 12 foxes" in tokenizer.detokenize(ids)
+            for use in tokenizer.tokenize, tokenizer.tokenize_prompt, tokenizer.tokenize_batch:
+                with pytest.raises(UserError, match="Install transformers"):
+                    use(text)
+            with pytest.raises(UserError, match="Install transformers"):
+                tokenizer.array_encoder()
+    assert build_tokenizer(saved).tokenize(text) == ids
 
 
 def test_named_templates_and_the_name_on_the_hub_are_found(tmp_path):
