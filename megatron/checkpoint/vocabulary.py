@@ -111,7 +111,7 @@ class _WithMeanRows:
 
 def _build_both(config: Config, checkpoint: Checkpoint) -> tuple[Tokenizer, Tokenizer | None]:
     """The config's tokenizer, and the checkpoint's if that is another one and can be built."""
-    tokenizer = build_tokenizer(config.tokenizer)
+    tokenizer, vocab_file = build_tokenizer(config.tokenizer), config.tokenizer.vocab_file
     if checkpoint.tokenizer is None or checkpoint.tokenizer == config.tokenizer:
         return tokenizer, None
     try:
@@ -120,6 +120,9 @@ def _build_both(config: Config, checkpoint: Checkpoint) -> tuple[Tokenizer, Toke
         return tokenizer, None
     if isinstance(tokenizer, HuggingFaceTokenizer) and isinstance(stored, HuggingFaceTokenizer):
         tokenizer.inherit_settings(stored)
+        # Under the run's own config, the template is the one that it may have taken from its data.
+        if checkpoint.progress and checkpoint.settings.get("vocab_file") == vocab_file:
+            tokenizer.take_chat_template(stored.chat_settings)
     return tokenizer, stored
 
 

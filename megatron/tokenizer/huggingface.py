@@ -1,6 +1,7 @@
 """The tokenizer types that run on the `tokenizers` library."""
 
 import json
+import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -32,6 +33,7 @@ MODEL_FILES = (*_FILES_THAT_DECIDE_IDS, CHAT_TEMPLATE_FILE, _NAMED_TEMPLATES)
 _OWN_KEY = "deepy"
 """In a tokenizer_config.json that we wrote. While its digest holds, tokenizer.json is final."""
 _UNRESOLVED = {"digest": None}  # under `_OWN_KEY`, in a copy of files that are not final
+_TOKEN_VARIABLE = re.compile(r"(?:bos|eos|unk|sep|pad|cls|mask)_token")
 GPT2_MODEL = "openai-community/gpt2"
 PADDING = "<|padding|>"
 # A bare tokenizer.json does not say which token is its EOS. These are Llama's and Gemma's.
@@ -130,8 +132,36 @@ class HuggingFaceTokenizer(Tokenizer):
             token = token_named(source.settings, key)
             if token and self.backend.token_to_id(token) is not None:
                 self.settings[key] = token
-        if template := self.settings.get("chat_template") or source.settings.get("chat_template"):
-            self.settings["chat_template"] = template
+        if not self.settings.get("chat_template"):
+            self.take_chat_template(source.chat_settings)
+
+    @property
+    def chat_settings(self) -> dict[str, Any]:
+        """The chat template and the special tokens that it names. Empty if there is no template."""
+        if not (template := self.settings.get("chat_template")):
+            return {}
+        named = sorted(set(_TOKEN_VARIABLE.findall(str(template))))
+        return {"chat_template": template} | {key: token_named(self.settings, key) for key in named}
+
+    def take_chat_template(self, chat_settings: dict[str, Any]) -> None:
+        """Use another tokenizer's template, so that it renders the same text as it did there.
+
+        Special tokens that differ are set inside the template, since ours also end documents.
+        """
+        if not (template := chat_settings.get("chat_template")):
+            return
+        preamble = "".join(
+            f"{{% set {key} = {json.dumps(token or '', ensure_ascii=False)} %}}\n"
+            for key, token in chat_settings.items()
+            if key != "chat_template" and token != token_named(self.settings, key)
+        )
+        if isinstance(template, list):
+            template = [each | {"template": preamble + each["template"]} for each in template]
+        elif isinstance(template, dict):
+            template = {name: preamble + text for name, text in template.items()}
+        else:
+            template = preamble + template
+        self.settings["chat_template"] = template
 
     def save(self, folder: Path) -> TokenizerConfig:
         self.write(folder, self.settings)

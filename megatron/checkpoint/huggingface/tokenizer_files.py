@@ -26,7 +26,8 @@ def write_tokenizer(
     settings["model_input_names"] = ["input_ids", "attention_mask"]
     # Where the tokenizer puts nothing in front, a document followed the end of another.
     first = [*tokenizer.leading_ids, tokenizer.eod][0]
-    settings.setdefault("bos_token", backend.id_to_token(first))
+    if "bos_token" not in tokenizer.chat_settings:  # or the template would start to write it
+        settings.setdefault("bos_token", backend.id_to_token(first))
     if pad_token_id is not None:
         if pad_token_id not in backend.get_vocab().values():
             raise UserError(f"--pad-token-id must be an id from 0 to {tokenizer.vocab_size - 1}")

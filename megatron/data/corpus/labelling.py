@@ -3,14 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from megatron.data.corpus.records import as_text, is_document
 from megatron.data.labels import LABEL_ENDING
 from megatron.errors import UserError
-from megatron.tokenizer import Tokenizer
+from megatron.tokenizer import HuggingFaceTokenizer, Tokenizer
 from megatron.tokenizer.messages import (
     REASONING_FIELDS,
     RECORD_FIELDS,
@@ -55,6 +55,10 @@ class Labelling(ABC):
 
     optional_keys: tuple[str, ...] = ()
     """The other fields of a record that the labeller reads, where a record has them."""
+
+    def chat_settings(self, tokenizer: Tokenizer) -> dict[str, Any]:
+        """For the token file's record: the chat template, if one made its text."""
+        return {}
 
     @abstractmethod
     def label_ending(self, key: str) -> str:
@@ -116,6 +120,9 @@ class ChatAnswers(Labelling):
     score_all: bool
 
     optional_keys = RECORD_FIELDS
+
+    def chat_settings(self, tokenizer: Tokenizer) -> dict[str, Any]:
+        return tokenizer.chat_settings if isinstance(tokenizer, HuggingFaceTokenizer) else {}
 
     def label_ending(self, key: str) -> str:
         return f"_{key}{LABEL_ENDING}"
