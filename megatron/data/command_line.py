@@ -27,6 +27,7 @@ def positive_int(text: str) -> int:
 def add_reading_flags(parser: argparse.ArgumentParser, key: str = "text") -> None:
     add = parser.add_argument
     add("--jsonl-keys", nargs="+", default=[key], help=f"the fields to read (default: {key})")
+    add("--join-lists", action="store_true", help="read a list of strings as one document")
     add("--skip-bad", action="store_true", help="skip and count bad lines and files")
     add(
         "--max-line-mib",
@@ -62,6 +63,7 @@ def corpus_of(arguments: argparse.Namespace, listing: Listing) -> Corpus:
         arguments.max_line_mib,
         SkippedFaults() if arguments.skip_bad else None,
         passed_over=passed_over,
+        joins_lists=arguments.join_lists,
     )
 
 

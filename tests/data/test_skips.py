@@ -112,11 +112,13 @@ def test_bad_input_is_counted_by_cause():
     ]
 
 
-def test_a_list_of_strings_is_not_taken_for_one_document():
+def test_a_list_of_strings_is_one_document_only_if_asked():
     write_texts("a.jsonl", [["a", "b"]])
     parquet.write_table(pa.table({"text": [["a", "b"]]}), "a.parquet")
     for name in ("a.jsonl", "a.parquet"):
-        refused(f"{PREPROCESS} {name}", f'{name}, .* 1: "text" is a list of strings')
+        refused(f"{PREPROCESS} {name}", f'{name}, .* 1: "text" is a list .* --join-lists')
+        assert read(f"{name} --join-lists") == (["a\n\nb"], {})
+    deepy("train-tokenizer --input a.jsonl --join-lists --vocab-size 260 --output t.json")
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])

@@ -8,7 +8,14 @@ import numpy as np
 from megatron.data.corpus.blocks import Block
 from megatron.data.corpus.labelling import Example, Labelling, Remark, add_remarks
 from megatron.data.corpus.reading import Place
-from megatron.data.corpus.records import is_document, parse, place_of
+from megatron.data.corpus.records import (
+    Reader,
+    as_text,
+    is_document,
+    joining_lists,
+    parse,
+    place_of,
+)
 from megatron.data.corpus.skips import Skip
 from megatron.data.labels import IGNORED_LABEL, LABEL_DTYPE
 from megatron.data.token_file import token_dtype
@@ -23,6 +30,7 @@ class Recipe(NamedTuple):
     eod: int | None
     ftfy: bool
     labelling: Labelling | None
+    joins_lists: bool
 
 
 class Documents(NamedTuple):
@@ -47,12 +55,15 @@ class Encoder:
         self._clean: Callable[[str], str] = str
         if recipe.ftfy:
             self._clean = import_optional("ftfy", "--ftfy", "ftfy").fix_text
+        self._read: Reader = as_text
         if recipe.labelling:
-            self._label = recipe.labelling.labeller(tokenizer, self._suffix, self._clean)
+            self._read = recipe.labelling.labeller(tokenizer, self._suffix, self._clean)
             self._encode_block = self._encode_examples
         else:
             self._encode = tokenizer.array_encoder()
             self._encode_block = self._encode_texts
+        if recipe.joins_lists:
+            self._read = joining_lists(self._read)
 
     def __call__(self, blocks: Sequence[tuple[Place, Block]]) -> list[Encoded]:
         encoded = []
@@ -67,7 +78,7 @@ class Encoder:
         return encoded
 
     def _encode_texts(self, place: Place, block: Block) -> Encoded:
-        records, _, skips = parse(block, self._keys, self._max_line_mib)
+        records, _, skips = parse(block, self._keys, self._max_line_mib, self._read)
         columns = [[record[key] for record in records] for key in range(len(self._keys))]
         return Encoded(place, [self._documents(texts) for texts in columns], skips, {})
 
@@ -80,7 +91,7 @@ class Encoder:
         return Documents(tokens, lengths, len(texts) - len(documents))
 
     def _encode_examples(self, place: Place, block: Block) -> Encoded:
-        records, numbers, skips = parse(block, self._keys, self._max_line_mib, self._label)
+        records, numbers, skips = parse(block, self._keys, self._max_line_mib, self._read)
         remarks: dict[str, Remark] = {}
         for number, record in zip(numbers, records, strict=True):
             for remark in filter(None, (example.remark for example in record)):

@@ -70,7 +70,7 @@ def preprocess(
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # there is a process for each core already
     tokenizer = build_tokenizer(job.tokenizer)
     eod, outputs = tokenizer.eod if job.append_eod else None, job.outputs
-    recipe = Recipe(tuple(job.corpus.keys), eod, job.ftfy, job.labelling)
+    recipe = Recipe(tuple(job.corpus.keys), eod, job.ftfy, job.labelling, job.corpus.joins_lists)
     dtype = token_dtype(tokenizer.vocab_size)
     if job.labelling:  # a template's faults are found here, under the tokenizer's own name
         Encoder(tokenizer, recipe, job.corpus.max_line_mib)

@@ -9,7 +9,7 @@ import xxhash
 
 from megatron.data.corpus.blocks import Block, BlockReader
 from megatron.data.corpus.files import UNSUPPORTED, format_of
-from megatron.data.corpus.records import is_document, parse, place_of
+from megatron.data.corpus.records import as_text, is_document, joining_lists, parse, place_of
 from megatron.data.corpus.skips import EMPTY_TEXT, Skip
 from megatron.errors import UserError
 
@@ -37,6 +37,7 @@ class Corpus:
     """More columns to read from the tables that have them."""
     passed_over: Sequence[Skip] = ()
     """What lay among `paths` and is not one of them."""
+    joins_lists: bool = False
 
     def __post_init__(self) -> None:
         for path in self.paths:
@@ -56,9 +57,9 @@ class Corpus:
 
     def texts(self, count: Callable[[Sequence[Skip]], object] = len) -> Iterator[str]:
         """The documents of all keys, in one process. `count` is given what is skipped."""
-        documents = 0
+        documents, read = 0, joining_lists(as_text) if self.joins_lists else as_text
         for _, block in self.blocks():
-            records, numbers, skips = parse(block, self.keys, self.max_line_mib)
+            records, numbers, skips = parse(block, self.keys, self.max_line_mib, read)
             self.report(skips)
             for number, record in zip(numbers, records, strict=True):
                 for text in record:

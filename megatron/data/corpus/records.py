@@ -41,10 +41,21 @@ def as_text(value: object, key: str, record: object = None) -> str:
         return value
     if isinstance(value, list) and value and all(isinstance(part, str) for part in value):
         raise ValueError(
-            f'"{key}" is a list of strings, which may be one document or several. Join them into '
-            "one string, or give each a record of its own"
+            f'"{key}" is a list of strings, which may be one document or several. --join-lists '
+            "reads it as one, with blank lines between them"
         )
     raise ValueError(f'"{key}" is {json.dumps(value, default=str):.40}, not a string')
+
+
+def joining_lists(read: Reader) -> Reader:
+    """`read`, but a list of strings is one text, with a blank line between its parts."""
+
+    def read_joined(value: object, key: str, record: Mapping[str, Any]) -> Any:
+        if isinstance(value, list) and all(isinstance(part, str) for part in value):
+            value = "\n\n".join(value)
+        return read(value, key, record)
+
+    return read_joined
 
 
 def _refuse_utf16(text: str) -> None:
@@ -83,7 +94,7 @@ def _parse_lines(block: Block, keys: Sequence[str], read: Reader) -> Parsed:
     for number, line in enumerate(BytesIO(block.data), block.first):
         try:
             try:
-                values = _values_of(record := orjson.loads(line), keys)
+                record = orjson.loads(line)
             except orjson.JSONDecodeError:
                 # orjson refuses blank lines, byte-order marks and NaN, all of which are usual.
                 if not (content := line.decode("utf-8-sig").strip()):
@@ -91,7 +102,11 @@ def _parse_lines(block: Block, keys: Sequence[str], read: Reader) -> Parsed:
                 _refuse_utf16(content)
                 values = _values_of(record := json.loads(content), keys)
                 json.dumps(values, ensure_ascii=False).encode()  # half of a surrogate pair fails
-            parsed.records.append([read(record[key], key, record) for key in keys])
+            try:
+                parsed.records.append([read(record[key], key, record) for key in keys])
+            except (KeyError, TypeError):
+                _values_of(record, keys)  # says what the record lacks
+                raise
             parsed.numbers.append(number)
         except (ValueError, RecursionError) as error:
             parsed.skips.append(_fault(block, number, error))

@@ -55,7 +55,7 @@ def _output_file(arguments: argparse.Namespace, corpus: Corpus) -> OutputFile:
     if all(path.is_file() for path in corpus.paths):  # a pipe can be read only once
         texts = sorted(map(file_checksum, corpus.paths))
         settings = corpus.keys, corpus.max_line_mib, arguments.vocab_size, arguments.special_tokens
-        work = digest(_COMMAND, texts, settings)
+        work = digest(_COMMAND, texts, settings, corpus.joins_lists)
     return OutputFile(
         arguments.output,
         "--output",
