@@ -34,17 +34,23 @@ class ArrayCache:
         self._folders = [folder, user_cache() / "index_cache"]
 
     @heartbeat.phase("preparing")
-    def get(self, label: str, inputs: object, build: Callable[[], Arrays]) -> Arrays:
-        """What `build` returns. `inputs`, as JSON, must determine it."""
+    def get(
+        self, label: str, inputs: object, build: Callable[[], Arrays], prefers_locks: bool = False
+    ) -> Arrays:
+        """What `build` returns. `inputs`, as JSON, must determine it.
+
+        With `prefers_locks`, the user's cache folder also serves where `folder` has no locks.
+        """
         name = f"{label}_{xxhash.xxh3_128_hexdigest(json.dumps([FORMAT, inputs]).encode())}"
         build_once = cache(build)
         for folder in self._folders:
             with suppress(OSError):
                 stored = _load(folder, name, _content(folder / f"{name}.json"))
-                return stored or _load_or_store(folder, name, build_once)
+                needs_lock = prefers_locks and folder != self._folders[-1]
+                return stored or _load_or_store(folder, name, build_once, needs_lock)
         logger.warning(
-            "cannot write to %s or %s, so every process holds its own sample order; "
-            "set data_cache_path to a writable folder",
+            "cannot write to %s or %s, so every process computes its own sample orders and "
+            "checksums; set data_cache_path to a writable folder",
             *self._folders,
         )
         return build_once()
@@ -54,7 +60,9 @@ def cache_beside(prefix: str, data_cache_path: str | None) -> ArrayCache:
     return ArrayCache(Path(data_cache_path or Path(prefix).parent / "index_cache"))
 
 
-def _load_or_store(folder: Path, name: str, build: Callable[[], Arrays]) -> Arrays:
+def _load_or_store(
+    folder: Path, name: str, build: Callable[[], Arrays], needs_lock: bool
+) -> Arrays:
     """The lock file holds the checksums too, for the processes that waited.
 
     An NFS client remembers for up to a minute that a name was absent, so they would not find the
@@ -62,9 +70,11 @@ def _load_or_store(folder: Path, name: str, build: Callable[[], Arrays]) -> Arra
     """
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / f"{name}.lock").open("a+b") as lock:
-        # Some cluster file systems have no locks. Each process then builds, and one stores.
-        with suppress(OSError):
+        try:
             fcntl.flock(lock, fcntl.LOCK_EX)
+        except OSError:  # Some cluster file systems have no locks: all build, and one stores.
+            if needs_lock:
+                raise
         lock.seek(0)
         listing = lock.readline().rstrip()
         if arrays := _load(folder, name, listing):

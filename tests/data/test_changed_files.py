@@ -1,8 +1,14 @@
 """Token files that change between starts or during a run, and files that are no labels."""
 
+import errno
+import fcntl
 import os
 import shutil
+import time
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from threading import Barrier
 from unittest.mock import patch
 
 import numpy as np
@@ -10,7 +16,7 @@ import pytest
 
 from megatron.config import TokenizerConfig
 from megatron.data import DataPlan, Samples, checksums, describe_data, write_token_file
-from megatron.data.token_file import HEADER, scratch_writer
+from megatron.data.token_file import HEADER, TokenFile, scratch_writer
 from megatron.data.token_record import TokenRecord
 from megatron.errors import UserError
 from megatron.tokenizer import build_tokenizer
@@ -117,10 +123,47 @@ def test_a_file_is_read_once_for_each_copy_and_copies_resume(has_record):
         assert reads.call_count == 2
 
 
+@pytest.mark.parametrize("has_record", [False], indirect=True)
+@pytest.mark.parametrize("folder", ["read-only", "without locks"])
+def test_one_rank_reads_a_file_and_says_so(has_record, folder, monkeypatch, caplog):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("home").absolute()))
+    monkeypatch.setattr(checksums, "PROGRESS_SECONDS", 0)
+    flock, read_checksum, ranks = fcntl.flock, checksums._read_checksum, Barrier(3)
+
+    def flock_only_at_home(file, operation):
+        if "/home/deepy/" not in file.name:
+            raise OSError(errno.ENOSYS, "no locks")
+        flock(file, operation)
+
+    def read_slowly(*arguments):
+        time.sleep(0.2)
+        return read_checksum(*arguments)
+
+    def start(_):
+        file = TokenFile("d/a")
+        ranks.wait()
+        return checksums.Checksums(None).of(file)
+
+    if folder == "read-only":
+        Path("d/index_cache").touch()  # this stops even root
+    else:
+        monkeypatch.setattr(fcntl, "flock", flock_only_at_home)
+    with (
+        patch.object(checksums, "_read_checksum", wraps=read_slowly) as reads,
+        ThreadPoolExecutor(3) as pool,
+    ):
+        found = {checksum for _run in range(2) for checksum in pool.map(start, range(3))}
+    assert found == {zlib.crc32(Path("d/a.bin").read_bytes())} and reads.call_count == 1
+    assert "reading d/a.bin once for its checksum" in caplog.text
+
+
 def test_a_plan_without_checksums_gains_them(has_record):
     stored = make_plan(data_path="d/a", sample_order="neox").model_dump(exclude={"checksums"})
     del stored["sets"]["train"]["sources"][0]["checksum"]
-    plan = resumed(DataPlan.model_validate(stored), 5, data_path="d/a")
+    shutil.rmtree("d/index_cache", ignore_errors=True)
+    with patch.object(checksums, "_read_checksum", wraps=checksums._read_checksum) as reads:
+        plan = resumed(DataPlan.model_validate(stored), 5, data_path="d/a")
+    assert reads.call_count == (not has_record)
     preprocess_again("d/a", has_record)
     with pytest.raises(UserError, match="d/a does not hold what it held"):
         resumed(plan, 6, data_path="d/a")
