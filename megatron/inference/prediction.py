@@ -71,7 +71,7 @@ def _files(stored: StoredModel, overwrite: bool) -> tuple[list[Path], OutputFile
     if format_of(path.name) not in (None, Format("lines"), Format("text")):
         raise UserError(f"sample_output_file: {path} would hold plain JSON Lines. Name it .jsonl.")
     named = [inference.sample_input_file]
-    inputs = list_inputs(named).apart_from(path, "predict", named).paths
+    inputs = list_inputs(named).apart_from(path, "predict", named).of_examples()
     if pipe := next((each for each in inputs if not each.is_file()), None):
         raise UserError(f"sample_input_file: {pipe} cannot be read twice. Save it as a plain file.")
     output = model_output(stored, path, overwrite, "predict", list(map(file_checksum, inputs)))

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from megatron.data.corpus.files import input_files
 from megatron.data.plan import DataPlan, SourcePlan
 from megatron.data.shuffle import shuffled_range
 from megatron.errors import UserError
@@ -33,11 +32,11 @@ class Texts(NamedTuple):
     cut: int
 
     @classmethod
-    def read(cls, paths: Sequence[str], task: SequenceTask, encoder: Encoder) -> "Texts":
+    def read(cls, paths: Sequence[Path], task: SequenceTask, encoder: Encoder) -> "Texts":
         keys = list(dict.fromkeys(task.text_keys + task.target_keys))
         tokens, lengths, files = [], [], []
         records: list[Record] = []
-        for path in input_files(paths):
+        for path in paths:
             before = len(records)
             for block in read_records([path], keys):
                 columns = [encoder.encode(block, key) for key in task.text_keys]

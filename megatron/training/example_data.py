@@ -16,6 +16,7 @@ from megatron.data.packing.base import WHOLE_EPOCHS
 from megatron.data.plan import PhasePlan, SetPlan
 from megatron.errors import UserError
 from megatron.tasks import Record, SequenceTask, task_of
+from megatron.tasks.example_files import example_files
 from megatron.tasks.examples import ExampleOrder, Examples, Texts
 from megatron.tasks.reading import Encoder
 from megatron.tokenizer import Tokenizer
@@ -44,15 +45,19 @@ class ExampleData:
     sets: dict[SplitName, Examples]
 
     @classmethod
-    def read(cls, config: Config, tokenizer: Tokenizer, stated: Settings) -> "ExampleData":
+    def read(
+        cls, config: Config, tokenizer: Tokenizer, stated: Settings, stored: DataPlan | None = None
+    ) -> "ExampleData":
         """Keys of the head that are not `stated` came from a checkpoint, and may give way."""
         _refuse_what_needs_token_files(config)
         texts: dict[SplitName, Texts] = {}
         for split in SPLITS if config.training.eval_iters else SPLITS[:1]:
             if paths := config.data.paths(split):
                 with blaming(f"{split}_data_paths"):
+                    before = stored.sets.get(split) if stored else None
+                    files = example_files(paths, len(before.sources) if before else None)
                     encoder = Encoder(tokenizer, config)
-                    texts[split] = Texts.read(paths, task_of(config.task), encoder)
+                    texts[split] = Texts.read(files, task_of(config.task), encoder)
         config = _with_head_for([each.records for each in texts.values()], config, stated)
         task = task_of(config.task)
         return cls(config, task, {split: Examples(each, task) for split, each in texts.items()})

@@ -79,6 +79,10 @@ class Listing(NamedTuple):
             return self
         return Listing(paths, [*self.passed_over, Skip(skips.OWN_OUTPUT, str(output))])
 
+    def of_examples(self) -> list[Path]:
+        """Where only records are read, a README is no document in any folder."""
+        return [path for path in self.paths if not is_description(path.name)] or self.paths
+
     def each_once(self) -> "Listing":
         """A file is read under its first name. Links and overlapping inputs give it others."""
         first_names: dict[tuple[int, int], Path] = {}

@@ -1,0 +1,47 @@
+"""Which files hold a set's examples. A resumed run keeps the ones that it began with."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from megatron.data.corpus.files import format_of, input_files, list_inputs, matching, split_names
+
+# Earlier releases passed over any file or folder with such a name.
+_STARTS = ("readme", "license", "_success", "__macosx")
+_ENDINGS = ("~", ".bin", ".idx", ".meta.json", ".partial")
+
+logger = logging.getLogger(__name__)
+
+
+def example_files(paths: Sequence[str], count_before: int | None) -> list[Path]:
+    """`count_before` is how many a resumed run had. Its data plan then checks their content."""
+    files = list_inputs(paths).of_examples()
+    if count_before in (None, len(files)):
+        return files
+    earlier = [file for name in split_names(paths) for file in _as_in_earlier_releases(name)]
+    if len(earlier) != count_before:
+        return files
+    first = min(set(files) - set(earlier), default=None)
+    logger.warning(
+        "%d files stay out, as the run began without them; the first is %s",
+        *(len(files) - len(earlier), first),
+    )
+    return earlier
+
+
+def _as_in_earlier_releases(name: str) -> Iterator[Path]:
+    named = Path(name)
+    matches = set() if named.exists() else set(matching(name))
+    for file in input_files([name]):
+        for path in (file, *file.parents):
+            if path != named and _was_passed_over(path.name):
+                break
+            if path == named or path in matches:
+                yield file
+                break
+
+
+def _was_passed_over(name: str) -> bool:
+    name, form = name.lower(), format_of(name)
+    is_prose = not form or name.removesuffix(form.compression).endswith((".md", ".rst"))
+    return name.endswith(_ENDINGS) or (name.startswith(_STARTS) and is_prose)
