@@ -89,7 +89,9 @@ def merge(
         merged = None
         if len(records) == len(prefixes):
             widest = max(records.values(), key=lambda record: record.largest_id)
-            merged = widest.model_copy(update=writer.tally._asdict() | {"cut_from": None})
+            chat = next(filter(None, (record.chat_settings for record in records.values())), {})
+            update = writer.tally._asdict() | {"cut_from": None, "chat_settings": chat}
+            merged = widest.model_copy(update=update)
         output.publish(writer, merged.to_json() if merged else None)
     return writer.tally, merged
 

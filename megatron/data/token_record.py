@@ -1,6 +1,7 @@
 """PREFIX.meta.json: which tokenizer made a token file, and what the file should hold."""
 
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
@@ -19,7 +20,7 @@ _REMEDY = (
 
 class TokenRecord(BaseModel, frozen=True):
     version: int = 1
-    """2 added `rule_digests`."""
+    """2 added `rule_digests` and `chat_settings`."""
     tokenizer: TokenizerConfig
     vocab_size: int
     vocabulary_digest: str
@@ -37,6 +38,8 @@ class TokenRecord(BaseModel, frozen=True):
     cut_from: str | None = None
     """For a shard, a digest of the list of all the shards' input files."""
     holds_labels: bool = False
+    chat_settings: dict[str, Any] = {}
+    """The chat template that made the text, if any, and the special tokens that it names."""
 
     @classmethod
     def describing(
@@ -47,6 +50,7 @@ class TokenRecord(BaseModel, frozen=True):
         eod: int | None,
         cut_from: str | None = None,
         holds_labels: bool = False,
+        chat_settings: dict[str, Any] | None = None,
     ) -> "TokenRecord":
         return cls(
             version=2,
@@ -58,6 +62,7 @@ class TokenRecord(BaseModel, frozen=True):
             eod=eod,
             cut_from=cut_from,
             holds_labels=holds_labels,
+            chat_settings=chat_settings or {},
             **tally._asdict(),
         )
 

@@ -17,6 +17,7 @@ from megatron.data import (
     plan_data,
     resume_plan,
 )
+from megatron.data.chat_template import take_template_of_data
 from megatron.data.corpora import FileCheck, blaming
 from megatron.data.token_record import check_token_file
 from megatron.errors import UserError
@@ -33,13 +34,17 @@ class TokenData:
     vocab_size: int
 
     def plan(self, batch_size: int, resumed: Checkpoint | None) -> DataPlan:
+        """Also gives the tokenizer the chat template that made the training files."""
         check = partial(
             check_token_file,
             tokenizer=self.tokenizer,
             vocab_size=self.vocab_size,
             needs_eod=self.config.data.eod_mask_loss,
         )
-        return _plan_token_files(self.config, batch_size, check, resumed)
+        plan = _plan_token_files(self.config, batch_size, check, resumed)
+        prefixes = (source.prefix for stage in plan.stages() for source in stage.sources)
+        take_template_of_data(self.tokenizer, prefixes)
+        return plan
 
     def samples(self, plan: DataPlan, split: SplitName) -> Samples:
         data = self.config.data

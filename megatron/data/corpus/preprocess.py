@@ -133,9 +133,10 @@ def _publish(
             job.labelling.check(progress.remarks, writer.tally.documents)
         job.corpus.require_documents(output.key, writer.tally.documents)
         writer.finish()
+    chat = job.labelling.chat_settings(tokenizer) if job.labelling else None
     records = [
         TokenRecord.describing(
-            writer.tally, tokenizer, job.tokenizer, eod, job.cut_from, output.holds_labels
+            writer.tally, tokenizer, job.tokenizer, eod, job.cut_from, output.holds_labels, chat
         )
         for output, writer in zip(job.outputs, writers, strict=True)
     ]
