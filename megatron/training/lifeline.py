@@ -152,7 +152,8 @@ class Lifeline:
         self._accord = Accord(self._wishes)
         self._slow_ranks = SlowRanks(self._accord.ranks, model.mesh.pipe.rank)
         config = self._run.config
-        self._clocks = Clocks(config.launch, saves=bool(config.checkpoint.save))
+        saving = config.checkpoint
+        self._clocks = Clocks(config.launch, bool(saving.save), saving.has_interval)
         self._accord.start(self._slow_ranks.is_due, self._slow_ranks.compare)
         if threading.current_thread() is threading.main_thread():
             heeded = [n for n in SAVING_SIGNALS if signal.getsignal(n) != signal.SIG_IGN]
