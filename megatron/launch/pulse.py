@@ -16,7 +16,7 @@ _COMPILERS = (
     *("torch._dynamo.convert_frame", "torch._inductor.compile_fx", "triton.compiler"),
     "torch.utils.cpp_extension",
 )
-_LONG_IN_PYTHON = ("lm_eval", "importlib._bootstrap")
+_LONG_IN_PYTHON = ("lm_eval", "importlib._bootstrap", "torch.profiler")
 _LONG_IN_NATIVE_CODE = ("numpy", "torch.profiler")
 _NATIVE_COMPILERS = {"torch_xla", "torch_neuronx"}
 
@@ -49,12 +49,13 @@ class PulseTaker:
         # A thread that waits for a GPU spins.
         uses_gpu = getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)()
         cpu_is_work = not uses_gpu or is_preparing or is_inside(_LONG_IN_NATIVE_CODE)
+        is_in_storage = heartbeat.is_in("storage")
         return Pulse(
             is_watched=news.activity.is_watched,
             has_moved=runs_python and not is_looping,
             cpu_is_work=cpu_is_work and not is_looping,
-            io_is_work=not is_looping,
-            is_in_storage=heartbeat.is_in("storage"),
+            io_is_work=is_in_storage or not is_looping,
+            is_in_storage=is_in_storage,
             remote_bytes=heartbeat.remote_bytes(),
             uses_gpu=uses_gpu,
             compiles_natively=any(name in sys.modules for name in _NATIVE_COMPILERS),

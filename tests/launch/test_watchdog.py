@@ -58,6 +58,12 @@ def upload():
 def compile_elsewhere():
     heartbeat.expect_every(0)
     subprocess.run(["timeout", "4", "sh", "-c", "while :; do :; done"])
+def retry_save():
+    def write():
+        with heartbeat.phase("storage"):
+            time.sleep(0.01)
+            heartbeat.add_remote_bytes(2**17)
+    for_a_while(write)
 def prepare():
     with heartbeat.phase("preparing"):
         evaluate()
@@ -67,8 +73,10 @@ def leave_training():
     news.activity.is_watched = False
     time.sleep(4)
 if rank == 0:
-    for work in (evaluate, index, save, upload, compile_elsewhere, prepare, compile_here):
+    for work in (evaluate, index, save, upload, compile_elsewhere):
         work()
+    for work_while_overdue in (retry_save, prepare, compile_here):
+        work_while_overdue()
     leave_training()
     open("pipe", "w").close()
 else:
