@@ -6,6 +6,7 @@ Each side sends an HMAC of two fresh random numbers, so the key itself never cro
 import hmac
 import secrets
 import socket
+from collections.abc import Sequence
 
 from megatron import network
 from megatron.launch.channel import Channel
@@ -46,19 +47,19 @@ def call(
     return channel
 
 
-def answer(channel: Channel, started_key: str, guest_key: str | None) -> Hello | None:
+def answer(channel: Channel, started_key: str, guest_keys: Sequence[str]) -> Hello | None:
     """The launcher's side. None for a stranger, which may be a port scanner or a health check."""
     channel.socket.settimeout(_SECONDS)
     channel.send(Challenge(nonce := new_key()))
     if not isinstance(hello := channel.receive(_BYTES), Hello):
         return None
-    key = guest_key if hello.host is None else started_key
-    if not (key and _matches(hello.proof, _proof(key, "agent", nonce, hello.nonce))):
-        channel.send(Refusal())
-        return None
-    channel.send(Welcome(_proof(key, "launcher", nonce, hello.nonce)))
-    channel.socket.settimeout(None)
-    return hello
+    for key in guest_keys if hello.host is None else [started_key]:
+        if _matches(hello.proof, _proof(key, "agent", nonce, hello.nonce)):
+            channel.send(Welcome(_proof(key, "launcher", nonce, hello.nonce)))
+            channel.socket.settimeout(None)
+            return hello
+    channel.send(Refusal())
+    return None
 
 
 def _proof(key: str, side: str, launchers_nonce: object, agents_nonce: object) -> str:

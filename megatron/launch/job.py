@@ -5,7 +5,7 @@ import signal
 import socket
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from megatron.launch.coordinator import Coordinator, Regroup
 from megatron.launch.environment import forwarded
 from megatron.launch.external import with_schedulers_hosts
 from megatron.launch.hosts import Host, available_hosts, chosen, this_host
+from megatron.launch.job_keys import JobKeys
 from megatron.launch.messages import Failure, Job, Verdict
 from megatron.launch.missing_files import check_training_files
 from megatron.launch.placement import Placement
@@ -82,7 +83,7 @@ class Launcher:
         self._restarts = Restarts(self.keys.max_restarts, saves)
         self._requeuer: Requeuer | None = None
         self._leads = True
-        self._guest_key: str | None = None
+        self._job_keys: JobKeys | None = None
         self._stray_signals: list[Failure] = []
 
     def run(self) -> Verdict:
@@ -157,15 +158,15 @@ class Launcher:
                 "choose a host's GPUs with CUDA_VISIBLE_DEVICES."
             )
         self._add_environment()
-        self._guest_key = key = rendezvous.job_key(self.job.command, self._settings)
-        met = rendezvous.meet(self.keys, key)
+        self._job_keys = JobKeys(self.job.command, self._settings, self._command.trains)
+        met = rendezvous.meet(self.keys, self._job_keys)
         while isinstance(met, Channel):
             self._leads = False
             lost = "lost the first host: it is down or cut off, or its launcher was killed"
             verdict = Agent(met, self.job).serve() or Verdict(1, lost)
             if not verdict.is_regrouping:
                 return verdict
-            met = rendezvous.meet(self.keys, key, may_lead=False)
+            met = rendezvous.meet(self.keys, self._job_keys, may_lead=False)
         return self._lead_guests(met)
 
     def _lead_guests(self, listener: socket.socket) -> Verdict:
@@ -195,10 +196,12 @@ class Launcher:
         hosts = len(route.hosts) + guests
         network.allow_open_files(_FILES_PER_HOST * hosts, f"a job on {hosts} hosts")
         is_dialogue = str(self._settings.values.get("text_gen_type")).lower() == "interactive"
-        reception = Reception(listener, address, self.job, self._guest_key)
+        admitting = ExitStack()
+        keys = admitting.enter_context(self._job_keys.offered()) if self._job_keys else []
+        reception = Reception(listener, address, self.job, keys)
         verdict = Verdict(1, "the launcher failed")
         try:
-            with signals_to(reception.events.put):
+            with signals_to(reception.events.put), admitting:
                 if self._stray_signals:
                     raise JobFailed(self._stray_signals[0])
                 for starter in route.starters(self.keys):

@@ -66,11 +66,11 @@ class Reception:
     """Starts the agents and admits them. A guest of a rendezvous brings its own job."""
 
     def __init__(
-        self, listener: socket.socket, address: str, job: Job, guest_key: str | None
+        self, listener: socket.socket, address: str, job: Job, guest_keys: Sequence[str]
     ) -> None:
         self.events: SimpleQueue[_Called | _Ended | Failure] = SimpleQueue()
         self._listener = listener
-        self._key, self._guest_key = admission.new_key(), guest_key
+        self._key, self._guest_keys = admission.new_key(), guest_keys
         self._input = sized(Briefing(address, listener.getsockname()[1], self._key)) + sized(job)
         self._processes: list[subprocess.Popen[bytes]] = []
         self._started: dict[Host, Link] = {}
@@ -175,7 +175,7 @@ class Reception:
     def _greet(self, connection: socket.socket) -> None:
         with suppress(OSError):
             channel = Channel(connection)
-            if hello := admission.answer(channel, self._key, self._guest_key):
+            if hello := admission.answer(channel, self._key, self._guest_keys):
                 self.events.put(_Called(hello, channel))
             else:
                 channel.close()

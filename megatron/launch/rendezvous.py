@@ -1,40 +1,19 @@
 """Hosts that start by themselves, with one command, and meet at `master_addr`."""
 
-import hashlib
-import json
 import os
 import socket
 import time
 from contextlib import suppress
-from pathlib import Path
 
 from megatron import network
-from megatron.config import LaunchConfig, Settings
-from megatron.config.launch import DEFAULT_PORT, without_places
-from megatron.config.root import lift_nested_aliases
+from megatron.config import LaunchConfig
+from megatron.config.launch import DEFAULT_PORT
 from megatron.errors import UserError
 from megatron.launch import admission
 from megatron.launch.channel import Channel
+from megatron.launch.job_keys import SECRET_VARIABLE, JobKeys
 
 _RETRY_SECONDS = 0.5
-_SECRET = "DEEPY_JOB_SECRET"
-
-
-def job_key(command: str, settings: Settings) -> str:
-    """A hash of what the hosts of one job have in common, by which they recognise one another."""
-    values = lift_nested_aliases(settings).values
-    shared = {
-        key: value
-        for key, value in values.items()
-        if value is not None and (key == "num_nodes" or key not in LaunchConfig.model_fields)
-    }
-    script = Path(command).read_bytes().hex() if Path(command).is_absolute() else command
-    # Without a secret, two jobs may differ in nothing but where they save or what they read.
-    data = values.get("train_data_paths") or [values.get("data_path")]
-    names = [Path(str(path)).name for path in data] if isinstance(data, list) else None
-    own = os.environ.get(_SECRET) or [values.get("save"), names]
-    text = json.dumps([script, without_places(shared), own], sort_keys=True, default=str)
-    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _meeting_address(launch: LaunchConfig) -> str:
@@ -46,7 +25,7 @@ def _meeting_address(launch: LaunchConfig) -> str:
     )
 
 
-def meet(launch: LaunchConfig, key: str, may_lead: bool = True) -> socket.socket | Channel:
+def meet(launch: LaunchConfig, keys: JobKeys, may_lead: bool = True) -> socket.socket | Channel:
     """A listening socket on the first host, and on the others a channel to it."""
     address = _meeting_address(launch)
     port = launch.master_port or _number("MASTER_PORT", 2**16) or DEFAULT_PORT
@@ -61,15 +40,8 @@ def meet(launch: LaunchConfig, key: str, may_lead: bool = True) -> socket.socket
         if may_lead and node_rank is None and network.is_own(address):
             with suppress(OSError):  # of several commands on that machine, the first listens
                 return network.listen(bound, port)
-        try:
-            with suppress(OSError):
-                return admission.call(address, port, key, node_rank=node_rank)
-        except admission.TurnedAway:
-            raise UserError(
-                f"the job at master_addr ({address}), port {port}, is another one: its command, "
-                f"script, config, save folder or {_SECRET} differs from this host's. Give each "
-                "job a master_port of its own, and all hosts of one job the same of those."
-            ) from None
+        with suppress(OSError):
+            return _call(address, port, keys, node_rank)
         if time.monotonic() > deadline:
             raise UserError(
                 f"nothing answered at master_addr ({address}), port {port}, within launch_timeout "
@@ -77,6 +49,17 @@ def meet(launch: LaunchConfig, key: str, may_lead: bool = True) -> socket.socket
                 "address is not the first host's own, give that host node_rank 0."
             )
         time.sleep(_RETRY_SECONDS)
+
+
+def _call(address: str, port: int, keys: JobKeys, node_rank: int | None) -> Channel:
+    for key in keys.to_try():
+        with suppress(admission.TurnedAway):
+            return admission.call(address, port, key, node_rank=node_rank)
+    raise UserError(
+        f"the job at master_addr ({address}), port {port}, is another one: its command, script, "
+        f"config, save folder or {SECRET_VARIABLE} differs from this host's. Give each job a "
+        "master_port of its own, and all hosts of one job the same of those."
+    )
 
 
 def _number(variable: str, limit: int) -> int | None:

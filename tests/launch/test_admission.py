@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from megatron.config import Settings
-from megatron.launch.rendezvous import job_key
+from megatron.launch.job_keys import JobKeys
 from tests.launch.cluster import wait_until
 from tests.launch.running import through
 
@@ -61,15 +61,44 @@ def test_strangers_are_turned_away_and_the_job_goes_on(running, job):
     assert (b"Refusal" in packets, SECRET.encode() in packets) == (True, False)
 
 
+def keys_of(**values):
+    values = {"save": "/a/run", "data_path": "/a/text", "log_dir": "logs"} | values
+    return JobKeys("train", Settings().updated(values, "the test"), trains=True)
+
+
 def test_jobs_that_differ_only_in_their_files_are_different_jobs(monkeypatch):
     def key(**values):
-        values = {"save": "/a/run", "data_path": "/a/text", "log_dir": "logs"} | values
-        return job_key("train", Settings().updated(values, "the test"))
+        return next(keys_of(**values).to_try())
 
     assert key() == key(data_path="/copy/text", log_dir="mine", node_rank=1, seed=None)
+    assert key() == key(seed=1234, lr_decay_style="Linear", wall_clock_breakdown=True)
     assert len({key(), key(save="/b/run"), key(data_path="/a/code"), key(num_nodes=2)}) == 4
     monkeypatch.setenv("DEEPY_JOB_SECRET", SECRET)
     assert key() == key(save="/another/mount") != key(seed=1)
+
+
+def test_only_the_same_config_and_save_folder_give_the_second_key(tmp_path):
+    (tmp_path / "mount").symlink_to(tmp_path)
+    with keys_of(save=str(tmp_path / "run")).offered() as offered:
+
+        def is_admitted(save, **values):
+            return not set(offered).isdisjoint(keys_of(save=str(save), **values).to_try())
+
+        assert is_admitted(tmp_path / "mount/run", data_path="/a/copy")
+        assert not is_admitted(tmp_path / "mount/run", seed=7)
+        with keys_of(save=str(tmp_path / "other/run")).offered():
+            assert not is_admitted(tmp_path / "other/run")
+    assert not any((tmp_path / "run").iterdir())
+
+
+@through("rendezvous")
+def test_a_host_that_mounts_save_elsewhere_joins(running, job):
+    (running.folder / "mount").symlink_to(running.folder)
+    arguments = job(SAYS_RANK, num_nodes=2, num_gpus=1, master_addr="node1", save="run")
+    second = running.start([*arguments, "--set", "save=mount/run"], "node2")
+    status, output, errors = running.end(running.start(arguments, "node1"))
+    assert (status, sorted(output.split()), errors) == (0, ["0", "1"], "")
+    assert running.end(second)[0] == 0
 
 
 def test_credentials_and_settings_travel_inside_ssh_alone(running, job):
