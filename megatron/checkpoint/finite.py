@@ -10,7 +10,8 @@ from megatron.mpu import Box
 
 def read_finite(tensors: Tensors, name: str, dtype: torch.dtype, box: Box) -> Tensor:
     """Read a block of a weight, and refuse it unless it is finite in `dtype`."""
-    values = tensors.read(name, box)
+    # `aminmax` would copy a strided block. This way the caller's copy starts from that one.
+    values = tensors.read(name, box).contiguous()
     if not values.numel():
         return values
     extremes = torch.stack(values.aminmax())
