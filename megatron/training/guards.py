@@ -15,10 +15,12 @@ from megatron.config.data import DataPhase
 from megatron.errors import UserError
 from megatron.training import health
 from megatron.training.reporting import Reporter
+from megatron.training.rerun import changes_since
 from megatron.training.run import Run
 from megatron.training.saving import Saver
 
 _NEWEST_LOSS_WEIGHT = 0.05
+_KEYS_THAT_SHIFT_THE_LOSS = ("embedding_temperature", "hidden_dropout", "attention_dropout")
 _LOWER_RATE = "a lower learning rate, with spike_threshold, or in bf16 if this is fp16"
 
 
@@ -50,11 +52,12 @@ def judge(run: Run, before: Counters, loss: float, skipped: bool) -> dict[str, A
     is_good = math.isfinite(loss) and loss <= highest
     if is_good:
         usual = loss if usual is None else usual + _NEWEST_LOSS_WEIGHT * (loss - usual)
+    is_new_loss = has_new_data or _is_first_step_of_changed_loss(run, before)
     return {
         "skips_in_a_row": before.skips_in_a_row + 1 if skipped else 0,
         "bad_losses_in_a_row": 0 if is_good else before.bad_losses_in_a_row + 1,
         "usual_loss": usual,
-        "health": _rules(run).after_step(before, loss, stage.batch_size, has_new_data),
+        "health": _rules(run).after_step(before, loss, stage.batch_size, is_new_loss),
     }
 
 
@@ -149,7 +152,10 @@ def _recover(run: Run, bad: BadSteps, saver: Saver, reporter: Reporter) -> NoRet
     sound = saver.rewind(min(last, counters.health.before_limit) if counters.health else last)
     reporter.say(*saver.news())
     if sound is None:
-        raise UserError(f"{cause} No checkpoint is from before that. Start again with {remedy}.")
+        where = " in a new save and log_dir," * (run.is_saved or saver.has_saved)
+        raise UserError(
+            f"{cause} No checkpoint is from before that. Start again{where} with {remedy}."
+        )
     raise UserError(f"{cause} Resume from step {sound}, the last sound checkpoint, with {remedy}.")
 
 
@@ -158,6 +164,12 @@ def _rules(run: Run) -> health.Rules:
     classes = max(run.vocab_size, run.start.batch_size, len(run.config.task.label_names or ()))
     chance = None if run.config.task.problem_type == "regression" else math.log(classes)
     return health.Rules(run.config.guards.divergence_threshold, chance)
+
+
+def _is_first_step_of_changed_loss(run: Run, before: Counters) -> bool:
+    if run.source is None or before.step != run.start.counters.step:
+        return False
+    return bool(changes_since(run.source, run.config, _KEYS_THAT_SHIFT_THE_LOSS))
 
 
 def _is_spike(counters: Counters, config: GuardConfig) -> bool:

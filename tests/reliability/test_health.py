@@ -17,8 +17,9 @@ from megatron.checkpoint.huggingface.export import export
 from megatron.checkpoint.retention import steps_to_keep
 from megatron.config.export import ExportOptions
 from megatron.errors import UserError
+from megatron.training import guards
 from megatron.training.health import Rules
-from tests.checkpoint.helpers import steps_in
+from tests.checkpoint.helpers import plan, steps_in
 from tests.harness import run_ranks
 from tests.reliability.commands import both_ways, give
 from tests.reliability.test_bad_steps import _ruin_weight, _train_with_fault, events
@@ -60,6 +61,20 @@ def test_a_run_whose_last_steps_are_not_finite_fails(small, tmp_path, way):
     assert (latest(values), steps_in(values["save"])) == ("global_step5", {"5"})
     if way == "deepy.py":
         assert (tmp_path / "failed").exists() and not (tmp_path / "finished").exists()
+
+
+def test_a_resume_that_changes_the_loss_itself_starts_a_new_baseline(small):
+    values = small | {"train_iters": 20}
+    give(values | {"exit_interval": 2})
+
+    def diverges(run):
+        counters = Counters(step=2, health=[*judged([1.0] * 40)][-1])
+        for step in range(3, 20):
+            counters = Counters(step=step, **guards.judge(run, counters, 3.0, skipped=False))
+        return RULES.has_diverged(counters.health)
+
+    assert diverges(plan(values | {"weight_decay": 0.5}))
+    assert not diverges(plan(values | {"hidden_dropout": 0.5}))
 
 
 def test_a_last_update_that_ruins_the_weights_costs_no_earlier_checkpoint(small):
