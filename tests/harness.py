@@ -89,6 +89,8 @@ def train(values, world_size=None):
     """Train as `train.py` does, and return the lines of `metrics.jsonl`."""
     ranks_per_model = values.get("model_parallel_size", 1) * (values.get("pipe_parallel_size") or 1)
     run_ranks(world_size or ranks_per_model, _pretrain, values)
+    if not values.get("save"):  # so that the test's next run may have this log_dir
+        Path(values["log_dir"], "run_identity.json").unlink(missing_ok=True)
     return read_metrics(values["log_dir"])
 
 

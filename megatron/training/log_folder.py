@@ -1,16 +1,21 @@
-"""Which run a `log_dir` belongs to. No run changes the log of another that runs or has saved."""
+"""Which run a `log_dir` belongs to. Only one that stopped before its first save gives it up."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from megatron.checkpoint import NativeCheckpoint
-from megatron.checkpoint.format import step_folders
+from megatron.checkpoint.compatibility import describe_differences
 from megatron.checkpoint.locate import is_same
 from megatron.checkpoint.lock import FolderLock, FolderTakenError
+from megatron.checkpoint.save_folder import save_folder
+from megatron.errors import UserError
 from megatron.locations import locate, replace_content
 from megatron.training.metrics_file import RUN_ID_FILE
+from megatron.training.rerun import FREE_KEYS
 from megatron.training.run import Run
 
 _OWNER_FILE = "run_identity.json"
@@ -22,6 +27,15 @@ class _Owner(BaseModel, defer_build=True):
     run_id: str
     save: str | None
     has_saved: bool
+    finished_with: dict[str, Any] = {}
+    """The keys that define a run which has finished without `save`. Its log is all that it left."""
+
+    def last_saved_step(self) -> int:
+        """-1 if its `save` folder holds none of its checkpoints, or is out of reach."""
+        with suppress(OSError, UserError):
+            manifests = self.save and save_folder(locate(self.save)).manifests_of(self.run_id)
+            return max((manifest.step for manifest in manifests or ()), default=-1)
+        return -1
 
 
 class LogFolder:
@@ -43,9 +57,17 @@ class LogFolder:
         )
 
     def check(self) -> None:
-        """Raise `FolderTakenError` if the log is that of another run which has saved."""
+        """Raise `FolderTakenError` if the log is that of another run which saved or finished."""
         owner, own = self._recorded_owner() or self._owner_by_console_copy(), self._own
-        if not (owner and owner.has_saved):
+        if owner is None:
+            return
+        if changes := describe_differences(self._defining_keys(), owner.finished_with):
+            raise FolderTakenError(
+                f"log_dir: {self.path} holds the log of a finished run with another config: "
+                f"{'; '.join(changes):.300}. Set another log_dir for this one, or delete that."
+            )
+        # A kill may fall between a run's first checkpoint and the record of it here.
+        if not owner.has_saved and owner.last_saved_step() < 0:
             return
         if is_same(owner.save, own.save):
             if owner.run_id == own.run_id or self._starts_from_neox:
@@ -55,7 +77,8 @@ class LogFolder:
                 "but that run's checkpoints are not there. Mount the file system that has them. "
                 "For a new run, set another log_dir, or delete this one."
             )
-        if owner.run_id != own.run_id or self._is_behind(owner):
+        # A copy of the run's `save` folder is another run once the original has overtaken it.
+        if owner.run_id != own.run_id or owner.last_saved_step() > self._run.start.counters.step:
             raise FolderTakenError(
                 f"log_dir: {self.path} holds the log of another run, which has saved in "
                 f"{owner.save or 'another folder'}. Set another log_dir for this one."
@@ -79,6 +102,11 @@ class LogFolder:
         self._own = self._own.model_copy(update={"has_saved": True})
         self._record()
 
+    def note_finished(self) -> None:
+        if not self._own.save:
+            self._own = self._own.model_copy(update={"finished_with": self._defining_keys()})
+            self._record()
+
     def release(self) -> None:
         if self._lock:
             self._lock.release()
@@ -87,10 +115,9 @@ class LogFolder:
     def _record(self) -> None:
         replace_content(self.path / _OWNER_FILE, self._own.model_dump_json(indent=1).encode())
 
-    def _is_behind(self, owner: _Owner) -> bool:
-        """True for a copy of the run's `save` folder that the original has overtaken."""
-        steps = step_folders(locate(owner.save)) if owner.save else {}
-        return max(steps, default=0) > self._run.start.counters.step
+    def _defining_keys(self) -> dict[str, Any]:
+        free = {*FREE_KEYS} - {"load", "iteration", "finetune", "no_load_optim"}
+        return {key: value for key, value in self._run.config.resolved().items() if key not in free}
 
     def _recorded_owner(self) -> _Owner | None:
         try:

@@ -100,6 +100,7 @@ class Trainer:
         self.save()
         guards.check_end(self.run, counters, self.evaluator.conclude(counters.step))
         self.poll_saver(wait=True, has_ended=True)
+        self.reporter.note_finished()
 
     def stop(self) -> None:
         self.save()

@@ -80,6 +80,10 @@ class Reporter:
         if self._log and self._saver.has_saved:
             self._log.note_saved()
 
+    def note_finished(self) -> None:
+        if self._log:
+            self._log.note_finished()
+
     def flush(self) -> None:
         """Before a save: a resume does not log the checkpoint's steps again."""
         if self._log:

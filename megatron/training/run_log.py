@@ -54,6 +54,9 @@ class RunLog:
             self._has_saved = True
             self._outbox.send(lambda _: self._folder.note_saved())
 
+    def note_finished(self) -> None:
+        self._outbox.send(lambda _: self._folder.note_finished())
+
     def flush(self, seconds: float) -> None:
         """Afterwards, every line so far is in `log_dir` or in `save`, if either takes it."""
         self._outbox.flush(seconds)

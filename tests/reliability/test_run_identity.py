@@ -57,6 +57,30 @@ def test_a_copied_config_or_a_branch_leaves_the_first_runs_log_alone(small, tmp_
     assert give(copied)[0] == 0
 
 
+def test_a_run_that_finished_without_save_keeps_its_log(small):
+    values = small | {"save": None, "train_iters": 2}
+    changed = values | {"weight_decay": 0.5}
+    [said] = run_ranks(1, attempts, changed | {"exit_interval": 1}, values, values)
+    assert "error" not in "".join(said)
+    before = contents(values["log_dir"])
+    for said in run_ranks(1, attempts, changed, changed | {"save": small["save"]})[0]:
+        assert said.startswith("error: log_dir: ") and "weight_decay is 0.5, but 0.1 there" in said
+    assert contents(values["log_dir"]) == before
+
+
+def test_a_logs_owner_is_known_by_its_checkpoints(small, tmp_path):
+    first = small | {"exit_interval": 2}
+    give(first)
+    record = Path(small["log_dir"], "run_identity.json")
+    # As after a kill just behind the first save.
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"has_saved": False}))
+    assert "holds the log of another run" in give(first | {"save": str(tmp_path / "other")})[1]
+    moved = first | {"save": str(Path(small["save"]).rename(tmp_path / "moved"))}
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"has_saved": True}))
+    successor = small | {"log_dir": str(tmp_path / "new-logs"), "exit_interval": 4}
+    assert "error" not in "".join(run_ranks(1, attempts, successor, moved)[0])
+
+
 @pytest.mark.parametrize("key", ["log_dir", "s3_path"])
 def test_a_live_job_keeps_others_out_of_its_folders(small, tmp_path, monkeypatch, key):
     monkeypatch.setattr("megatron.checkpoint.lock.SECONDS_BETWEEN_BEATS", 0.05)
