@@ -114,7 +114,8 @@ def plan_run(settings: Settings, world_size: int, faults: Faults | None = None) 
 
     data: TokenData | ExampleData = TokenData(config, tokenizer, vocab_size)
     if not config.task.is_lm:
-        data = ExampleData.read(config, tokenizer, stated=config.settings if resumed else settings)
+        stated, stored = (config.settings, resumed.data_plan) if resumed else (settings, None)
+        data = ExampleData.read(config, tokenizer, stated, stored)
     config = data.config
     if source:
         source = with_head_for(config, source)

@@ -1,0 +1,50 @@
+"""Folders of examples that earlier releases read differently."""
+
+import pytest
+
+from megatron.config import Settings
+from megatron.errors import UserError
+from megatron.tasks.example_files import example_files
+from megatron.training.loop import train
+from tests.harness import run_ranks
+from tests.tasks.helpers import examples, planned, write_lines
+
+READ_BEFORE = ["a.jsonl", "license_cases.jsonl", "public/a.jsonl"]
+PASSED_OVER_BEFORE = ["licensed/a.jsonl", "old~/a.jsonl", "public/readmes/a.jsonl"]
+
+
+def write_files(folder, names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        write_lines(folder / name, examples("single", 9, seed=name))
+
+
+def _train(values):
+    train(Settings().updated(values, "the test"))
+
+
+def test_a_resume_keeps_the_files_that_the_run_began_with(small, tmp_path, caplog):
+    folder = tmp_path / "licensed_data"
+    values = small | {"task": "classification", "train_data_paths": [str(folder)]}
+    values |= {"save": str(tmp_path / "save"), "exit_interval": 1}
+    write_files(folder, READ_BEFORE)
+    run_ranks(1, _train, values)
+    before = planned(values).data_plan
+    write_files(folder, PASSED_OVER_BEFORE)
+    assert planned(values).data_plan == before
+    assert "3 files stay out" in caplog.text
+    assert len(planned(values | {"save": None}).data_plan.sets["train"].sources) == 6
+    write_files(folder, ["b.jsonl"])
+    with pytest.raises(UserError, match=r"train_data_paths \(7 files, was 3"):
+        planned(values)
+
+
+def test_a_glob_lost_only_what_it_matched_or_what_lay_below(tmp_path):
+    write_files(tmp_path, READ_BEFORE + PASSED_OVER_BEFORE)
+    assert example_files([f"{tmp_path}/*"], 3) == [tmp_path / name for name in READ_BEFORE]
+    assert len(example_files([f"{tmp_path}/*/*.jsonl", f"{tmp_path}/public"], 4)) == 4
+
+
+def test_a_readme_in_a_folder_of_its_own_is_no_example(tmp_path):
+    write_files(tmp_path, ["a.jsonl", "docs/README.md"])
+    assert example_files([str(tmp_path)], None) == [tmp_path / "a.jsonl"]
