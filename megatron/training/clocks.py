@@ -13,7 +13,7 @@ _FIRST_UNSCHEDULED_SAVE_SECONDS = 3600
 class Clocks:
     """One rank's count for the whole job."""
 
-    def __init__(self, launch: LaunchConfig, saves: bool, has_save_interval: bool = True) -> None:
+    def __init__(self, launch: LaunchConfig, saves: bool, has_save_interval: bool) -> None:
         self._launch = launch
         self._saves_unasked = saves and not has_save_interval
         self._began = time.monotonic()
