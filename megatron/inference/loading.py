@@ -12,6 +12,7 @@ from megatron.checkpoint import (
 )
 from megatron.checkpoint.finite import require_finite_losses
 from megatron.checkpoint.huggingface.generation_config import stop_tokens
+from megatron.checkpoint.huggingface.same_commit import check_same_commit
 from megatron.checkpoint.new_head import with_head_for
 from megatron.checkpoint.vocabulary import tokenizer_for
 from megatron.config import CheckpointConfig, Config, Settings, build_section
@@ -75,6 +76,7 @@ class StoredModel:
     def load(self) -> LanguageModel:
         """Join the job, and read this rank's part of the weights."""
         mesh, device = join_job(self.config)
+        check_same_commit(self.config)
         config = spread_over_ranks(self.config, self.checkpoint.vocab_size, mesh, device)
         if config is not self.config:
             mesh, device = join_job(config)

@@ -10,13 +10,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
 
+from megatron import heartbeat
 from megatron.errors import UserError
 from megatron.files import replacing
 
@@ -28,6 +29,7 @@ _SERVER_ERROR_RETRIES = 4
 _RATE_LIMIT_RESET = re.compile(r"\br=0\s*;\s*t=(\d+)")
 
 _Result = TypeVar("_Result")
+_commits: dict[str, str] = {}
 
 
 class HubRepository:
@@ -52,6 +54,7 @@ class HubRepository:
         self._files: list[str] = listing["files"]
         # A snapshot is named after its commit, so a branch that moves cannot mix two models.
         self.path: Path = self._cache / "snapshots" / listing["commit"]
+        _commits[location] = listing["commit"]
 
     def fetch(self, patterns: Sequence[str]) -> None:
         """Download the matching files that the repository has and the cache lacks."""
@@ -109,10 +112,13 @@ class HubRepository:
     def _reference(self) -> Path:
         return self._cache / "refs" / (self.revision or "main")
 
-    def _lock(self) -> AbstractContextManager[object]:
+    @contextmanager
+    def _lock(self) -> Iterator[None]:
         from huggingface_hub.utils import WeakFileLock
 
-        return WeakFileLock(self._locks / "deepy.lock")
+        # Its holder may wait out the rate limit, which the watchdog must not take for a hang.
+        with heartbeat.phase("storage"), WeakFileLock(self._locks / "deepy.lock"):
+            yield
 
     def _can_lock(self) -> bool:
         try:
@@ -133,6 +139,11 @@ class HubRepository:
                 f"Face hub ({reason}). Check the name, the revision and the network; a private "
                 "or gated model needs HF_TOKEN."
             ) from None
+
+
+def commit_of(location: str | None) -> str | None:
+    """The commit that this process last read for `owner/name[@revision]`, if it read any."""
+    return _commits.get(location or "")
 
 
 def repository_of(folder: Path) -> str | None:

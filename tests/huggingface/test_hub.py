@@ -16,8 +16,9 @@ import torch
 
 from megatron.checkpoint import open_checkpoint
 from megatron.checkpoint.huggingface.export import ExportOptions, export
-from megatron.config import ModelConfig
+from megatron.config import ModelConfig, Settings
 from megatron.errors import UserError
+from megatron.inference.loading import StoredModel
 from megatron.tokenizer import build_tokenizer
 from tests.harness import run_ranks, train
 from tests.huggingface.helpers import (
@@ -114,6 +115,24 @@ def test_one_rank_asks_and_waits_out_the_rate_limit_and_then_none_need(hub, traf
     assert min(second - first, third - second) > 2
     downloads = [path for _, method, path in traffic.requests if method == "GET"][3:]
     assert len(downloads) == len(set(downloads)) > 3
+
+
+def _load_from_own_cache(environment, caches):
+    cache = caches[int(os.environ["RANK"])]
+    os.environ.update(environment | {"HF_HUB_CACHE": cache, "HF_HUB_OFFLINE": "1"})
+    StoredModel.find(Settings().updated({"load": "lab/model", "device": "cpu"}, "the test")).load()
+
+
+def test_hosts_whose_caches_hold_different_commits_are_refused(hub, tmp_path):
+    caches = []
+    for commit in COMMIT, COMMIT[::-1]:
+        caches.append(str(tmp_path / commit))
+        repository = tmp_path / commit / "models--lab--model"
+        shutil.copytree(tmp_path / "served", repository / "snapshots" / commit)
+        (repository / "refs").mkdir()
+        (repository / "refs/main").write_text(commit)
+    with pytest.raises(UserError, match=f"lab/model is commit {COMMIT} for rank 0, but dcba"):
+        run_ranks(2, _load_from_own_cache, hub, caches)
 
 
 def _cache_as_transformers_does(environment):
