@@ -41,6 +41,10 @@ class ChatTemplate:
             raise UserError(
                 f"the chat template of {tokenizer.name}, line {error.lineno}: {error}. Mend it"
             ) from None
+        except (SyntaxError, RecursionError) as error:  # from the Python that Jinja generates
+            raise UserError(
+                f"the chat template of {tokenizer.name} does not compile ({error}). Mend it"
+            ) from None
         self._special_tokens = {
             key: token_named(tokenizer.settings, key)
             for key, token in tokenizer.settings.items()

@@ -190,17 +190,20 @@ class UnresolvedTokenizer(HuggingFaceTokenizer):
     def __init__(
         self, name: str, folder: Path, settings: dict[str, Any], added: Sequence[str], cause: str
     ) -> None:
-        backend = _read_alone(folder) or _vocabulary_of_sentencepiece(folder)
+        self.name, self._cause, self._has_padding = name, cause, bool(added)
+        backend = _read_alone(folder)
+        if not (backend or (folder / sentencepiece.SAVED_FILE).is_file()):
+            self._refuse()
+        backend = backend or _vocabulary_of_sentencepiece(folder)
         _add_listed_tokens(backend, folder, settings)
         backend.add_special_tokens(list(added))
         super().__init__(name, backend, settings, _eod_candidates(settings))
         self._files = {path.name: path.read_bytes() for path in _files_that_decide_ids(folder)}
-        self._cause, self._has_padding = cause, bool(added)
 
     def _refuse(self, *_: object) -> NoReturn:
         raise UserError(
-            f"the tokenizer {self.name} cannot tokenize text or be exported without transformers, "
-            f"which applies its folder's settings ({self._cause:.200}). Install transformers"
+            f"the tokenizer {self.name} needs transformers to apply its folder's settings "
+            f"({self._cause:.200}). Install transformers"
         )
 
     tokenize = tokenize_plain = tokenize_batch = array_encoder = write = _refuse

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from megatron.tokenizer import sandbox
+from megatron.errors import UserError
+from megatron.tokenizer import HuggingFaceTokenizer, sandbox
 from megatron.tokenizer.chat import ChatTemplate, end_of_turn_ids
 from megatron.tokenizer.messages import conversation_of
 from megatron.tokenizer.templates import CompiledTemplate
@@ -270,9 +271,27 @@ def test_the_shortcuts_allow_only_what_jinjas_sandbox_allows():
     [
         "m.__class__.mro", "m.pop('role')", "m.update(a=1)", "m.get.__self__.clear()",
         "loop._iterable.pop()", "'{0.__class__.__mro__}'.format(m)", "m.role.split.__self__.x",
-        "namespace(a=1)._Namespace__attrs.keys()",
+        "namespace(a=1)._Namespace__attrs.keys()", "m['__class__'].mro", "messages.append(1)",
+        "(m|attr('clear'))()", "('{0.__class__.mro}'|attr('format'))(m)", "dict.__globals__.x",
+        "namespace(f='{0.__class__.mro}'.format).f(m)", "self._TemplateReference__context.parent",
+        "raise_exception.__globals__.x", "messages|map(attribute='__class__.mro')|list",
     ],
 )  # fmt: skip
 def test_the_sandbox_refuses_internals_and_changes(expression):
     with pytest.raises(ValueError, match="unsafe"):
         CompiledTemplate(loop("{{ " + expression + " }}")).render([dict(ASK)], {})
+
+
+@pytest.mark.parametrize("tag", ["include", "extends"])
+def test_a_template_reads_no_file(tmp_path, tag):
+    (tmp_path / "file").write_text("text")
+    with pytest.raises(ValueError, match="no loader"):
+        CompiledTemplate(f"{{% {tag} '{tmp_path / 'file'}' %}}").render([], {})
+
+
+@pytest.mark.parametrize("source", ["{% break %}", "{{ " + "(" * 999 + "1" + ")" * 999 + " }}"])
+def test_a_template_that_python_cannot_compile_is_reported_and_blocks_no_export(source):
+    tokenizer = HuggingFaceTokenizer("odd", backend(), {"chat_template": source}, [])
+    with pytest.raises(UserError, match="template of odd does not compile"):
+        ChatTemplate(tokenizer)
+    assert end_of_turn_ids(tokenizer) == []
