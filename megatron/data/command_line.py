@@ -10,7 +10,7 @@ from typing import get_args
 
 from megatron.config.data import TokenizerConfig, TokenizerType
 from megatron.data.corpus.console import SkippedFaults
-from megatron.data.corpus.files import Listing
+from megatron.data.corpus.files import Listing, unnamed_texts
 from megatron.data.corpus.reading import MAX_LINE_MIB, Corpus
 from megatron.errors import UserError, exit_on_user_error
 from megatron.outputs import add_overwrite_flag
@@ -45,8 +45,8 @@ def corpus_parser(description: str | None, key: str = "text") -> argparse.Argume
         "--input",
         required=True,
         nargs="+",
-        help="files, folders or globs, separated by commas or spaces: JSON Lines, .txt, .md or "
-        ".rst, which may be compressed; Parquet; Arrow; .zip; .tar",
+        help="files, folders or globs, separated by commas or spaces: JSON Lines or plain "
+        "text, which may be compressed; Parquet; Arrow; .zip; .tar",
     )
     add_reading_flags(parser, key)
     add_overwrite_flag(parser)
@@ -64,6 +64,7 @@ def corpus_of(arguments: argparse.Namespace, listing: Listing) -> Corpus:
         SkippedFaults() if arguments.skip_bad else None,
         passed_over=passed_over,
         joins_lists=arguments.join_lists,
+        unnamed_texts=unnamed_texts(paths),
     )
 
 

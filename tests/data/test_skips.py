@@ -1,5 +1,6 @@
 """A folder and its archive give the same documents, and all that is left out is counted."""
 
+import io
 import json
 import os
 import re
@@ -13,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from megatron.data.corpus.files import input_files
-from megatron.data.corpus.reading import Corpus
+from megatron.data.command_line import corpus_of, corpus_parser
+from megatron.data.corpus.files import list_inputs
 from tests.data.commands import BYTES, deepy, documents, refused, write_texts
 
 pytestmark = pytest.mark.usefixtures("in_scratch_folder")
@@ -63,10 +64,24 @@ def test_what_is_passed_over_is_the_same_in_an_archive_and_is_counted():
 
 
 _FOLDERS = st.sampled_from(["a", "b", ".git", "licensed", "x~", "__MACOSX"])
-_FILES = st.sampled_from(["t.txt", "r.jsonl", "README.md", "LICENSE", ".env", "t.txt~", "p.idx"])
+_FILES = st.sampled_from(
+    [
+        "t.txt",
+        "r.jsonl",
+        "README.md",
+        "LICENSE",
+        ".env",
+        "t.txt~",
+        "p.idx",
+        "m.py",
+        "notes",
+        "t.csv",
+        "r.jsonl.1",
+    ]
+)
 
 
-@settings(max_examples=30)
+@settings(max_examples=60)
 @given(
     st.lists(st.tuples(st.lists(_FOLDERS, max_size=2), _FILES), max_size=8),
     st.sampled_from(["zip", "tar"]),
@@ -76,8 +91,32 @@ def test_any_folder_gives_what_its_archive_gives(files, kind):
         root = f"{scratch}/corpus"
         write_tree(["kept.txt", *("/".join([*folders, name]) for folders, name in files)], root)
         sources = root, shutil.make_archive(f"{scratch}/c", kind, root)
-        folder, archive = (sorted(Corpus(input_files([each])).texts()) for each in sources)
-    assert folder == archive and "kept.txt" in folder
+        folder, archive = map(texts_and_faults, sources)
+    assert folder == archive and "kept.txt" in folder[0]
+
+
+def texts_and_faults(source):
+    arguments = corpus_parser(None).parse_args(["--skip-bad", "--input", source])
+    corpus = corpus_of(arguments, list_inputs([source]))
+    return sorted(corpus.texts()), corpus.skip.count
+
+
+def test_a_file_of_unknown_format_is_a_document_in_a_folder_and_in_its_archive():
+    write_tree(names := ["enwik8", "src/main.py", "wiki.train.raw"])
+    for source in forms():
+        assert read(source) == (names, {})
+    assert "3 files of unknown format were read as plain text" in deepy(f"{PREPROCESS} corpus")
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl.1", "data/load.py", "text/part-00000"])
+def test_data_of_unknown_format_is_refused_in_a_folder_and_in_its_archive(name):
+    write_tree(["a.txt", name, *["data/train/a.jsonl"] * name.endswith(".py")])
+    if "part" in name:
+        write_texts(f"corpus/{name}", ["a", "b"])
+    for source in forms():
+        with pytest.raises(SystemExit, match="2"):
+            deepy(f"{PREPROCESS} {source}", said := io.StringIO())
+        assert f"{name} is in an unsupported format" in said.getvalue()
 
 
 def test_a_file_is_read_once_whatever_names_it_has():

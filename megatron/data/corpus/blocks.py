@@ -1,6 +1,7 @@
 """Cutting a file into blocks of unparsed bytes, so that other processes can do the parsing."""
 
 import io
+import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,7 +11,15 @@ import numpy as np
 
 from megatron.data.corpus import skips
 from megatron.data.corpus.archives import Members, tar_members, zip_members
-from megatron.data.corpus.files import DECOMPRESSORS, UNSUPPORTED, Format, format_of, is_description
+from megatron.data.corpus.files import (
+    DECOMPRESSORS,
+    UNSUPPORTED,
+    Format,
+    format_of,
+    holds_records,
+    is_description,
+    may_be_text,
+)
 from megatron.errors import UserError
 
 BLOCK_BYTES = 1 << 19  # at most the smallest limit, so only a block's last line can pass that
@@ -18,6 +27,8 @@ BLOCK_COST = 1 << 10  # in bytes, so that no number of empty files counts as not
 _BUFFER_BYTES = 1 << 16
 LOOKAHEAD_BYTES = 16 << 20
 """How far past an archive's README we look for the records that it may describe."""
+
+_JSON_OBJECT = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"')
 
 _Parts = tuple[str, ...]
 """The path of a member or a folder in an archive."""
@@ -47,6 +58,10 @@ def _passed_over(cause: str, place: str) -> Block:
     return Block("passed_over", place, b"", cause=cause)
 
 
+def _unsupported(place: str) -> Block:
+    return fault(skips.UNSUPPORTED_FILE, place, f"{place} {UNSUPPORTED}")
+
+
 def _oversized(place: str, max_mib: int) -> Block:
     return fault(skips.TOO_LARGE, place, too_large(place, max_mib))
 
@@ -60,12 +75,13 @@ class BlockReader(NamedTuple):
     max_mib: int
     optional_keys: Sequence[str] = ()
 
-    def read(self, path: Path) -> Iterator[tuple[Block, int]]:
+    def read(self, path: Path, is_unnamed_text: bool = False) -> Iterator[tuple[Block, int]]:
         """At least one block, each with the bytes of the file that have been read so far."""
         is_empty, only = True, ""
+        form = Format("unknown") if is_unnamed_text else format_of(path.name)
         try:
             with path.open("rb") as file:
-                for block in self._blocks(str(path), format_of(path.name), file):
+                for block in self._blocks(str(path), form, file):
                     if is_empty and block.kind == "passed_over":
                         only = only or f", only {block.cause} ({block.source})"
                     else:
@@ -79,7 +95,7 @@ class BlockReader(NamedTuple):
 
     def _blocks(self, source: str, form: Format | None, file: IO[bytes]) -> Iterator[Block]:
         if form is None:
-            yield fault(skips.UNSUPPORTED_FILE, source, f"{source} {UNSUPPORTED}")
+            yield _unsupported(source)
             return
         try:
             stream = DECOMPRESSORS[form.compression](file)
@@ -88,6 +104,9 @@ class BlockReader(NamedTuple):
                     yield from self._lines(source, _UpToDamage(stream, file))
                 case "text":
                     yield self._text(source, _UpToDamage(stream, file))
+                case "unknown":  # `split` and Spark leave JSON Lines without an ending
+                    block = self._text(source, _UpToDamage(stream, file))
+                    yield _unsupported(source) if _JSON_OBJECT.match(block.data) else block
                 case "tar":
                     yield from self._members(source, tar_members(stream))
                 case "zip":
@@ -124,20 +143,30 @@ class BlockReader(NamedTuple):
         return _damage(source, stream.error) if stream.error else Block("text", source, bytes(data))
 
     def _members(self, source: str, members: Members) -> Iterator[Block]:
-        """As in a folder, a README is passed over if there are records beside or below it."""
+        """As in a folder, a README or a text of unknown format is no document above records."""
         held: deque[tuple[_Parts | None, Block]] = deque()
         held_bytes = 0
         described: set[_Parts] = set()
+        data_sets: set[_Parts] = set()
 
-        def settled(folder: _Parts | None, block: Block) -> Block:
-            return _passed_over(skips.DESCRIPTION, block.source) if folder in described else block
+        def settled(member: _Parts | None, block: Block) -> Block:
+            if member is None:
+                return block
+            if not is_description(member[-1]):
+                return _unsupported(block.source) if member[:-1] in data_sets else block
+            is_described = member[:-1] in described
+            return _passed_over(skips.DESCRIPTION, block.source) if is_described else block
 
         try:
             for member, block in self._member_blocks(source, members):
                 if block.kind == "lines":
-                    described.update(member[:depth] for depth in range(len(member)))
-                may_describe = block.kind != "passed_over" and is_description(member[-1])
-                held.append((member[:-1] if may_describe else None, block))
+                    folders = [member[:depth] for depth in range(len(member))]
+                    described.update(folders)
+                    data_sets.update(folders if holds_records(member[-1]) else ())
+                is_undecided = (block.kind != "passed_over" and is_description(member[-1])) or (
+                    block.kind == "text" and not format_of(member[-1])
+                )
+                held.append((member if is_undecided else None, block))
                 held_bytes += len(block.data) + BLOCK_COST
                 while held and (held[0][0] is None or held_bytes > LOOKAHEAD_BYTES):
                     held_bytes -= len(held[0][1].data) + BLOCK_COST
@@ -149,7 +178,7 @@ class BlockReader(NamedTuple):
     def _member_blocks(self, source: str, members: Members) -> Iterator[tuple[_Parts, Block]]:
         # In a.jsonl.zst.tar, members need no ending of their own.
         usual = format_of(Path(source).stem)
-        usual = usual if usual and usual.kind == "lines" else Format("text")
+        usual = usual if usual and usual.kind == "lines" else None
         counted = set()
         for name, file in members:
             # Some Windows tools write backslashes. pathlib is too slow for millions of members.
@@ -164,9 +193,10 @@ class BlockReader(NamedTuple):
                 yield member, _passed_over(skips.REPEATED, place)
             elif not form and is_description(member[-1]):
                 yield member, _passed_over(skips.DESCRIPTION, place)
-            elif (form or usual).kind in ("lines", "text"):
+            elif not form or form.kind in ("lines", "text"):
                 is_empty = True
-                for block in self._blocks(place, form or usual, file):
+                form = form or usual or (Format("unknown") if may_be_text(last) else None)
+                for block in self._blocks(place, form, file):
                     is_empty = is_empty and block.holds_nothing
                     yield member, block
                 if is_empty:

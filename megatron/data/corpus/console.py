@@ -74,6 +74,11 @@ def run_job(job: Job, total_documents: int | None = None, log_interval: int = 1)
         print(
             f"wrote {output.prefix}.bin and .idx: {'the labels' if output.holds_labels else counts}"
         )
+    if texts := [path for path in job.corpus.paths if path in job.corpus.unnamed_texts]:
+        first = str(texts[0]).encode(errors="backslashreplace").decode()
+        print_remarks(
+            {"files of unknown format were read as plain text": Remark(len(texts), first)}
+        )
     print_remarks(add_skips(progress.remarks, job.corpus.passed_over))
     print(
         f"read {len(job.corpus.paths):,} files of {starts[-1] / 1e6:,.1f} MB in "

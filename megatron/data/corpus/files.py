@@ -6,7 +6,7 @@ import gzip
 import lzma
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
@@ -20,7 +20,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-Kind = Literal["lines", "text", "tar", "zip", "parquet", "arrow"]
+Kind = Literal["lines", "text", "unknown", "tar", "zip", "parquet", "arrow"]
 
 
 def _open_zstd(file: IO[bytes]) -> zstd.ZstdFile:
@@ -59,10 +59,13 @@ _FILES = {
     ".arrow": Format("arrow"),
 }
 UNSUPPORTED = (
-    f"is in an unsupported format. A file's name must end in {', '.join(_FILES)}, or in "
+    f"is in an unsupported format. A data file's name must end in {', '.join(_FILES)}, or in "
     f"{', '.join(_STREAMS)}, which {', '.join(filter(None, DECOMPRESSORS))} may follow. "
-    "Convert it, or name the other files with a glob"
+    "Convert or rename it, or name the other files with a glob"
 )
+# A file with such an ending, last or next to last, is never taken for one plain text.
+_DATA_ENDINGS = {*_FILES, *DECOMPRESSORS, ".jsonl", ".ndjson", ".tar", ".csv", ".tsv", ".pq"}
+_DATA_ENDINGS |= {".feather", ".gzip", ".lz4", ".br", ".7z", ".rar"}
 
 
 class Listing(NamedTuple):
@@ -105,6 +108,32 @@ def format_of(name: str) -> Format | None:
         return Format(_STREAMS[last])
     kind = _STREAMS.get(Path(stem).suffix)
     return Format(kind, last) if kind and last in DECOMPRESSORS else None
+
+
+def may_be_text(name: str) -> bool:
+    """Whether its format is unknown, as that of source code is, and not a table's or archive's."""
+    endings = name.lower().split(".")[1:][-2:]
+    return not format_of(name) and _DATA_ENDINGS.isdisjoint(f".{each}" for each in endings)
+
+
+def holds_records(name: str) -> bool:
+    """Judged by the name. A bare `.json` does not count, since source trees have them too."""
+    form = format_of(name)
+    return bool(form and form.kind != "text" and not name.lower().endswith(".json"))
+
+
+def unnamed_texts(paths: Sequence[Path]) -> frozenset[Path]:
+    """The files of unknown format that are documents: those with no records beside or below."""
+    candidates = [path for path in paths if may_be_text(path.name)]
+    if not candidates:
+        return frozenset()
+    data_sets = _folders_above(path for path in paths if holds_records(path.name))
+    return frozenset(path for path in candidates if path.parent not in data_sets and path.is_file())
+
+
+def _folders_above(paths: Iterable[Path]) -> set[Path]:
+    folders = {path.parent for path in paths}
+    return folders.union(*(folder.parents for folder in folders))
 
 
 def is_description(name: str) -> bool:
@@ -193,6 +222,5 @@ def _descriptions_among(paths: list[Path]) -> set[Path]:
     candidates = [path for path in paths if is_description(path.name)]
     if not candidates:
         return set()
-    holders = {p.parent for p in paths if (form := format_of(p.name)) and form.kind != "text"}
-    described = holders.union(*(folder.parents for folder in holders))
+    described = _folders_above(p for p in paths if (f := format_of(p.name)) and f.kind != "text")
     return {path for path in candidates if path.parent in described or not format_of(path.name)}

@@ -38,18 +38,20 @@ class Corpus:
     passed_over: Sequence[Skip] = ()
     """What lay among `paths` and is not one of them."""
     joins_lists: bool = False
+    unnamed_texts: frozenset[Path] = frozenset()
+    """Those of `paths` that are plain text although their names do not say so."""
 
     def __post_init__(self) -> None:
         for path in self.paths:
-            if not (self.skip or format_of(path.name)):
+            if not (self.skip or format_of(path.name) or path in self.unnamed_texts):
                 raise UserError(f"{path} {UNSUPPORTED}")
 
     def blocks(self, first_file: int = 0) -> Iterator[tuple[Place, Block]]:
         """Each block with the place after it."""
         reader = BlockReader(self.keys, self.max_line_mib, self.optional_keys)
         for file, path in enumerate(self.paths[first_file:], first_file):
-            digest = xxhash.xxh3_64()
-            for count, (block, bytes_read) in enumerate(reader.read(path), 1):
+            digest, is_text = xxhash.xxh3_64(), path in self.unnamed_texts
+            for count, (block, bytes_read) in enumerate(reader.read(path, is_text), 1):
                 digest.update(block.data)
                 yield Place(file, count, digest.intdigest(), bytes_read), block
                 if block.kind == "fault" and not self.skip:
