@@ -83,6 +83,7 @@ class Backend(ABC):
         """The process group of `own`, which is this rank alone if it is in none of the lists."""
         # Only this rank's group is made, so the time does not grow with the job. A group's name
         # depends on how many its members have made before, so a rank that is in none makes one too.
+        # Under NCCL this is one split of the default group, which all ranks must enter together.
         return dist.new_group(own, timeout, use_local_synchronization=True)
 
     def collectives(
