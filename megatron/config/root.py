@@ -26,7 +26,7 @@ from megatron.config.parallel import ParallelConfig
 from megatron.config.precision import PrecisionConfig, short_name
 from megatron.config.reader import Settings
 from megatron.config.reporting import ReportingConfig
-from megatron.config.secrets import FREE_FORM_KEYS, without_secrets
+from megatron.config.secrets import FREE_FORM_KEYS, as_stored, without_secrets
 from megatron.config.section import Section, admitted, require
 from megatron.config.task import TaskConfig
 from megatron.config.training import TrainingConfig
@@ -81,8 +81,8 @@ class Config:
     def resolved(self) -> dict[str, Any]:
         """Every key that has an effect, with its value or default, as JSON types. No secrets."""
         return {
-            key: without_secrets(value)
-            for name in SECTIONS
+            key: as_stored(section, key, value)
+            for name, section in SECTIONS.items()
             for key, value in getattr(self, name).model_dump(mode="json").items()
         } | {"seq_length": self.seq_length}
 
@@ -208,7 +208,8 @@ def _describe(problem: dict[str, Any], settings: Settings) -> str:
     if message.startswith(key):
         return f"{origin}: {message}"
     hidden = without_secrets(problem["input"])
-    is_free_form = isinstance(hidden, dict) or problem["loc"][0] in FREE_FORM_KEYS
+    is_free_form = problem["loc"][0] in FREE_FORM_KEYS or key == "optimizer.params"
+    is_free_form |= isinstance(hidden, dict)
     shown = "" if is_free_form else f" is {hidden!r:.80}"
     return f"{origin}: {key}{shown}: {message[0].lower()}{message[1:]}"
 

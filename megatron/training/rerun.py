@@ -13,7 +13,7 @@ from megatron.checkpoint.compatibility import describe_differences
 from megatron.checkpoint.origin import loads_another_model, stored_origin
 from megatron.config import CheckpointConfig, Config
 from megatron.config.root import SECTION_OF_KEY, SECTIONS
-from megatron.config.secrets import without_secrets
+from megatron.config.secrets import as_stored
 from megatron.errors import UserError
 
 
@@ -133,6 +133,7 @@ def check_optimizer_was_saved(own: NativeCheckpoint, config: Config, train_iters
 
 def _stored(checkpoint: NativeCheckpoint, key: str) -> Any:
     """A key that is newer than the checkpoint had its default."""
+    section = SECTIONS[SECTION_OF_KEY[key]]
     if key in checkpoint.settings:
-        return without_secrets(checkpoint.settings[key])
-    return to_jsonable_python(SECTIONS[SECTION_OF_KEY[key]].model_fields[key].default)
+        return as_stored(section, key, checkpoint.settings[key])
+    return to_jsonable_python(section.model_fields[key].default)

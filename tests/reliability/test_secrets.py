@@ -1,12 +1,17 @@
 """No secret of a config or of the environment is repeated."""
 
+import json
+from unittest import mock
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megatron.checkpoint import NativeCheckpoint
 from megatron.config import Config
 from megatron.config.secrets import without_secrets
 from megatron.errors import UserError
+from megatron.training.rerun import changes_since
 from tests.checkpoint.helpers import named
 from tests.harness import run_script, write_config
 
@@ -32,6 +37,40 @@ def test_a_password_of_any_shape_is_hidden(rest):
 )
 def test_only_secrets_are_hidden(value, shown):
     assert without_secrets(value) == shown
+
+
+FREE_FORM = {
+    "optimizer": lambda entries: {"type": "my.Optimizer", "params": {"lr": 0.01} | entries},
+    "fp16": lambda entries: entries,
+    "curriculum_learning": lambda entries: entries,
+    "sparsity_config": lambda entries: entries,
+    "zero_optimization": lambda entries: {"offload_param": entries} | entries,
+}
+
+
+@pytest.mark.parametrize("key", FREE_FORM)
+def test_free_form_entries_are_compared_but_not_stored(tiny, key):
+    def config(number):
+        entries = {"a": SECRET, "b": [{"c": SECRET}], "pin": number, "api_key": SECRET}
+        return Config.from_values(tiny | {key: FREE_FORM[key](entries)})
+
+    stored = config(918273645).resolved()
+    assert SECRET not in json.dumps(stored) and "918273645" not in json.dumps(stored)
+    assert stored["optimizer"]["params"]["lr"] == stored["lr"]
+    with mock.patch("megatron.config.root.as_stored", lambda *given: without_secrets(given[-1])):
+        in_clear = config(918273645).resolved()  # as up to checkpoint format 3
+    assert "918273645" in json.dumps(in_clear)
+    for settings in (stored, in_clear):
+        checkpoint = mock.Mock(NativeCheckpoint, settings=settings)
+        assert changes_since(checkpoint, config(918273645.0), [key]) == []
+        [change] = changes_since(checkpoint, config(7), [key])
+        assert SECRET not in change and "918273645" not in change
+
+
+def test_optimizer_params_of_the_wrong_shape_are_not_echoed(tiny):
+    with pytest.raises(UserError, match=r"optimizer\.params") as raised:
+        Config.from_values(tiny | {"optimizer": {"params": [SECRET]}})
+    assert SECRET not in str(raised.value)
 
 
 def test_a_refusal_does_not_repeat_a_secret(tiny):
