@@ -1,5 +1,6 @@
 """`train_micro_batch_size_per_gpu: auto`."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -35,10 +36,22 @@ def fit_micro_batch(
     return job.batching
 
 
-def smallest_device(config: Config, mesh: Mesh, device: torch.device) -> Device:
-    """This rank's device with the least memory of any rank's. Every rank calls this together."""
-    own = device_in_use(device, mesh.world.size).with_memory(config.training.memory_per_rank_gib)
-    least = -mesh.host.max_(torch.tensor(-own.memory_gib, dtype=torch.float64))
+def smallest_device(
+    config: Config, mesh: Mesh, device: torch.device, only_free: bool = False
+) -> Device:
+    """This rank's device with the least memory of any rank's. Every rank calls this together.
+
+    With `only_free`, what other processes now hold of a GPU does not count.
+    """
+    own, free_gib = device_in_use(device, mesh.world.size), math.inf
+    if device.type == "cuda":
+        card = str(torch.cuda.get_device_properties(device).uuid)
+        sharers = mesh.host.gather_objects(card).count(card)
+        own = own.with_memory(own.memory_gib / sharers)
+        if only_free:  # The estimate counts CUDA's and NCCL's memory, which is taken already.
+            free_gib = torch.cuda.mem_get_info(device)[0] / GIB / sharers + own.runtime_gib
+    memory_gib = min(config.training.memory_per_rank_gib or own.memory_gib, free_gib)
+    least = -mesh.host.max_(torch.tensor(-memory_gib, dtype=torch.float64))
     return own.with_memory(float(least))
 
 

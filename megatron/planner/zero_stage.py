@@ -28,7 +28,8 @@ def fit_zero_stage(
         return config
     placement = Placement.of(config, vocab_size, mesh.layout)
     batching = fit_micro_batch(config, vocab_size, batching, mesh, device)
-    job = reducing_once(Job(placement, batching, smallest_device(config, mesh, device)))
+    smallest = smallest_device(config, mesh, device, only_free=True)
+    job = reducing_once(Job(placement, batching, smallest))
     if job:
         print_rank_0(REDUCES_ONCE)
     return job.config if job else config
@@ -56,7 +57,9 @@ def reducing_once(job: Job) -> Job | None:
 def _may_switch(config: Config) -> bool:
     parallel = config.parallel
     is_ours = parallel.engine == "torch" and parallel.device != "xla"
-    return is_ours and parallel.zero_optimization.stage == 2 and parallel.zero_reduce_once
+    is_asked = parallel.zero_optimization.stage == 2 and parallel.zero_reduce_once
+    # Stage 2 adds up the micro-batches in fp32, whatever the format in which it sends them.
+    return is_ours and is_asked and config.precision.gradients(zero_stage=1) == "fp32"
 
 
 def _with_config(job: Job, config: Config) -> Job:

@@ -1,10 +1,14 @@
 """ZeRO 2 reduces once a step where whole gradients fit."""
 
 import os
+from unittest import mock
 
 import pytest
+import torch
 
+from megatron.config import Config
 from megatron.planner import GIB, GPUS, cpu_device, peak_memory
+from megatron.planner.micro_batch import smallest_device
 from megatron.planner.zero_stage import reducing_once
 from tests.harness import run_ranks
 from tests.parallel.probes import LLAMA, _first_step, assemble, assert_same_step, first_step
@@ -44,6 +48,8 @@ def test_the_rank_with_the_least_memory_decides_and_the_gradients_are_the_same(t
         ({"data_phases": [{"step": 5, "seq_length": 2**17}]}, 1.3, False),
         ({"gradient_accumulation_steps": 1}, 1.3, False),
         ({"engine": "deepspeed"}, 1.3, False),
+        ({"precision": "bf16", "data_types": {"grad_accum_dtype": "bf16"}}, 1.3, False),
+        ({"precision": "bf16", "communication_data_type": "bf16"}, 1.3, True),
         ({"zero_optimization": {"stage": 3}}, 1.3, False),
     ],
 )
@@ -54,3 +60,20 @@ def test_it_needs_room_to_spare_in_every_phase(keys, spare, switches):
     needed = peak_memory(job_of(values | {"zero_optimization": {"stage": 1}}, 4, h100)).total
     device = h100.with_memory(spare * needed / h100.usable_share / GIB)
     assert bool(reducing_once(job_of(values | STAGE_2 | keys, 4, device))) == switches
+
+
+@pytest.mark.parametrize(
+    ("cards", "free", "whole", "for_stage_1"),
+    [(["a", "b"], 79, 80, 80), (["a", "b"], 30, 80, 33), (["a", "a", "b"], 78, 40, 40)],
+)
+def test_memory_of_other_ranks_and_processes_on_the_gpu_is_no_room(cards, free, whole, for_stage_1):
+    mesh = mock.Mock()
+    mesh.host.gather_objects, mesh.host.max_ = lambda _: cards, lambda own: own
+    given = Config.from_values(MODEL), mesh, torch.device("cuda")
+    with mock.patch.multiple(
+        torch.cuda,
+        get_device_properties=lambda _: mock.Mock(uuid="a", total_memory=80 * GIB),
+        mem_get_info=lambda _: (free * GIB, 80 * GIB),
+    ):
+        assert smallest_device(*given).memory_gib == whole
+        assert smallest_device(*given, only_free=True).memory_gib == for_stage_1
