@@ -13,6 +13,7 @@ from torch import Tensor
 
 from megatron.backends import backend_of
 from megatron.config import Config
+from megatron.errors import UserError
 from megatron.locations import Location, locate, replace_content
 from megatron.mpu import Mesh
 
@@ -20,6 +21,11 @@ CHOICES_FILE = "kernels.json"
 _TOLERANCE = 0.03
 """Relative to a tensor's norm. Rounding to bf16 stays several times below it."""
 _PASSES, _REPEATS = 5, 3
+_MODEL_SETTINGS = (
+    *("hidden_size", "num_attention_heads", "kv_heads", "head_width", "sliding_window_width"),
+    *("rotary_width", "norm_kind", "ffn_width", "activation_function", "gated"),
+)
+"""With other values, a kept kernel has not been checked."""
 
 
 class WrongResultError(RuntimeError):
@@ -67,42 +73,59 @@ def fastest(
 ) -> str | None:
     """The kernel whose `trial` takes least on its slowest rank. Every rank calls this together.
 
-    The choice is kept in the `save` folder, since another kernel would round differently.
+    The choice is kept in the `save` folder, since another kernel would round differently. A run
+    that resumes from another folder takes it from there.
     """
-    save = config.checkpoint.save
-    file = locate(save) / CHOICES_FILE if save and mesh.host.rank == 0 else None
+    checkpoint, is_first = config.checkpoint, mesh.host.rank == 0
+    save = checkpoint.save if is_first else None
+    saved = _read(save)
+    own_kept = saved or _read(checkpoint.load if is_first and not checkpoint.finetune else None)
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    answers = mesh.host.gather_objects((card, _read(file) if file else {}))
-    kept = answers[0][1]
+    # Hosts may differ in their packages, and all ranks must take the same branches below.
+    answers = mesh.host.gather_objects((card, str(torch.__version__), names, own_kept))
+    cards, versions, offered, kept = zip(*answers, strict=True)
+    names = [name for name in offered[0] if all(name in own for own in offered)]
     conditions = {
-        "cards": sorted({card for card, _ in answers}),
-        "torch": str(torch.__version__),
+        "cards": sorted(set(cards)),
+        "torch": sorted(set(versions)),
         "layout": str(mesh.layout),
         "precision": config.precision.compute,
-        "candidates": list(names),
+        "model": {name: getattr(config.model, name) for name in _MODEL_SETTINGS},
+        "candidates": names,
     }
-    entry = kept.get(topic)
-    if isinstance(entry, dict) and entry.get("for") == conditions and entry.get("choice") in names:
-        return entry["choice"]
+    entry = kept[0].get(topic)
+    if not (
+        isinstance(entry, dict) and entry.get("for") == conditions and entry.get("choice") in names
+    ):
+        seconds = _seconds_on_slowest_rank(topic, names, trial, mesh)
+        choice = min(seconds, key=seconds.__getitem__, default=None)
+        entry = {"choice": choice, "seconds": seconds, "for": conditions}
+    if save and entry["choice"] and entry != saved.get(topic):
+        _write(locate(save) / CHOICES_FILE, own_kept | {topic: entry})
+    return entry["choice"]
+
+
+def _seconds_on_slowest_rank(
+    topic: str, names: Sequence[str], trial: Callable[[str], float], mesh: Mesh
+) -> dict[str, float]:
+    """Of the kernels that work on every rank."""
     own = torch.tensor([attempt(topic, name, trial) for name in names], dtype=torch.float64)
+    # Having seen a trial's shapes, the compiler would build slower code for any shape from then on.
+    torch.compiler.reset()
     slowest = zip(names, mesh.host.max_(own).tolist(), strict=True)
-    seconds = {name: taken for name, taken in slowest if taken < math.inf}
-    choice = min(seconds, key=seconds.__getitem__, default=None)
-    if file and choice:
-        _write(file, kept | {topic: {"choice": choice, "seconds": seconds, "for": conditions}})
-    return choice
+    return {name: taken for name, taken in slowest if taken < math.inf}
 
 
-def _read(file: Location) -> dict[str, Any]:
+def _read(folder: str | None) -> dict[str, Any]:
     """A file that is absent or damaged only costs another timing."""
-    with contextlib.suppress(OSError, ValueError):
-        if isinstance(kept := json.loads(file.read_bytes()), dict):
-            return kept
-    return {}
+    kept = None
+    with contextlib.suppress(OSError, UserError, ValueError):
+        kept = folder and json.loads((locate(folder) / CHOICES_FILE).read_bytes())
+    return kept if isinstance(kept, dict) else {}
 
 
 def _write(file: Location, choices: Mapping[str, Any]) -> None:
     try:
         replace_content(file, json.dumps(choices, indent=1).encode())
-    except OSError as error:
+    except (OSError, UserError) as error:
         print(f"warning: the choice of kernels is not kept in {file}: {error}", file=sys.stderr)

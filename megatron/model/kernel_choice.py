@@ -36,9 +36,12 @@ def select_kernels(
     varlen = runs_varlen(attention, config, mesh, training)
     recursive_setattr(model, "varlen", varlen, type_filter=MaskedAttention)
     names: tuple[str, ...] = ()
+    may_time = runs_triton(device.type) and _may_time(config, compiled)
+    # A host that lacks a compiler would leave the others waiting for its times.
+    all_time = on_gpu and training and all(mesh.host.gather_objects(may_time))
     if runs_triton(device.type):
         names = config.kernels.block_kernels(training and not compiled)
-        if on_gpu and training and _may_time(config, compiled):
+        if all_time:
             names = _faster_kernels(config, mesh, device, compiled)
         for name in names:
             recursive_setattr(model, "fused", True, type_filter=_LAYERS[name])

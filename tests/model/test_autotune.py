@@ -7,7 +7,10 @@ from unittest import mock
 import pytest
 import torch
 
+from megatron.backends import backend_of
 from megatron.config import Config
+from megatron.errors import UserError
+from megatron.locations import RemotePath
 from megatron.model import Transformer, attention_backend, autotune, kernel_choice
 from megatron.model.mlp import Activation
 from megatron.model.norms import Norm
@@ -15,24 +18,26 @@ from megatron.mpu import Axis, Mesh
 from megatron.mpu.mesh import new_host_axis
 from tests.harness import run_ranks
 from tests.model.test_attention_backend import MODEL, choose, pytorchs_own_order  # noqa: F401
+from tests.parallel.probes import LLAMA
 
 CPU = torch.device("cpu")
 
 
-def fastest(seconds, save=None, mesh=None):
-    config = Config.from_values(MODEL | {"save": save and str(save)})
-    names = ["a", "b", "c"]
+def fastest(seconds, save=None, mesh=None, names=("a", "b", "c"), **keys):
+    config = Config.from_values(MODEL | {"save": save and str(save)} | keys)
     return autotune.fastest("norm", names, seconds.__getitem__, config, mesh or Mesh(), CPU)
 
 
 def _first_and_restarted(folder):
     rank, mesh = int(os.environ["RANK"]), Mesh(host=new_host_axis())
     seconds = [{"a": 1, "b": 3, "c": 2}, {"b": 4, "c": 9}][rank]
-    return fastest(seconds, folder, mesh), fastest({"a": 1, "b": 2}, folder, mesh)
+    first, restarted = fastest(seconds, folder, mesh), fastest({"a": 1, "b": 2}, folder, mesh)
+    installed = ["abcd", "abc"][rank]  # The second host lacks a package.
+    return first, restarted, fastest({"a": 2, "d": 1}, folder, mesh, installed)
 
 
 def test_all_ranks_take_what_is_fastest_on_the_slowest_and_keep_it(tmp_path):
-    assert run_ranks(2, _first_and_restarted, tmp_path) == [("b", "b")] * 2
+    assert run_ranks(2, _first_and_restarted, tmp_path) == [("b", "b", "b")] * 2
     assert json.loads((tmp_path / "kernels.json").read_text())["norm"]["seconds"] == {
         "b": 4,
         "c": 9,
@@ -51,6 +56,46 @@ def test_it_times_again_after_a_change_or_damage(tmp_path, monkeypatch, change):
         file.write_bytes(change)
     mesh = Mesh(data=Axis(0, 2)) if change == "layout" else Mesh()
     assert fastest({"a": 2, "b": 1}, tmp_path, mesh) == fastest({}, tmp_path, mesh) == "b"
+
+
+@pytest.mark.parametrize("keys", [{"hidden_size": 96}, {"sliding_window_width": 4}])
+def test_a_kernel_is_checked_again_for_another_model(tmp_path, keys):
+    assert fastest({"a": 1, "b": 2}, tmp_path) == "a"
+    assert fastest({"b": 2}, tmp_path, **keys) == "b"
+
+
+def test_a_run_that_resumes_into_another_folder_keeps_its_kernels(tmp_path):
+    (new := tmp_path / "new").mkdir()
+    assert fastest({"a": 1, "b": 2}, tmp_path) == "a"
+    assert fastest({"a": 2, "b": 1}, new, load=str(tmp_path)) == "a"
+    assert fastest({"a": 2, "b": 1}, new) == "a"
+
+
+def test_a_store_that_does_not_answer_only_costs_a_timing(monkeypatch, capsys):
+    monkeypatch.setattr(RemotePath, "asking", mock.Mock(side_effect=UserError("no network")))
+    assert fastest({"a": 2, "b": 1}, "memory://run") == "b"
+    assert "is not kept" in capsys.readouterr().err
+
+
+def test_each_trial_is_compiled_for_its_own_fixed_shapes(monkeypatch):
+    is_dynamic = []
+
+    def record(graph, inputs):
+        is_dynamic.append(any(isinstance(x, torch.SymInt) for x in inputs))
+        return graph
+
+    def seconds_of(operation, *given):
+        if given[-1] == "triton":
+            raise RuntimeError("no GPU")
+        return real(operation, *given)
+
+    real = kernel_choice.block_kernel_trials.seconds_of
+    monkeypatch.setattr(kernel_choice.block_kernel_trials, "seconds_of", seconds_of)
+    monkeypatch.setattr(
+        type(backend_of("cpu")), "compile", lambda _, f: torch.compile(f, backend=record)
+    )
+    kernel_choice._faster_kernels(Config.from_values(MODEL | LLAMA), Mesh(), CPU, compiled=True)
+    assert is_dynamic == [False] * 3
 
 
 def test_an_installed_flash_attention_joins_the_timing_and_stays_active_if_it_wins(monkeypatch):
