@@ -65,7 +65,7 @@ def _are_linked(indices: list[int]) -> bool:
     c10d: Any = torch._C._distributed_c10d
     try:
         links = c10d._detect_dma_connectivity(torch._C._autograd.DeviceType.CUDA, "nvlink").matrix
-    except RuntimeError:  # no NVML, or a build without the detector
+    except (AttributeError, RuntimeError):  # no NVML, or a build without the detector
         return False
     return all(a != b and links[a][b] for a, b in combinations(indices, 2))
 
@@ -81,6 +81,6 @@ def _passes_trial(axis: Axis, group: str, device: torch.device) -> bool:
     try:
         all_gather_and_consume(numbers[axis.rank, None], lambda *_: None, gathered, group)
         produce_and_all_to_all(produce, received, group)
-    except RuntimeError:
+    except Exception:  # The API is private, so another PyTorch may fail in any way.
         return False
     return torch.equal(gathered, numbers) and torch.equal(received, numbers + axis.size * axis.rank)

@@ -56,6 +56,7 @@ def _with_shared_files(folder, cases):
         mock.patch.object(symmetric_memory, "_visible_gpus", return_value=[str(axis.rank)]),
         mock.patch.object(symmetric_memory, "_are_linked", return_value=axis.rank > 0),
         mock.patch.object(files, "get_buffer", side_effect=RuntimeError("not permitted")),
+        mock.patch.object(files, "get_buffer", side_effect=TypeError("another signature")),
         mock.patch.object(files, "memory", [torch.zeros_like(part) for part in files.memory]),
         mock.MagicMock(),
     ]:
@@ -71,7 +72,7 @@ def test_symmetric_memory_is_used_only_after_a_trial_and_changes_no_gradient(tmp
     three |= FP32 | {"max_position_embeddings": 48}
     cases = [SEQUENCE | three | keys for keys in (LORA, {"te_fp8_mha": True})]
     for verdicts, errors, reads in run_ranks(3, _with_shared_files, tmp_path, cases):
-        assert verdicts == [False, False, False, False, True]
+        assert verdicts == [False] * 5 + [True]
         assert errors[0] < 1e-5 and errors[1] < 0.05
         assert reads == 2 * (2 * 4) * 8 * 2  # cases, micro-batches, collectives and peers
 
