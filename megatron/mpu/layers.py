@@ -57,7 +57,8 @@ class ParallelLinear(WeightedLayer):
         self.lora: Adapters | None = None
 
     def fp8_matrices(self) -> dict[str, Tensor]:
-        return {"weight": self.weight} if self.fp8 and fits_fp8(*self.weight.shape) else {}
+        fits = fits_fp8(*self.shardings["weight"].local_shape)  # ZeRO may have split the weight
+        return {"weight": self.weight} if self.fp8 and fits else {}
 
     def product(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """This rank's matmul, with no collective."""

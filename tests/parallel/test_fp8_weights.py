@@ -75,6 +75,29 @@ def test_copies_give_the_gradients_of_casting_in_every_pass(cases):
         assert counts == [{casts} for _, casts in cases]
 
 
+def _loss_and_description(cases):
+    results = []
+    for values in cases:
+        engine, batch = build(values)
+        for _ in range(2):
+            engine.accumulate(batch)
+            loss = float(engine.update().loss)
+        results.append((loss, engine.model.description))
+    return results
+
+
+@pytest.mark.slow
+def test_the_deepspeed_engine_trains_in_fp8_as_fsdp_does():
+    pytest.importorskip("deepspeed")
+    values = FP8 | {"intermediate_size": 40}  # which leaves the MLP in bf16
+    cases = [values | {"zero_optimization": {"stage": 3}}]
+    cases += [values | {"engine": "deepspeed", "zero_optimization": {"stage": n}} for n in (1, 3)]
+    (expected, _), *found = run_ranks(2, _loss_and_description, cases)[0]
+    for loss, description in found:
+        assert loss == pytest.approx(expected, abs=2e-3)
+        assert "FP8 in 2 of this rank's 4" in description
+
+
 def _replayed_and_plain(values):
     def without_casts(_, work):
         def replay():  # as a CUDA graph, which runs no Python
