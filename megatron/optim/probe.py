@@ -41,6 +41,6 @@ def _stepped(
     except (TypeError, ValueError, RuntimeError, IndexError) as error:
         raise UserError(
             f"optimizer: {config.optimizer.type} does not work with optimizer.params "
-            f"{config.optimizer.params}: {error}"
+            f"({', '.join(config.optimizer.params) or 'none'}): {error}"
         ) from None
     return optimizer
