@@ -6,6 +6,7 @@ from pathlib import Path
 
 from megatron.backends import backend_of
 from megatron.checkpoint import DamagedError, Faults, load_optimizer, load_weights
+from megatron.checkpoint.huggingface.same_commit import check_same_commit
 from megatron.checkpoint.lock import unless_unreachable
 from megatron.checkpoint.together import failing_together
 from megatron.checkpoint.upload import check_upload
@@ -71,6 +72,8 @@ def _join_with_model(run: Run, model: ShardedModel | None) -> ShardedModel:
     if difference := first_difference(run.faults):
         raise _OtherFaultsError(difference[2] | difference[1])
     check_ranks_agree(run.data_plan, run.start.counters.step)
+    if not run.is_rerun:
+        check_same_commit(run.config)
     if model and model.zero:
         model.zero.expect_new_masters()
         return model
