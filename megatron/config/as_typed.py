@@ -19,7 +19,7 @@ from megatron.errors import UserError
 
 _TEXT_TAG = "tag:yaml.org,2002:str"
 _NUMBER_TAGS = ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float")
-_LOCATION_KEYS = ("save", "load", "s3_path")  # paths or URLs
+_LOCATION_KEYS = ("save", "load", "s3_path", "eval_results_prefix")  # not typed as `LocalPath`
 _VARIABLE = re.compile(r"\$(?:(?P<bare>[A-Za-z_]\w*)|\{(?P<braced>[A-Za-z_]\w*)\}|(?P<sign>[${(]))")
 
 

@@ -95,6 +95,7 @@ def test_a_mistake_in_an_assignment_is_named(words, message):
         ("save", "$SCRATCH/run", "/scratch/me/run"),
         ("load", '"${SCRATCH}_2/a$$b$"', "/scratch/me_2/a$b$"),
         ("bench_output", "$SCRATCH/b", "/scratch/me/b"),
+        ("eval_results_prefix", "$SCRATCH/e", "/scratch/me/e"),
         ("train_data_paths", "[$SCRATCH/a, 007]", ["/scratch/me/a", "007"]),
         ("tensorboard_dir", "2024_01_05", "2024_01_05"),
         ("wandb_run_name", "1.10", "1.10"),
