@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from megatron.data.corpus.files import format_of, input_files, list_inputs, matching, split_names
+from megatron.tasks.base import Record
+from megatron.tasks.reading import read_records
 
 # Earlier releases passed over any file or folder with such a name.
 _STARTS = ("readme", "license", "_success", "__macosx")
@@ -27,6 +29,15 @@ def example_files(paths: Sequence[str], count_before: int | None) -> list[Path]:
         *(len(files) - len(earlier), first),
     )
     return earlier
+
+
+def records_in(file: Path, keys: Sequence[str], count_before: int | None) -> Iterator[list[Record]]:
+    """An archive's hidden members are read for a run that began with their examples."""
+    form = format_of(file.name)
+    if count_before and form and form.kind in ("zip", "tar"):
+        has_fewer = sum(map(len, read_records([file], keys))) < count_before
+        return read_records([file], keys, reads_hidden_lines=has_fewer)
+    return read_records([file], keys)
 
 
 def _as_in_earlier_releases(name: str) -> Iterator[Path]:

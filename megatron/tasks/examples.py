@@ -15,7 +15,8 @@ from megatron.data.plan import DataPlan, SourcePlan
 from megatron.data.shuffle import shuffled_range
 from megatron.errors import UserError
 from megatron.tasks.base import Record, SequenceTask
-from megatron.tasks.reading import Encoder, read_records
+from megatron.tasks.example_files import example_files, records_in
+from megatron.tasks.reading import Encoder
 from megatron.tokenizer import Tokenizer
 
 
@@ -32,13 +33,21 @@ class Texts(NamedTuple):
     cut: int
 
     @classmethod
-    def read(cls, paths: Sequence[Path], task: SequenceTask, encoder: Encoder) -> "Texts":
+    def read(
+        cls,
+        paths: Sequence[str],
+        task: SequenceTask,
+        encoder: Encoder,
+        stored: Sequence[SourcePlan],
+    ) -> "Texts":
+        """`stored` is the set's files in the plan of a resumed run."""
         keys = list(dict.fromkeys(task.text_keys + task.target_keys))
         tokens, lengths, files = [], [], []
         records: list[Record] = []
-        for path in paths:
+        counts = (source.epoch_samples for source in stored)
+        for path in example_files(paths, len(stored) or None):
             before = len(records)
-            for block in read_records([path], keys):
+            for block in records_in(path, keys, next(counts, None)):
                 columns = [encoder.encode(block, key) for key in task.text_keys]
                 sequences = list(chain.from_iterable(zip(*columns, strict=True)))
                 tokens.append(np.fromiter(chain.from_iterable(sequences), np.uint32))

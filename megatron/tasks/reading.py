@@ -14,9 +14,11 @@ from megatron.tasks.base import Record
 from megatron.tokenizer import Tokenizer
 
 
-def read_records(paths: Iterable[str | Path], keys: Sequence[str]) -> Iterator[list[Record]]:
+def read_records(
+    paths: Iterable[str | Path], keys: Sequence[str], reads_hidden_lines: bool = False
+) -> Iterator[list[Record]]:
     """A block at a time, in the order of the files, folders and globs."""
-    reader = BlockReader(keys, MAX_LINE_MIB)
+    reader = BlockReader(keys, MAX_LINE_MIB, reads_hidden_lines=reads_hidden_lines)
     for path in input_files(map(str, paths)):
         for block, _ in reader.read(path):
             if records := _records_in(block, keys):

@@ -16,7 +16,6 @@ from megatron.data.packing.base import WHOLE_EPOCHS
 from megatron.data.plan import PhasePlan, SetPlan
 from megatron.errors import UserError
 from megatron.tasks import Record, SequenceTask, task_of
-from megatron.tasks.example_files import example_files
 from megatron.tasks.examples import ExampleOrder, Examples, Texts
 from megatron.tasks.reading import Encoder
 from megatron.tokenizer import Tokenizer
@@ -54,10 +53,9 @@ class ExampleData:
         for split in SPLITS if config.training.eval_iters else SPLITS[:1]:
             if paths := config.data.paths(split):
                 with blaming(f"{split}_data_paths"):
-                    before = stored.sets.get(split) if stored else None
-                    files = example_files(paths, len(before.sources) if before else None)
+                    before = stored.sets[split].sources if stored and split in stored.sets else ()
                     encoder = Encoder(tokenizer, config)
-                    texts[split] = Texts.read(files, task_of(config.task), encoder)
+                    texts[split] = Texts.read(paths, task_of(config.task), encoder, before)
         config = _with_head_for([each.records for each in texts.values()], config, stated)
         task = task_of(config.task)
         return cls(config, task, {split: Examples(each, task) for split, each in texts.items()})

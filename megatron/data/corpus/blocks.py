@@ -74,6 +74,8 @@ class BlockReader(NamedTuple):
     keys: Sequence[str]
     max_mib: int
     optional_keys: Sequence[str] = ()
+    reads_hidden_lines: bool = False
+    """Read all of an archive's JSON Lines but macOS's `._` files, as earlier releases did."""
 
     def read(self, path: Path, is_unnamed_text: bool = False) -> Iterator[tuple[Block, int]]:
         """At least one block, each with the bytes of the file that have been read so far."""
@@ -185,7 +187,8 @@ class BlockReader(NamedTuple):
             *folders, last = name.replace("\\", "/").split("/")
             member = (*(folder for folder in folders if folder != "."), last)
             place, form = f"{source}, member {name}", format_of(member[-1])
-            if clutter := _clutter_in(member):
+            is_asked_for = self.reads_hidden_lines and _holds_lines(last)
+            if not is_asked_for and (clutter := _clutter_in(member)):
                 if clutter not in counted:  # a hidden folder counts once
                     counted.add(clutter)
                     yield member, _passed_over(clutter[0], f"{source}, member {clutter[1]}")
@@ -224,6 +227,11 @@ class BlockReader(NamedTuple):
                 number += rows
         except Exception as error:
             yield _damage(f"{source}, row {number}", error)
+
+
+def _holds_lines(name: str) -> bool:
+    form = format_of(name)
+    return bool(form and form.kind == "lines" and not name.startswith("._"))
 
 
 def _clutter_in(parts: Sequence[str]) -> tuple[str, str] | None:
