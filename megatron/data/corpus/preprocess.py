@@ -69,6 +69,7 @@ def preprocess(
     """Write each output and its record."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # there is a process for each core already
     tokenizer = build_tokenizer(job.tokenizer)
+    tokenizer.tokenize_plain("")  # one that takes no text says so here, under its own name
     eod, outputs = tokenizer.eod if job.append_eod else None, job.outputs
     recipe = Recipe(tuple(job.corpus.keys), eod, job.ftfy, job.labelling, job.corpus.joins_lists)
     dtype = token_dtype(tokenizer.vocab_size)
