@@ -200,7 +200,7 @@ class UnresolvedTokenizer(HuggingFaceTokenizer):
         super().__init__(name, backend, settings, _eod_candidates(settings))
         self._files = {path.name: path.read_bytes() for path in _files_that_decide_ids(folder)}
 
-    def _refuse(self, *_: object) -> NoReturn:
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise UserError(
             f"the tokenizer {self.name} needs transformers to apply its folder's settings "
             f"({self._cause:.200}). Install transformers"
