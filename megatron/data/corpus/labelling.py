@@ -131,7 +131,6 @@ class ChatAnswers(Labelling):
         from megatron.tokenizer.chat import ChatTemplate  # plain text has no use for Jinja
 
         template = ChatTemplate(tokenizer)
-        tokenizer.tokenize_plain("")  # one that takes no text says so before any record is blamed
         usual_remark = None
         if not (len(suffix) or template.end_of_turn_ids()):
             usual_remark = _NO_ENDING
