@@ -20,6 +20,8 @@ from megatron.mpu import ALONE, Axis, Mesh, Shard
 
 VALUES_PER_RANK = 2**24
 """The most that a rank owns of a batch, unless one parameter is larger."""
+_WITHOUT_UNEVEN_ALL_TO_ALL = ("neuron",)
+"""Device types. torch-neuronx takes only equal parts, and only groups of certain sizes."""
 
 
 class MatrixSplit:
@@ -161,6 +163,18 @@ def _padded(parts: Tensor, rows: int) -> Tensor:
 
 def _all_to_all(axis: Axis, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
     """The counts are along the first dimension, by rank."""
+    if x.device.type in _WITHOUT_UNEVEN_ALL_TO_ALL:
+        return _all_to_all_by_broadcasts(axis, x, sent)
     result = x.new_empty((sum(received), *x.shape[1:]))
     dist.all_to_all_single(result, x.contiguous(), received, sent, group=axis.group)
     return result
+
+
+def _all_to_all_by_broadcasts(axis: Axis, x: Tensor, sent: Sequence[int]) -> Tensor:
+    """Each rank in turn broadcasts all its parts, and every rank keeps its own."""
+    by_source = axis.gather(torch.tensor([sent], dtype=torch.int32, device=x.device)).tolist()
+    parts = []
+    for source, counts in enumerate(by_source):
+        whole = x.contiguous() if source == axis.rank else x.new_empty((sum(counts), *x.shape[1:]))
+        parts.append(axis.broadcast_(whole, source).split(counts)[axis.rank].clone())
+    return torch.cat(parts)

@@ -128,6 +128,20 @@ def test_every_split_gives_one_processs_update(tiny, shift):
         assert max(relative_errors(actual, assemble([expected])).values()) < 1e-5, config
 
 
+def _updates_both_ways(values):
+    [(expected, *_)] = _updates([(values, 2**24)])
+    with mock.patch.object(muon_batches, "_WITHOUT_UNEVEN_ALL_TO_ALL", ("cpu",)):
+        [(actual, calls, *_)] = _updates([(values, 2**24)])
+    return actual, expected, calls["alltoall_base"]
+
+
+def test_a_device_without_uneven_all_to_alls_gets_the_same_update(tiny):
+    values = tiny | LLAMA | MUON | layout(2, 2, zero=1, num_layers=3)
+    actual, expected, all_to_alls = zip(*run_ranks(4, _updates_both_ways, values), strict=True)
+    assert not any(all_to_alls)
+    assert max(relative_errors(assemble(actual), assemble(expected)).values()) == 0
+
+
 def test_24_layers_take_two_all_to_alls_for_each_shape_and_send_only_own_rows(tiny):
     values = tiny | MUON | layout(4, zero=1, num_layers=24)
     for [(_, calls, sent, held)] in run_ranks(
