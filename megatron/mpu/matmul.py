@@ -24,7 +24,7 @@ class Operand(NamedTuple):
 
     def column_major(self) -> "Operand":
         """As the second must be."""
-        return self.transposed().row_major().transposed()
+        return self if self.scale is None else self.transposed().row_major().transposed()
 
     def unscaled(self, dtype: torch.dtype) -> Tensor:
         return self.values if self.scale is None else (self.values.float() * self.scale).to(dtype)
