@@ -1,10 +1,13 @@
 """Folders of examples that earlier releases read differently."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 
 from megatron.config import Settings
 from megatron.errors import UserError
-from megatron.tasks.example_files import example_files
+from megatron.tasks.example_files import example_files, records_in
 from megatron.training.loop import train
 from tests.harness import run_ranks
 from tests.tasks.helpers import examples, planned, write_lines
@@ -43,6 +46,13 @@ def test_a_glob_lost_only_what_it_matched_or_what_lay_below(tmp_path):
     write_files(tmp_path, READ_BEFORE + PASSED_OVER_BEFORE)
     assert example_files([f"{tmp_path}/*"], 3) == [tmp_path / name for name in READ_BEFORE]
     assert len(example_files([f"{tmp_path}/*/*.jsonl", f"{tmp_path}/public"], 4)) == 4
+
+
+def test_an_archive_gives_its_hidden_examples_to_a_run_that_began_with_them(tmp_path):
+    write_files(tmp_path / "d", ["a.jsonl", ".ipynb_checkpoints/a.jsonl", "__MACOSX/._a.jsonl"])
+    archive = Path(shutil.make_archive(tmp_path / "d", "zip", tmp_path / "d"))
+    counts = [sum(map(len, records_in(archive, ["text"], before))) for before in (None, 9, 18)]
+    assert counts == [9, 9, 18]
 
 
 def test_a_readme_in_a_folder_of_its_own_is_no_example(tmp_path):
