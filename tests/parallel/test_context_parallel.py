@@ -1,5 +1,6 @@
 """Context parallelism and document masking, on real ranks, against one process."""
 
+import gc
 from dataclasses import replace
 from functools import partial
 
@@ -192,8 +193,11 @@ def _share(values):
         lambda _, inputs, mixed: calls.append((inputs[0].shape[1:3], inputs[1].shape[1:3], mixed))
     )
 
+    tensors = (x for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter))
+    weights_and_gradients = {x.untyped_storage().data_ptr() for x in tensors}
+
     def keep(x):
-        if not x.is_leaf:
+        if x.untyped_storage().data_ptr() not in weights_and_gradients:
             kept[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
         return x
 
