@@ -59,7 +59,10 @@ def fake_job(rank: int, world_size: int) -> Iterator[None]:
 
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
     try:
-        with patch.dict(os.environ, place), patch.object(dist, "new_group", new_fake_group):
+        with (
+            patch.dict(os.environ, place),
+            patch.object(dist.distributed_c10d, "new_group", new_fake_group),
+        ):
             yield
     finally:
         leave_job()
