@@ -6,6 +6,7 @@ import pytest
 import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch._C import DispatchKey, DispatchKeySet
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -29,12 +30,15 @@ class BytesSent(TorchDispatchMode):
     total = 0
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "deepy":  # Overlapped collectives run inside these.
+            with self:
+                return operator.redispatch(DispatchKeySet(DispatchKey.CPU), *args, **kwargs or {})
         if operator.namespace == "c10d" and "recv" not in operator.name():
             leaves = tree_leaves(args)
             size = max(leaf.nbytes for leaf in leaves if hasattr(leaf, "nbytes"))
             group = next(leaf for leaf in leaves if type(leaf).__name__ == "ScriptObject")
             share = 1 - 1 / dist.ProcessGroup.unbox(group).size()
-            factors = {"c10d::send": 1, "c10d::allreduce_": 2 * share}
+            factors = {"c10d::send": 1, "c10d::alltoall_base_": 1, "c10d::allreduce_": 2 * share}
             self.total += size * factors.get(operator.name(), share)
         return operator(*args, **kwargs or {})
 
