@@ -82,6 +82,9 @@ def expanded(path: str, key: Key, origin: str) -> str:
     """With `$NAME` and `${NAME}` replaced from the environment, and `$$` by a dollar sign."""
     if "$" not in path or _exists(path):  # a run of an earlier release made such folders
         return path
+    end = path.find("/", path.rindex("$"))
+    if end > 0 and os.path.isdir(path[:end]) and "/$" not in f"/{path}":  # noqa: PTH112
+        return path  # The sign is part of a folder's name.
 
     def value(found: re.Match[str]) -> str:
         if found["sign"] == "$":

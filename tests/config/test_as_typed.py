@@ -139,6 +139,9 @@ def test_a_run_that_an_earlier_release_saved_elsewhere_is_not_started_afresh():
     Path("$SCRATCH/run").mkdir(parents=True)
     Path("20240105").mkdir()
     assert load("save: $SCRATCH/run").checkpoint.save == "$SCRATCH/run"
+    assert load("save: $SCRATCH/new").checkpoint.save == "/scratch/me/new"
+    Path("US$SCRATCH").mkdir()
+    assert load("save: US$SCRATCH/new").checkpoint.save == "US$SCRATCH/new"
     with pytest.raises(UserError, match="earlier releases read as 20240105"):
         load("save: 2024_01_05")
 
