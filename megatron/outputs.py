@@ -32,7 +32,11 @@ class OtherWorkError(UserError):
     """An output's name is taken by something that this command would not write again."""
 
     def __init__(self, key: str, path: object, fault: str = "holds other work") -> None:
-        super().__init__(
+        super().__init__(key, path, fault)  # as they came, so that it can be pickled
+
+    def __str__(self) -> str:
+        key, path, fault = self.args
+        return (
             f"{key}: {path} {fault}. Name another output, or pass {OVERWRITE_FLAG} to replace it."
         )
 

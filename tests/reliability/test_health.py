@@ -85,9 +85,10 @@ def test_a_last_update_that_ruins_the_weights_costs_no_earlier_checkpoint(small)
 
 
 def test_broken_weights_are_neither_served_nor_exported(small, tmp_path):
-    values = small | {"pos_emb": "rotary", "no_weight_tying": True, "exit_interval": 5}
-    run_ranks(1, _train_with_fault, values, _ruin_weight, {3})
-    assert Manifest.read(Path(values["save"], "global_step5")).progress.counters.skips_in_a_row > 1
+    values = small | {"pos_emb": "rotary", "no_weight_tying": True, "exit_interval": 6}
+    # Not at step 3, when step 2's save may still be copying the weights.
+    run_ranks(1, _train_with_fault, values | {"train_iters": 8}, _ruin_weight, {4})
+    assert Manifest.read(Path(values["save"], "global_step6")).progress.counters.skips_in_a_row > 1
     with pytest.raises(UserError, match=r"loss was not finite in the last \d steps"):
         api.load(values["save"])
     with pytest.raises(UserError, match=r"loss was not finite in the last \d steps"):

@@ -1,6 +1,7 @@
 """`deepy bench` runs the step that training runs. How long that takes is not asserted."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from tests.parallel.probes import layout
 
 def bench(values, tmp_path):
     settings = Settings().updated(values | {"bench_output": str(tmp_path / "b.json")}, "the test")
-    run_ranks(values.get("num_gpus", 1), benchmark, settings)
+    run_ranks(values.get("num_gpus", 1), partial(benchmark, overwrite=True), settings)
     return json.loads((tmp_path / "b.json").read_text())
 
 
