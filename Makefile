@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint requirements/constraints.txt
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 XLA_PYTEST := OMP_NUM_THREADS=1 PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 \
-	.venv-xla/bin/python -m pytest --numprocesses 2 --dist loadfile tests/xla
+	.venv-xla/bin/python -m pytest --numprocesses 2 --dist loadfile tests/backends/xla
 
 .PHONY: demo test test-xla test-full .venv-xla lint bench gpu wheels
 

@@ -2,9 +2,9 @@
 
 from turns import wait_for_turn
 
-from megatron.config.command_line import parse_settings
-from megatron.launch.worker import as_rank
-from megatron.training.benchmark import benchmark
+from megatron.config.parsing.command_line import parse_settings
+from megatron.diagnostics.benchmark import benchmark
+from megatron.launch.node.worker import as_rank
 
 if __name__ == "__main__":
     with as_rank():

@@ -26,8 +26,8 @@ from transformers import AutoTokenizer
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from megatron.data.token_file import TokenFile
-from megatron.data.tools import preprocess_data_with_chat_template
+from megatron.commands.data import preprocess_chat
+from megatron.data.files.token_file import TokenFile
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -58,7 +58,7 @@ def ours(source: Path, tokenizer: Path, workers: int) -> TokenFile:
     flags = ["--input", source, "--jsonl-keys", "messages", "--output-prefix", prefix]
     flags += ["--tokenizer-path", tokenizer, "--workers", workers]
     with contextlib.redirect_stdout(io.StringIO()):
-        preprocess_data_with_chat_template.main(list(map(str, flags)))
+        preprocess_chat.main(list(map(str, flags)))
     return TokenFile(f"{prefix}_messages_document")
 
 

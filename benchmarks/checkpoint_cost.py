@@ -37,10 +37,10 @@ from megatron.checkpoint.state import owned_blocks
 from megatron.config import Settings
 from megatron.engines import TorchEngine
 from megatron.planner.report import table
-from megatron.training.batches import training_batches
-from megatron.training.saving import Saver
+from megatron.training.callbacks.saving import Saver
+from megatron.training.data_loader import training_batches
 from megatron.training.starting import start_run
-from tests.harness import run_ranks
+from tests.support.harness import run_ranks
 
 ROUNDS = 3
 LAYERS = 1

@@ -23,12 +23,12 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import torch.distributed as dist
 
 from benchmarks.checkpoint_job import job_in
-from megatron.checkpoint.format import tensor_checksum
+from megatron.checkpoint.native.format import tensor_checksum
 from megatron.checkpoint.state import owned_blocks
 from megatron.config import Settings
 from megatron.training.loop import train
 from megatron.training.starting import start_run
-from tests.harness import run_ranks
+from tests.support.harness import run_ranks
 
 PASSED_OVER = "named, and the step before was loaded"
 NAMED = "named, and the newest step was loaded"

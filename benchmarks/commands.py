@@ -11,7 +11,7 @@ import time
 from dataclasses import fields
 from pathlib import Path
 
-from megatron.training.records import Interval
+from megatron.training.logging.records import Interval
 
 DEEPY = Path(__file__).resolve().parents[1] / "deepy.py"
 QUICK = [

@@ -19,10 +19,11 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from megatron.config.data import DataConfig, PackImpl
-from megatron.data import DataPlan, Samples, TokenFile, checksums, plan_data
-from megatron.data.checksums import Checksums
+from megatron.data import DataPlan, Samples, TokenFile, plan_data
+from megatron.data.files import checksums
+from megatron.data.files.checksums import Checksums
+from megatron.data.files.token_file import writing_token_file
 from megatron.data.source import Source
-from megatron.data.token_file import writing_token_file
 
 SEQ_LENGTH, BATCH_SIZE, VOCAB_SIZE = 2048, 1024, 50304
 MEAN_DOCUMENT_TOKENS = 1500

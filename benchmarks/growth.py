@@ -23,14 +23,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megatron.config.command_line import parse_settings
+from megatron.config.parsing.command_line import parse_settings
+from megatron.diagnostics.benchmark import benchmark
 from megatron.launch import cli
 from megatron.launch.commands import COMMANDS
-from megatron.launch.worker import as_rank
-from megatron.training.benchmark import benchmark
+from megatron.launch.node.worker import as_rank
 
 TRAIN = Path(__file__).resolve().parents[1] / "train.py"
-IMPORTED = ("torch._dynamo", "megatron.training.loop", "megatron.launch.scripts")
+IMPORTED = ("torch._dynamo", "megatron.training.loop", "megatron.commands.scripts")
 TOKENIZER = "--tokenizer-type HFTokenizer --vocab-file ../tokenizer.json"
 BASE = (
     "--set device=cpu compile=false tokenizer_type=HFTokenizer vocab_file=../tokenizer.json "

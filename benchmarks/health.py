@@ -27,8 +27,9 @@ from megatron.data import write_token_file
 from megatron.errors import UserError
 from megatron.mpu.startup import leave_job
 from megatron.tokenizer import build_tokenizer, train_byte_level_bpe
-from megatron.training import health, loop, rerun, starting
-from megatron.training.log_folder import LogFolder
+from megatron.training import loop, rerun, starting
+from megatron.training.callbacks import health
+from megatron.training.logging.log_folder import LogFolder
 
 Values = dict[str, Any]
 PROSE = [text[at : at + 1500] for text in topics.values() for at in range(0, len(text), 1500)]

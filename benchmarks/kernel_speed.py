@@ -25,7 +25,7 @@ from megatron.fused_kernels import (
     runs_triton,
     scaled_softmax,
 )
-from megatron.outputs import OutputFile
+from megatron.storage.outputs import OutputFile
 
 Run = Callable[[], object]
 

@@ -15,7 +15,7 @@ from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
 from megatron.backends import DTYPES, select_backend
 from megatron.config import ModelConfig
 from megatron.model import Context
-from megatron.model.moe import Mixture
+from megatron.model.ffn.moe import Mixture
 from megatron.mpu import Mesh, TensorParallel
 
 Case = tuple[nn.Module, Callable[[Tensor], Tensor]]

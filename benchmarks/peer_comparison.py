@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from megatron.data.synthetic import SyntheticSamples
-from megatron.network import LOOPBACK_INTERFACE
+from megatron.runtime.network import LOOPBACK_INTERFACE
 
 SEED, WARMUP = 1234, 2
 ADAMW = {"lr": 1e-4, "betas": [0.9, 0.95], "eps": 1e-8}

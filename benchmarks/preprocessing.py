@@ -22,8 +22,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from allocator import use_fastest_allocator
 
-from megatron.data.corpus.files import matching
-from megatron.data.token_file import TokenFile
+from megatron.data.files.token_file import TokenFile
+from megatron.preprocessing.files import matching
 
 TOOL = Path(__file__).resolve().parents[1] / "tools/datasets/preprocess_data.py"
 MODELS = {"GPT-2": "openai-community/gpt2", "Pythia": "EleutherAI/pythia-14m"}

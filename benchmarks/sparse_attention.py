@@ -10,8 +10,8 @@ import torch
 
 from megatron.backends import DTYPES, select_backend
 from megatron.config import ModelConfig
-from megatron.model.attention_core import AttentionCore
-from megatron.model.masked_attention import Plans, Queries
+from megatron.model.mixers.attention.core import AttentionCore
+from megatron.model.mixers.attention.masked import Plans, Queries
 
 WINDOW = {"sliding_window_width": 256}
 CASES: dict[str, dict[str, Any]] = {

@@ -24,7 +24,7 @@ from megatron.config import Config
 from megatron.engines import Batch, ShardedModel, TorchEngine
 from megatron.mpu.startup import join_job
 from megatron.planner.report import table
-from tests.harness import run_ranks
+from tests.support.harness import run_ranks
 
 MICRO_BATCHES = 4
 # No weight has as many values as any activation, so a cast's size says what was cast.

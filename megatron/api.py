@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from megatron.config import ParallelConfig
-from megatron.config.reader import read_files
+from megatron.config.parsing.reader import read_files
 from megatron.config.root import lift_nested_aliases
 from megatron.errors import UserError
 from megatron.inference.embedding import embeddings

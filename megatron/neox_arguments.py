@@ -7,9 +7,9 @@ from typing import Any
 
 from megatron.checkpoint import Faults, config_with, own_progress, starting_point
 from megatron.config import Batching, CheckpointConfig, Config, Settings, build_section, read_files
-from megatron.config.command_line import changed_by_script, parse_settings
 from megatron.config.launch import Place
-from megatron.config.neox_keys import REFUSED, WITHOUT_EFFECT
+from megatron.config.parsing.command_line import changed_by_script, parse_settings
+from megatron.config.parsing.neox_keys import REFUSED, WITHOUT_EFFECT
 from megatron.config.root import SECTION_OF_KEY
 from megatron.mpu.startup import join_job, world_size
 from megatron.tokenizer import Tokenizer, build_tokenizer

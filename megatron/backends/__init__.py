@@ -8,7 +8,7 @@ from megatron.backends.cuda import CudaBackend
 from megatron.backends.neuron import NeuronBackend
 from megatron.backends.trainium_xla import TrainiumXlaBackend
 from megatron.backends.xla import XlaBackend
-from megatron.trainium import host
+from megatron.runtime.trainium import host
 
 _BACKENDS: dict[str, Backend] = {
     "cpu": CpuBackend(),

@@ -12,7 +12,7 @@ from megatron.backends.base import RankLists
 from megatron.backends.trainium import TrainiumBackend
 from megatron.config import Config
 from megatron.errors import UserError
-from megatron.trainium import host, variables
+from megatron.runtime.trainium import host, variables
 
 
 class NeuronBackend(TrainiumBackend):

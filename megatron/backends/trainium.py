@@ -9,7 +9,7 @@ from megatron.backends.base import Backend
 from megatron.config import Config
 from megatron.config.launch import Place
 from megatron.errors import UserError
-from megatron.trainium import host, variables
+from megatron.runtime.trainium import host, variables
 
 
 class TrainiumBackend(Backend):

@@ -13,8 +13,8 @@ from megatron.backends.trainium import TrainiumBackend
 from megatron.backends.xla import XlaBackend
 from megatron.config import Layout
 from megatron.config.launch import Place
-from megatron.trainium import host, variables
-from megatron.trainium.cores import FLASH_LENGTH
+from megatron.runtime.trainium import host, variables
+from megatron.runtime.trainium.cores import FLASH_LENGTH
 
 _FLASH_WIDEST_HEAD = 128
 

@@ -2,13 +2,13 @@
 
 from megatron.checkpoint.base import Checkpoint, Counters, Progress
 from megatron.checkpoint.compatibility import check_same_model, config_with
-from megatron.checkpoint.damage import DamagedError, Faults
-from megatron.checkpoint.format import Lineage, Manifest
+from megatron.checkpoint.corruption import DamagedError, Faults
 from megatron.checkpoint.locate import open_checkpoint, own_progress, starting_point
-from megatron.checkpoint.reader import NativeCheckpoint
-from megatron.checkpoint.run_store import Amendment, NotFiniteError, SaveError
+from megatron.checkpoint.native.format import Lineage, Manifest
+from megatron.checkpoint.native.reader import NativeCheckpoint
+from megatron.checkpoint.native.run_store import Amendment, NotFiniteError, SaveError
+from megatron.checkpoint.native.writer import CheckpointWriter
 from megatron.checkpoint.state import load_optimizer, load_weights
-from megatron.checkpoint.writer import CheckpointWriter
 
 __all__ = [
     "Amendment",

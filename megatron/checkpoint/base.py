@@ -18,7 +18,7 @@ class Record(BaseModel):
 
 
 class Health(Record):
-    """The record from which a run judges whether its loss has risen. See `training/health.py`."""
+    """The record from which a run judges whether its loss has risen. See `health.py`."""
 
     losses: tuple[float, ...] = ()
     """Of the last steps."""

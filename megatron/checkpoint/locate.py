@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from megatron.checkpoint.base import Checkpoint
-from megatron.checkpoint.damage import DamagedError, Faults, reading
-from megatron.checkpoint.format import (
+from megatron.checkpoint.corruption import DamagedError, Faults, reading
+from megatron.checkpoint.native.format import (
     LATEST,
     STEP_NAME,
     TOKENIZER_FOLDER,
@@ -14,11 +14,11 @@ from megatron.checkpoint.format import (
     is_ours,
     step_folders,
 )
-from megatron.checkpoint.reader import NativeCheckpoint
-from megatron.checkpoint.save_folder import read_latest
+from megatron.checkpoint.native.reader import NativeCheckpoint
+from megatron.checkpoint.native.save_folder import read_latest
 from megatron.config import CheckpointConfig
 from megatron.errors import UserError
-from megatron.locations import Location, locate, names_in
+from megatron.storage.paths import Location, locate, names_in
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?")
 

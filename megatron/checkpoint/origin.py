@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 
 from megatron.checkpoint.base import Checkpoint
-from megatron.checkpoint.format import Origin, bytes_checksum
 from megatron.checkpoint.locate import is_same, open_checkpoint
-from megatron.checkpoint.reader import NativeCheckpoint
+from megatron.checkpoint.native.format import Origin, bytes_checksum
+from megatron.checkpoint.native.reader import NativeCheckpoint
 from megatron.config import CheckpointConfig
 from megatron.errors import UserError
-from megatron.locations import locate, names_in
+from megatron.storage.paths import locate, names_in
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")
 _SAMPLED_BYTES = 2**16

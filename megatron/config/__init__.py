@@ -1,16 +1,16 @@
 """YAML files to typed, frozen sections. Nothing here imports PyTorch, so faults show at once."""
 
 from megatron.config.checkpoint import CheckpointConfig
+from megatron.config.commands.inference import InferenceConfig
 from megatron.config.data import DataConfig, TokenizerConfig
 from megatron.config.guards import GuardConfig
-from megatron.config.inference import InferenceConfig
 from megatron.config.launch import LaunchConfig
 from megatron.config.lora import LoraConfig
 from megatron.config.model import ModelConfig
 from megatron.config.optim import OptimConfig, Schedule
 from megatron.config.parallel import Layout, ParallelConfig
+from megatron.config.parsing.reader import Settings, read_files
 from megatron.config.precision import PrecisionConfig
-from megatron.config.reader import Settings, read_files
 from megatron.config.reporting import ReportingConfig
 from megatron.config.root import Config, build_section
 from megatron.config.training import Batching, TrainingConfig

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from megatron.config.section import Section, require
-from megatron.credentials import NO_CREDENTIALS, holds_credential
+from megatron.storage.credentials import NO_CREDENTIALS, holds_credential
 
 PathOrUrl = Annotated[str, AfterValidator(os.path.expanduser)]
 

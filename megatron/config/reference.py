@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from megatron.config.neox_keys import REFUSED, WITHOUT_EFFECT
-from megatron.config.reader import OVERRIDES
+from megatron.config.parsing.neox_keys import REFUSED, WITHOUT_EFFECT
+from megatron.config.parsing.reader import OVERRIDES
 from megatron.config.root import SECTIONS
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import NonNegativeInt, PlainSerializer, PositiveFloat, PositiveInt
 
 from megatron.config.section import LocalPath, Section
-from megatron.credentials import HIDDEN
+from megatron.storage.credentials import HIDDEN
 
 _FreeForm = Annotated[dict[str, Any], PlainSerializer(lambda given: dict.fromkeys(given, HIDDEN))]
 

@@ -9,24 +9,24 @@ from typing import Any, TypeVar, get_type_hints
 
 from pydantic import ValidationError
 
-from megatron.config import neox_keys
-from megatron.config.bench import BenchConfig
 from megatron.config.checkpoint import CheckpointConfig
+from megatron.config.commands.bench import BenchConfig
+from megatron.config.commands.inference import InferenceConfig
 from megatron.config.data import DataConfig, TokenizerConfig
 from megatron.config.engine_limits import check_engine
 from megatron.config.guards import GuardConfig
-from megatron.config.hints import advice_for
-from megatron.config.inference import InferenceConfig
 from megatron.config.kernels import KernelConfig
 from megatron.config.launch import LaunchConfig
 from megatron.config.lora import LoraConfig, check_lora
 from megatron.config.model import ModelConfig
 from megatron.config.optim import OptimConfig
 from megatron.config.parallel import ParallelConfig
+from megatron.config.parsing import neox_keys
+from megatron.config.parsing.hints import advice_for
+from megatron.config.parsing.reader import Settings
+from megatron.config.parsing.secrets import FREE_FORM_KEYS, as_stored, without_secrets
 from megatron.config.precision import PrecisionConfig, short_name
-from megatron.config.reader import Settings
 from megatron.config.reporting import ReportingConfig
-from megatron.config.secrets import FREE_FORM_KEYS, as_stored, without_secrets
 from megatron.config.section import Section, admitted, require
 from megatron.config.task import TaskConfig
 from megatron.config.training import TrainingConfig

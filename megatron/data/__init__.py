@@ -1,12 +1,12 @@
 """Token files, and the order in which a run reads them."""
 
-from megatron.data.labels import IGNORED_LABEL
+from megatron.data.files.labels import IGNORED_LABEL
+from megatron.data.files.token_file import TokenFile, write_token_file
 from megatron.data.plan import DataPlan, Stage
 from megatron.data.planning import plan_data
 from megatron.data.resume import phases_to_follow, resume_plan
 from megatron.data.samples import Rows, Samples
 from megatron.data.summary import describe_data
-from megatron.data.token_file import TokenFile, write_token_file
 
 __all__ = [
     "IGNORED_LABEL",

@@ -14,8 +14,8 @@ from typing import BinaryIO
 import numpy as np
 import xxhash
 
-from megatron import heartbeat
-from megatron.files import sync, user_cache
+from megatron.runtime import heartbeat
+from megatron.storage.atomic import sync, user_cache
 
 Arrays = dict[str, np.ndarray]
 

@@ -7,11 +7,11 @@ from itertools import accumulate, pairwise, zip_longest
 from typing import Protocol
 
 from megatron.config.data import SPLITS, DataConfig, SplitName
-from megatron.data.checksums import Checksums
-from megatron.data.labels import LabelledFile, labels_beside, open_tokens
+from megatron.data.files.checksums import Checksums
+from megatron.data.files.labels import LabelledFile, labels_beside, open_tokens
+from megatron.data.files.token_file import TokenFile
 from megatron.data.packing import Corpus, Packing, pack
 from megatron.data.packing.base import REVISIONS
-from megatron.data.token_file import TokenFile
 from megatron.errors import UserError
 
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 
 from megatron.config.data import SPLITS, DataConfig, DataPhase, SplitName
-from megatron.data.checksums import Checksums
 from megatron.data.corpora import Corpora, FileCheck, blaming
-from megatron.data.labels import LabelledFile
+from megatron.data.files.checksums import Checksums
+from megatron.data.files.labels import LabelledFile
 from megatron.data.packing import Packing
 from megatron.data.packing.base import WHOLE_EPOCHS
 from megatron.data.plan import (

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from megatron.config.data import SplitName
-from megatron.data.labels import IGNORED_LABEL, LabelledFile
+from megatron.data.files.labels import IGNORED_LABEL, LabelledFile
+from megatron.data.files.token_record import check_ids
 from megatron.data.mixture import Mixture
 from megatron.data.packing import Passage
 from megatron.data.plan import DataPlan, Stage, last_stages
 from megatron.data.prefetch import prefetch
 from megatron.data.source import Place
-from megatron.data.token_record import check_ids
 
 
 class Rows(NamedTuple):

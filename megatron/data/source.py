@@ -10,12 +10,12 @@ from typing import NamedTuple
 from numpy.random import RandomState
 
 from megatron.data.cache import Arrays, cache_beside
-from megatron.data.checksums import Checksums
-from megatron.data.labels import open_tokens
+from megatron.data.files.checksums import Checksums
+from megatron.data.files.labels import open_tokens
+from megatron.data.files.token_file import TokenFile
 from megatron.data.packing import Corpus, Order, Packing, Passage, pack
 from megatron.data.packing.windows import PackedEpochs
 from megatron.data.plan import DataPlan, SourcePlan
-from megatron.data.token_file import TokenFile
 from megatron.errors import UserError
 
 # A small source can run through thousands of further epochs, each quicker to build than to load.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from megatron.engines.sharded_model import ShardedModel
 from megatron.model import Context
-from megatron.model.stripes import own_stripes
+from megatron.model.context_parallel.zigzag import own_stripes
 from megatron.mpu import Axis
 
 _Self = TypeVar("_Self")

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from megatron.backends import backend_of
 from megatron.model import Transformer
-from megatron.model.moe.experts import Experts
+from megatron.model.ffn.moe.experts import Experts
 from megatron.mpu.fp8 import Fp8Weight
 from megatron.mpu.layers import ParallelLinear, WeightedLayer
 

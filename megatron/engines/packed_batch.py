@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megatron.backends.host_to_device import Indices, to_device
 from megatron.engines.sharded_model import ShardedModel
 from megatron.model import Context
-from megatron.model.from_host import Indices, to_device
 from megatron.model.packing import Packed
 from megatron.mpu import Axis
 from megatron.tasks import SequenceTask

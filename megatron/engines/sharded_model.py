@@ -11,16 +11,16 @@ from torch._functorch import config as functorch_config
 from megatron.backends import DTYPES, backend_of
 from megatron.config import Config
 from megatron.engines.fp8_weights import Fp8Weights
-from megatron.engines.relay import Relay
-from megatron.engines.xla_relay import XlaRelay
+from megatron.engines.pipeline.p2p import Relay
+from megatron.engines.pipeline.xla_p2p import XlaRelay
 from megatron.engines.zero import Zero, apply_zero
 from megatron.errors import UserError
 from megatron.model import Context, Transformer
+from megatron.model.activation_checkpointing import keeping_only_products
+from megatron.model.autotune.kernel_choice import select_kernels
+from megatron.model.ffn.moe.experts import Experts
 from megatron.model.init import initial_values
-from megatron.model.kernel_choice import select_kernels
 from megatron.model.lora import add_adapters
-from megatron.model.moe.experts import Experts
-from megatron.model.recompute import keeping_only_products
 from megatron.model.sequential import recursive_setattr
 from megatron.mpu import Mesh, Shard, symmetric_memory
 from megatron.mpu.layers import ParallelLinear

@@ -11,10 +11,10 @@ from torch import Tensor
 from megatron.backends import backend_of
 from megatron.config import Schedule
 from megatron.engines.batch import Batch, StepBatch
+from megatron.engines.cuda_graph import RecordedPass
 from megatron.engines.gradients import sum_of_squares, sum_over_copies
 from megatron.engines.outputs import evaluating
-from megatron.engines.pipeline import Pipeline
-from megatron.engines.recorded_pass import RecordedPass
+from megatron.engines.pipeline.passes import Pipeline
 from megatron.engines.sharded_model import ShardedModel
 from megatron.engines.zero import ResidentZero, Zero
 from megatron.model import Context

@@ -10,7 +10,7 @@ from torch import Tensor
 from megatron.config import Config
 from megatron.config.pipeline import Stages
 from megatron.engines import ShardedModel
-from megatron.engines.relay import Relay
+from megatron.engines.pipeline.p2p import Relay
 from megatron.model import Context, Transformer
 from megatron.model.context import Layer
 from megatron.model.sequential import SequentialWrapper

@@ -13,7 +13,7 @@ from megatron.inference.loading import StoredModel
 from megatron.inference.output_files import samples_file
 from megatron.inference.prompts import ask_for_prompts, read_prompts
 from megatron.inference.sampling import Sampling
-from megatron.outputs import OutputFile
+from megatron.storage.outputs import OutputFile
 
 Sample = dict[str, Any]
 

@@ -9,10 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from megatron.checkpoint.fingerprint import checkpoint_inputs, weights_fingerprint
-from megatron.config.inputs import config_inputs
+from megatron.checkpoint.receipt_inputs import checkpoint_inputs, weights_fingerprint
+from megatron.config.parsing.inputs import config_inputs
 from megatron.inference.loading import StoredModel
-from megatron.outputs import OutputFile, digest
+from megatron.storage.outputs import OutputFile, digest
 
 _KEYS_THAT_KEEP_THE_RESULT = {
     *("sample_input_file", "sample_output_file"),

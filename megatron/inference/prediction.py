@@ -12,7 +12,6 @@ from tqdm import tqdm
 
 from megatron.config import Config, Settings
 from megatron.config.launch import Place
-from megatron.data.corpus.files import Format, format_of, list_inputs
 from megatron.engines.outputs import sequence_outputs
 from megatron.errors import UserError
 from megatron.inference.language_model import LanguageModel
@@ -20,7 +19,8 @@ from megatron.inference.leader import Leader, lead
 from megatron.inference.loading import StoredModel
 from megatron.inference.output_files import model_output
 from megatron.inference.scoring import score_continuations
-from megatron.outputs import OutputFile, file_checksum
+from megatron.preprocessing.files import Format, format_of, list_inputs
+from megatron.storage.outputs import OutputFile, file_checksum
 from megatron.tasks import Record, task_of
 from megatron.tasks.reading import Encoder, read_records
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from megatron.config import Config, Settings
-from megatron.config.command_line import config_parser, settings_from
+from megatron.config.parsing.command_line import config_parser, settings_from
 from megatron.config.root import check_before_loading
 from megatron.errors import UserError, exit_on_user_error
 from megatron.installation import VERSION

@@ -8,10 +8,10 @@ from pkgutil import resolve_name
 from typing import Any
 
 from megatron.config import Settings
-from megatron.config.command_line import changed_by_script, parse_settings
 from megatron.config.launch import Place
-from megatron.launch.worker import as_rank
-from megatron.outputs import OVERWRITE_FLAG, OVERWRITE_OPTIONS
+from megatron.config.parsing.command_line import changed_by_script, parse_settings
+from megatron.launch.node.worker import as_rank
+from megatron.storage.outputs import OVERWRITE_FLAG, OVERWRITE_OPTIONS
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ COMMANDS = {
     "train": Command(
         "train, or carry on from the progress in `save`",
         "megatron.training.loop:train",
-        checked_by="megatron.launch.scripts:check_training",
+        checked_by="megatron.commands.scripts:check_training",
         trains=True,
         needs_data=True,
     ),
@@ -92,18 +92,18 @@ COMMANDS = {
     ),
     "eval": Command(
         "score the model in `load` on lm-eval tasks",
-        "megatron.launch.scripts:evaluate_and_log",
+        "megatron.commands.scripts:evaluate_and_log",
         options=_WRITES,
-        checked_by="megatron.launch.scripts:check_tasks",
+        checked_by="megatron.commands.scripts:check_tasks",
     ),
     "bench": Command(
         "time the train step, on the config's data or on synthetic tokens",
-        "megatron.training.benchmark:benchmark",
+        "megatron.diagnostics.benchmark:benchmark",
         options=_WRITES,
     ),
     "text": Command(
         "print the text that a step of the config trains on",
-        "megatron.launch.text:print_step",
+        "megatron.commands.text:print_step",
         options={
             "--step": {"type": int, "required": True, "help": "counted from 1"},
             "--world-size": {"type": int, "help": "number of ranks over all hosts"},
@@ -113,7 +113,7 @@ COMMANDS = {
     ),
     "plan": Command(
         "check a config, and rank layouts by estimated speed; needs no data or accelerator",
-        "megatron.launch.plan:print_plan",
+        "megatron.commands.plan:print_plan",
         options={
             "--world-size": {"type": int, "help": "number of ranks over all hosts"},
             "--device": {"help": "h100 (default), h200, b200, a100, a100-40gb, trn1, trn2, cpu"},
@@ -127,7 +127,7 @@ COMMANDS = {
     ),
     "verify": Command(
         "compare a few steps on the config's layout with one process",
-        "megatron.training.verification:verify",
+        "megatron.diagnostics.verification:verify",
         options={
             "--steps": {"type": int, "default": 3, "help": "number of steps to compare"},
             "--small": {"action": "store_true", "help": "scale the model and the batch down"},
@@ -137,33 +137,35 @@ COMMANDS = {
     ),
     "doctor": Command(
         "check the hosts: versions, devices, disks, the network and the slowest rank",
-        "megatron.launch.doctor:doctor",
+        "megatron.diagnostics.doctor:doctor",
         needs_model=False,
         cpu_ranks=2,
     ),
 }
-_DATA = "megatron.data.tools"
+_DATA = "megatron.commands.data"
 TOOLS = {
-    "init": Tool("write a starting config for your data", "megatron.launch.init.command:main"),
-    "configs": Tool("list the shipped configs, or print one", "megatron.launch.configs:main"),
+    "init": Tool("write a starting config for your data", "megatron.commands.init.command:main"),
+    "configs": Tool("list the shipped configs, or print one", "megatron.commands.configs:main"),
     "train-tokenizer": Tool("train a tokenizer on your text", f"{_DATA}.train_tokenizer:main"),
-    "preprocess": Tool("turn text into token files", f"{_DATA}.preprocess_data:main"),
+    "preprocess": Tool("turn text into token files", f"{_DATA}.preprocess:main"),
     "preprocess-chat": Tool(
         "turn conversations into token and label files",
-        f"{_DATA}.preprocess_data_with_chat_template:main",
+        f"{_DATA}.preprocess_chat:main",
     ),
     "preprocess-masked": Tool(
         "turn text into token files, with labels after a marker",
-        f"{_DATA}.preprocess_data_with_mask:main",
+        f"{_DATA}.preprocess_masked:main",
     ),
-    "prepare-data": Tool("download and tokenize a corpus", "megatron.data.corpus.prepare:main"),
-    "merge-data": Tool("join token files into one", f"{_DATA}.merge_datasets:main"),
-    "inspect-data": Tool("show what token files hold", f"{_DATA}.inspect_dataset:main"),
-    "verify-data": Tool("check token files for damage", f"{_DATA}.verify_dataset:main"),
-    "report": Tool("draw the logs of runs on one HTML page", "megatron.report.command:main"),
-    "checkpoints": Tool("list, verify or average checkpoints", "megatron.launch.checkpoints:main"),
+    "prepare-data": Tool("download and tokenize a corpus", "megatron.commands.data.prepare:main"),
+    "merge-data": Tool("join token files into one", f"{_DATA}.merge:main"),
+    "inspect-data": Tool("show what token files hold", f"{_DATA}.inspect:main"),
+    "verify-data": Tool("check token files for damage", f"{_DATA}.verify:main"),
+    "report": Tool("draw the logs of runs on one HTML page", "megatron.commands.report:main"),
+    "checkpoints": Tool(
+        "list, verify or average checkpoints", "megatron.commands.checkpoints:main"
+    ),
     "export": Tool(
         "write a checkpoint as a Hugging Face model",
-        "megatron.launch.export:main",
+        "megatron.commands.export:main",
     ),
 }

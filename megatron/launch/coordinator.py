@@ -5,20 +5,20 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import TypeVar
 
-from megatron import network
 from megatron.config import LaunchConfig
 from megatron.errors import USER_ERROR_STATUS
-from megatron.launch import messages
-from megatron.launch.alerts import Alerts
-from megatron.launch.attempt import Attempt
-from megatron.launch.bad_hosts import HostRecord, hardware_error
-from megatron.launch.crew import Crew
-from megatron.launch.hosts import Host
-from megatron.launch.messages import Failure, Message, Verdict
-from megatron.launch.placement import Placement
-from megatron.launch.reception import JobFailed, Link
-from megatron.launch.restarts import Restarts
-from megatron.launch.signals import signals_to
+from megatron.launch.cluster.agent_listener import JobFailed, Link
+from megatron.launch.cluster.agent_pool import Crew
+from megatron.launch.cluster.hosts import Host
+from megatron.launch.cluster.placement import Placement
+from megatron.launch.fault_tolerance.alerts import Alerts
+from megatron.launch.fault_tolerance.attempt import Attempt
+from megatron.launch.fault_tolerance.bad_hosts import HostRecord, hardware_error
+from megatron.launch.fault_tolerance.restarts import Restarts
+from megatron.launch.ipc import messages
+from megatron.launch.ipc.messages import Failure, Message, Verdict
+from megatron.launch.ipc.signals import signals_to
+from megatron.runtime import network
 
 _Answer = TypeVar("_Answer", bound=Message)
 

@@ -21,11 +21,11 @@ from megatron.config import (
 from megatron.config.launch import PLACE_VARIABLES
 from megatron.config.root import lift_nested_aliases
 from megatron.errors import USER_ERROR_STATUS, UserError
-from megatron.handover import Handover
-from megatron.launch import worker
+from megatron.launch.cluster.hosts import planned_world_size
 from megatron.launch.commands import COMMANDS, USERS_SCRIPT
-from megatron.launch.hosts import planned_world_size
+from megatron.launch.node import worker
 from megatron.mpu.startup import leave_job
+from megatron.runtime.launch_arguments import Handover
 
 _UNLESS_SET = {"device": None, "compile": False, "cuda_graphs": None, "attention_backend": None}
 _WRITERS = (

@@ -1,4 +1,4 @@
-"""Starts one of the launcher's modules from this copy of the package, installed or not."""
+"""Starts a module of `launch.node` from this copy of the package, installed or not."""
 
 import importlib
 import sys
@@ -13,4 +13,4 @@ def command(module: str, *arguments: str) -> list[str]:
 
 if __name__ == "__main__":
     sys.path[0] = PACKAGE_PARENT
-    importlib.import_module(f"megatron.launch.{sys.argv[1]}").main(*sys.argv[2:])
+    importlib.import_module(f"megatron.launch.node.{sys.argv[1]}").main(*sys.argv[2:])

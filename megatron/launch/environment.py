@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from megatron import network
 from megatron.errors import UserError
 from megatron.launch.entry import PACKAGE_PARENT
-from megatron.launch.messages import Start
-from megatron.trainium.host import has_trainium, visible_cores
+from megatron.launch.ipc.messages import Start
+from megatron.runtime import network
+from megatron.runtime.trainium.host import has_trainium, visible_cores
 
 _SEARCH_PATHS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH")
 _FORWARDED = (

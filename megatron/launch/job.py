@@ -10,29 +10,30 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from megatron import network, slurm
 from megatron.config import LaunchConfig, ParallelConfig, ReportingConfig, Settings, build_section
 from megatron.config.launch import Place
 from megatron.errors import USER_ERROR_STATUS, UserError
-from megatron.handover import Handover
-from megatron.launch import rendezvous, worker
-from megatron.launch.agent import Agent
-from megatron.launch.alerts import Alerts
-from megatron.launch.channel import Channel
+from megatron.launch.cluster import rendezvous
+from megatron.launch.cluster.agent_listener import HostsAbsent, JobFailed, Reception
+from megatron.launch.cluster.external import with_schedulers_hosts
+from megatron.launch.cluster.hosts import Host, available_hosts, chosen, this_host
+from megatron.launch.cluster.job_keys import JobKeys
+from megatron.launch.cluster.placement import Placement
+from megatron.launch.cluster.starters import Route
 from megatron.launch.commands import COMMANDS, USERS_SCRIPT
 from megatron.launch.coordinator import Coordinator, Regroup
 from megatron.launch.environment import forwarded
-from megatron.launch.external import with_schedulers_hosts
-from megatron.launch.hosts import Host, available_hosts, chosen, this_host
-from megatron.launch.job_keys import JobKeys
-from megatron.launch.messages import Failure, Job, Verdict
+from megatron.launch.fault_tolerance.alerts import Alerts
+from megatron.launch.fault_tolerance.requeueing import Requeuer
+from megatron.launch.fault_tolerance.restarts import Restarts
+from megatron.launch.ipc.channel import Channel
+from megatron.launch.ipc.messages import Failure, Job, Verdict
+from megatron.launch.ipc.signals import signals_to
 from megatron.launch.missing_files import check_training_files
-from megatron.launch.placement import Placement
-from megatron.launch.reception import HostsAbsent, JobFailed, Reception
-from megatron.launch.requeueing import Requeuer
-from megatron.launch.restarts import Restarts
-from megatron.launch.signals import signals_to
-from megatron.launch.starters import Route
+from megatron.launch.node import worker
+from megatron.launch.node.agent import Agent
+from megatron.runtime import network, slurm
+from megatron.runtime.launch_arguments import Handover
 
 _FILES_PER_HOST = 3  # a connection, and its starter's input and output
 

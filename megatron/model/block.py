@@ -5,11 +5,11 @@ from collections.abc import Callable
 from torch import Tensor
 
 from megatron.config import ModelConfig
-from megatron.model.attention import Attention
 from megatron.model.context import Context, Layer
 from megatron.model.dropout import dropout
-from megatron.model.mlp import Mlp
-from megatron.model.moe import Mixture, Placement, Routed
+from megatron.model.ffn.mlp import Mlp
+from megatron.model.ffn.moe import Mixture, Placement, Routed
+from megatron.model.mixers.attention.layer import Attention
 from megatron.model.norms import Norm
 from megatron.mpu import Mesh, TensorParallel
 

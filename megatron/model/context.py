@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from megatron.model.from_host import Indices, to_device
-from megatron.model.head_exchange import HeadExchange
-from megatron.model.masked_attention import Plan, Plans
-from megatron.model.stripes import own_places, own_stripes
+from megatron.backends.host_to_device import Indices, to_device
+from megatron.model.context_parallel.ulysses import HeadExchange
+from megatron.model.context_parallel.zigzag import own_places, own_stripes
+from megatron.model.mixers.attention.masked import Plan, Plans
 from megatron.mpu import ALONE, Axis
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from megatron.config import ModelConfig
 from megatron.fused_kernels import linear_cross_entropy
 from megatron.model.context import Context, Layer
+from megatron.model.context_parallel.selection import gather_selected
 from megatron.model.norms import Norm
-from megatron.model.selection import gather_selected
 from megatron.mpu import Axis, Sharding, TensorParallel, VocabParallelEmbedding
 from megatron.mpu.layers import WeightedLayer
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megatron.backends.host_to_device import Indices, to_device
 from megatron.model.context import Context
-from megatron.model.from_host import Indices, to_device
-from megatron.model.stripes import own_stripes
+from megatron.model.context_parallel.zigzag import own_stripes
 from megatron.mpu import Axis, TensorParallel
 
 Ids = Sequence[int] | np.ndarray

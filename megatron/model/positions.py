@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from megatron.config.attention import RopeScaling
+from megatron.config.model.attention_types import RopeScaling
 from megatron.fused_kernels import rotate
 
 

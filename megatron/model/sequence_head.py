@@ -4,8 +4,8 @@ from torch import Tensor
 
 from megatron.config import ModelConfig
 from megatron.model.context import Context, Layer
+from megatron.model.context_parallel.selection import gather_selected
 from megatron.model.norms import Norm
-from megatron.model.selection import gather_selected
 from megatron.mpu import TensorParallel
 from megatron.tasks import SequenceTask
 

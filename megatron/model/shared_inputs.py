@@ -6,9 +6,9 @@ from torch import Tensor
 from megatron.backends import backend_of
 from megatron.config import ModelConfig
 from megatron.model.context import Context
+from megatron.model.context_parallel.ulysses import HeadExchange, team_of
 from megatron.model.dropout import token_keys
-from megatron.model.head_exchange import HeadExchange, team_of
-from megatron.model.masked_attention import Plans, Queries, plans_without_documents
+from megatron.model.mixers.attention.masked import Plans, Queries, plans_without_documents
 from megatron.model.positions import angle_tables
 from megatron.mpu import TensorParallel
 

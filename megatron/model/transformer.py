@@ -12,13 +12,13 @@ from megatron.backends import backend_of
 from megatron.backends.base import allow_many_graphs
 from megatron.config import Config
 from megatron.config.pipeline import Stages
-from megatron.model.any_length import for_any_length
+from megatron.model.activation_checkpointing import Recompute
 from megatron.model.block import Block
 from megatron.model.context import Context
+from megatron.model.dynamic_shapes import for_any_length
 from megatron.model.embedding import Embedding
 from megatron.model.head import LanguageModelHead
 from megatron.model.partition import stage_blocks
-from megatron.model.recompute import Recompute
 from megatron.model.sequence_head import SequenceHead
 from megatron.model.shared_inputs import add_shared_inputs
 from megatron.model.utils import (

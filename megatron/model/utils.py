@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from megatron import mpu
-from megatron.config.attention import SPARSE_TYPES, SparsityConfig
-from megatron.model.masked_attention import MaskedAttention
+from megatron.config.model.attention_types import SPARSE_TYPES, SparsityConfig
+from megatron.model.mixers.attention.masked import MaskedAttention
+from megatron.model.mixers.attention.sparse_layout import SparsePattern
 from megatron.model.norms import Norm
 from megatron.model.sequential import Lambda, SequentialWrapper, recursive_setattr
-from megatron.model.sparse_layout import SparsePattern
 
 __all__ = [
     "Lambda",

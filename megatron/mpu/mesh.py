@@ -14,7 +14,7 @@ from torch import Tensor
 from megatron.backends import Backend
 from megatron.backends.base import Collectives, RankLists
 from megatron.config import Layout
-from megatron.mpu.patience import collective_timeout
+from megatron.mpu.timeouts import collective_timeout
 
 _T = TypeVar("_T")
 # PyTorch 2.13 renamed these two.

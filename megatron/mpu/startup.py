@@ -8,15 +8,15 @@ import time
 import torch
 import torch.distributed as dist
 
-from megatron import network, slurm
 from megatron.backends import select_backend
 from megatron.config import Config, LaunchConfig, ParallelConfig
 from megatron.config.launch import DEFAULT_PORT, Place
 from megatron.errors import UserError
 from megatron.mpu import state
-from megatron.mpu.agreement import check_same_config
+from megatron.mpu.consistency_checks import check_same_config
 from megatron.mpu.mesh import Mesh
-from megatron.mpu.patience import collective_timeout, set_collective_timeout
+from megatron.mpu.timeouts import collective_timeout, set_collective_timeout
+from megatron.runtime import network, slurm
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 

@@ -11,10 +11,10 @@ from megatron.config import OptimConfig, Schedule
 from megatron.errors import UserError
 from megatron.fused_kernels import runs_triton
 from megatron.optim.adam8bit import Quantized
-from megatron.optim.catalogue import construct
 from megatron.optim.muon import Muon
 from megatron.optim.plain_adamw import MOMENTS, PlainAdamW
 from megatron.optim.probe import check_optimizer
+from megatron.optim.registry import construct
 from megatron.optim.schedule import learning_rate
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from megatron.config import OptimConfig
 from megatron.errors import UserError
-from megatron.optim.catalogue import construct
+from megatron.optim.registry import construct
 
 _KNOWN_TO_SPLIT = ("adamw", "adam8bit", "sgd", "lion", "muon")
 

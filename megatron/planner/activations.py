@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from megatron.backends import DTYPES
 from megatron.fused_kernels.linear_cross_entropy import chunk_rows
-from megatron.model.head_exchange import team_of
+from megatron.model.context_parallel.ulysses import team_of
 from megatron.mpu import Axis
 from megatron.planner.job import Job
-from megatron.trainium.cores import FLASH_LENGTH
+from megatron.runtime.trainium.cores import FLASH_LENGTH
 
 _FP32 = 4
 

@@ -8,8 +8,8 @@ import torch
 
 from megatron.backends.cuda import PEAK_TFLOPS
 from megatron.config import Config, Layout
-from megatron.trainium import host
-from megatron.trainium.cores import CHIPS_IN_A_FULL_HOST, Core, core_of
+from megatron.runtime.trainium import host
+from megatron.runtime.trainium.cores import CHIPS_IN_A_FULL_HOST, Core, core_of
 
 GIB = 2**30
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")

@@ -4,7 +4,7 @@ from functools import cache
 from typing import NamedTuple
 
 from megatron.config.pipeline import Stages
-from megatron.engines.schedules import Work, order_of_work, timeline
+from megatron.engines.pipeline.schedules import Work, order_of_work, timeline
 
 
 class Live(NamedTuple):

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from megatron.data.corpus.files import format_of, input_files, list_inputs, matching, split_names
+from megatron.preprocessing.files import format_of, input_files, list_inputs, matching, split_names
 from megatron.tasks.base import Record
 from megatron.tasks.reading import read_records
 

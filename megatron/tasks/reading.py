@@ -5,11 +5,11 @@ from itertools import takewhile
 from pathlib import Path
 
 from megatron.config import Config
-from megatron.data.corpus.blocks import Block, BlockReader
-from megatron.data.corpus.files import input_files
-from megatron.data.corpus.reading import MAX_LINE_MIB
-from megatron.data.corpus.records import is_document, parse, place_of
 from megatron.errors import UserError
+from megatron.preprocessing.blocks import Block, BlockReader
+from megatron.preprocessing.files import input_files
+from megatron.preprocessing.reading import MAX_LINE_MIB
+from megatron.preprocessing.records import is_document, parse, place_of
 from megatron.tasks.base import Record
 from megatron.tokenizer import Tokenizer
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import orjson
 import tokenizers
 
-from megatron.files import replacing, user_cache
+from megatron.storage.atomic import replacing, user_cache
 from megatron.tokenizer.hub import repository_of
 from megatron.tokenizer.rules import Rules, digest
 

@@ -17,9 +17,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-from megatron import heartbeat
 from megatron.errors import UserError
-from megatron.files import replacing
+from megatron.runtime import heartbeat
+from megatron.storage.atomic import replacing
 
 LISTING_SECONDS = 60
 """For this long after one process has resolved a branch, the others take its answer."""

@@ -12,7 +12,7 @@ from tokenizers import decoders, models
 
 from megatron.config.data import TokenizerConfig
 from megatron.errors import UserError
-from megatron.files import user_cache
+from megatron.storage.atomic import user_cache
 from megatron.tokenizer import auto, sentencepiece
 from megatron.tokenizer.base import END_OF_TEXT, ArrayEncoder, Tokenizer, existing_file, loading
 from megatron.tokenizer.bpe_training import byte_level_backend

@@ -10,9 +10,9 @@ import torch
 from megatron.config.data import SplitName
 from megatron.engines import TorchEngine
 from megatron.engines.outputs import sequence_outputs
-from megatron.training.batches import Batches
+from megatron.training.data_loader import Batches
 from megatron.training.example_data import ExampleData
-from megatron.training.records import Evaluation
+from megatron.training.logging.records import Evaluation
 from megatron.training.run import Run
 
 _SAMPLES_FOR_CHARACTER_RATE = 256

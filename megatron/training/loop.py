@@ -6,18 +6,18 @@ from typing import Protocol
 
 from megatron.config import Settings
 from megatron.engines import TorchEngine
-from megatron.training import guards
-from megatron.training.batches import training_batches
-from megatron.training.evaluation import Evaluator
-from megatron.training.lifeline import Lifeline
+from megatron.training.callbacks import guards
+from megatron.training.callbacks.evaluation import Evaluator
+from megatron.training.callbacks.preemption import Lifeline
+from megatron.training.callbacks.profiling import Profiler
+from megatron.training.callbacks.saving import Saver
+from megatron.training.data_loader import training_batches
+from megatron.training.logging.reporting import Reporter
 from megatron.training.meter import Meter
 from megatron.training.metrics import measure
 from megatron.training.out_of_memory import explaining_out_of_memory
 from megatron.training.precompile import only_compiles, precompile
-from megatron.training.profiling import Profiler
-from megatron.training.reporting import Reporter
 from megatron.training.run import Run
-from megatron.training.saving import Saver
 from megatron.training.starting import start_run
 
 

@@ -12,10 +12,10 @@ from megatron.checkpoint import Counters
 from megatron.engines import ShardedModel, StepResult
 from megatron.model import flops_per_token
 from megatron.optim import learning_rate
-from megatron.training import guards
-from megatron.training.expert_load import expert_metrics, reset_tallies
-from megatron.training.records import Interval
-from megatron.training.reporting import Reporter
+from megatron.training.callbacks import guards
+from megatron.training.logging.records import Interval
+from megatron.training.logging.reporting import Reporter
+from megatron.training.logging.router_statistics import expert_metrics, reset_tallies
 from megatron.training.run import Run
 
 _MOST_UNREAD_STEPS = 50

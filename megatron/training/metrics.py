@@ -8,7 +8,7 @@ from megatron.backends import xla_backend
 from megatron.engines import TorchEngine
 from megatron.engines.batch import StepBatch
 from megatron.errors import UserError
-from megatron.training.records import Interval
+from megatron.training.logging.records import Interval
 from megatron.training.tensor_statistics import tensor_statistics
 
 Metric = Callable[[TorchEngine, StepBatch], Mapping[str, SupportsFloat]]

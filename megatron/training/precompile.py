@@ -7,7 +7,7 @@ checkpoints nor metrics.
 from megatron import print_rank_0
 from megatron.backends import select_backend
 from megatron.config import ParallelConfig, Settings, build_section
-from megatron.training.batches import Batches, batches_of
+from megatron.training.data_loader import Batches, batches_of
 from megatron.training.starting import start_run
 
 _STEPS_OF_A_SHAPE = 3

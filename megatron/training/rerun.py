@@ -12,8 +12,8 @@ from megatron.checkpoint import Checkpoint, NativeCheckpoint
 from megatron.checkpoint.compatibility import describe_differences
 from megatron.checkpoint.origin import loads_another_model, stored_origin
 from megatron.config import CheckpointConfig, Config
+from megatron.config.parsing.secrets import as_stored
 from megatron.config.root import SECTION_OF_KEY, SECTIONS
-from megatron.config.secrets import as_stored
 from megatron.errors import UserError
 
 

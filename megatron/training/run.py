@@ -17,9 +17,9 @@ from megatron.checkpoint import (
     starting_point,
 )
 from megatron.checkpoint.locate import check_room_to_save, is_inside
+from megatron.checkpoint.native.upload import as_own_upload
 from megatron.checkpoint.new_head import with_head_for
 from megatron.checkpoint.origin import origin_of, stored_origin
-from megatron.checkpoint.upload import as_own_upload
 from megatron.checkpoint.vocabulary import fit_vocabulary
 from megatron.config import (
     Batching,

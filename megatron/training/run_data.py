@@ -17,11 +17,11 @@ from megatron.data import (
     plan_data,
     resume_plan,
 )
-from megatron.data.chat_template import take_template_of_data
 from megatron.data.corpora import FileCheck, blaming
-from megatron.data.token_record import check_token_file
+from megatron.data.files.chat_template import take_template_of_data
+from megatron.data.files.token_record import check_token_file
 from megatron.errors import UserError
-from megatron.mpu.agreement import first_difference
+from megatron.mpu.consistency_checks import first_difference
 from megatron.tokenizer import Tokenizer
 
 

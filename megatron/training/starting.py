@@ -7,18 +7,18 @@ from pathlib import Path
 from megatron.backends import backend_of
 from megatron.checkpoint import DamagedError, Faults, load_optimizer, load_weights
 from megatron.checkpoint.huggingface.same_commit import check_same_commit
-from megatron.checkpoint.lock import unless_unreachable
-from megatron.checkpoint.together import failing_together
-from megatron.checkpoint.upload import check_upload
+from megatron.checkpoint.native.lock import unless_unreachable
+from megatron.checkpoint.native.upload import check_upload
+from megatron.checkpoint.object_collectives import failing_together
 from megatron.config import Settings
 from megatron.engines import ShardedModel, TorchEngine, engine_for
 from megatron.errors import UserError
-from megatron.locations import locate
-from megatron.mpu.agreement import check_shared_folder, first_difference
+from megatron.mpu.consistency_checks import check_shared_folder, first_difference
 from megatron.mpu.startup import join_job, world_size
 from megatron.planner import fit_micro_batch, fit_zero_stage
-from megatron.training.lifeline import announce
-from megatron.training.log_folder import LogFolder
+from megatron.storage.paths import locate
+from megatron.training.callbacks.preemption import announce
+from megatron.training.logging.log_folder import LogFolder
 from megatron.training.out_of_memory import explaining_out_of_memory
 from megatron.training.probe import check_probe_loss
 from megatron.training.run import Run, plan_run

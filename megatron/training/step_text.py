@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from megatron.data import IGNORED_LABEL
-from megatron.data.labels import scored_runs
+from megatron.data.files.labels import scored_runs
 from megatron.errors import UserError
 from megatron.tasks.examples import ExampleOrder
 from megatron.training.run import Run

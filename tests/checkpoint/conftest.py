@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.checkpoint.helpers import AWKWARD, attempt, named
-from tests.harness import run_ranks
-from tests.parallel.probes import layout
+from tests.support.checkpoints import AWKWARD, attempt, named
+from tests.support.harness import run_ranks
+from tests.support.probes import layout
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.data.commands import deepy, names_in, refused, snapshot
+from tests.preprocessing.commands import deepy, names_in, refused, snapshot
 
 pytestmark = pytest.mark.usefixtures("in_scratch_folder")
 

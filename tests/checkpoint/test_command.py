@@ -7,14 +7,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from megatron.checkpoint import average, open_checkpoint
+from megatron.checkpoint import open_checkpoint
 from megatron.checkpoint.compatibility import config_with
+from megatron.checkpoint.native import average
+from megatron.commands.checkpoints import main
 from megatron.config import Settings
 from megatron.errors import UserError
-from megatron.launch.checkpoints import main
 from megatron.mpu.sharding import whole
-from tests.checkpoint.helpers import attempts, flip_last_bit, named, stored
-from tests.harness import run_ranks, run_script
+from tests.support.checkpoints import attempts, flip_last_bit, named, stored
+from tests.support.harness import run_ranks, run_script
 
 
 def test_verify_finds_what_list_cannot(finished, capsys):

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 from benchmarks.checkpoint_damage import NAMED, PASSED_OVER, outcomes
-from megatron import locations
 from megatron.checkpoint import open_checkpoint
-from megatron.checkpoint.format import json_checksum
+from megatron.checkpoint.native.format import json_checksum
 from megatron.errors import UserError
-from tests.checkpoint.helpers import (
+from megatron.storage import paths
+from tests.support.checkpoints import (
     assert_bit_equal,
     attempt,
     attempts,
@@ -23,7 +23,7 @@ from tests.checkpoint.helpers import (
     steps_in,
     stored,
 )
-from tests.harness import run_ranks
+from tests.support.harness import run_ranks
 
 
 def test_no_harm_to_any_file_is_loaded_silently(tmp_path):
@@ -131,7 +131,7 @@ def _failing(action, number, is_struck, times):
 @pytest.mark.parametrize("method", ["iterdir", "stat", "open"])
 def test_a_passing_read_error_costs_no_checkpoint(finished, monkeypatch, method, number):
     values, root = finished
-    monkeypatch.setattr(locations, "_SECONDS_BETWEEN_TRIES", [0] * 3)
+    monkeypatch.setattr(paths, "_SECONDS_BETWEEN_TRIES", [0] * 3)
     expected = stored(root)
     for name in ("latest", "global_step6", "manifest.json", "rank00001.safetensors"):
         with monkeypatch.context() as patch:
@@ -146,7 +146,7 @@ def test_a_passing_read_error_costs_no_checkpoint(finished, monkeypatch, method,
 
 def test_a_lasting_read_error_is_damage_only_while_the_server_answers(finished, monkeypatch):
     values, _ = finished
-    monkeypatch.setattr(locations, "_SECONDS_BETWEEN_TRIES", [0])
+    monkeypatch.setattr(paths, "_SECONDS_BETWEEN_TRIES", [0])
     monkeypatch.setattr(Path, "open", _failing(Path.open, errno.EIO, lambda p: "step6" in p, 99))
     assert plan(values, 2).start.counters.step == 4
     monkeypatch.setattr(os, "statvfs", _failing(os.statvfs, errno.EIO, bool, 99))

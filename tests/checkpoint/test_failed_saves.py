@@ -9,13 +9,14 @@ from pathlib import Path
 
 import pytest
 
-from megatron import locations
-from megatron.checkpoint import Counters, NotFiniteError, save_folder
-from megatron.checkpoint.snapshot import Snapshot
+from megatron.checkpoint import Counters, NotFiniteError
+from megatron.checkpoint.native import save_folder
+from megatron.checkpoint.native.snapshot import Snapshot
 from megatron.engines import TorchEngine
-from megatron.training.saving import Saver
+from megatron.storage import paths
+from megatron.training.callbacks.saving import Saver
 from megatron.training.starting import start_run
-from tests.checkpoint.helpers import (
+from tests.support.checkpoints import (
     assert_bit_equal,
     attempt,
     attempts,
@@ -24,10 +25,10 @@ from tests.checkpoint.helpers import (
     steps_in,
     stored,
 )
-from tests.harness import column, read_metrics, run_ranks
+from tests.support.harness import column, read_metrics, run_ranks
 
 PHASES = {
-    "writing a shard": (locations, "sync", 1, "global_step2"),
+    "writing a shard": (paths, "sync", 1, "global_step2"),
     "before the rename": (Path, "rename", 0, "global_step2"),
     "before latest": (save_folder, "replace_content", 0, "global_step2"),
     "while deleting": (save_folder.shutil, "rmtree", 0, "global_step4"),
@@ -66,7 +67,7 @@ def test_a_kill_in_any_phase_of_a_save_loses_nothing(unbroken, tmp_path):
 
 def _train_while_the_thread_stalls(values):
     """The copy of step 2 starts after step 3's backward pass, and its write after that step."""
-    take, sync, accumulate = Snapshot.take, locations.sync, TorchEngine.accumulate
+    take, sync, accumulate = Snapshot.take, paths.sync, TorchEngine.accumulate
     passes = []
 
     def stalled(action, is_ready):
@@ -80,7 +81,7 @@ def _train_while_the_thread_stalls(values):
 
     TorchEngine.accumulate = lambda *args: passes.append(accumulate(*args))
     Snapshot.take = stalled(take, lambda: len(passes) >= 3)
-    locations.sync = stalled(sync, lambda: len(passes) >= 4)
+    paths.sync = stalled(sync, lambda: len(passes) >= 4)
     attempt(values)
 
 

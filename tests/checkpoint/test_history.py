@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron.checkpoint import Counters
-from megatron.checkpoint.retention import steps_to_keep
-from megatron.training.saving import Saver
+from megatron.checkpoint.native.retention import steps_to_keep
+from megatron.training.callbacks.saving import Saver
 from megatron.training.starting import start_run
-from tests.checkpoint.helpers import (
+from tests.support.checkpoints import (
     assert_bit_equal,
     attempt,
     attempts,
@@ -22,7 +22,7 @@ from tests.checkpoint.helpers import (
     steps_in,
     stored,
 )
-from tests.harness import run_ranks
+from tests.support.harness import run_ranks
 
 
 def test_later_steps_outlast_a_run_that_saves_at_other_steps(finished, unbroken):

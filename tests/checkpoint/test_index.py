@@ -9,11 +9,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron.checkpoint import reader
-from megatron.checkpoint.contents import write_shard
-from megatron.checkpoint.format import INDEX, FileRecord, shard_file
-from megatron.checkpoint.index import encode_index
-from megatron.checkpoint.snapshot import HostBlock
+from megatron.checkpoint.native import reader
+from megatron.checkpoint.native.contents import write_shard
+from megatron.checkpoint.native.format import INDEX, FileRecord, shard_file
+from megatron.checkpoint.native.index import encode_index
+from megatron.checkpoint.native.snapshot import HostBlock
 from megatron.checkpoint.state import OwnedBlock
 from megatron.errors import UserError
 from megatron.mpu.sharding import overlap, whole

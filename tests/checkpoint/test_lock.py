@@ -9,14 +9,14 @@ from pathlib import Path
 
 import pytest
 
-from megatron.checkpoint import lock
-from megatron.checkpoint.lock import OWNER, FolderLock, LockLostError
+from megatron.checkpoint.native import lock
+from megatron.checkpoint.native.lock import OWNER, FolderLock, LockLostError
 from megatron.errors import UserError
-from megatron.training.saving import Saver
+from megatron.training.callbacks.saving import Saver
 from megatron.training.starting import start_run
-from tests.checkpoint.helpers import attempt, named, settings_of, steps_in
-from tests.harness import run_ranks
-from tests.reliability.commands import give
+from tests.support.checkpoints import attempt, named, settings_of, steps_in
+from tests.support.harness import run_ranks
+from tests.training.callbacks.commands import give
 
 
 def _unsupported(*_):

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from megatron.checkpoint import Manifest, open_checkpoint
-from megatron.checkpoint.format import FileRecord
+from megatron.checkpoint.native.format import FileRecord
 from megatron.checkpoint.neox.stored_config import stored_settings
 from megatron.config import read_files
 from megatron.data.cache import ArrayCache
 from megatron.errors import UserError
-from tests.checkpoint.helpers import attempts, named
-from tests.harness import run_ranks
+from tests.support.checkpoints import attempts, named
+from tests.support.harness import run_ranks
 
 PLANTED = "planted.Optimizer"
 

@@ -11,15 +11,15 @@ import uuid
 import fsspec
 import pytest
 
-from megatron import locations
-from megatron.checkpoint import lock, run_store
-from megatron.checkpoint.format import step_folders
+from megatron.checkpoint.native import lock, run_store
+from megatron.checkpoint.native.format import step_folders
+from megatron.commands import checkpoints
 from megatron.config import CheckpointConfig, build_section
-from megatron.credentials import holds_credential
 from megatron.errors import UserError
-from megatron.launch import checkpoints
-from megatron.locations import locate, names_in
-from tests.checkpoint.helpers import (
+from megatron.storage import paths
+from megatron.storage.credentials import holds_credential
+from megatron.storage.paths import locate, names_in
+from tests.support.checkpoints import (
     AWKWARD,
     assert_bit_equal,
     attempt,
@@ -29,7 +29,7 @@ from tests.checkpoint.helpers import (
     settings_of,
     stored,
 )
-from tests.harness import run_ranks
+from tests.support.harness import run_ranks
 
 SECRET = "dummy-secret-key"
 _SERVE = """
@@ -137,13 +137,13 @@ def test_a_bucket_has_a_lock_too(url, monkeypatch):
 
 
 def test_files_larger_than_a_request(url, monkeypatch):
-    monkeypatch.setattr(locations, "_BYTES_IN_A_REQUEST", 1000)
+    monkeypatch.setattr(paths, "_BYTES_IN_A_REQUEST", 1000)
     content, path, target = os.urandom(3500), locate(url) / "file", bytearray(3400)
-    locations.write_durably(path, [content[:1], memoryview(content[1:])])
-    locations.read_into(path, 100, memoryview(target))
+    paths.write_durably(path, [content[:1], memoryview(content[1:])])
+    paths.read_into(path, 100, memoryview(target))
     assert target == content[100:]
     with pytest.raises(EOFError):
-        locations.read_into(path, 101, memoryview(target))
+        paths.read_into(path, 101, memoryview(target))
 
 
 def _plan_without_a_server(values):

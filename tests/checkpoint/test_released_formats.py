@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from megatron.errors import UserError
-from tests.checkpoint.helpers import flip_last_bit, plan, stored
-from tests.harness import column, train
+from tests.support.checkpoints import flip_last_bit, plan, stored
+from tests.support.harness import column, train
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ from megatron.errors import UserError
 from megatron.model import Transformer
 from megatron.mpu import Mesh
 from megatron.tokenizer import train_byte_level_bpe
-from tests.checkpoint.helpers import assert_bit_equal, attempts, named, plan, repeatable, stored
-from tests.harness import column, read_metrics, run_ranks, train
-from tests.parallel.probes import LLAMA, layout
+from tests.support.checkpoints import assert_bit_equal, attempts, named, plan, repeatable, stored
+from tests.support.harness import column, read_metrics, run_ranks, train
+from tests.support.probes import LLAMA, layout
 
 DROPOUT = {"hidden_dropout": 0.1, "attention_dropout": 0.1}
 

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from megatron.backends import backend_of
-from megatron.checkpoint import snapshot
-from megatron.checkpoint.contents import write_shard
-from megatron.checkpoint.format import block_key, shard_file, tensor_checksum
-from megatron.checkpoint.snapshot import Snapshot, powers_of_two_in
+from megatron.checkpoint.native import snapshot
+from megatron.checkpoint.native.contents import write_shard
+from megatron.checkpoint.native.format import block_key, shard_file, tensor_checksum
+from megatron.checkpoint.native.snapshot import Snapshot, powers_of_two_in
+from megatron.checkpoint.native.tensor_file import TensorFile
 from megatron.checkpoint.state import OwnedBlock
-from megatron.checkpoint.tensor_file import TensorFile
-from tests.checkpoint.helpers import assert_bit_equal
+from tests.support.checkpoints import assert_bit_equal
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.int64, torch.uint8, torch.bool]
 KINDS = st.tuples(st.lists(st.integers(0, 7), max_size=3), st.sampled_from(DTYPES))

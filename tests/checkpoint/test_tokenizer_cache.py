@@ -4,7 +4,7 @@ from pathlib import Path
 
 import fsspec
 
-from megatron.launch import checkpoints
+from megatron.commands import checkpoints
 
 
 def test_a_cached_file_is_replaced_only_if_it_is_wrong(tmp_path, monkeypatch):

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron.config import Config, read_files
-from megatron.config.command_line import parse_settings
-from megatron.config.hints import advice_for
-from megatron.config.neox_keys import RENAMED
+from megatron.config.parsing.command_line import parse_settings
+from megatron.config.parsing.hints import advice_for
+from megatron.config.parsing.neox_keys import RENAMED
 from megatron.config.root import SECTION_OF_KEY
 from megatron.errors import UserError
 from tests.config.test_reading import MODEL
-from tests.harness import run_script
+from tests.support.harness import run_script
 
 
 @pytest.fixture(autouse=True)

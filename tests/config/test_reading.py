@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron.config import Config, TrainingConfig, read_files
-from megatron.config.command_line import parse_settings
+from megatron.config.parsing.command_line import parse_settings
 from megatron.errors import UserError
 
 MODEL = {

@@ -5,15 +5,15 @@ import json
 
 import pytest
 
+from megatron.commands.plan import print_plan
 from megatron.config import Config, read_files
-from megatron.config.neox_keys import REFUSED, WITHOUT_EFFECT
+from megatron.config.parsing.neox_keys import REFUSED, WITHOUT_EFFECT
 from megatron.config.reference import generated_files
 from megatron.config.root import SECTION_OF_KEY
 from megatron.errors import UserError
-from megatron.launch.plan import print_plan
 from megatron.model import count_parameters
 from tests.config.test_reading import MODEL
-from tests.harness import ROOT
+from tests.support.harness import ROOT
 
 REFUSED_FILES = {
     "gmlp_small.yml": "gmlp is not supported",

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from megatron.config import Settings, build_section
 from megatron.config.data import DataConfig
 from megatron.data import IGNORED_LABEL, DataPlan, Samples, describe_data, resume_plan
-from megatron.data.token_file import write_token_file
+from megatron.data.files.token_file import write_token_file
 from megatron.errors import UserError
 from tests.data import reference
 from tests.data.helpers import (

@@ -4,7 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from megatron.data import TokenFile, token_file, write_token_file
+from megatron.data import TokenFile, write_token_file
+from megatron.data.files import token_file
 from megatron.errors import UserError
 from tests.data.helpers import make_plan, numbered_documents, write
 

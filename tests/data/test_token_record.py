@@ -9,13 +9,14 @@ import tiktoken
 import tokenizers
 
 from megatron.config.data import TokenizerConfig
-from megatron.data import chunks, verification
-from megatron.data.corpus.preprocess import Job, preprocess
-from megatron.data.corpus.reading import Corpus
-from megatron.data.merge import find_prefixes, merge
-from megatron.data.token_file import TokenFile, record_path, write_token_file
-from megatron.data.token_record import SEARCHED_WHOLE, check_token_file, read_record
+from megatron.data import chunks
+from megatron.data.files import verification
+from megatron.data.files.token_file import TokenFile, record_path, write_token_file
+from megatron.data.files.token_record import SEARCHED_WHOLE, check_token_file, read_record
 from megatron.errors import UserError
+from megatron.preprocessing.merge import find_prefixes, merge
+from megatron.preprocessing.preprocess import Job, preprocess
+from megatron.preprocessing.reading import Corpus
 from megatron.tokenizer import END_OF_TEXT, build_tokenizer, train_byte_level_bpe
 from megatron.tokenizer.base import spell_bytes
 

@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from tests import harness
-from tests.huggingface.helpers import random_model
+from tests.checkpoint.huggingface.helpers import random_model
 from tests.inference.helpers import SHAPE, phrase, write_tasks
+from tests.support import harness
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -10,8 +10,8 @@ from megatron.errors import UserError
 from megatron.inference.evaluation import evaluate
 from megatron.inference.tasks import Tasks, metrics_of
 from megatron.launch.commands import COMMANDS
-from tests import harness
 from tests.inference.helpers import settings
+from tests.support import harness
 
 
 def read_results(folder):
@@ -104,8 +104,8 @@ def assert_scores_of_lm_evals_backend(results_folder, model, values):
 
 
 def _train_and_collect(values):
+    from megatron.training.logging.reporting import Reporter
     from megatron.training.loop import train
-    from megatron.training.reporting import Reporter
 
     reported = {}
     Reporter.values = lambda _, step, new: reported.setdefault(step, {}).update(new)

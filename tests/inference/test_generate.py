@@ -16,9 +16,9 @@ from megatron.inference.loading import StoredModel
 from megatron.inference.prompts import ask_for_prompts, read_prompts
 from megatron.inference.scoring import score_continuations
 from megatron.mpu import Axis
-from megatron.outputs import OutputFile
-from tests import harness
+from megatron.storage.outputs import OutputFile
 from tests.inference.helpers import phrase, read_samples, settings, without_timing
+from tests.support import harness
 
 TEXTS = [phrase(10 * index, length) for index, length in enumerate([1, 5, 2, 40, 3, 1])]
 

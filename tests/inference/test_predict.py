@@ -16,15 +16,15 @@ from safetensors.torch import load_file, save_file
 from megatron.api import load
 from megatron.checkpoint.huggingface.export import ExportOptions, export
 from megatron.checkpoint.locate import open_checkpoint
-from megatron.data.corpus import blocks
 from megatron.engines import outputs
 from megatron.errors import UserError
 from megatron.inference import prediction
 from megatron.inference.generation import plan_generation
 from megatron.inference.loading import StoredModel
+from megatron.preprocessing import blocks
 from megatron.training.loop import train
-from tests.harness import run_ranks, run_script, write_config
 from tests.inference.helpers import phrase, read_samples, settings, their_score, their_states
+from tests.support.harness import run_ranks, run_script, write_config
 
 TEXTS = [phrase(3 * n, 1 + n % 5) for n in range(22)] + [phrase(0, 99)]
 

@@ -5,8 +5,8 @@ import torch
 
 from megatron.inference.generation import generate_samples
 from megatron.inference.loading import StoredModel
-from tests import harness
 from tests.inference.helpers import settings
+from tests.support import harness
 
 TEXTS = ["The capital of France is", "def fibonacci(n):", "Once"]
 NEW_TOKENS = 16

@@ -19,8 +19,8 @@ from megatron.inference.loading import StoredModel
 from megatron.inference.placement import GIB, Weights, evenest, place
 from megatron.inference.spreading import spread_over_devices
 from megatron.model import Context
-from tests.harness import run_ranks, train
 from tests.inference.helpers import SHAPE, phrase, settings
+from tests.support.harness import run_ranks, train
 
 TEXTS = [phrase(0, 2), "a"]
 KIB = 2**10 / GIB

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from tests.harness import column, train, write_config
 from tests.launch.cluster import Cluster, need
 from tests.launch.running import Running
+from tests.support.harness import column, train, write_config
 
 MODEL = {"num_layers": 2, "hidden_size": 8, "num_attention_heads": 4, "max_position_embeddings": 8}
 

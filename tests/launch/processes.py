@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from tests.harness import ROOT
+from tests.support.harness import ROOT
 
 _ACT = """
 import os, signal, subprocess, sys, time

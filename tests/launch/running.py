@@ -8,8 +8,8 @@ from contextlib import suppress
 
 import pytest
 
-from tests.harness import ROOT, TIMEOUT
 from tests.launch.cluster import wait_until
+from tests.support.harness import ROOT, TIMEOUT
 
 
 class Running:

@@ -12,15 +12,15 @@ from torch.utils._pytree import tree_leaves
 from megatron.config import Config, Settings
 from megatron.data import write_token_file
 from megatron.errors import UserError
-from megatron.mpu import agreement
+from megatron.mpu import consistency_checks
 from megatron.training.run import plan_run
 from megatron.training.starting import build_engine
-from tests.harness import run_ranks
+from tests.support.harness import run_ranks
 
 
 def _start_each(values, cases):
     """Each rank is in a folder of its own, and rank 2 has the case's keys."""
-    agreement.SECONDS_FOR_A_FILE_TO_SHOW = 0.3
+    consistency_checks.SECONDS_FOR_A_FILE_TO_SHOW = 0.3
     rank = dist.get_rank()
     Path(f"host{rank}").mkdir()
     os.chdir(f"host{rank}")
@@ -72,8 +72,8 @@ def _values_sent(values):
         dist.destroy_process_group()
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
         with _Traffic() as traffic:
-            agreement.check_same_config(Config.from_values(values))
-            agreement.check_shared_folder(Path(values["log_dir"]), "save")
+            consistency_checks.check_same_config(Config.from_values(values))
+            consistency_checks.check_shared_folder(Path(values["log_dir"]), "save")
         counts.append(traffic.values)
     return counts
 

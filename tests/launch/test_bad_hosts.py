@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.harness import column, read_metrics, run_script
 from tests.launch.processes import acting
 from tests.launch.running import through
+from tests.support.harness import column, read_metrics, run_script
 
 KILL = "os.kill(os.getpid(), 9)"
 ECC = "CUDA error: uncorrectable ECC error encountered"

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import ROOT, column, read_metrics, train, write_config
 from tests.launch.cluster import ADDRESSES, NODES
 from tests.launch.running import through
+from tests.support.harness import ROOT, column, read_metrics, train, write_config
 
 # Each rank says who it is, starts a child of its own, and stays until it is told how to end.
 SCRIPT = """
@@ -147,7 +147,7 @@ def test_a_host_that_cannot_be_reached_is_named(running, launcher, job):
 
 def test_the_config_need_not_be_on_the_hosts_but_the_folder_must(running, job):
     script, config = job(
-        "from megatron.config.command_line import parse_settings\n"
+        "from megatron.config.parsing.command_line import parse_settings\n"
         "print(parse_settings(None).values['seed'])",
         hostfile=str(running.folder / "hosts"),
         launcher="ssh",

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import ROOT, column, read_metrics, run_script, train, write_config
+from tests.support.harness import ROOT, column, read_metrics, run_script, train, write_config
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import pytest
 
 from megatron.errors import USER_ERROR_STATUS
 from megatron.launch.cli import main
-from tests.harness import ROOT, TIMEOUT, column, run_ranks, train, write_config
+from tests.support.harness import ROOT, TIMEOUT, column, run_ranks, train, write_config
 
 CLUSTER = {"num_nodes": 2, "num_gpus": 2, "hostfile": "absent", "model_parallel_size": 2}
 OWN_CONFIG = """

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import torch
 
-from megatron.launch.doctor import RankReport, findings
-from tests.harness import run_script
+from megatron.diagnostics.doctor import RankReport, findings
+from tests.support.harness import run_script
 
 
 def test_this_machine_without_a_config(tmp_path):

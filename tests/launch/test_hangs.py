@@ -9,11 +9,11 @@ import subprocess
 
 import pytest
 
-from megatron.launch.messages import Collectives
-from megatron.launch.watchdog import describe_hang
-from tests.harness import TIMEOUT, column, read_metrics, run_script
+from megatron.launch.fault_tolerance.watchdog import describe_hang
+from megatron.launch.ipc.messages import Collectives
 from tests.launch.cluster import PATH, need, wait_until
 from tests.launch.processes import acting, family_of, is_gone, launched
+from tests.support.harness import TIMEOUT, column, read_metrics, run_script
 
 ALERT = 'echo "$DEEPY_EVENT" >> alerts'
 SPIN = "while True: pass"

@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 
 from megatron.config import LaunchConfig, ParallelConfig, Settings
 from megatron.errors import UserError
-from megatron.launch.environment import forwarded, rank_environments, usable_devices
-from megatron.launch.hosts import (
+from megatron.launch.cluster.hosts import (
     Host,
     assign_slots,
     chosen,
@@ -15,8 +14,9 @@ from megatron.launch.hosts import (
     planned_world_size,
     this_host,
 )
-from megatron.launch.messages import Start
-from megatron.launch.starters import Route
+from megatron.launch.cluster.starters import Route
+from megatron.launch.environment import forwarded, rank_environments, usable_devices
+from megatron.launch.ipc.messages import Start
 
 THREE = "# ours\r\n\r\na  slots=4 # new\r\nB SLOTS = 4\r\nme@c slots=2\r\n"
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.harness import column, read_metrics
 from tests.launch.cluster import wait_until
 from tests.launch.processes import acting
 from tests.launch.running import through
+from tests.support.harness import column, read_metrics
 
 # The last rank kills its agent. At the next start, rank 0 says what it was given.
 LOSES_A_HOST = """

@@ -4,7 +4,7 @@ from megatron import mpu
 from megatron.errors import UserError
 from megatron.model.utils import SoftmaxFusionTypes, get_fusion_type
 from megatron.neox_arguments import NeoXArgs
-from tests.harness import run_ranks, write_config
+from tests.support.harness import run_ranks, write_config
 
 
 def test_keys_read_and_write_as_attributes(tiny, tmp_path):

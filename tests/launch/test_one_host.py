@@ -11,11 +11,11 @@ import psutil
 import pytest
 
 from megatron.launch import entry
-from megatron.launch.channel import Channel, sized
-from megatron.launch.messages import Briefing, Challenge, Hello, Job, Refusal, Welcome
-from tests.harness import TIMEOUT, run_script
+from megatron.launch.ipc.channel import Channel, sized
+from megatron.launch.ipc.messages import Briefing, Challenge, Hello, Job, Refusal, Welcome
 from tests.launch.cluster import wait_until
 from tests.launch.processes import family_of, is_gone, launched
+from tests.support.harness import TIMEOUT, run_script
 
 STAYS = """
 import os, subprocess, time

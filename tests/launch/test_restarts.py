@@ -10,18 +10,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron.config import Config, LaunchConfig, ParallelConfig, TrainingConfig
-from megatron.launch import children
-from megatron.launch.hosts import Host
-from megatron.launch.messages import Failure, Job
-from megatron.launch.nursery import Nursery
-from megatron.launch.placement import Placement
-from megatron.launch.reception import JobFailed
-from megatron.launch.restarts import Restarts
-from megatron.news import Planned, Stepping
-from tests.harness import TIMEOUT, column, read_metrics, run_script
+from megatron.launch.cluster.agent_listener import JobFailed
+from megatron.launch.cluster.hosts import Host
+from megatron.launch.cluster.placement import Placement
+from megatron.launch.fault_tolerance.restarts import Restarts
+from megatron.launch.ipc.messages import Failure, Job
+from megatron.launch.node import children
+from megatron.launch.node.fork_server import Nursery
+from megatron.runtime.launcher_events import Planned, Stepping
 from tests.launch.cluster import wait_until
 from tests.launch.conftest import MODEL
 from tests.launch.processes import acting, launched
+from tests.support.harness import TIMEOUT, column, read_metrics, run_script
 
 ALERT = 'printf "%s\\n" "$DEEPY_EVENT $DEEPY_STATUS ${DEEPY_MESSAGE%%\n*}" >> alerts'
 ALERTS = {"on_failure": ALERT, "on_finish": ALERT}

@@ -13,9 +13,9 @@ import torch.distributed as dist
 from megatron.config.launch import Place
 from megatron.errors import UserError
 from megatron.mpu import startup
-from tests.harness import ROOT, run_script
 from tests.launch.cluster import NODES
 from tests.launch.running import through
+from tests.support.harness import ROOT, run_script
 
 SAYS = "import os, socket\nprint(socket.gethostname(), *map(os.environ.get, {names!r}))"
 PLACE = SAYS.format(names=["RANK", "LOCAL_RANK", "WORLD_SIZE"])

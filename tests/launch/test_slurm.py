@@ -6,11 +6,11 @@ import time
 
 import pytest
 
-from megatron import slurm as slurm_commands
-from tests.harness import ROOT, column, read_metrics
+from megatron.runtime import slurm as slurm_commands
 from tests.launch.cluster import wait_until
 from tests.launch.processes import acting
 from tests.launch.running import through
+from tests.support.harness import ROOT, column, read_metrics
 
 SECONDS = 600
 
@@ -156,7 +156,7 @@ def test_a_rank_that_dies_after_the_warning_does_not_end_the_chain(running, job)
 @through("slurm")
 @pytest.mark.parametrize(("limit", "seconds"), [("5", 300), ("2-3:04", 183840), ("0", None)])
 def test_slurms_times_are_read(running, limit, seconds):
-    code = "from megatron.slurm import *; print(time_left_and_limit(job_id()))"
+    code = "from megatron.runtime.slurm import *; print(time_left_and_limit(job_id()))"
     command = ["srun", f"--time={limit}", sys.executable, "-c", code]
     times = eval(running.end(running.cluster.start("head", *command, cwd=ROOT))[1])
     assert times == (seconds and (pytest.approx(seconds, abs=60), seconds))

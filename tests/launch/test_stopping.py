@@ -13,14 +13,14 @@ import psutil
 import pytest
 import torch.distributed as dist
 
-from megatron import handover
 from megatron.config import Settings
 from megatron.errors import Preempted, UserError
+from megatron.runtime import launch_arguments
 from megatron.training import loop
-from megatron.training.accord import Accord, Order
-from tests.harness import ROOT, TIMEOUT, column, read_metrics, run_ranks, train
+from megatron.training.callbacks.stop_consensus import Accord, Order
 from tests.launch.cluster import wait_until
 from tests.launch.processes import acting, family_of, is_gone, launched
+from tests.support.harness import ROOT, TIMEOUT, column, read_metrics, run_ranks, train
 
 HOLD = "open('held', 'w').close()\nwhile not os.path.exists('go'): time.sleep(0.05)"
 
@@ -54,7 +54,7 @@ def test_a_run_stopped_by_signals_is_the_unbroken_run(faulty, unbroken, monkeypa
         family = family_of(launcher)
         assert {address.ip for address in listening(family)} == {"127.0.0.1"}
         assert len(listening(family)) > 2
-        forked = [p.name() for p in family if "nursery" in p.cmdline()]
+        forked = [p.name() for p in family if "fork_server" in p.cmdline()]
         assert {"deepy-rank0", "deepy-rank1", "deepy-store"} < set(forked)
         for process in family:  # as Slurm and systemd do
             process.terminate()
@@ -116,12 +116,12 @@ def _by_the_clock(values):
     settings = Settings().updated(values, "the test")
     with pytest.raises(UserError, match="checkpoint_interval_in_mins needs save"):
         loop.train(settings.updated({"save": None}, "the test"))
-    handover.IMPORTED_AT = time.time() - 1e6 * dist.get_rank()
+    launch_arguments.IMPORTED_AT = time.time() - 1e6 * dist.get_rank()
     update = loop.TorchEngine.update
 
     def spend_the_budget_after_two_saves(engine):
         if len(list(Path(values["save"]).glob("global_step*"))) >= 2:
-            handover.IMPORTED_AT = 0
+            launch_arguments.IMPORTED_AT = 0
         return update(engine)
 
     with (

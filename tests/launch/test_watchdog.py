@@ -12,12 +12,13 @@ import torch
 import torch.distributed as dist
 
 from megatron.config import Settings
-from megatron.launch.watchdog import describe_hang
+from megatron.launch.fault_tolerance.watchdog import describe_hang
 from megatron.model.block import Block
-from megatron.training import loop, slow_ranks
-from tests.harness import run_ranks, run_script, write_config
+from megatron.training import loop
+from megatron.training.callbacks import stragglers
 from tests.launch.cluster import wait_until
 from tests.launch.processes import acting, family_of, is_gone, launched
+from tests.support.harness import run_ranks, run_script, write_config
 
 # Each lasts twice the timeout, while rank 1 waits.
 LONG_WORK = """
@@ -154,7 +155,7 @@ def _train_with_a_slow_rank(values):
         return forward(*arguments)
 
     quickly = {"STEPS_BETWEEN_SAMPLES": 1, "SECONDS_BETWEEN_COMPARISONS": 0}
-    with mock.patch.object(Block, "forward", slowly), mock.patch.multiple(slow_ranks, **quickly):
+    with mock.patch.object(Block, "forward", slowly), mock.patch.multiple(stragglers, **quickly):
         loop.train(Settings().updated(values, "the test"))
 
 
@@ -167,5 +168,5 @@ def test_a_slow_rank_is_named_once(tiny):
 
 def test_a_rank_is_compared_with_its_own_stage():
     seconds = torch.tensor([1, 1, 2, 4, 4, math.nan])
-    ratios = slow_ranks.over_peers(seconds, torch.tensor([0, 0, 0, 1, 1, 1]))
+    ratios = stragglers.over_peers(seconds, torch.tensor([0, 0, 0, 1, 1, 1]))
     assert ratios.nan_to_num(-1).tolist() == [1, 1, 2, 1, 1, -1]

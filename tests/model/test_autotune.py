@@ -10,22 +10,24 @@ import torch
 from megatron.backends import backend_of
 from megatron.config import Config
 from megatron.errors import UserError
-from megatron.locations import RemotePath
-from megatron.model import Transformer, attention_backend, autotune, kernel_choice
-from megatron.model.mlp import Activation
+from megatron.model import Transformer
+from megatron.model.autotune import kernel_choice, tuner
+from megatron.model.ffn.mlp import Activation
+from megatron.model.mixers.attention import backend
 from megatron.model.norms import Norm
 from megatron.mpu import Axis, Mesh
 from megatron.mpu.mesh import new_host_axis
-from tests.harness import run_ranks
-from tests.model.test_attention_backend import MODEL, choose, pytorchs_own_order  # noqa: F401
-from tests.parallel.probes import LLAMA
+from megatron.storage.paths import RemotePath
+from tests.model.mixers.test_attention_backend import MODEL, choose, pytorchs_own_order  # noqa: F401
+from tests.support.harness import run_ranks
+from tests.support.probes import LLAMA
 
 CPU = torch.device("cpu")
 
 
 def fastest(seconds, save=None, mesh=None, names=("a", "b", "c"), **keys):
     config = Config.from_values(MODEL | {"save": save and str(save)} | keys)
-    return autotune.fastest("norm", names, seconds.__getitem__, config, mesh or Mesh(), CPU)
+    return tuner.fastest("norm", names, seconds.__getitem__, config, mesh or Mesh(), CPU)
 
 
 def _first_and_restarted(folder):
@@ -101,11 +103,11 @@ def test_each_trial_is_compiled_for_its_own_fixed_shapes(monkeypatch):
 def test_an_installed_flash_attention_joins_the_timing_and_stays_active_if_it_wins(monkeypatch):
     registry, handle = torch.nn.attention._registry, mock.Mock()
     monkeypatch.setitem(registry._FLASH_ATTENTION_IMPLS, "FA3", lambda: handle)
-    monkeypatch.setattr(attention_backend, "find_spec", lambda name: name == "flash_attn_interface")
+    monkeypatch.setattr(backend, "find_spec", lambda name: name == "flash_attn_interface")
     for time_with_it, name, active in [(0.5, "flash3", "FA3"), (2, "flash", None)]:
         times = {"FA3": time_with_it, None: 1}
         monkeypatch.setattr(
-            autotune, "seconds_of", lambda *_, t=times: t[registry.current_flash_attention_impl()]
+            tuner, "seconds_of", lambda *_, t=times: t[registry.current_flash_attention_impl()]
         )
         assert (choose(), registry.current_flash_attention_impl()) == (name, active)
 

@@ -14,8 +14,8 @@ from megatron.model.utils import (
     mark_norms_for_sequence_parallel_grad_sync,
     recursive_setattr,
 )
-from tests.harness import run_ranks
 from tests.model.test_variants import build
+from tests.support.harness import run_ranks
 
 
 def test_norms_and_biases_do_not_decay():

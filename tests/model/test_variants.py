@@ -16,9 +16,9 @@ from megatron.model.dropout import dropout, token_keys
 from megatron.model.init import initial_values
 from megatron.mpu import ALONE, Mesh, Sharding
 from megatron.mpu.sharding import whole
-from tests.harness import run_ranks
 from tests.model.reference import GATES, PLAIN, reference_logits
-from tests.parallel.probes import assert_same_step, first_step, layout, start
+from tests.support.harness import run_ranks
+from tests.support.probes import assert_same_step, first_step, layout, start
 
 SIZES = {
     "num_layers": 2,

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 
+from megatron.commands.plan import print_plan
 from megatron.config import Config, Settings, read_files
 from megatron.errors import UserError
-from megatron.launch.plan import print_plan
 from megatron.model import count_parameters
 from megatron.mpu.startup import join_job
 from megatron.planner import GIB, cpu_device, fit_micro_batch, micro_batch, peak_memory
-from tests.harness import ROOT, column, run_ranks, run_script, train, write_config
 from tests.planner.helpers import MODEL, job_of
+from tests.support.harness import ROOT, column, run_ranks, run_script, train, write_config
 
 AUTO = {"train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": None}
 

@@ -6,7 +6,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from megatron.config.pipeline import Stages
-from megatron.engines.schedules import order_of_work, timeline
+from megatron.engines.pipeline.schedules import order_of_work, timeline
 from megatron.planner import GPUS, peak_memory
 from megatron.planner.memory import host_memory
 from megatron.planner.pipelines import fullest_moments, idle_share

@@ -18,8 +18,8 @@ from megatron.mpu.startup import join_job
 from megatron.planner import GPUS, Estimate, Search, largest_that_fits, peak_memory
 from megatron.planner.memory import fits
 from megatron.planner.options import RESORTS, as_written, grids, variants
-from tests.harness import ROOT
 from tests.planner.helpers import LLAMA, MODEL, job_of, two_steps
+from tests.support.harness import ROOT
 
 H100 = GPUS["h100"]
 

@@ -2,11 +2,11 @@
 
 import pytest
 
+from megatron.commands.plan import hardware_named, own_job
 from megatron.config import Config, read_files
-from megatron.launch.plan import hardware_named, own_job
 from megatron.planner import Estimate, Search
 from megatron.planner.memory import fits
-from tests.harness import ROOT
+from tests.support.harness import ROOT
 
 TARGETS = {
     "gpt2-124M": (50304, "h100", [1, 8]),

@@ -7,15 +7,15 @@ import torch
 import torch.nn.functional as F
 
 from megatron.checkpoint import open_checkpoint
+from megatron.diagnostics import assembly
 from megatron.engines.outputs import padded_outputs, sequence_outputs
 from megatron.mpu.sharding import whole
 from megatron.mpu.startup import world_size
-from megatron.training import assembly
-from megatron.training.batches import training_batches
+from megatron.training.data_loader import training_batches
 from megatron.training.starting import build_engine
-from tests.harness import run_ranks
-from tests.huggingface.helpers import VOCAB_SIZE, random_model
-from tests.parallel.probes import assemble, blocks_of, layout
+from tests.checkpoint.huggingface.helpers import VOCAB_SIZE, random_model
+from tests.support.harness import run_ranks
+from tests.support.probes import assemble, blocks_of, layout
 from tests.tasks.helpers import data_keys, examples, planned
 
 PAD = VOCAB_SIZE - 1

@@ -9,7 +9,7 @@ from megatron.config import Settings
 from megatron.errors import UserError
 from megatron.tasks.example_files import example_files, records_in
 from megatron.training.loop import train
-from tests.harness import run_ranks
+from tests.support.harness import run_ranks
 from tests.tasks.helpers import examples, planned, write_lines
 
 READ_BEFORE = ["a.jsonl", "license_cases.jsonl", "public/a.jsonl"]

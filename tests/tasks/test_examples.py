@@ -13,7 +13,7 @@ from pyarrow import parquet
 from tokenizers.processors import TemplateProcessing
 
 from megatron.errors import UserError
-from megatron.training.batches import even_hands
+from megatron.training.data_loader import even_hands
 from megatron.training.step_text import samples_of_step
 from tests.tasks.helpers import data_keys, examples, planned, write_lines
 

@@ -27,12 +27,12 @@ from megatron.backends import Backend
 from megatron.config import Config
 from megatron.engines import ShardedModel, TorchEngine
 from megatron.engines.packed_batch import MicroBatch, PackedBatch
-from megatron.model.masked_attention import flex
+from megatron.model.mixers.attention.masked import flex
 from megatron.model.packing import Packed
 from megatron.mpu import Mesh
 from megatron.tasks import task_of
-from tests.harness import run_ranks
-from tests.parallel.probes import LLAMA
+from tests.support.harness import run_ranks
+from tests.support.probes import LLAMA
 
 triton = pytest.importorskip("triton")
 GPU = torch.device("cuda", 0)

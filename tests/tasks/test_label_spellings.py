@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.data.commands import deepy, refused
+from tests.preprocessing.commands import deepy, refused
 from tests.tasks.helpers import write_lines
 
 pytestmark = pytest.mark.usefixtures("in_scratch_folder")

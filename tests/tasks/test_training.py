@@ -8,6 +8,8 @@ import torch
 from megatron.checkpoint import open_checkpoint
 from megatron.checkpoint.new_head import WithNewHead
 from megatron.config import ModelConfig, Settings, TokenizerConfig, read_files
+from megatron.diagnostics import assembly
+from megatron.diagnostics.verification import verify
 from megatron.engines import outputs
 from megatron.errors import UserError
 from megatron.model import Context
@@ -15,13 +17,11 @@ from megatron.model.packing import Packed
 from megatron.mpu import ALONE
 from megatron.mpu.sharding import whole
 from megatron.mpu.startup import world_size
-from megatron.training import assembly
-from megatron.training.batches import training_batches
+from megatron.training.data_loader import training_batches
 from megatron.training.loop import train
 from megatron.training.starting import build_engine
-from megatron.training.verification import verify
-from tests.harness import ROOT, column, read_metrics, run_ranks, run_script, write_config
-from tests.parallel.probes import assemble, blocks_of, layout
+from tests.support.harness import ROOT, column, read_metrics, run_ranks, run_script, write_config
+from tests.support.probes import assemble, blocks_of, layout
 from tests.tasks.helpers import data_keys, examples, planned, write_lines
 
 

@@ -2,12 +2,12 @@
 
 import pytest
 
+from megatron.diagnostics import assembly
 from megatron.mpu.startup import world_size
-from megatron.training import assembly
-from megatron.training.batches import training_batches
+from megatron.training.data_loader import training_batches
 from megatron.training.starting import build_engine
-from tests.harness import run_ranks
-from tests.parallel.probes import GPT2, LLAMA, assemble, layout
+from tests.support.harness import run_ranks
+from tests.support.probes import GPT2, LLAMA, assemble, layout
 from tests.tasks.helpers import data_keys, planned
 
 LORA = {"lora_rank": 3}

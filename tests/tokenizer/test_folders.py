@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tokenizers import normalizers, pre_tokenizers, processors
 
 from megatron.config import TokenizerConfig
-from megatron.data.token_file import record_path
+from megatron.data.files.token_file import record_path
 from megatron.errors import UserError
 from megatron.tokenizer import END_OF_TEXT, auto, build_tokenizer, train_byte_level_bpe
 from megatron.tokenizer.rules import differing_rules

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron.tokenizer import bpe_training
-from tests.data.commands import deepy, refused, write_texts
+from tests.preprocessing.commands import deepy, refused, write_texts
 
 pytestmark = pytest.mark.usefixtures("in_scratch_folder")
 TRAIN = "train-tokenizer --input a.jsonl --output tokenizer.json --vocab-size"

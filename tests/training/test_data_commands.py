@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 from megatron.data import write_token_file
-from tests.checkpoint.helpers import plan
-from tests.harness import ROOT, TIMEOUT, run_script, write_config
-from tests.neox.writer import NeoxRun
+from tests.checkpoint.neox.writer import NeoxRun
+from tests.support.checkpoints import plan
+from tests.support.harness import ROOT, TIMEOUT, run_script, write_config
 
 TOKENS = np.random.default_rng(0).integers(2, 256, (20, 4000))
 

@@ -9,13 +9,13 @@ import pytest
 
 from megatron.config import Settings, TokenizerConfig
 from megatron.data import TokenFile, write_token_file
-from megatron.data.token_file import Tally, record_path
-from megatron.data.token_record import TokenRecord
+from megatron.data.files.token_file import Tally, record_path
+from megatron.data.files.token_record import TokenRecord
 from megatron.errors import UserError
 from megatron.tokenizer import build_tokenizer
-from tests.checkpoint.helpers import named, plan
-from tests.harness import column, read_metrics, run_ranks, train
-from tests.parallel.probes import layout
+from tests.support.checkpoints import named, plan
+from tests.support.harness import column, read_metrics, run_ranks, train
+from tests.support.probes import layout
 
 STILL = {"optimizer": {"type": "Adam", "params": {"lr": 0}}}
 

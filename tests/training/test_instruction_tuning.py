@@ -8,16 +8,15 @@ import torch
 
 from megatron.checkpoint import open_checkpoint
 from megatron.config import Config, Settings
+from megatron.diagnostics import assembly
 from megatron.mpu.sharding import whole
-from megatron.training import assembly
 from megatron.training.run import plan_run
 from megatron.training.step_text import samples_of_step
-from tests import harness
+from tests.checkpoint.huggingface.helpers import random_model
 from tests.data.helpers import write
 from tests.data.test_labels import write_labels
-from tests.huggingface.helpers import random_model
-from tests.parallel import probes
-from tests.parallel.probes import layout
+from tests.support import harness, probes
+from tests.support.probes import layout
 
 # They fill four samples of 32 + 1 tokens, with 3 to 30 scored tokens in each.
 LENGTHS = [33, 20, 13, 12, 11, 9, 8, 7, 6, 2]

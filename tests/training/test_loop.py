@@ -10,11 +10,11 @@ import torch
 
 from megatron.checkpoint import open_checkpoint
 from megatron.errors import UserError
-from megatron.training.console import Console
-from megatron.training.records import Interval
-from tests.checkpoint.helpers import assert_bit_equal, named, stored
-from tests.harness import column, run_ranks, train
-from tests.parallel.probes import PYTHIA, layout, start
+from megatron.training.logging.console import Console
+from megatron.training.logging.records import Interval
+from tests.support.checkpoints import assert_bit_equal, named, stored
+from tests.support.harness import column, run_ranks, train
+from tests.support.probes import PYTHIA, layout, start
 
 
 def test_a_logged_loss_is_the_mean_of_its_steps(tiny, tmp_path):

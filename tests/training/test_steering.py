@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pytest
 
+from megatron.commands.text import print_step
 from megatron.config import Batching, Settings
 from megatron.data import TokenFile, write_token_file
 from megatron.errors import UserError
-from megatron.launch.text import print_step
 from megatron.training.step_text import samples_of_step
-from tests.checkpoint.helpers import named, plan
-from tests.harness import column, run_ranks, run_script, train, write_config
-from tests.parallel.probes import layout
+from tests.support.checkpoints import named, plan
+from tests.support.harness import column, run_ranks, run_script, train, write_config
+from tests.support.probes import layout
 
 
 @pytest.fixture
@@ -97,7 +97,7 @@ def test_a_phases_micro_batch_holds_no_more_tokens(size, growth, micro, accumula
 
 
 def _trained_on(values):
-    from megatron.training.batches import training_batches
+    from megatron.training.data_loader import training_batches
     from megatron.training.starting import build_engine
 
     run = plan(values)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-from megatron.launch.export import main
+from megatron.commands.export import main
 
 if __name__ == "__main__":
     main()

@@ -12,7 +12,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 from megatron.errors import exit_on_user_error
-from megatron.outputs import OutputFile, add_overwrite_flag
+from megatron.storage.outputs import OutputFile, add_overwrite_flag
 
 PACKAGES = ("asyncio", "email", "http", "importlib", "logging", "unittest", "urllib", "xml")
 HELD_OUT_ONE_IN = 5

@@ -5,7 +5,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-from megatron.data.tools.preprocess_data_with_chat_template import main
+from megatron.commands.data.preprocess_chat import main
 
 if __name__ == "__main__":
     main()

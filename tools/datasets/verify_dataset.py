@@ -5,7 +5,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-from megatron.data.tools.verify_dataset import main
+from megatron.commands.data.verify import main
 
 if __name__ == "__main__":
     main()

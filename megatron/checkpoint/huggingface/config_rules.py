@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from megatron.config import ModelConfig
-from megatron.config.attention import RopeScaling
 from megatron.config.model import GATE_FUNCTIONS
+from megatron.config.model.attention_types import RopeScaling
 from megatron.config.section import require
 
 Keys = dict[str, Any]

@@ -11,7 +11,6 @@ from megatron.backends import DTYPES
 from megatron.checkpoint.base import Checkpoint, Tensors
 from megatron.checkpoint.compatibility import check_same_model, config_with
 from megatron.checkpoint.finite import require_finite_losses
-from megatron.checkpoint.format import step_folders
 from megatron.checkpoint.huggingface.checkpoint import HuggingFaceCheckpoint
 from megatron.checkpoint.huggingface.config_rules import Keys
 from megatron.checkpoint.huggingface.families import FAMILIES, QWEN2
@@ -27,13 +26,14 @@ from megatron.checkpoint.huggingface.tokenizer_files import write_tokenizer
 from megatron.checkpoint.huggingface.weight_export import write_weights
 from megatron.checkpoint.locate import open_checkpoint
 from megatron.checkpoint.lora import MergedTensors
+from megatron.checkpoint.native.format import step_folders
 from megatron.checkpoint.vocabulary import tokenizer_for
 from megatron.config import Config, ModelConfig, PrecisionConfig, Settings, build_section
-from megatron.config.export import ExportOptions
+from megatron.config.commands.export import ExportOptions
 from megatron.config.precision import DType
 from megatron.errors import UserError
-from megatron.locations import Location
 from megatron.model import parameter_shapes
+from megatron.storage.paths import Location
 from megatron.tokenizer import HuggingFaceTokenizer, build_tokenizer
 
 

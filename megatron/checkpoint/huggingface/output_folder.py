@@ -1,4 +1,4 @@
-"""An export's folder, under the rule of `megatron.outputs`.
+"""An export's folder, under the rule of `megatron.storage.outputs`.
 
 A new folder appears whole. One that exists is kept, since it may be a mount point or a shell's
 working folder, and the files are moved into it.
@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron.checkpoint.base import Checkpoint
-from megatron.checkpoint.fingerprint import checkpoint_inputs, weights_fingerprint
-from megatron.config.export import ExportOptions
-from megatron.config.inputs import config_inputs
+from megatron.checkpoint.receipt_inputs import checkpoint_inputs, weights_fingerprint
+from megatron.config.commands.export import ExportOptions
+from megatron.config.parsing.inputs import config_inputs
 from megatron.errors import UserError
-from megatron.files import replace_durably, scratch_folder, sync
-from megatron.outputs import (
+from megatron.storage.atomic import replace_durably, scratch_folder, sync
+from megatron.storage.outputs import (
     OtherWorkError,
     Receipt,
     digest,

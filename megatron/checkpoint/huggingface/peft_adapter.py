@@ -17,8 +17,8 @@ from megatron.checkpoint.lora import MergedTensors
 from megatron.config import Config, ModelConfig
 from megatron.config.precision import DType
 from megatron.errors import UserError
-from megatron.locations import is_url
 from megatron.model.lora import TASK_HEAD, Site, sites, trained_in_full
+from megatron.storage.paths import is_url
 
 BASE_CONFIG_FILE = "base_config.json"
 """Named config.json, it would make `transformers` take the folder for a whole model."""

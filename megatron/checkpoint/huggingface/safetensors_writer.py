@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import Tensor
 
 from megatron.checkpoint.huggingface.model_folder import INDEX_SUFFIX, SAFETENSORS_FILE, write_json
-from megatron.checkpoint.tensor_file import Entry, bytes_of, header_of
+from megatron.checkpoint.native.tensor_file import Entry, bytes_of, header_of
 
 
 def write_shards(

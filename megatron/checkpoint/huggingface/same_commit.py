@@ -2,7 +2,7 @@
 
 from megatron.config import Config
 from megatron.errors import UserError
-from megatron.mpu.agreement import first_difference
+from megatron.mpu.consistency_checks import first_difference
 from megatron.tokenizer.hub import commit_of
 
 

@@ -12,7 +12,7 @@ from megatron.checkpoint.base import Tensors
 from megatron.checkpoint.huggingface.model_folder import SAFETENSORS_FILE
 from megatron.checkpoint.huggingface.safetensors_writer import write_shards
 from megatron.checkpoint.huggingface.tensor_rules import Part
-from megatron.checkpoint.tensor_file import Entry
+from megatron.checkpoint.native.tensor_file import Entry
 from megatron.config.precision import DType
 from megatron.errors import UserError
 from megatron.mpu.sharding import whole

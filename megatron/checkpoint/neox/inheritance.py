@@ -9,9 +9,9 @@ import torch
 from megatron.checkpoint.neox.names import FIRST_BLOCK, RPE_TABLE, SPARSE_LAYOUT, StoredName
 from megatron.checkpoint.neox.weights import Weights
 from megatron.config import ModelConfig
-from megatron.config.attention import SparsityConfig
+from megatron.config.model.attention_types import SparsityConfig
 from megatron.errors import UserError
-from megatron.model.sparse_layout import Flags, SparsePattern
+from megatron.model.mixers.attention.sparse_layout import Flags, SparsePattern
 
 _WITH_RANDOM_BLOCKS = ("bigbird", "sparse_variable")
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import PositiveInt, ValidationInfo, field_validator, model_validator
 
-from megatron.config.attention import (
+from megatron.config.model.attention_types import (
     SPARSE_TYPES,
     AttentionType,
     SparsityConfig,

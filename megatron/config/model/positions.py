@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from megatron.config.attention import RopeScaling
+from megatron.config.model.attention_types import RopeScaling
 from megatron.config.model.shape import ShapeKeys
 from megatron.config.section import require
 

@@ -10,7 +10,7 @@ from numpy.random import RandomState
 
 from megatron.config.data import SampleOrder
 from megatron.data.cache import Arrays
-from megatron.data.token_file import TokenFile
+from megatron.data.files.token_file import TokenFile
 
 WHOLE_EPOCHS = 3
 REVISIONS: dict[SampleOrder, int] = {"neox": 2, "whole_epochs": WHOLE_EPOCHS}

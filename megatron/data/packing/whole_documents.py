@@ -9,10 +9,10 @@ from numpy.random import RandomState
 
 from megatron.data.cache import Arrays
 from megatron.data.chunks import CHUNK, chunks
-from megatron.data.labels import NO_ANSWER, LabelledFile
+from megatron.data.files.labels import NO_ANSWER, LabelledFile
+from megatron.data.files.token_file import TokenFile
 from megatron.data.packing.base import WHOLE_EPOCHS, Losses, Order, Packing, Passage
 from megatron.data.shuffle import shuffle, shuffled_range
-from megatron.data.token_file import TokenFile
 
 ESTIMATED_FROM = 8192  # documents
 

@@ -5,9 +5,9 @@ from numpy.random import RandomState
 
 from megatron.data.cache import Arrays
 from megatron.data.chunks import chunks
+from megatron.data.files.token_file import TokenFile
 from megatron.data.packing.base import Order, Packing, Passage
 from megatron.data.shuffle import shuffle, shuffled_range
-from megatron.data.token_file import TokenFile
 
 STRIDE = 16  # an order stores where each run of this many documents ends
 

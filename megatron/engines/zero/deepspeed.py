@@ -25,7 +25,7 @@ from megatron.model import Context, Transformer
 from megatron.model.block import Block
 from megatron.model.head import LanguageModelHead
 from megatron.mpu import ALONE, Mesh, Piece, Shard, Sharding
-from megatron.mpu.patience import collective_timeout
+from megatron.mpu.timeouts import collective_timeout
 
 
 class DeepSpeedZero(Zero):

@@ -1,0 +1,1 @@
+"""deepy's own sharded checkpoint format. See docs/checkpoints.md."""

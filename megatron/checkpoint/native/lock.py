@@ -1,0 +1,199 @@
+"""Keeping a second job out of a run's folder, without letting a dead one block the next.
+
+`flock` is missing on some cluster file systems and in object storage, and on others it holds
+within one host only. So the holder also rewrites a small file, and a newcomer watches that.
+"""
+
+import fcntl
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from megatron.errors import UserError
+from megatron.storage.paths import Location
+
+OWNER = ".owner"
+_FLOCKED = ".lock"
+SECONDS_BETWEEN_BEATS = 3.0
+SECONDS_UNTIL_DEAD = 15.0
+_SECONDS_BETWEEN_LOOKS = 0.25
+_SECONDS_FOR_A_RIVAL = 1.0
+
+
+class FolderTakenError(UserError):
+    """The folder belongs to another job or run."""
+
+
+class LockLostError(FolderTakenError):
+    pass
+
+
+@contextmanager
+def unless_unreachable() -> Iterator[None]:
+    """Let only `FolderTakenError` through. A run goes on while its logs or uploads are away."""
+    try:
+        yield
+    except FolderTakenError:
+        raise
+    except (OSError, UserError):
+        pass
+
+
+class _Holder(NamedTuple):
+    """The words of the file."""
+
+    token: str = ""
+    machine: str = ""
+    process: str = ""
+    beat: str = ""
+
+
+class FolderLock:
+    def __init__(
+        self,
+        root: Location,
+        key: str = "save",
+        save_lock: "FolderLock | None" = None,
+        pauses: bool = True,
+    ) -> None:
+        """A job locks its other folders after `save_lock`, and need not wait again for the job
+        that it replaced there. Without `pauses`, a rival is noticed only at the next `confirm`."""
+        self._root, self._key, self._pauses = root, key, pauses
+        token = save_lock._own.token if save_lock else uuid.uuid4().hex
+        self._own: _Holder = _Holder(token, _machine(), str(os.getpid()))
+        self._replaced: _Holder | None = save_lock._replaced if save_lock else None
+        self._file: IO[str] | None = None
+        self._turn = threading.Lock()
+        self._released = threading.Event()
+        try:
+            root.mkdir(parents=True, exist_ok=True)
+            self._device = _device_of(root)
+            self._acquire()
+        except OSError as error:
+            raise UserError(f"{key}: cannot write to {root}: {error.strerror or error}") from None
+        self._heart = threading.Thread(target=self._beat, name=f"{key} lock", daemon=True)
+        self._heart.start()
+
+    def confirm(self) -> None:
+        """Before each change to the folder: a job that was only frozen may have been replaced."""
+        with self._turn:
+            holder = self._holder()
+            if holder is None:
+                if _device_of(self._root) != self._device:
+                    raise OSError(f"the file system that held {self._root} is not mounted")
+                self._root.mkdir(parents=True, exist_ok=True)
+            elif holder.token not in ("", self._own.token):
+                raise LockLostError(self._refusal(holder))
+            self._sign()
+
+    def release(self) -> None:
+        self._released.set()
+        self._heart.join()
+        with suppress(OSError, UserError):
+            if (holder := self._holder()) and holder.token == self._own.token:
+                (self._root / OWNER).unlink()
+        if self._file:
+            self._file.close()
+
+    def _acquire(self) -> None:
+        """No two clocks are compared: a holder lives if its file changes while we watch."""
+        first, deadline = self._holder(), time.monotonic() + SECONDS_UNTIL_DEAD
+        while True:
+            flocked, holder = self._flock(), self._holder()
+            is_gone = time.monotonic() > deadline or self._was_replaced(holder)
+            # On this machine, a process that holds `flock` is alive, however silent.
+            is_frozen = flocked is False and holder and holder.machine == self._own.machine
+            if (holder and holder != first) or (is_gone and is_frozen):
+                raise FolderTakenError(self._refusal(holder))
+            if is_gone or (flocked is not False and (not holder or self._is_dead(holder, flocked))):
+                break
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+        self._replaced = holder
+        if flocked is False:
+            self._renew_flock()
+        self._sign()
+        if not flocked and self._pauses:  # of two that start at once, the last to sign stays
+            time.sleep(_SECONDS_FOR_A_RIVAL)
+            self.confirm()
+
+    def _flock(self) -> bool | None:
+        """None where there are no locks."""
+        if not isinstance(self._root, Path):
+            return None
+        self._file = self._file or (self._root / _FLOCKED).open("a")
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except OSError:
+            return None
+        return True
+
+    def _renew_flock(self) -> None:
+        """NFSv3 keeps a dead client's lock until that client reboots. A new file has none."""
+        assert self._file is not None
+        self._file.close()
+        self._file = None
+        (self._root / _FLOCKED).unlink(missing_ok=True)
+        self._flock()
+
+    def _was_replaced(self, holder: _Holder | None) -> bool:
+        return bool(holder and self._replaced and holder.token == self._replaced.token != "")
+
+    def _is_dead(self, holder: _Holder, flocked: bool | None) -> bool:
+        """For certain, which only its own machine can tell."""
+        if holder.machine != self._own.machine or not holder.process.isdecimal():
+            return False
+        try:
+            os.kill(int(holder.process), 0)
+        except OSError as error:
+            return bool(flocked) or isinstance(error, ProcessLookupError)
+        return bool(flocked)
+
+    def _beat(self) -> None:
+        while not self._released.wait(SECONDS_BETWEEN_BEATS):
+            with suppress(OSError, UserError):  # the next save meets the same fault, and tells
+                self.confirm()
+
+    def _holder(self) -> _Holder | None:
+        """Blank while the file is being written."""
+        try:
+            words = (self._root / OWNER).read_bytes().decode(errors="replace").split()
+        except FileNotFoundError:
+            return None
+        return _Holder(*words) if len(words) == len(_Holder._fields) else _Holder()
+
+    def _sign(self) -> None:
+        # In place and without a sync, so that a disk that is busy with a save does not delay it.
+        words = self._own._replace(beat=str(time.monotonic_ns()))
+        (self._root / OWNER).write_bytes(" ".join(words).encode())
+
+    def _refusal(self, holder: _Holder | None) -> str:
+        who = ""
+        if holder and holder.token:
+            who = f" (process {holder.process:.10} on {holder.machine.partition('/')[0]:.80})"
+        return (
+            f"{self._key}: another job{who} is writing to {self._root}. Stop it, or use another "
+            "folder."
+        )
+
+
+def _machine() -> str:
+    """Equal where process numbers mean the same. Containers may share a name or a kernel."""
+    parts = [socket.gethostname()]
+    with suppress(OSError):
+        parts.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
+        parts.append(str(Path("/proc/self/ns/pid").stat().st_ino))
+    return "/".join(parts).replace(" ", "-")
+
+
+def _device_of(root: Location) -> int | None:
+    if not isinstance(root, Path):
+        return None
+    return next(path for path in (root, *root.absolute().parents) if path.exists()).stat().st_dev

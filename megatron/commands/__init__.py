@@ -1,0 +1,1 @@
+"""The subcommands of `deepy`, one file each. `launch/commands.py` lists them."""

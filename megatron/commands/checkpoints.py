@@ -1,0 +1,38 @@
+"""`deepy checkpoints`: list, verify and average a run's checkpoints."""
+
+import argparse
+from collections.abc import Sequence
+
+from megatron.storage.outputs import add_overwrite_flag
+from megatron.storage.paths import locate
+
+
+def main(argv: Sequence[str]) -> None:
+    arguments = _parse_arguments(argv)
+    paths = [locate(path) for path in arguments.paths]
+    from megatron.checkpoint.native import inspection
+
+    if arguments.action == "average":
+        inspection.average_steps(
+            paths, arguments.last, locate(arguments.output), arguments.overwrite
+        )
+    else:
+        inspection.show(paths, verify=arguments.action == "verify")
+
+
+def _parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description="Each PATH is a run or one step, here or at a URL."
+    )
+    actions = parser.add_subparsers(dest="action", required=True)
+    for name, summary in {
+        "list": "show each checkpoint, after a look at its files' sizes",
+        "verify": "read each checkpoint in full, and fail if any is damaged",
+        "average": "write the mean of the checkpoints' weights",
+    }.items():
+        action = actions.add_parser(name, help=summary, description=summary)
+        action.add_argument("paths", nargs="+", metavar="PATH")
+    action.add_argument("--output", required=True, help="a new folder, which `load` then takes")
+    action.add_argument("--last", type=int, help="take only this many steps of each run")
+    add_overwrite_flag(action)
+    return parser.parse_args(argv)

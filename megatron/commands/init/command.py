@@ -1,0 +1,79 @@
+"""Write a commented starting config for a model size, token files and the hardware at hand."""
+
+import argparse
+import itertools
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from megatron.commands.arguments import add_tokenizer_flags, positive_int
+from megatron.commands.init.config_text import HEADING, as_yaml
+from megatron.config import read_files
+from megatron.errors import UserError
+from megatron.storage.outputs import OutputFile, add_overwrite_flag
+
+_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+
+
+def main(argv: Sequence[str]) -> None:
+    arguments = _parser().parse_args(argv)
+    path = arguments.output
+    if path.suffix.lower() not in (".yml", ".yaml"):
+        raise UserError(f"--output: deepy reads {path} only if its name ends in .yml or .yaml")
+    if path.is_symlink() and not path.exists():
+        raise UserError(f"--output: {path} exists as a link that leads nowhere. Name another file.")
+    named = filter(None, (arguments.vocab_file, arguments.merge_file))
+    output = OutputFile(
+        path,
+        "--output",
+        arguments.overwrite,
+        [*map(Path, named)],
+        opening=re.escape(f"# {HEADING}").encode(),
+    )
+    output.check()
+    # PyTorch takes seconds to import, so the flags are checked first.
+    from megatron.commands.init.draft import draft
+
+    earlier = None if arguments.overwrite else _run_folder_in(path)
+    groups, summary = draft(arguments, earlier or _new_run_folder(path))
+    output.write([as_yaml(groups).removesuffix("\n")])
+    print(f"wrote {path}: {summary}\nTo train: {shlex.join(['deepy', 'train', str(path)])}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--data", nargs="+", required=True, help="token files: prefixes, folders or globs")
+    add("--valid", nargs="+", help="token files to validate on; by default a part of one --data")
+    add("--size", type=_count, help="parameters, such as 7B; by default 1M on CPU, or else 125M")
+    add("--tokens", type=_count, help="to train on; by default 20 a parameter, or 4 epochs if less")
+    add("--seq-length", type=positive_int, help="tokens in a sample; by default as suits the size")
+    add("--device", type=str.lower, help="plan for this, named as for `deepy plan`, not this host")
+    add("--world-size", type=positive_int, help="ranks over all hosts")
+    add("--gpus-per-host", type=positive_int, help="by default this host's, or the device's usual")
+    add("-o", "--output", type=Path, default=Path("config.yml"), help="default: %(default)s")
+    add_tokenizer_flags(parser, required=False)
+    add_overwrite_flag(parser)
+    return parser
+
+
+def _count(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?(?:e\d\d?)?)([kmbt]?)", text.lower())
+    if not match or (count := round(float(match[1]) * _SUFFIXES[match[2]])) < 1:
+        raise argparse.ArgumentTypeError(f"write a number such as 125M or 1.5B, not {text!r}")
+    return count
+
+
+def _run_folder_in(config: Path) -> Path | None:
+    """That of an earlier config. The same command must give the same file, also after training."""
+    save = read_files([config]).values.get("save") if config.exists() else None
+    return Path(save).parent if isinstance(save, str) else None
+
+
+def _new_run_folder(config: Path) -> Path:
+    """An earlier run's would be resumed, or refused."""
+    runs = config.absolute().parent / "runs"
+    names = itertools.chain([config.stem], (f"{config.stem}-{n}" for n in itertools.count(2)))
+    return next(runs / name for name in names if not os.path.lexists(runs / name))

@@ -1,0 +1,1 @@
+"""Reading YAML files and command-line overrides into flat settings."""

@@ -1,0 +1,183 @@
+"""Reading YAML values as their writer meant them, which depends on the type of their key.
+
+Text keeps its spelling, paths have their variables expanded, and `25,000` is refused.
+"""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple, get_args, get_origin
+
+import yaml
+from yaml import MappingNode, Node, ScalarNode, SequenceNode
+
+from megatron.config.parsing.reader import MERGE_TAG, OVERRIDES, Loader, normalise
+from megatron.config.root import SECTION_OF_KEY, SECTIONS
+from megatron.config.section import LocalPath, Section
+from megatron.errors import UserError
+
+_TEXT_TAG = "tag:yaml.org,2002:str"
+_NUMBER_TAGS = ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float")
+_LOCATION_KEYS = ("save", "load", "s3_path", "eval_results_prefix")  # not typed as `LocalPath`
+_VARIABLE = re.compile(r"\$(?:(?P<bare>[A-Za-z_]\w*)|\{(?P<braced>[A-Za-z_]\w*)\}|(?P<sign>[${(]))")
+
+
+class Key(NamedTuple):
+    """The key that a value belongs to. The items of a list belong to the list's key."""
+
+    name: str = ""
+    annotation: Any = None
+
+    @classmethod
+    def at(cls, path: Sequence[str]) -> "Key":
+        key = cls()
+        for name in path:
+            key = key.entry(name)
+        return key
+
+    def entry(self, name: str) -> "Key":
+        if self.name:
+            blocks = (part for part in _parts(self.annotation) if _is_section(part))
+            section, whole_name = next(blocks, None), f"{self.name}.{name}"
+        elif "." in name:
+            return Key.at(name.split("."))
+        elif (name := normalise(name)) == OVERRIDES:
+            return self
+        else:
+            section, whole_name = SECTIONS.get(SECTION_OF_KEY.get(name, "")), name
+        field = section.model_fields.get(name) if section else None
+        return Key(whole_name, field.rebuild_annotation() if field else None)
+
+    @property
+    def is_text(self) -> bool:
+        parts = list(_parts(self.annotation))
+        return str in parts and int not in parts and float not in parts
+
+    @property
+    def is_path(self) -> bool:
+        return self.name in _LOCATION_KEYS or LocalPath in _parts(self.annotation)
+
+
+def as_typed(node: Node, key: Key, source: str) -> Node:
+    """A new node, since an alias may stand for the same one under a key of another type."""
+    if isinstance(node, ScalarNode):
+        return _scalar(node, key, source)
+    if isinstance(node, SequenceNode):
+        if not key.is_text:
+            _refuse_split_items(node.value, key, source)
+        return SequenceNode(node.tag, [as_typed(item, key, source) for item in node.value])
+    _refuse_split_entries(node.value, key, source)
+    entries = [
+        (
+            name,
+            as_typed(value, key if name.tag == MERGE_TAG else key.entry(str(name.value)), source),
+        )
+        for name, value in node.value
+    ]
+    return MappingNode(node.tag, entries)
+
+
+def expanded(path: str, key: Key, origin: str) -> str:
+    """With `$NAME` and `${NAME}` replaced from the environment, and `$$` by a dollar sign."""
+    if "$" not in path or _exists(path):  # a run of an earlier release made such folders
+        return path
+    end = path.find("/", path.rindex("$"))
+    if end > 0 and os.path.isdir(path[:end]) and "/$" not in f"/{path}":  # noqa: PTH112
+        return path  # The sign is part of a folder's name.
+
+    def value(found: re.Match[str]) -> str:
+        if found["sign"] == "$":
+            return "$"
+        name = found["bare"] or found["braced"]
+        if not name:
+            raise UserError(
+                f"{origin}: {key.name}: only $NAME and ${{NAME}} are expanded. "
+                "Write $$ for a dollar sign."
+            )
+        if content := os.environ.get(name):
+            return content
+        # Among words, as in `cost in $us`, it is prose.
+        if found["bare"] and name.islower() and path[: found.start()].endswith(" "):
+            return found[0]
+        raise UserError(
+            f"{origin}: {key.name} uses the variable {name}, which is unset or empty. "
+            "Export it, or write $$ for a dollar sign."
+        )
+
+    return _VARIABLE.sub(value, path)
+
+
+def _scalar(node: ScalarNode, key: Key, source: str) -> ScalarNode:
+    text, origin = node.value, _origin(node, source)
+    if not key.is_text or node.tag not in (_TEXT_TAG, *_NUMBER_TAGS):
+        if key.annotation and not node.style and re.fullmatch(r"\d{1,3}(,\d{3})+", text):
+            raise _comma_error(text, key, origin)
+        return node
+    if key.is_path and node.tag != _TEXT_TAG and not _exists(text):
+        number = str(yaml.load(text, Loader))
+        if _exists(number):
+            raise UserError(
+                f"{origin}: {key.name} is {text}, which earlier releases read as {number}, and "
+                f"that exists. Write {number} to keep it, or put {text} in quotes."
+            )
+    return ScalarNode(_TEXT_TAG, expanded(text, key, origin) if key.is_path else text)
+
+
+def _refuse_split_items(items: list[Node], key: Key, source: str) -> None:
+    """`[1,000]` and `[1,500, 2,500]` hold separators of thousands. `[64,128,256]` does not."""
+    pairs = list(pairwise(items))
+    joined = [pair for pair in pairs if _are_joined(*pair)]
+    split = [pair for pair in joined if len(pair[0].value) <= 3 and len(pair[1].value) == 3]
+    is_spaced_elsewhere = len(split) == len(joined) < len(pairs)
+    for left, right in split:
+        if right.value.startswith("0") or is_spaced_elsewhere:
+            raise _comma_error(f"{left.value},{right.value}", key, _origin(left, source))
+
+
+def _refuse_split_entries(entries: list[tuple[Node, Node]], key: Key, source: str) -> None:
+    """Between braces, `a: 25,000` is `a: 25` and a key `000` without a value."""
+    for (name, left), (right, value) in pairwise(entries):
+        if value.value == "" and _are_joined(left, right):
+            text = f"{left.value},{right.value}"
+            raise _comma_error(text, key.entry(str(name.value)), _origin(left, source))
+
+
+def _are_joined(left: Node, right: Node) -> bool:
+    """Whether they are digits with nothing but a comma between them."""
+    return (
+        all(isinstance(n, ScalarNode) and not n.style and n.value.isdigit() for n in (left, right))
+        and right.start_mark.index == left.end_mark.index + 1
+    )
+
+
+def _comma_error(text: str, key: Key, origin: str) -> UserError:
+    return UserError(
+        f"{origin}: {key.name} has {text}, but a number cannot hold a comma. Write 25000 or 25_000 "
+        "for thousands, 0.5 for a fraction, and a space after a comma that parts two numbers."
+    )
+
+
+def _origin(node: Node, source: str) -> str:
+    return f"{source}:{node.start_mark.line + 1}"
+
+
+def _exists(path: str) -> bool:
+    """As a file, a folder, or the prefix of token files."""
+    return os.path.lexists(path) or os.path.lexists(f"{path}.idx")
+
+
+def _parts(annotation: Any) -> Iterator[Any]:
+    """An annotation and those inside it, except a mapping's."""
+    yield annotation
+    if get_origin(annotation) is not dict:
+        for argument in get_args(annotation):
+            yield from _parts(argument)
+
+
+def _is_section(annotation: Any) -> bool:
+    return (
+        isinstance(annotation, type)
+        and not get_args(annotation)
+        and issubclass(annotation, Section)
+    )

@@ -1,0 +1,112 @@
+"""The arguments that `deepy.py` and the scripts it starts have in common."""
+
+import argparse
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from megatron.config.parsing.reader import Settings, normalise, read_files
+from megatron.config.root import TEXT_KEYS
+from megatron.errors import UserError
+from megatron.installation import shipped_configs
+from megatron.runtime import launch_arguments
+
+_ENDINGS = (".yml", ".yaml", ".json")
+_FLAGS: dict[str, tuple[list[str], dict[str, Any]]] = {
+    "hostfile": (["-H", "--hostfile"], {}),
+    "wandb_group": (["--wandb_group"], {}),
+    "wandb_run_name": (["--wandb_run_name"], {}),
+    "wandb_team": (["--wandb_team"], {}),
+    "eval_tasks": (["--eval_tasks"], {"nargs": "+"}),
+    "iteration": (["--iteration"], {"type": int}),
+    "eval_results_prefix": (["--eval_results_prefix"], {}),
+    "sample_input_file": (["-i", "--sample_input_file"], {}),
+    "sample_output_file": (["-o", "--sample_output_file"], {}),
+    "autotuning_run": (["--autotuning"], {"choices": ["tune", "run"]}),
+}
+
+
+def config_parser(
+    prog: str | None = None, description: str | None = None
+) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog,
+        description=description,
+        allow_abbrev=False,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument(
+        "configs", nargs="*", metavar="CONFIG", help="YAML files or shipped configs' names, merged"
+    )
+    parser.add_argument("-d", "--conf_dir", default="", help="folder that the configs are in")
+    parser.add_argument(
+        "--set",
+        nargs="+",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="override a key; a dotted key reaches into a block",
+    )
+    for key, (flags, options) in _FLAGS.items():
+        parser.add_argument(*flags, dest=key, help=f"override the key {key}", **options)
+    return parser
+
+
+def settings_from(arguments: argparse.Namespace) -> Settings:
+    # Files may follow `--set key=value`, which takes every word up to the next flag.
+    for group in arguments.set:
+        _refuse_repeated_keys(group)
+    words = list(chain.from_iterable(arguments.set))
+    assignments = [word for word in words if not _is_file_name(word)]
+    names = [*arguments.configs, *filter(_is_file_name, words)]
+    flags = {key: value for key in _FLAGS if (value := getattr(arguments, key)) is not None}
+    settings = read_files(_config_path(arguments.conf_dir, name) for name in names)
+    return settings.updated(flags, "the command line").with_assignments(assignments, TEXT_KEYS)
+
+
+def parse_settings(argv: Sequence[str] | None) -> Settings:
+    words, given = list(sys.argv[1:] if argv is None else argv), launch_arguments.received
+    if given and words == given.arguments:
+        return Settings(given.values, given.origins)
+    return settings_from(config_parser().parse_intermixed_args(words))
+
+
+def changed_by_script(settings: Settings, values: Mapping[str, Any] | None) -> Settings:
+    """A script has the last word, except over what `--debug` forces."""
+    forced = launch_arguments.received.forced if launch_arguments.received else {}
+    return settings.updated(values or {}, "the script").updated(forced, "--debug")
+
+
+def _refuse_repeated_keys(words: Sequence[str]) -> None:
+    """Within one `--set`. A later `--set` overrides an earlier one, as scripts rely on."""
+    values: dict[str, str] = {}
+    for path, equals, value in (word.partition("=") for word in words):
+        key = normalise(path.strip())
+        if equals and values.setdefault(key, value) != value:
+            raise UserError(
+                f"{key} is set twice in one --set. Remove one, or give the second its own --set."
+            )
+
+
+def _is_file_name(word: str) -> bool:
+    return "=" not in word and bool(word.lower().endswith(_ENDINGS) or _shipped(word))
+
+
+def _config_path(folder: str, name: str) -> Path:
+    """Only a bare name can mean a shipped config, so that none stands in for a mislaid file."""
+    path = Path(folder, name if name.lower().endswith(_ENDINGS) else f"{name}.yml")
+    if os.path.lexists(path) or not (namesake := _shipped(path.stem)):
+        return path
+    if folder or name != path.stem:
+        raise UserError(
+            f"cannot read the config file {path}: there is no such file. For the one that comes "
+            f"with deepy, write {namesake.stem} alone, with no folder or ending."
+        )
+    return namesake
+
+
+def _shipped(name: str) -> Path | None:
+    return {key.lower(): path for key, path in shipped_configs().items()}.get(name.lower())

@@ -1,0 +1,67 @@
+"""Keeping credentials that a config holds out of whatever repeats it."""
+
+import hashlib
+import json
+import re
+from typing import Any
+
+from megatron.config.optim import OptimizerConfig
+from megatron.config.section import Section, admitted
+from megatron.storage.credentials import HIDDEN, SECRET_NAME, without_credentials
+
+_ENTRY = re.compile(rf"(?:.*[\W_])?{SECRET_NAME}(?:[\W_](?:id|key|token))*", re.IGNORECASE)
+_ASSIGNMENT = re.compile(r"(--set=)?[^=]*=")
+FREE_FORM_KEYS = ("on_failure", "on_finish", "comet_others")
+"""Their values may hold anything under any name, so they are never stored or shown."""
+_OPTIMIZER_ARGUMENTS = ("lr", "betas", "eps", "weight_decay", "momentum", "dampening")
+_DIGEST_DIGITS = 4
+"""Enough to notice a change, and too few to confirm a guess at the value."""
+_DIGEST = re.compile(rf"{re.escape(HIDDEN)}([0-9a-f]{{{_DIGEST_DIGITS}}})?")
+
+
+def as_stored(section: type[Section], key: str, value: Any) -> Any:
+    """A key's JSON value as checkpoints, trackers and messages have it.
+
+    Entries of a block that deepy does not know become digests. A second pass changes nothing, so
+    the values of an older checkpoint, which has them in clear, can be compared with new ones.
+    """
+    if key not in section.model_fields:
+        return _digest(value)
+    value = without_secrets(value)
+    if not isinstance(value, dict):
+        return value
+    if section is OptimizerConfig:
+        return {k: v if k in _OPTIMIZER_ARGUMENTS else _digest(v) for k, v in value.items()}
+    for kind in admitted(section.model_fields[key].annotation):
+        if isinstance(kind, type) and issubclass(kind, Section):
+            return {name: as_stored(kind, name, entry) for name, entry in value.items()}
+    return value
+
+
+def _digest(value: Any) -> Any:
+    if isinstance(value, bool | None) or (isinstance(value, str) and _DIGEST.fullmatch(value)):
+        return value
+    numbers_alike = json.loads(json.dumps(value), parse_int=float)  # 5e8 is 500000000
+    text = json.dumps(numbers_alike, sort_keys=True)
+    return HIDDEN + hashlib.sha256(text.encode()).hexdigest()[:_DIGEST_DIGITS]
+
+
+def without_assigned_values(words: list[str]) -> list[str]:
+    """A command line without the values of `--set`, for trackers, which record it."""
+    return [match[0] + HIDDEN if (match := _ASSIGNMENT.match(word)) else word for word in words]
+
+
+def without_secrets(value: Any) -> Any:
+    """Hides a URL's login and signature, and a block's texts under names such as `api_key`."""
+    if isinstance(value, str) and "://" in value:
+        return without_credentials(value)
+    if isinstance(value, list):
+        return list(map(without_secrets, value))
+    if isinstance(value, dict):
+        return {
+            name: HIDDEN
+            if isinstance(entry, str) and _ENTRY.fullmatch(str(name))
+            else without_secrets(entry)
+            for name, entry in value.items()
+        }
+    return value

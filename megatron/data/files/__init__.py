@@ -1,0 +1,1 @@
+"""Token files, label files, and the records and checksums that describe them."""

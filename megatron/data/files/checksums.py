@@ -1,0 +1,103 @@
+"""Checksums of whole token files. A file is read only when its size or its times are new."""
+
+import logging
+import time
+import zlib
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from megatron.data.cache import cache_beside
+from megatron.data.files.token_file import TokenFile, record_path
+from megatron.data.files.token_record import read_record
+from megatron.data.files.verification import check_index
+from megatron.errors import UserError
+
+SMALL_FILE_BYTES = 1 << 22  # quicker to read than to look up in the cache
+ANNOUNCED_BYTES = 1 << 30
+PROGRESS_SECONDS = 30
+BLOCK_BYTES = 1 << 20
+
+logger = logging.getLogger(__name__)
+
+
+class Checksums:
+    """The CRC-32 of each `.bin`, as its record gives it.
+
+    `known` maps versions of files to their checksums, and is what a data plan stores. A run that
+    knows none takes a record's word for a file that is no newer than the record.
+    """
+
+    def __init__(self, cache_path: str | None, known: Mapping[str, int] | None = None) -> None:
+        self.cache_path, self._known = cache_path, known
+        self.found: dict[str, int] = {}
+        """The same mapping, for the files that were asked about."""
+        self._last_report = time.monotonic()
+
+    def of(self, file: TokenFile) -> int:
+        version = xxhash.xxh3_128_hexdigest(f"{file.sampled_hash} {file.stamp}".encode())
+        if version not in self.found:
+            known = (self._known or {}).get(version)
+            self.found[version] = self._find(file, version) if known is None else known
+        return self.found[version]
+
+    def _find(self, file: TokenFile, version: str) -> int:
+        record = read_record(file)
+        if file.tokens.nbytes <= SMALL_FILE_BYTES:
+            checksum = _read_checksum(file, self._report)
+        elif record and not self._known and _predates_record(file):
+            checksum = record.crc32
+        else:
+            arrays = cache_beside(file.prefix, self.cache_path).get(
+                "checksum",
+                version,
+                lambda: {"crc": np.array([_read_checksum(file, self._report)])},
+                prefers_locks=True,
+            )
+            checksum = arrays["crc"].item()
+        if record and record.crc32 != checksum:
+            raise UserError(
+                f"{file.prefix}.bin or its index has changed since it was preprocessed: its "
+                f"checksum is not the one in {record_path(file.prefix)}. Copy or preprocess it "
+                "again. If another tool wrote the pair, delete the record"
+            )
+        return checksum
+
+    def _report(self, file: TokenFile, bytes_read: int) -> None:
+        """At the start of a large file, and then by the clock, since many small ones add up."""
+        size, now = file.tokens.nbytes, time.monotonic()
+        is_large_start = not bytes_read and size >= ANNOUNCED_BYTES
+        if is_large_start or now - self._last_report >= PROGRESS_SECONDS:
+            self._last_report = now
+            logger.warning(
+                "reading %s.bin once for its checksum: %.1f of %.1f GiB",
+                *(file.prefix, bytes_read / 2**30, size / 2**30),
+            )
+
+
+def _predates_record(file: TokenFile) -> bool:
+    with suppress(OSError):
+        written = Path(f"{file.prefix}.bin").stat().st_mtime_ns
+        return written <= record_path(file.prefix).stat().st_mtime_ns
+    return False
+
+
+def _read_checksum(file: TokenFile, report: Callable[[TokenFile, int], None]) -> int:
+    """Not through the memory map, where a file that shrinks meanwhile would kill the process."""
+    path, checksum = Path(f"{file.prefix}.bin"), 0
+    report(file, 0)
+    try:
+        with path.open("rb", buffering=0) as content:
+            while block := content.read(BLOCK_BYTES):
+                checksum = zlib.crc32(block, checksum)
+                report(file, content.tell())
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}. Copy it again") from None
+    try:
+        check_index(file)
+    except UserError:  # the offsets do not follow from the lengths, so they are content too
+        checksum = zlib.crc32(file.offsets.data, checksum)
+    return checksum

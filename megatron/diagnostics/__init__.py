@@ -1,0 +1,1 @@
+"""`deepy bench`, `deepy verify` and `deepy doctor`."""

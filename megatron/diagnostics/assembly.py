@@ -1,0 +1,88 @@
+"""Whole tensors from the ranks' parts, and how far they are from a reference."""
+
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron.backends import readable
+from megatron.checkpoint.native.format import tensor_checksum
+from megatron.mpu import Box, Shard
+
+_FLOOR = 1e-3
+
+
+class Block(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    box: Box
+    content: Tensor | str
+    """The first copy's values. Other copies give only their checksum."""
+
+
+class Assembly(NamedTuple):
+    tensors: dict[str, Tensor]
+    """NaN where no rank holds a value."""
+    unequal_copies: set[str]
+
+
+def held_blocks(shards: Iterable[Shard], pick: Callable[[Shard], Tensor]) -> list[Block]:
+    """On the host. `pick` gives a shard's values, its gradient or the like."""
+    blocks = []
+    for shard in shards:
+        picked = readable(pick(shard)) if shard.regions else shard.values
+        for region in shard.regions:
+            values = picked[region.local].to("cpu", torch.float32, copy=True).contiguous()
+            content = values if region in shard.owned_regions else tensor_checksum(values)
+            blocks.append(Block(shard.name, shard.sharding.shape, region.box, content))
+    return blocks
+
+
+def assemble(blocks: Iterable[Block]) -> Assembly:
+    tensors: dict[str, Tensor] = {}
+    copies = []
+    for block in blocks:
+        if block.name not in tensors:
+            tensors[block.name] = torch.full(block.shape, torch.nan)
+        if isinstance(block.content, Tensor):
+            tensors[block.name][block.box] = block.content
+        else:
+            copies.append(block)
+    # Slices cannot be hashed before Python 3.12.
+    distinct = {(copy.name, str(copy.box), copy.content): copy for copy in copies}
+    unequal = {
+        copy.name
+        for copy in distinct.values()
+        if tensor_checksum(tensors[copy.name][copy.box].contiguous()) != copy.content
+    }
+    return Assembly(tensors, unequal)
+
+
+def total_norm(tensors: Mapping[str, Tensor]) -> float:
+    return float(torch.stack([_norm(tensor) for tensor in tensors.values()]).norm())
+
+
+def relative_errors(
+    actual: Mapping[str, Tensor], expected: Mapping[str, Tensor]
+) -> dict[str, float]:
+    """Each tensor is judged by its own norm, with a floor for those that are zero in theory."""
+    floor = max(_FLOOR * total_norm(expected), torch.finfo().tiny)
+    return {
+        name: float(_norm(actual[name].to(wanted.device) - wanted) / _norm(wanted).clamp(min=floor))
+        for name, wanted in expected.items()
+    }
+
+
+def perturb(shards: Iterable[Shard]) -> None:
+    """The same noise on any layout. Gains of 1 and biases of 0 would hide a bias added twice."""
+    for shard in shards:
+        generator = torch.Generator().manual_seed(zlib.crc32(shard.name.encode()))
+        noise = 0.1 * torch.randn(shard.sharding.shape, generator=generator)
+        for region in shard.regions:
+            shard.values[region.local] += noise[region.box].to(shard.values.device)
+
+
+def _norm(tensor: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(tensor, dtype=torch.float64)

@@ -1,0 +1,108 @@
+"""What `deepy verify` compares a layout with: one process, in fp32, with nothing tuned."""
+
+from dataclasses import dataclass
+
+import torch
+
+from megatron.config import Config, ParallelConfig, PrecisionConfig
+from megatron.diagnostics.assembly import Assembly, perturb, relative_errors, total_norm
+from megatron.diagnostics.workload import Workload
+from megatron.engines import TorchEngine
+from megatron.mpu import Mesh
+
+FP32 = dict.fromkeys(PrecisionConfig.model_fields)
+_PLAIN = dict.fromkeys(ParallelConfig.model_fields) | {
+    "compile": False,
+    "deterministic": True,  # or it would choose the attention kernel of the layout too
+    "fused_kernels": [],
+}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Of one step. Differences are relative."""
+
+    loss: float
+    expected_loss: float
+    norm_difference: float
+    gradient_differences: dict[str, float]
+    """In the order of the backward pass, so a fault shows first where it was made."""
+    unequal_copies: set[str]
+
+    @property
+    def loss_difference(self) -> float:
+        return abs(self.loss - self.expected_loss) / (abs(self.expected_loss) or 1)
+
+    @property
+    def worst_gradient(self) -> tuple[str, float]:
+        return max(self.gradient_differences.items(), key=lambda entry: entry[1])
+
+    def departure(self, tolerance: float) -> str | None:
+        """NaN departs too."""
+        for name, difference in self.gradient_differences.items():
+            if name in self.unequal_copies:
+                return f"the first parameter that departs is {name}: its ranks' gradients differ"
+            if not difference <= tolerance:
+                return (
+                    f"the first parameter that departs is {name}: its gradient is off by "
+                    f"{difference:.1e} of its norm"
+                )
+        if not self.loss_difference <= tolerance:
+            return f"the gradients agree, but the loss is off by {self.loss_difference:.1e}"
+        if not self.norm_difference <= tolerance:
+            return f"the gradients agree, but their norm is off by {self.norm_difference:.1e}"
+        return None
+
+
+def start(workload: Workload, mesh: Mesh, device: torch.device) -> TorchEngine:
+    engine = workload.engine(mesh, device)
+    if not workload.weights:
+        perturb(shard for shard in engine.model.shards if len(shard.sharding.shape) == 1)
+    return engine
+
+
+class Reference:
+    """It applies the layout's gradients in place of its own.
+
+    So both keep the same weights. AdamW would otherwise blow rounding up within a few steps.
+    """
+
+    def __init__(self, workload: Workload, device: torch.device) -> None:
+        config, batching = workload.config, workload.batching
+        plain = config.updated(
+            **_PLAIN | FP32,
+            train_batch_size=batching.size,
+            train_micro_batch_size_per_gpu=batching.micro if _routes_by_batch(config) else 1,
+            gradient_accumulation_steps=None,
+        )
+        own = Workload(plain, workload.weights, world_size=1)
+        # Another device's compiler would share its faults with the layout.
+        self._engine = start(own, Mesh(), device if device.type == "cuda" else torch.device("cpu"))
+        self._batches = own.batches(self._engine.model, own.batching)
+
+    def skip(self) -> None:
+        next(self._batches)
+
+    def follow(self, layout: Assembly, loss: float, norm: float) -> Comparison:
+        engine = self._engine
+        engine.accumulate(next(self._batches))
+        gradients = {
+            shard.name: gradient
+            for shard in reversed(engine.model.shards)
+            if (gradient := shard.values.grad) is not None
+        }
+        differences = relative_errors(layout.tensors, gradients)
+        for name, gradient in gradients.items():
+            gradient.copy_(layout.tensors[name])
+        true_norm = total_norm(layout.tensors)
+        return Comparison(
+            loss=loss,
+            expected_loss=float(engine.update().loss),
+            norm_difference=abs(norm - true_norm) / (true_norm or 1),
+            gradient_differences=differences,
+            unequal_copies=layout.unequal_copies,
+        )
+
+
+def _routes_by_batch(config: Config) -> bool:
+    return config.model.is_moe and config.model.moe_router_type == "sinkhorn"

@@ -1,0 +1,1 @@
+"""Pipeline parallelism: schedules, passes and point-to-point messages."""

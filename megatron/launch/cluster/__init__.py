@@ -1,0 +1,1 @@
+"""The job's hosts, and the connections to their agents."""

@@ -1,0 +1,205 @@
+"""Starting the agents, and waiting until one has called from every host."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from queue import Empty, SimpleQueue
+
+from megatron.errors import USER_ERROR_STATUS, UserError
+from megatron.launch.cluster.hosts import Host
+from megatron.launch.cluster.starters import Starter
+from megatron.launch.ipc import admission
+from megatron.launch.ipc.channel import Channel, in_background, sized
+from megatron.launch.ipc.messages import Briefing, Failure, Hello, Job, Verdict
+from megatron.launch.ipc.signals import GRACE_SECONDS, signal_group
+from megatron.runtime import network
+
+_LINES_KEPT, _NAMES_SHOWN = 25, 10
+_INPUT_CHUNK = 2**16
+
+
+@dataclass(frozen=True, eq=False)
+class Link:
+    """To one host's agent."""
+
+    host: Host
+    hello: Hello
+    channel: Channel
+
+    @property
+    def dialled_address(self) -> str:
+        return network.local_address(self.channel.socket)
+
+
+@dataclass(frozen=True)
+class _Called:
+    hello: Hello
+    channel: Channel
+
+
+@dataclass(frozen=True)
+class _Ended:
+    hosts: Sequence[Host]
+    account: str
+
+
+class JobFailed(Exception):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class HostsAbsent(UserError):
+    def __init__(self, text: str, hosts: Sequence[Host]) -> None:
+        super().__init__(text)
+        self.hosts = hosts
+
+
+class Reception:
+    """Starts the agents and admits them. A guest of a rendezvous brings its own job."""
+
+    def __init__(
+        self, listener: socket.socket, address: str, job: Job, guest_keys: Sequence[str]
+    ) -> None:
+        self.events: SimpleQueue[_Called | _Ended | Failure] = SimpleQueue()
+        self._listener = listener
+        self._key, self._guest_keys = admission.new_key(), guest_keys
+        self._input = sized(Briefing(address, listener.getsockname()[1], self._key)) + sized(job)
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._started: dict[Host, Link] = {}
+        self._guests: list[Link] = []
+        self._is_complete = False
+        in_background(self._accept)
+
+    def start(self, starter: Starter, reads_input: bool) -> None:
+        """In a session of its own, so that a Ctrl-C reaches the launcher alone.
+
+        The job goes to its standard input. A local agent keeps ours, which may be a terminal.
+        """
+        source, sink = os.pipe()
+        try:
+            process = subprocess.Popen(
+                starter.command + [str(source)] * starter.is_local,
+                env=starter.environment,
+                stdin=None if starter.is_local else source,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=[source] * starter.is_local,
+                start_new_session=True,
+            )
+        finally:
+            os.close(source)
+        self._processes.append(process)
+        in_background(self._feed, sink, reads_input and not starter.is_local)
+        in_background(self._follow, starter, process)
+
+    def gather(
+        self, hosts: Sequence[Host], guests: int, seconds: float, needs_all_guests: bool
+    ) -> list[Link]:
+        """In the order of the ranks."""
+        deadline = time.monotonic() + seconds
+        by_name = {host.machine.lower(): host for host in hosts}
+        while len(self._started) < len(hosts) or len(self._guests) < guests:
+            try:
+                event = self.events.get(timeout=max(deadline - time.monotonic(), 0))
+            except Empty:
+                absent = [host for host in hosts if host not in self._started]
+                if absent or needs_all_guests:
+                    raise HostsAbsent(self._absentees(hosts, guests, seconds), absent) from None
+                break
+            match event:
+                case Failure():
+                    raise JobFailed(event)
+                case _Ended() if not self._started.keys() >= set(event.hosts):
+                    raise HostsAbsent(event.account, event.hosts)
+                case _Called(Hello(host=None)):
+                    self._admit_guest(event, guests)
+                case _Called(hello, channel) if host := by_name.get(str(hello.host).lower()):
+                    self._started.setdefault(host, Link(host, hello, channel))
+        self._is_complete = True
+        self._stop_listening()
+        return [self._started[host] for host in hosts] + sorted(self._guests, key=_guest_order)
+
+    def close(self, verdict: Verdict) -> None:
+        self._stop_listening()
+        for link in [*self._started.values(), *self._guests]:
+            link.channel.send(verdict)
+            link.channel.shut(socket.SHUT_WR)
+        # A starter ends with its agents, unless it is still trying to reach one.
+        for number in [None] * self._is_complete + [signal.SIGTERM, signal.SIGKILL]:
+            deadline = time.monotonic() + GRACE_SECONDS
+            for process in self._processes:
+                if number and process.poll() is None:
+                    signal_group(process.pid, number)
+            for process in self._processes:
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(max(deadline - time.monotonic(), 0))
+
+    def _admit_guest(self, call: _Called, guests: int) -> None:
+        if len(self._guests) < guests:
+            self._guests.append(Link(Host(call.hello.name), call.hello, call.channel))
+        else:
+            call.channel.send(Verdict(USER_ERROR_STATUS, "the job there has all its num_nodes"))
+
+    def _absentees(self, hosts: Sequence[Host], guests: int, seconds: float) -> str:
+        if guests:
+            names = [link.host.name for link in [*self._started.values(), *self._guests]]
+            fault = f"only {len(names)} of num_nodes ({guests + 1}) hosts joined"
+        else:
+            names = [host.name for host in hosts if host not in self._started]
+            fault = "some hosts did not join"
+        listing = ", ".join(names[:_NAMES_SHOWN]) + ", ..." * (len(names) > _NAMES_SHOWN)
+        return (
+            f"{fault} within launch_timeout ({seconds:g} s): {listing}. Check that every host is "
+            f"up and can reach port {self._listener.getsockname()[1]} here, or raise that key."
+        )
+
+    def _stop_listening(self) -> None:
+        with suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)  # wakes the thread in `accept`
+        self._listener.close()
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            while True:
+                with suppress(ConnectionError):
+                    in_background(self._greet, self._listener.accept()[0])
+
+    def _greet(self, connection: socket.socket) -> None:
+        with suppress(OSError):
+            channel = Channel(connection)
+            if hello := admission.answer(channel, self._key, self._guest_keys):
+                self.events.put(_Called(hello, channel))
+            else:
+                channel.close()
+
+    def _feed(self, descriptor: int, reads_input: bool) -> None:
+        with suppress(OSError), open(descriptor, "wb") as pipe:
+            data = self._input
+            while data:
+                pipe.write(data)
+                pipe.flush()
+                data = os.read(0, _INPUT_CHUNK) if reads_input else b""
+
+    def _follow(self, starter: Starter, process: subprocess.Popen[bytes]) -> None:
+        lines = (raw.decode(errors="replace").strip() for raw in process.stdout or ())
+        last_lines = deque((line for line in lines if line.strip("-")), _LINES_KEPT)
+        where = starter.hosts[0].name if len(starter.hosts) == 1 else "every host"
+        account = (
+            f"{Path(starter.command[0]).name} could not start deepy on {where}. Each host "
+            "needs a login without a prompt, and Python and deepy at this host's paths."
+        )
+        self.events.put(_Ended(starter.hosts, "\n  ".join([account, *last_lines])))
+
+
+def _guest_order(link: Link) -> tuple[bool, int, str]:
+    """By `node_rank`, then by name, with node10 after node9."""
+    padded = re.sub(r"\d+", lambda digits: digits[0].zfill(20), link.hello.name)
+    return link.hello.node_rank is None, link.hello.node_rank or 0, padded

@@ -1,0 +1,69 @@
+"""Hosts that start by themselves, with one command, and meet at `master_addr`."""
+
+import os
+import socket
+import time
+from contextlib import suppress
+
+from megatron.config import LaunchConfig
+from megatron.config.launch import DEFAULT_PORT
+from megatron.errors import UserError
+from megatron.launch.cluster.job_keys import SECRET_VARIABLE, JobKeys
+from megatron.launch.ipc import admission
+from megatron.launch.ipc.channel import Channel
+from megatron.runtime import network
+
+_RETRY_SECONDS = 0.5
+
+
+def _meeting_address(launch: LaunchConfig) -> str:
+    if address := launch.master_addr or os.environ.get("MASTER_ADDR"):
+        return address
+    raise UserError(
+        f"num_nodes is {launch.num_nodes}, but nothing says where the hosts are. Name a hostfile, "
+        "run inside a Slurm allocation, or set master_addr and run this command on each host."
+    )
+
+
+def meet(launch: LaunchConfig, keys: JobKeys, may_lead: bool = True) -> socket.socket | Channel:
+    """A listening socket on the first host, and on the others a channel to it."""
+    address = _meeting_address(launch)
+    port = launch.master_port or _number("MASTER_PORT", 2**16) or DEFAULT_PORT
+    node_rank = launch.node_rank
+    if node_rank is None:
+        node_rank = _number("NODE_RANK", launch.num_nodes)
+    bound = address if network.is_loopback(address) else None
+    if node_rank == 0:
+        return network.listen_or_explain(bound, port)
+    deadline = time.monotonic() + launch.launch_timeout
+    while True:  # in Kubernetes, a name resolves only once its pod runs
+        if may_lead and node_rank is None and network.is_own(address):
+            with suppress(OSError):  # of several commands on that machine, the first listens
+                return network.listen(bound, port)
+        with suppress(OSError):
+            return _call(address, port, keys, node_rank)
+        if time.monotonic() > deadline:
+            raise UserError(
+                f"nothing answered at master_addr ({address}), port {port}, within launch_timeout "
+                f"({launch.launch_timeout:g} s). Start this command on that host too. If the "
+                "address is not the first host's own, give that host node_rank 0."
+            )
+        time.sleep(_RETRY_SECONDS)
+
+
+def _call(address: str, port: int, keys: JobKeys, node_rank: int | None) -> Channel:
+    for key in keys.to_try():
+        with suppress(admission.TurnedAway):
+            return admission.call(address, port, key, node_rank=node_rank)
+    raise UserError(
+        f"the job at master_addr ({address}), port {port}, is another one: its command, script, "
+        f"config, save folder or {SECRET_VARIABLE} differs from this host's. Give each job a "
+        "master_port of its own, and all hosts of one job the same of those."
+    )
+
+
+def _number(variable: str, limit: int) -> int | None:
+    text = os.environ.get(variable)
+    if text and not (text.isdecimal() and int(text) < limit):
+        raise UserError(f"{variable} is {text!r}; it must be a number below {limit}")
+    return int(text) if text else None

@@ -1,0 +1,1 @@
+"""Hang detection, restarts, requeueing and alerts."""

@@ -1,0 +1,76 @@
+"""One start of the ranks, from the moment that they run to their end."""
+
+import math
+import signal
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from megatron.errors import SAVING_SIGNALS
+from megatron.launch.cluster.agent_listener import JobFailed, Link
+from megatron.launch.cluster.agent_pool import Crew
+from megatron.launch.fault_tolerance.alerts import Alerts
+from megatron.launch.fault_tolerance.watchdog import Watchdog
+from megatron.launch.ipc import messages
+from megatron.launch.ipc.messages import Failure, Message
+from megatron.launch.ipc.signals import GRACE_SECONDS
+from megatron.runtime import launcher_events
+
+# `timeout` sends each signal twice.
+_SAME_KEYPRESS_SECONDS = 0.05
+
+
+class Attempt:
+    def __init__(self, alerts: Alerts) -> None:
+        self.is_stepping = False
+        self.halted: launcher_events.Halted | None = None
+        self.signalled: Failure | None = None
+        """The signal that the ranks were given time to save for."""
+        self._alerts = alerts
+        self._give_up_at = math.inf
+        self._interrupted_at: dict[Link | None, float] = {}
+
+    def hear(self, message: Message) -> None:
+        if isinstance(message, launcher_events.Halted):
+            self.halted = message
+        elif isinstance(message, launcher_events.Stepping):
+            self.is_stepping = message.is_on
+            if self.is_stepping:  # a script may train more than once
+                self.halted = None
+            if self.signalled and not self.is_stepping:  # a script may go on to other work
+                self._give_up_at = time.monotonic() + GRACE_SECONDS
+
+    def follow(self, crew: Crew, hosts: Sequence[Link], hang_timeout: float) -> None:
+        """Until every rank has ended by itself. Raises `JobFailed`."""
+        watchdog = Watchdog(crew, hosts, hang_timeout, self._alerts.stalled)
+        links, running = set(hosts), set(hosts)
+        while running:
+            match crew.next(min(watchdog.due_at, self._give_up_at)):
+                case Link() as link, _ if link not in links:
+                    pass  # a spare host
+                case link, Failure() as failure:
+                    if not self._can_save_first(link, failure):
+                        raise JobFailed(failure)
+                    if not self.signalled:
+                        crew.send(messages.Signal(failure.signal), links)
+                        self._alerts.say("stopping after this step; a second Ctrl-C exits at once")
+                    if not (self.signalled and link):
+                        self.signalled = failure
+                case Link() as link, messages.Finished():
+                    running.discard(link)
+                case Link() as link, messages.HostPulse() as pulse:
+                    watchdog.hear(link, pulse)
+            if self.signalled and time.monotonic() >= self._give_up_at:
+                raise JobFailed(self.signalled)
+            if self.signalled and watchdog.stall:
+                text = f"{self.signalled.text}, but not saved: {watchdog.stall}"
+                raise JobFailed(replace(self.signalled, text=text))
+            watchdog.look()
+
+    def _can_save_first(self, source: Link | None, failure: Failure) -> bool:
+        """Slurm signals the launcher and every agent, so only a second SIGINT is a second word."""
+        if failure.signal == signal.SIGINT:
+            now = time.monotonic()
+            if now - self._interrupted_at.setdefault(source, now) > _SAME_KEYPRESS_SECONDS:
+                return False
+        return failure.signal in SAVING_SIGNALS and (self.is_stepping or bool(self.signalled))

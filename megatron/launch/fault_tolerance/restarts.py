@@ -1,0 +1,77 @@
+"""Which failures are worth another start."""
+
+from dataclasses import replace
+
+from megatron.errors import USER_ERROR_STATUS
+from megatron.launch.cluster.agent_listener import JobFailed
+from megatron.launch.ipc.messages import Failure, Message
+from megatron.runtime import launcher_events
+
+_PAUSE_SECONDS, _LONGEST_PAUSE = 5, 60
+
+
+class Restarts:
+    def __init__(self, limit: int, saves: bool | None) -> None:
+        """`saves` is None for what may not train at all, as a user's script until it does."""
+        self.plan: launcher_events.Planned | None = None
+        self.has_saved = False
+        self.saved_step = 0
+        """That of the checkpoint which the run last wrote, or started from."""
+        self.pause = 0.0
+        """Seconds to wait before the next start."""
+        self._limit = limit
+        self._saves = saves
+        self._is_script = saves is None
+        self._has_trained = self._is_stepping = False
+        self._count = self._counted_from = 0
+        self._fingerprint = ""
+
+    def hear(self, message: Message) -> None:
+        match message:
+            case launcher_events.Planned(saves, step):
+                self.plan, self._saves, self.saved_step = message, saves, step
+                if step > self._counted_from:  # a kill may fall between a save and its news
+                    self._begin_count(step)
+            case launcher_events.Saved(step):
+                self.has_saved, self.saved_step = True, step
+                if step != self._counted_from:  # or one that never loads could be saved for ever
+                    self._begin_count(step)
+            case launcher_events.Stepping(is_on):
+                self._has_trained = self._is_stepping = is_on
+                if self._is_script and not is_on:
+                    self._saves = None
+
+    def allow(self, failure: Failure, is_elsewhere: bool = False) -> str:
+        """Count a restart and describe it, or raise `JobFailed` with why there is none.
+
+        One that `is_elsewhere` leaves the failing host out, so the failure need not repeat.
+        """
+        if is_elsewhere:
+            self._fingerprint = ""
+        was_starting, self._is_stepping = not self._is_stepping, False
+        # What has trained has a sound config. Its mount, its lock or its network may come back.
+        may_pass = was_starting and self._has_trained
+        is_refusal = failure.status == USER_ERROR_STATUS
+        is_final = failure.is_final or (is_refusal and not may_pass)
+        if is_final or self._saves is None or not self._limit:
+            raise JobFailed(failure)
+        if obstacle := self._obstacle(failure):
+            raise JobFailed(replace(failure, text=f"{failure.text}\nNot restarted: {obstacle}."))
+        self._count += 1
+        waits = was_starting and (failure.may_be_echo or is_refusal)
+        self.pause = min(_PAUSE_SECONDS * self._count**2, _LONGEST_PAUSE) if waits else 0
+        self._fingerprint = "" if waits and may_pass else failure.fingerprint
+        source = f"step {self.saved_step}" if self.saved_step else "the newest checkpoint, if any"
+        return f"{failure.text}\nRestart {self._count} of {self._limit}, from {source}."
+
+    def _obstacle(self, failure: Failure) -> str | None:
+        if not self._saves:
+            return "save is not set, so there is no checkpoint to carry on from"
+        if failure.fingerprint and failure.fingerprint == self._fingerprint:
+            return "it failed in just this way the last time"
+        if self._count >= self._limit:
+            return f"max_restarts ({self._limit}) restarts have led to no new checkpoint"
+        return None
+
+    def _begin_count(self, step: int) -> None:
+        self._counted_from, self._count, self._fingerprint = step, 0, ""

@@ -1,0 +1,159 @@
+"""Finding a hang: no rank has done any work for `hang_timeout`, or one is stopped.
+
+If a rank is waiting for storage, the job has stalled instead. A restart would wait for the same
+file system and lose the steps since the last save, so the user is alerted and the job stays.
+"""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
+
+from megatron.launch.cluster.agent_listener import JobFailed, Link
+from megatron.launch.cluster.agent_pool import Crew
+from megatron.launch.fault_tolerance.flight_recorder import absences
+from megatron.launch.ipc.messages import (
+    Collectives,
+    DumpCollectives,
+    DumpStacks,
+    Failure,
+    HostPulse,
+    Stacks,
+    TakePulse,
+)
+from megatron.launch.ipc.signals import GRACE_SECONDS
+
+_FEWEST_ROUNDS, _LONGEST_ROUND = 10, 10.0
+_LONGEST_SILENCE = 120
+# Read early: a thread's collectives would soon push the stuck one out of gloo's recorder.
+_ROUNDS_BEFORE_RECORDERS = 8
+_FRAMES_SHOWN, _STACKS_SHOWN = 15, 16
+_WAITS_FOR_OTHERS = ("torch/distributed/", "megatron/mpu/", "megatron/engines/zero/")
+
+
+class Watchdog:
+    """It counts rounds and not seconds, so a job that was suspended as a whole has not hung."""
+
+    def __init__(
+        self, crew: Crew, links: Sequence[Link], timeout: float, alert: Callable[[str], None]
+    ) -> None:
+        self.stall: str | None = None
+        """What the job has stalled on, for as long as it has."""
+        self._alert = alert
+        self._crew, self._links, self._timeout = crew, links, timeout
+        self._interval = min(timeout / _FEWEST_ROUNDS, _LONGEST_ROUND)
+        self.due_at = time.monotonic() + self._interval if timeout else math.inf
+        self._pulses: dict[Link, HostPulse] | None = None
+        self._silent_rounds = self._idle_rounds = self._stopped_rounds = self._storage_rounds = 0
+
+    def hear(self, link: Link, pulse: HostPulse) -> None:
+        if self._pulses is not None:
+            self._pulses[link] = pulse
+
+    def look(self) -> None:
+        """Raises `JobFailed`."""
+        if time.monotonic() < self.due_at:
+            return
+        self.due_at = time.monotonic() + self._interval
+        if self._pulses is not None:
+            if silent := [link for link in self._links if link not in self._pulses]:
+                self._silent_rounds += 1
+                limit = min(self._timeout + GRACE_SECONDS, _LONGEST_SILENCE)
+                if self._silent_rounds * self._interval >= limit:
+                    losses = [self._crew.give_up(link) for link in silent]
+                    raise JobFailed(losses[0])
+                return
+            self._judge(list(self._pulses.values()))
+        self._pulses, self._silent_rounds = {}, 0
+        self._crew.send(TakePulse(), self._links)
+
+    def _judge(self, pulses: list[HostPulse]) -> None:
+        stopped = [name for pulse in pulses for name in pulse.stopped]
+        waiting = [name for pulse in pulses for name in pulse.waiting_for_storage]
+        self._stopped_rounds = self._stopped_rounds + 1 if stopped else 0
+        if any(pulse.has_worked for pulse in pulses):
+            self._idle_rounds, self._storage_rounds, self.stall = 0, 0, None
+        elif waiting:
+            self._storage_rounds += 1
+        else:
+            self._idle_rounds += 1
+        limit, rounds = (
+            round(self._timeout / self._interval),
+            max(self._idle_rounds, self._stopped_rounds),
+        )
+        if rounds == _ROUNDS_BEFORE_RECORDERS and not waiting:
+            self._crew.send(DumpCollectives(), self._links)
+        if rounds >= limit:
+            raise JobFailed(self._hang(stopped))
+        if self._storage_rounds >= limit and not self.stall:
+            self.stall = (
+                f"{waiting[0]} has waited for a file system or an object store for hang_timeout "
+                f"({self._timeout:g} s)"
+            )
+            self._alert(f"{self.stall}. Check the mounts. Training carries on once it answers")
+
+    def _hang(self, stopped: list[str]) -> Failure:
+        self._crew.send(DumpStacks(), self._links)
+        dumps, records, hosts = {}, {}, {}
+        for link, answer in self._crew.answers(Stacks, self._links, GRACE_SECONDS).items():
+            for rank, name, stacks, record in answer.ranks:
+                dumps[rank], hosts[rank] = (name, stacks), self._crew.links.index(link)
+                if record:
+                    records[rank] = Collectives(**record)
+        text, suspects = describe_hang(self._timeout, stopped, dumps, records)
+        blamed = {hosts[rank] for rank in suspects}
+        return Failure(text, 1, host=blamed.pop() if len(blamed) == 1 else None)
+
+
+def describe_hang(
+    seconds: float,
+    stopped: list[str],
+    dumps: Mapping[int, tuple[str, str]],
+    records: Mapping[int, Collectives],
+) -> tuple[str, list[int]]:
+    """The message, and the ranks that seem to be the cause.
+
+    `dumps` has each rank's name and stacks. Ranks that stand at one place are shown once.
+    """
+    places = defaultdict(list)
+    for rank, (_, dump) in sorted(dumps.items()):
+        main_thread = dump.strip().rpartition("\n\n")[2].splitlines()[1:]
+        places["\n".join(main_thread[:_FRAMES_SHOWN]) or "  (it gave no stack)"].append(rank)
+
+    found = absences(records)
+    # A rank that is missing because it waits in another group is not the cause.
+    missing = {rank for each in found for rank in each.missing if not records[rank].pending}
+    silent = dumps.keys() - records.keys() if records else set()
+
+    def suspicion(place: str) -> tuple[bool, bool, int]:
+        innermost = place.partition("\n")[0]
+        waits = any(folder in innermost for folder in _WAITS_FOR_OTHERS)
+        return (silent or missing).isdisjoint(places[place]), waits, len(places[place])
+
+    ranked = sorted(places, key=suspicion)
+    text, suspects = f"no rank has done any work for hang_timeout ({seconds:g} s)", []
+    if stopped:
+        text = f"{stopped[0]} has been stopped, as by SIGSTOP, for hang_timeout ({seconds:g} s)"
+        suspects = [rank for rank, (name, _) in dumps.items() if name in stopped]
+    elif len(ranked) > 1 and suspicion(ranked[0]) < suspicion(ranked[1]):
+        suspects = sorted((silent or missing).intersection(places[ranked[0]])) or places[ranked[0]]
+        text = f"{dumps[suspects[0]][0]} seems to hang: {text}"
+    evidence = [
+        f"missing from {each.operation} number {each.number}: {_spans(each.missing)}; "
+        f"waiting in it: {_spans(each.waiting)}"
+        for each in sorted(found, key=lambda each: missing.isdisjoint(each.missing))
+    ]
+    if silent and not stopped:
+        evidence.insert(0, f"stuck in native code that holds the GIL: {_spans(sorted(silent))}")
+    stacks = [f"{_spans(places[place])}, innermost call first:\n{place}" for place in ranked]
+    more = [f"and {len(stacks) - _STACKS_SHOWN} more stacks"] * (len(stacks) > _STACKS_SHOWN)
+    return "\n".join([text, *evidence[:_STACKS_SHOWN], *stacks[:_STACKS_SHOWN], *more]), suspects
+
+
+def _spans(ranks: list[int]) -> str:
+    runs = [
+        [rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda p: p[1] - p[0])
+    ]
+    spans = (f"{run[0]}" + f"-{run[-1]}" * (len(run) > 1) for run in runs)
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(spans)}"

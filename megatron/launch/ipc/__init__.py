@@ -1,0 +1,1 @@
+"""Messages, signals and output between the launcher, the agents and the ranks."""

@@ -1,0 +1,255 @@
+"""What the launcher, the agents and their children tell one another, in the order of a job."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from megatron.runtime.launcher_events import Message
+
+OUT_OF_MEMORY = "out of memory"
+"""The fingerprint of a kill for lack of host memory."""
+
+
+@dataclass(frozen=True)
+class Briefing(Message):
+    """An agent's first input. It comes by the ssh, Slurm or MPI channel that started the agent,
+    as does the `Job` after it, so that no secret is on a command line or on our own connection."""
+
+    address: str
+    port: int
+    key: str
+
+
+@dataclass(frozen=True)
+class Challenge(Message):
+    """The launcher's first message on a connection. See `admission.py`."""
+
+    nonce: str
+
+
+@dataclass(frozen=True)
+class Hello(Message):
+    """An agent's answer to the challenge."""
+
+    host: str | None
+    """The name that the launcher started it under. None in a rendezvous."""
+    name: str
+    address: str
+    node_rank: int | None
+    nonce: str
+    proof: str
+
+
+@dataclass(frozen=True)
+class Welcome(Message):
+    proof: str
+
+
+@dataclass(frozen=True)
+class Refusal(Message):
+    """The agent's proof is wrong: it belongs to another job."""
+
+
+@dataclass(frozen=True)
+class Job(Message):
+    command: str
+    """A built-in command's name, or the absolute path of a script."""
+    options: dict[str, Any]
+    handover: dict[str, Any]
+    folder: str
+    environment: dict[str, str]
+    device: str
+    log_dir: str | None
+    terminal: list[int] | None
+    """The columns and lines of the terminal that shows the output, if one does."""
+    modules: list[str] = field(default_factory=list)
+    """What every rank will import."""
+    changes: dict[str, Any] = field(default_factory=dict)
+    """As in `Start`."""
+
+
+@dataclass(frozen=True)
+class Spawn(Message):
+    """To the nursery."""
+
+    environment: dict[str, str]
+    """The variables that differ from its own."""
+
+
+@dataclass(frozen=True)
+class Spawned(Message):
+    pid: int | None
+    """None says that the nursery itself is ready."""
+
+
+@dataclass(frozen=True)
+class Exited(Message):
+    pid: int
+    status: int
+
+
+@dataclass(frozen=True)
+class CountDevices(Message):
+    device: str
+
+
+@dataclass(frozen=True)
+class Ready(Message):
+    devices: int | None
+    """None on CPU, where any number of processes may run."""
+
+
+@dataclass(frozen=True)
+class OpenStore(Message):
+    """To the first host: listen for the ranks, which find one another through a store."""
+
+    address: str | None
+    port: int
+
+
+@dataclass(frozen=True)
+class ServeStore(Message):
+    ranks: int
+
+
+@dataclass(frozen=True)
+class StoreIsOpen(Message):
+    port: int
+
+
+@dataclass(frozen=True)
+class Start(Message):
+    slots: list[int]
+    on_gpus: bool
+    first_rank: int
+    world_size: int
+    host_name: str
+    host_index: int
+    host_count: int
+    store_address: str
+    store_port: int
+    changes: dict[str, Any] = field(default_factory=dict)
+    """Keys that keep the batch on another number of ranks."""
+    saved_step: int = 0
+    """As in `Handover`."""
+
+
+@dataclass(frozen=True)
+class Output(Message):
+    stream: str
+    text: str
+    """One character for each byte."""
+
+
+@dataclass(frozen=True)
+class TakePulse(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class Pulse(Message):
+    """A rank's answer to its agent."""
+
+    is_watched: bool = False
+    has_moved: bool = False
+    """Its main thread has run Python, and is not overdue."""
+    cpu_is_work: bool = True
+    io_is_work: bool = True
+    is_in_storage: bool = False
+    remote_bytes: int = 0
+    uses_gpu: bool = False
+    compiles_natively: bool = False
+    """Its compiler, XLA's or Neuron's, leaves no sign on the Python stack."""
+
+
+@dataclass(frozen=True)
+class HostPulse(Message):
+    has_worked: bool
+    stopped: list[str]
+    waiting_for_storage: list[str]
+
+
+@dataclass(frozen=True)
+class DumpCollectives(Message):
+    """To each agent, and on to its ranks."""
+
+    log_dir: str | None = None
+
+
+@dataclass(frozen=True)
+class Collectives(Message):
+    """A summary of a rank's flight recorder, by the names of its process groups."""
+
+    entered: dict[str, int]
+    """The number of the latest collective."""
+    pending: dict[str, tuple[int, str]]
+    """The number and the name of the earliest that has not finished."""
+
+
+@dataclass(frozen=True)
+class DumpStacks(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class Stacks(Message):
+    ranks: list[tuple[int, str, str, dict[str, Any] | None]]
+    """Each one's number and name, the stacks of its threads, and its `Collectives`, if any."""
+
+
+@dataclass(frozen=True)
+class Signal(Message):
+    """For the ranks, which then save and stop."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Failure(Message):
+    text: str
+    status: int
+    may_be_echo: bool = False
+    """An exception may be only a broken connection to a rank that died."""
+    is_final: bool = False
+    """A restart would not help."""
+    fingerprint: str = ""
+    """The same one twice in a row is no accident."""
+    signal: int = 0
+    """The one that asked the launcher to stop, or if `is_relayed`, an agent."""
+    is_relayed: bool = False
+    host: int | None = None
+    """Which of the job's hosts it is blamed on, if on one."""
+
+    def verdict(self) -> "Verdict":
+        return Verdict(self.status, self.text, signal=self.signal)
+
+
+@dataclass(frozen=True)
+class Finished(Message):
+    """All of a host's ranks have ended by themselves."""
+
+
+@dataclass(frozen=True)
+class Stop(Message):
+    """Every `Start` ends with one. The agent can then be given another."""
+
+    at_once: bool = False
+
+
+@dataclass(frozen=True)
+class Stopped(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class Verdict(Message):
+    """How the job ended. The last message."""
+
+    status: int = 0
+    text: str = ""
+    is_halt: bool = False
+    """Training stopped early, in good order."""
+    wants_requeue: bool = False
+    is_regrouping: bool = False
+    """It has not ended: the guests of a rendezvous are to call again."""
+    signal: int = 0
+    """The one that stopped the job without a save."""

@@ -1,0 +1,132 @@
+"""A rank's output: into its log, and on to the launcher's console."""
+
+import os
+import pty
+import re
+import select
+import struct
+import sys
+import termios
+import threading
+import tty
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from fcntl import ioctl
+from pathlib import Path
+
+from megatron.errors import UserError
+from megatron.launch.ipc.channel import in_background
+from megatron.launch.ipc.signals import GRACE_SECONDS
+
+_CHUNK = 2**16
+_CHUNKS_IN_A_FULL_PIPE = 64
+_PAUSE_SECONDS = 0.1
+_TERMINAL_CODES = re.compile(rb"\x1b\[[\d;?]*[A-Za-z]|\r")
+_MOST_BYTES_HELD = 2**25
+
+
+class Outlet:
+    """Writes from a thread, so that a full, hung or unread file costs lines and never the run."""
+
+    def __init__(self, may_drop: bool = True) -> None:
+        self._may_drop = may_drop
+        self._held: deque[tuple[Callable[[bytes], object], bytes]] = deque()
+        self._size = 0
+        self._is_stuck = False
+        self._change = threading.Condition()
+        in_background(self._run)
+
+    def put(self, write: Callable[[bytes], object], data: bytes) -> None:
+        with self._change:
+            self._change.wait_for(lambda: self._may_drop or self._size < _MOST_BYTES_HELD)
+            if self._size < _MOST_BYTES_HELD:
+                self._held.append((write, data))
+                self._size += len(data)
+                self._change.notify_all()
+
+    def flush(self) -> None:
+        """If it may drop, only for as long as the writes get anywhere."""
+        with self._change:
+            while self._held and not self._is_stuck:
+                self._is_stuck = not self._change.wait(GRACE_SECONDS) and self._may_drop
+
+    def _run(self) -> None:
+        while True:
+            with self._change:
+                self._change.wait_for(lambda: self._held)
+                write, data = self._held[0]
+            with suppress(OSError):
+                write(data)
+            with self._change:
+                self._held.popleft()
+                self._size -= len(data)
+                self._is_stuck = False
+                self._change.notify_all()
+
+
+def write_all(stream: str, data: bytes) -> None:
+    descriptor = (sys.stdout if stream == "stdout" else sys.stderr).fileno()
+    while data:
+        data = data[os.write(descriptor, data) :]
+
+
+class Log:
+    """Appended to."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = path.open("ab", buffering=0)
+        except OSError as error:
+            raise UserError(f"log_dir: cannot write {path}: {error.strerror}") from None
+        self.outlet = Outlet()
+
+    def write(self, data: bytes) -> None:
+        self.outlet.put(self._file.write, _TERMINAL_CODES.sub(b"", data))
+
+
+class Pump:
+    """Passes on what a child writes to `inlet`: whole lines, and after a pause a prompt too."""
+
+    def __init__(self, receiver: Callable[[bytes], None], terminal: list[int] | None) -> None:
+        self._outlet, self.inlet = pty.openpty() if terminal else os.pipe()
+        if terminal:
+            tty.setraw(self.inlet)
+            ioctl(self.inlet, termios.TIOCSWINSZ, struct.pack("4H", *reversed(terminal), 0, 0))
+        self._receiver = receiver
+        self._child_is_gone = threading.Event()
+        self._thread = in_background(self._run)
+
+    def drain(self) -> None:
+        """Not to the pipe's end: a daemon that the child started may hold that off for ever."""
+        self._child_is_gone.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        held, reads_left = b"", _CHUNKS_IN_A_FULL_PIPE
+        while reads_left:
+            is_gone = self._child_is_gone.is_set()
+            reads_left -= is_gone
+            data = self._read()
+            if data == b"" or (data is None and is_gone):
+                break
+            held += data or b""
+            cut = held.rfind(b"\n") + 1
+            if data is None or len(held) - cut > _CHUNK:
+                cut = len(held)
+            if cut:
+                self._receiver(held[:cut])
+                held = held[cut:]
+        if held:
+            self._receiver(held)
+        os.close(self._outlet)
+
+    def _read(self) -> bytes | None:
+        """None after a pause."""
+        if not select.select([self._outlet], [], [], _PAUSE_SECONDS)[0]:
+            return None
+        try:
+            return os.read(self._outlet, _CHUNK)
+        except OSError:  # how a terminal ends
+            return b""

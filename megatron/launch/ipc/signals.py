@@ -1,0 +1,39 @@
+"""Signals that ask a process to end, and ending a process with all that it started."""
+
+import os
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from megatron.errors import SAVING_SIGNALS
+from megatron.launch.ipc.messages import Failure
+
+GRACE_SECONDS = 10
+"""From SIGTERM to SIGKILL."""
+ENDING = (*SAVING_SIGNALS, signal.SIGQUIT)
+
+
+@contextmanager
+def signals_to(receiver: Callable[[Failure], object], agent: str = "") -> Iterator[None]:
+    """One that is being ignored, as under `nohup`, stays so."""
+
+    def handle(number: int, _: object) -> None:
+        text = f"the agent on {agent} was " * bool(agent) + f"stopped by {signal_name(number)}"
+        receiver(Failure(text, 128 + number, is_final=True, signal=number, is_relayed=bool(agent)))
+
+    heeded = [number for number in ENDING if signal.getsignal(number) != signal.SIG_IGN]
+    earlier = {number: signal.signal(number, handle) for number in heeded}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
+def signal_name(number: int) -> str:
+    return next((known.name for known in signal.Signals if known == number), f"signal {number}")
+
+
+def signal_group(leader: int, number: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, number)

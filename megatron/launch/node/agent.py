@@ -1,0 +1,234 @@
+"""The agent: one on each host, however it was started. It runs that host's ranks.
+
+It needs only Python's standard library, since it starts before the job's environment arrives.
+"""
+
+import os
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from queue import Empty, SimpleQueue
+
+from megatron.errors import USER_ERROR_STATUS, UserError
+from megatron.launch.environment import host_environment, rank_environments
+from megatron.launch.ipc import admission, messages
+from megatron.launch.ipc.channel import Channel, read_sized
+from megatron.launch.ipc.messages import Failure, Job, Message, Verdict
+from megatron.launch.ipc.output import Log
+from megatron.launch.ipc.signals import signals_to
+from megatron.launch.node.children import Child, Role, describe_end, dump_stacks, stop_all
+from megatron.launch.node.fork_server import Nursery
+from megatron.launch.node.process_monitor import ticks_by_session
+from megatron.runtime import network
+
+_POLL_SECONDS = 0.05
+
+
+def main(host: str = "", descriptor: str = "0") -> None:
+    """Started by a launcher, which writes the briefing and the job to `descriptor`."""
+    briefing, job = read_sized(int(descriptor)), read_sized(int(descriptor))
+    if not (isinstance(briefing, messages.Briefing) and isinstance(job, Job)):
+        sys.exit("the job did not arrive: the launcher must pass standard input on to this host")
+    host = host or os.environ["SLURMD_NODENAME"]
+    where = f"{briefing.address}, port {briefing.port}"
+    try:
+        channel = admission.call(briefing.address, briefing.port, briefing.key, host)
+    except OSError as error:
+        sys.exit(f"cannot connect back to the launcher at {where}: {error}")
+    except admission.TurnedAway:
+        sys.exit(f"what answers at {where} is not the launcher that started this agent")
+    Agent(channel, job).serve()
+
+
+class Agent:
+    def __init__(self, channel: Channel, job: Job) -> None:
+        self._channel = channel
+        self._job = job
+        self._name = socket.gethostname()
+        self._environment = host_environment(job.environment)
+        self._helpers: list[Child] = []
+        self._ranks: list[Child] = []
+        self._logs: dict[int, Log] = {}
+        self._nursery: Nursery | None = None
+        self._listener: socket.socket | None = None
+        self._waiting: Job | messages.Start | None = None
+        """What is to be done once the nursery is ready."""
+
+    def serve(self) -> Verdict | None:
+        """None if the launcher was lost. No child outlives this call."""
+        orders: SimpleQueue[Message | None] = SimpleQueue()
+        orders.put(self._job)
+        self._channel.deliver_to(orders.put)
+        with signals_to(orders.put, self._name):
+            try:
+                while True:
+                    with suppress(Empty):
+                        order = orders.get(timeout=_POLL_SECONDS)
+                        if order is None or isinstance(order, Verdict):
+                            return order
+                        if isinstance(order, Failure) and not self._ranks:
+                            self._channel.send(order)  # the launcher may not be listening yet
+                            return order.verdict()
+                        self._reporting_errors(partial(self._obey, order))
+                    self._reporting_errors(self._watch)
+            finally:
+                self._stop(at_once=False)
+                self._close_nursery()
+                for log in self._logs.values():
+                    log.outlet.flush()
+
+    def _reporting_errors(self, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except UserError as error:
+            self._channel.send(Failure(str(error), USER_ERROR_STATUS))
+        except Exception:
+            text = f"the agent on {self._name} failed:\n{traceback.format_exc().rstrip()}"
+            self._channel.send(Failure(text, 1))
+
+    def _obey(self, order: Message) -> None:
+        match order:
+            case Job():
+                self._prepare()
+            case messages.OpenStore():
+                self._open_store(order)
+            case messages.Start():
+                environment = rank_environments(self._environment, order)[0]
+                self._once_ready(order, environment, self._job.modules, order.first_rank == 0)
+            case messages.TakePulse():
+                self._take_pulse()
+            case messages.DumpCollectives():
+                for rank in self._ranks:
+                    rank.ask_for_collectives(messages.DumpCollectives(self._job.log_dir))
+            case messages.DumpStacks():
+                self._dump_stacks()
+            case messages.Signal(number):
+                for rank in self._ranks:
+                    rank.send_signals(number)
+            case messages.Stop(at_once):
+                self._stop(at_once)
+                self._channel.send(messages.Stopped())
+            case Failure():  # a signal: the launcher decides for the whole job
+                self._channel.send(order)
+
+    def _prepare(self) -> None:
+        try:
+            os.chdir(self._job.folder)
+        except OSError as error:
+            raise UserError(
+                f"{self._name} cannot enter {self._job.folder}: {error.strerror}. Start the job "
+                "from a folder that every host has."
+            ) from None
+        if self._job.device == "cpu":
+            self._channel.send(messages.Ready(None))
+        else:
+            self._once_ready(self._job, self._environment, [], is_shown=True)
+
+    def _open_store(self, order: messages.OpenStore) -> None:
+        """On our own socket, since PyTorch's store would listen on every interface."""
+        self._listener = network.listen_or_explain(order.address, order.port)
+        self._channel.send(messages.StoreIsOpen(self._listener.getsockname()[1]))
+
+    def _once_ready(
+        self,
+        order: Job | messages.Start,
+        environment: dict[str, str],
+        modules: list[str],
+        is_shown: bool,
+    ) -> None:
+        """Libraries read variables as they are imported, so the ranks need their own nursery."""
+
+        def show(data: bytes) -> None:
+            if is_shown:
+                self._channel.send(messages.Output("stderr", data.decode("latin-1")))
+
+        if self._nursery and self._nursery.modules != modules:
+            stop_all(self._helpers, at_once=True)
+            self._close_nursery()
+        self._nursery = self._nursery or Nursery(environment, modules, show)
+        self._waiting = order
+
+    def _help(self, task: Message, name: str, listener: socket.socket | None = None) -> None:
+        assert self._nursery is not None
+        role, send = Role(f"{name} on {self._name}", among_hosts=True), self._channel.send
+        self._helpers.append(Child(task, role, self._environment, self._nursery, send, listener))
+
+    def _start(self, start: messages.Start, nursery: Nursery) -> None:
+        if self._listener:
+            task = messages.ServeStore(start.world_size)
+            with self._listener:
+                self._help(task, "the ranks' store", self._listener)
+            self._listener = None
+        handover = self._job.handover | {"saved_step": start.saved_step}
+        job = replace(self._job, changes=start.changes, handover=handover)
+        among_hosts = start.host_count > 1
+        environments = rank_environments(self._environment, start)
+        for rank, environment in enumerate(environments, start.first_rank):
+            if job.log_dir and rank not in self._logs:
+                self._logs[rank] = Log(Path(job.log_dir, f"rank{rank}.log"))
+            role = Role(
+                f"rank {rank}" + f" on {start.host_name}" * among_hosts,
+                among_hosts,
+                rank,
+                self._logs.get(rank),
+                # Every rank tends to print the same warnings.
+                shown=("stdout",) if job.log_dir and rank else ("stdout", "stderr"),
+                terminal=None if rank else job.terminal,
+            )
+            self._ranks.append(Child(job, role, environment, nursery, self._channel.send))
+
+    def _take_pulse(self) -> None:
+        ticks, ranks = ticks_by_session(), [rank for rank in self._ranks if not rank.has_ended]
+        at_work = [rank.vitals.has_worked(ticks[rank.pid]) for rank in ranks]
+        stopped = [rank.role.name for rank in ranks if rank.vitals.is_stopped]
+        has_worked = any(at_work) or bool(self._waiting)
+        waiting = [r.role.name for r in ranks if not has_worked and r.vitals.waits_for_storage]
+        self._channel.send(messages.HostPulse(has_worked, stopped, waiting))
+        for rank in ranks:
+            rank.ask_for_pulse()
+
+    def _dump_stacks(self) -> None:
+        ranks = [rank for rank in self._ranks if not rank.has_ended]
+        dump_stacks(ranks)
+        dumps = [
+            (
+                rank.role.rank or 0,
+                rank.role.name,
+                rank.stacks.decode(errors="replace"),
+                vars(rank.collectives) if rank.collectives else None,
+            )
+            for rank in ranks
+        ]
+        self._channel.send(messages.Stacks(dumps))
+
+    def _watch(self) -> None:
+        if self._nursery and self._nursery.is_gone:
+            end = describe_end(self._close_nursery())
+            self._channel.send(Failure(f"the ranks' parent process on {self._name} {end}", 1))
+        if self._nursery and self._nursery.is_ready and (order := self._waiting):
+            self._waiting = None
+            if isinstance(order, Job):
+                self._help(messages.CountDevices(order.device), "the count of the devices")
+            else:
+                self._start(order, self._nursery)
+        for child in self._helpers + self._ranks:
+            child.poll()
+        if self._ranks and all(rank.has_ended for rank in self._ranks):
+            self._ranks = []
+            self._channel.send(messages.Finished())
+
+    def _stop(self, at_once: bool) -> None:
+        stop_all(self._ranks, at_once)
+        stop_all(self._helpers, at_once=True)
+        if self._listener:
+            self._listener.close()
+        self._ranks, self._helpers, self._listener, self._waiting = [], [], None, None
+
+    def _close_nursery(self) -> int:
+        nursery, self._nursery = self._nursery, None
+        return nursery.close() if nursery else 0

@@ -1,0 +1,227 @@
+"""An agent's children: its ranks, and the helpers that need PyTorch."""
+
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+from megatron.errors import USER_ERROR_STATUS
+from megatron.launch.fault_tolerance.bad_hosts import hardware_error
+from megatron.launch.ipc.channel import Channel
+from megatron.launch.ipc.messages import (
+    OUT_OF_MEMORY,
+    Collectives,
+    DumpCollectives,
+    Failure,
+    Message,
+    Output,
+    Pulse,
+    TakePulse,
+)
+from megatron.launch.ipc.output import Log, Pump
+from megatron.launch.ipc.signals import GRACE_SECONDS, signal_group, signal_name
+from megatron.launch.node.fork_server import Nursery
+from megatron.launch.node.heartbeat_responder import STACK_SIGNAL
+from megatron.launch.node.process_monitor import Vitals, out_of_memory_kills
+from megatron.runtime.launcher_events import Stepping
+
+_LAST_WORDS = 2000
+_SECONDS_FOR_STACKS, _SECONDS_TO_WRITE_THEM = 3, 0.3
+_MEMORY_ADVICE = (
+    ", since the host ran out of memory. Lower train_micro_batch_size_per_gpu, or set "
+    "checkpoint_activations; deepy plan lists the layouts that fit."
+)
+
+
+@dataclass(frozen=True)
+class Role:
+    name: str
+    """For messages, such as `rank 3 on node2`."""
+    among_hosts: bool = False
+    rank: int | None = None
+    log: Log | None = None
+    shown: tuple[str, ...] = ()
+    """The streams that reach the console."""
+    terminal: list[int] | None = None
+
+
+class Child:
+    """It leads a process group, which ends with it. It ends itself if the agent dies."""
+
+    def __init__(
+        self,
+        task: Message,
+        role: Role,
+        environment: dict[str, str],
+        nursery: Nursery,
+        send: Callable[[Message], None],
+        listener: socket.socket | None = None,
+    ) -> None:
+        self.role = role
+        self.has_ended = False
+        self.stacks = b""
+        self.collectives: Collectives | None = None
+        self._hardware_error: str | None = None
+        self._nursery = nursery
+        self._send = send
+        self._unshown_errors = b""
+        self._is_leaving = self._has_reported = self._was_stopped = False
+        self._earlier_kills = out_of_memory_kills()
+        self._pumps = [
+            Pump(partial(self._pass_on, "stdout"), role.terminal),
+            Pump(partial(self._pass_on, "stderr"), None),
+            Pump(self._keep_stacks, None),
+        ]
+        ours, theirs = socket.socketpair()
+        inlets = [pump.inlet for pump in self._pumps]
+        try:
+            sockets = [end.fileno() for end in (theirs, listener) if end]
+            self.pid = nursery.spawn(environment, inlets + sockets)
+        finally:
+            theirs.close()
+            for inlet in inlets:
+                os.close(inlet)
+        self.vitals = Vitals(self.pid)
+        self._note(f"{time.strftime('%F %T')}: {role.name} is process {self.pid}")
+        self._channel = Channel(ours)
+        self._listener = self._channel.deliver_to(self._hear)
+        self._channel.send(task)
+
+    def poll(self) -> None:
+        if not self.has_ended and (status := self._nursery.take_status(self.pid)) is not None:
+            self._conclude(status)
+
+    def send_signals(self, *numbers: int) -> None:
+        """To the process alone, and not to what it started."""
+        for number in numbers if not self.has_ended else ():
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def ask_for_pulse(self) -> None:
+        if not self.vitals.is_asked:  # or a stopped rank's socket would fill up
+            self.vitals.is_asked = True
+            self._channel.send(TakePulse())
+
+    def ask_for_collectives(self, order: DumpCollectives) -> None:
+        if not self.has_ended:
+            self.collectives = None
+            self._channel.send(order)
+
+    def ask_to_stop(self, at_once: bool) -> None:
+        """One that is ending by itself is left to, since its status may be the job's cause."""
+        self.poll()
+        if self.has_ended or self._is_leaving:
+            return
+        self._was_stopped = True
+        signal_group(self.pid, signal.SIGKILL if at_once or self._has_reported else signal.SIGTERM)
+        signal_group(self.pid, signal.SIGCONT)
+
+    def kill(self) -> None:
+        if not self.has_ended:
+            self._was_stopped = True
+            signal_group(self.pid, signal.SIGKILL)
+
+    def abandon(self) -> None:
+        """It may be stuck in a driver."""
+        if not self.has_ended:
+            self._conclude(0)
+
+    def _conclude(self, status: int) -> None:
+        self.has_ended = True
+        signal_group(self.pid, signal.SIGKILL)
+        self._channel.shut(socket.SHUT_RD)
+        self._listener.join()
+        self._channel.shut()
+        self._channel.close()
+        for pump in self._pumps:
+            pump.drain()
+        if status and not (self._was_stopped or self._has_reported):
+            self._fail(self._explain(status))
+
+    def _explain(self, status: int) -> Failure:
+        text, fingerprint = f"{self.role.name} {describe_end(status)}", ""
+        if status == -signal.SIGKILL and out_of_memory_kills() > self._earlier_kills:
+            text, fingerprint = text + _MEMORY_ADVICE, OUT_OF_MEMORY
+        if self._hardware_error:  # NCCL's watchdog thread prints it, and aborts the process
+            text += f", after it had printed: {self._hardware_error}"
+        if last_words := self._unshown_errors.decode(errors="replace").strip():
+            text += f"\nThe end of its standard error:\n{last_words}"
+        return Failure(text, max(status, 1), fingerprint=fingerprint)
+
+    def _hear(self, message: Message | None) -> None:
+        if message is None:
+            self._is_leaving = True
+        elif isinstance(message, Pulse):
+            self.vitals.hear(message)
+        elif isinstance(message, Collectives):
+            self.collectives = message
+        elif not isinstance(message, Failure):
+            if isinstance(message, Stepping):
+                self.vitals.is_stepping = message.is_on
+            if not self.role.rank:  # all ranks have the same news
+                self._send(message)
+        elif not self._was_stopped:
+            self._has_reported = True
+            text = f"{self.role.name} failed:\n{message.text}"
+            if message.status == USER_ERROR_STATUS:
+                text = message.text + f" [{self.role.name}]" * self.role.among_hosts
+            self._fail(replace(message, text=text))
+
+    def _fail(self, failure: Failure) -> None:
+        self._note(f"error: {failure.text}")
+        self._send(failure)
+
+    def _note(self, line: str) -> None:
+        if self.role.log:
+            self.role.log.write(f"{line}\n".encode(errors="replace"))
+
+    def _keep_stacks(self, data: bytes) -> None:
+        self.stacks += data
+        if self.role.log:
+            self.role.log.write(data)
+
+    def _pass_on(self, stream: str, data: bytes) -> None:
+        if self.role.log:
+            self.role.log.write(data)
+        if stream == "stderr" and not self._hardware_error:
+            self._hardware_error = hardware_error(data.decode("latin-1"))
+        if stream in self.role.shown:
+            self._send(Output(stream, data.decode("latin-1")))
+        elif stream == "stderr":
+            self._unshown_errors = (self._unshown_errors + data)[-_LAST_WORDS:]
+
+
+def describe_end(status: int) -> str:
+    return f"was killed by {signal_name(-status)}" if status < 0 else f"exited with status {status}"
+
+
+def dump_stacks(ranks: Sequence[Child]) -> None:
+    """A stopped rank has to go on for that, and does it first."""
+    for rank in ranks:
+        rank.stacks = b""
+        rank.send_signals(STACK_SIGNAL, signal.SIGCONT)
+    _wait(ranks, lambda rank: bool(rank.stacks and rank.collectives), _SECONDS_FOR_STACKS)
+    time.sleep(_SECONDS_TO_WRITE_THEM)
+
+
+def stop_all(children: Sequence[Child], at_once: bool) -> None:
+    for child in children:
+        child.ask_to_stop(at_once)
+    _wait(children, lambda child: child.has_ended, GRACE_SECONDS)
+    for child in children:
+        child.kill()
+    _wait(children, lambda child: child.has_ended, GRACE_SECONDS)
+    for child in children:
+        child.abandon()
+
+
+def _wait(children: Sequence[Child], is_done: Callable[[Child], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not all(map(is_done, children)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+        for child in children:
+            child.poll()

@@ -1,0 +1,181 @@
+"""The process that an agent's children are forked from, and that ends them if the agent dies.
+
+It imports PyTorch once for all the ranks of a host, and for all their restarts.
+"""
+
+import atexit
+import gc
+import importlib
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from queue import SimpleQueue
+
+from megatron.launch import entry
+from megatron.launch.ipc.channel import Channel, in_background
+from megatron.launch.ipc.messages import Exited, Message, Spawn, Spawned
+from megatron.launch.ipc.output import Pump
+from megatron.launch.ipc.signals import ENDING, signal_group
+from megatron.launch.node import worker
+
+_POLL_SECONDS = 0.05
+_SECONDS_BETWEEN_WAKINGS = 1
+_MOST_DESCRIPTORS = 8
+_HARMLESS_DEVICES = ("/dev/null", "/dev/pts/", "/dev/tty", "/dev/console", "/dev/urandom")
+
+
+class Nursery:
+    """The agent's end."""
+
+    def __init__(
+        self, environment: dict[str, str], modules: Sequence[str], show: Callable[[bytes], None]
+    ) -> None:
+        self.is_ready = self.is_gone = False
+        self.modules = modules
+        self._environment = environment
+        self._pids: SimpleQueue[int | None] = SimpleQueue()
+        self._statuses: dict[int, int] = {}
+        self._output = Pump(show, None)
+        ours, theirs = socket.socketpair()
+        self._hatch, their_hatch = socket.socketpair(type=socket.SOCK_DGRAM)
+        with theirs, their_hatch:
+            descriptors = [theirs.fileno(), their_hatch.fileno()]
+            self._process = subprocess.Popen(
+                entry.command("fork_server", *map(str, descriptors), *modules),
+                env=environment,
+                stdout=self._output.inlet,
+                stderr=self._output.inlet,
+                pass_fds=descriptors,
+                start_new_session=True,
+            )
+        os.close(self._output.inlet)
+        self._channel = Channel(ours)
+        self._channel.deliver_to(self._hear)
+        in_background(self._keep_awake)
+
+    def spawn(self, environment: dict[str, str], descriptors: Sequence[int]) -> int:
+        """A worker's id. `descriptors` are its output, its errors, and those for `worker.main`."""
+        changes = {k: v for k, v in environment.items() if self._environment.get(k) != v}
+        with suppress(OSError):
+            socket.send_fds(self._hatch, [b"."], descriptors)
+        self._channel.send(Spawn(changes))
+        if self.is_gone or (pid := self._pids.get()) is None:
+            raise ChildProcessError("the ranks' parent process has ended")
+        return pid
+
+    def take_status(self, pid: int) -> int | None:
+        """None while it runs. One whose parent is gone counts as killed, and is about to be."""
+        is_gone = self.is_gone
+        return self._statuses.pop(pid, -signal.SIGKILL if is_gone else None)
+
+    def close(self) -> int:
+        """Its own status."""
+        self._process.kill()
+        self._channel.shut()
+        self._hatch.close()
+        self._output.drain()
+        return self._process.wait()
+
+    def _keep_awake(self) -> None:
+        """Stopped by a signal, it would start no rank, and report the end of none."""
+        while not self.is_gone:
+            self._process.send_signal(signal.SIGCONT)
+            time.sleep(_SECONDS_BETWEEN_WAKINGS)
+
+    def _hear(self, message: Message | None) -> None:
+        match message:
+            case Spawned(None):
+                self.is_ready = True
+            case Spawned(pid):
+                self._pids.put(pid)
+            case Exited(pid, status):
+                self._statuses[pid] = status
+            case None:
+                self.is_gone = True
+                self._pids.put(None)
+
+
+def main(channel_descriptor: str, hatch_descriptor: str, *modules: str) -> None:
+    # Slurm signals every process of a job, and the ranks need their parent while they save.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, ENDING)
+    can_fork = bool(modules) and _import_for_forking(modules)
+    agent = Channel(socket.socket(fileno=int(channel_descriptor)))
+    with socket.socket(fileno=int(hatch_descriptor)) as hatch:
+        order, descriptors = _serve(agent, hatch)
+    agent.close()
+
+    os.environ.update(order.environment)
+    for stream, descriptor in enumerate(descriptors[:2], 1):
+        os.dup2(descriptor, stream)
+        os.close(descriptor)
+    arguments = [str(descriptor) for descriptor in descriptors[2:]]
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    if can_fork:
+        worker.main(*arguments)
+        return
+    for descriptor in descriptors[2:]:
+        os.set_inheritable(descriptor, True)
+    os.execv(sys.executable, entry.command("worker", *arguments))
+
+
+def _serve(agent: Channel, hatch: socket.socket) -> tuple[Spawn, list[int]]:
+    """It returns in each child, and never in this process."""
+    agent.send(Spawned(None))
+    children: set[int] = set()
+    while True:
+        while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            children.discard(ended[0])
+            agent.send(Exited(ended[0], os.waitstatus_to_exitcode(ended[1])))
+        if not select.select([agent.socket], [], [], _POLL_SECONDS)[0]:
+            continue
+        if not isinstance(order := agent.receive(), Spawn):
+            for pid in children:
+                signal_group(pid, signal.SIGKILL)
+            os._exit(0)
+        descriptors = socket.recv_fds(hatch, 1, _MOST_DESCRIPTORS)[1]
+        if not (pid := _fork_session()):
+            return order, descriptors
+        children.add(pid)
+        for descriptor in descriptors:
+            os.close(descriptor)
+        agent.send(Spawned(pid))
+
+
+def _fork_session() -> int:
+    """`os.fork`, but by the time that it returns, the child leads a group that can be signalled."""
+    outlet, inlet = os.pipe()
+    if not (pid := os.fork()):
+        os.setsid()
+    os.close(inlet)
+    os.read(outlet, 1)
+    os.close(outlet)
+    return pid
+
+
+def _import_for_forking(modules: Sequence[str]) -> bool:
+    """False if a child must start afresh: threads and open devices do not survive a fork."""
+    gc.disable()
+    try:
+        for module in modules:
+            importlib.import_module(module)
+    except Exception:  # each rank meets it again, and reports it
+        return False
+    finally:
+        gc.freeze()  # a collection would make every rank copy these pages
+        atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
+        gc.enable()
+    if sys.platform != "linux" or "torch_xla" in sys.modules:  # it reads a rank's own variables
+        return False
+    if not (pid := os.fork()):  # at which OpenBLAS puts its threads away
+        os._exit(0)
+    os.waitpid(pid, 0)
+    files = [str(link.resolve()) for link in Path("/proc/self/fd").iterdir()]
+    devices = [f for f in files if f.startswith("/dev/") and not f.startswith(_HARMLESS_DEVICES)]
+    return not devices and len(list(Path("/proc/self/task").iterdir())) == 1

@@ -1,0 +1,107 @@
+"""Whether a rank is at work, by its own word and by Linux's accounts."""
+
+import os
+import time
+from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from megatron.launch.ipc.messages import Pulse
+
+_PROC = Path("/proc")
+# Above what an idle rank's threads and sockets come to.
+_BUSY_SHARE = 0.05
+_BUSY_BYTES_A_SECOND = 2**15
+# A thread sleeps uninterruptibly in NVIDIA's driver too, and there a restart is the remedy.
+_GPU_DRIVER_FUNCTIONS = ("os_acquire_", "nv_", "_nv", "uvm_")
+
+
+class Vitals:
+    def __init__(self, pid: int) -> None:
+        self._folder = _PROC / str(pid)
+        self.is_asked = False
+        self.is_stepping = False
+        self._latest = Pulse()
+        self._has_answered = False
+        self._counts = (time.monotonic(), 0, 0)
+
+    def hear(self, pulse: Pulse) -> None:
+        self._latest, self._has_answered, self.is_asked = pulse, True, False
+
+    @property
+    def is_stopped(self) -> bool:
+        return _status(self._folder)[:1] == ["T"]
+
+    @property
+    def waits_for_storage(self) -> bool:
+        """By its own word, or because a thread is in Linux's uninterruptible sleep."""
+        with suppress(OSError):
+            threads = self._folder.glob("task/*")
+            return self._latest.is_in_storage or any(map(_waits_for_disk, threads))
+        return False
+
+    def has_worked(self, ticks: int) -> bool:
+        """Since the last call. `ticks` is the CPU time of the rank and all that it started."""
+        pulse = self._latest if self._has_answered else self._while_silent()
+        counts = (time.monotonic(), ticks, self._bytes_moved() + pulse.remote_bytes)
+        self._has_answered = False
+        seconds, used, moved = (now - then for now, then in zip(counts, self._counts, strict=True))
+        if seconds >= 1:  # the accounts are too coarse for less
+            self._counts = counts
+        computes = used >= _BUSY_SHARE * max(seconds, 1) * os.sysconf("SC_CLK_TCK")
+        transfers = moved >= _BUSY_BYTES_A_SECOND * max(seconds, 1)
+        return (
+            not (pulse.is_watched and _PROC.is_dir())
+            or pulse.has_moved
+            or (pulse.cpu_is_work and computes)
+            or (pulse.io_is_work and transfers)
+        )
+
+    def _while_silent(self) -> Pulse:
+        """A native call holds the GIL. In a step, that is a launch spinning on a full GPU queue."""
+        latest = self._latest
+        return replace(
+            latest,
+            is_watched=latest.is_watched or self.is_stepping,
+            has_moved=False,
+            cpu_is_work=latest.compiles_natively or not (self.is_stepping or latest.uses_gpu),
+        )
+
+    def _bytes_moved(self) -> int:
+        counts = _numbers(self._folder / "io")
+        return sum(counts.get(name, 0) for name in ("rchar:", "wchar:", "read_bytes:"))
+
+
+def ticks_by_session() -> Counter[int]:
+    ticks: Counter[int] = Counter()
+    for folder in _PROC.glob("[0-9]*"):
+        if fields := _status(folder):
+            ticks[int(fields[3])] += sum(map(int, fields[11:15]))
+    return ticks
+
+
+def out_of_memory_kills() -> int:
+    """On this host so far, by any limit."""
+    return _numbers(_PROC / "vmstat").get("oom_kill", 0)
+
+
+def _waits_for_disk(thread: Path) -> bool:
+    if _status(thread)[:1] != ["D"]:
+        return False
+    with suppress(OSError):
+        return not (thread / "wchan").read_text().startswith(_GPU_DRIVER_FUNCTIONS)
+    return True
+
+
+def _status(folder: Path) -> list[str]:
+    """The fields of `stat` after the name."""
+    with suppress(OSError):
+        return (folder / "stat").read_bytes().rpartition(b")")[2].decode().split()
+    return []
+
+
+def _numbers(path: Path) -> dict[str, int]:
+    with suppress(OSError):
+        return {name: int(value) for name, value in map(str.split, path.read_text().splitlines())}
+    return {}

@@ -1,0 +1,1 @@
+"""Choosing kernels at start-up, by checking and timing the candidates."""

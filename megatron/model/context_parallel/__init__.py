@@ -1,0 +1,1 @@
+"""Context parallelism: the tokens of one row, split over several ranks."""

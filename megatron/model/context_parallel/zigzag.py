@@ -1,0 +1,46 @@
+"""Which tokens of a row each context rank holds.
+
+The row is cut into stripes, dealt out back and forth: to ranks 0, 1, 2, 2, 1, 0, 0, 1 and so on.
+So each rank's queries see as many keys under the causal mask, and nearly so inside documents.
+"""
+
+import functools
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron.backends.host_to_device import Indices, to_device
+from megatron.mpu import Axis
+
+STRIPE = 128
+"""One tile of the attention kernels. Stripes are narrower if the length needs it."""
+
+
+def held_places(length: int, ranks: int) -> Indices:
+    """[ranks, length / ranks]: the places in the row of each rank's tokens, in order."""
+    if length % ranks:
+        raise ValueError(f"{ranks} context ranks cannot share a row of {length} tokens")
+    stripe = max(math.gcd(length // ranks, 2 * STRIPE) // 2, 1)
+    turn = np.arange(length) // stripe % (2 * ranks)
+    holder = np.minimum(turn, 2 * ranks - 1 - turn)
+    return np.argsort(holder, kind="stable").reshape(ranks, -1)
+
+
+def own_places(length: int, axis: Axis, device: torch.device) -> Tensor:
+    if axis.size == 1:
+        return torch.arange(length, device=device)
+    return _places_on_device(length, axis.rank, axis.size, device)
+
+
+def own_stripes(rows: Tensor, axis: Axis) -> Tensor:
+    """This rank's tokens of [..., length] `rows`."""
+    if axis.size == 1:
+        return rows
+    return rows.index_select(-1, own_places(rows.shape[-1], axis, rows.device))
+
+
+@functools.lru_cache(maxsize=2)
+def _places_on_device(length: int, rank: int, ranks: int, device: torch.device) -> Tensor:
+    return to_device(held_places(length, ranks)[rank], device)

@@ -1,0 +1,1 @@
+"""Feed-forward layers: the branch of a block that transforms each token by itself."""

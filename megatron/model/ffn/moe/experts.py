@@ -1,0 +1,123 @@
+"""A rank's experts, run together as grouped matmuls."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from megatron.config import ModelConfig
+from megatron.model.ffn.mlp import Activation
+from megatron.model.ffn.moe import exchange
+from megatron.model.ffn.moe.grouped import MAX_GROUPS, Matrices, grouped_linear, has_grouped_fp8
+from megatron.mpu import Mesh, Piece, Sharding
+from megatron.mpu.fp8 import cast_rows, fits_fp8
+from megatron.mpu.layers import WeightedLayer
+from megatron.mpu.matmul import Operand
+from megatron.mpu.sharding import InitRole
+
+
+class Experts(WeightedLayer):
+    """The expert ranks hold a run of the experts each, and the tensor ranks split their width.
+
+    Both tensors are [rows, hidden], expert below expert. A gated expert's rows of `w1` are its
+    values and then its gates.
+    """
+
+    MATRICES = ("w1", "w2")
+    w1: Tensor
+    w2: Tensor
+
+    def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
+        super().__init__()
+        self.activation = Activation(config)
+        self.activation.gated = config.moe_gated_experts
+        self.axis = mesh.expert
+        self.count = config.moe_num_experts // mesh.expert.size
+        self.fp8 = False
+        self.is_wrapped = False
+        self._cast_rows = cast_rows
+        self.declare("w1", _stacked(config, mesh, "input", parts=1 + config.moe_gated_experts))
+        self.declare("w2", _stacked(config, mesh, "output", parts=1))
+
+    def wrap_parts(self, wrap: Callable[[Callable], Callable]) -> None:
+        self.features = wrap(self.features)  # type: ignore[method-assign]
+        self._cast_rows = wrap(self._cast_rows)
+        self.is_wrapped = True
+
+    @property
+    def uses_fp8(self) -> bool:
+        rows, hidden = self.shardings["w2"].local_shape  # ZeRO may have split the weight itself
+        fits = fits_fp8(rows // self.count, hidden) and self.count <= MAX_GROUPS
+        return self.fp8 and fits and has_grouped_fp8(self.w1.device)
+
+    def fp8_matrices(self) -> dict[str, Tensor]:
+        names = self.MATRICES if self.uses_fp8 else ()
+        return {name: self._by_expert(name, getattr(self, name)) for name in names}
+
+    def forward(
+        self, rows: Tensor, weights: Tensor, counts: Tensor | list[exchange.Splits]
+    ) -> Tensor:
+        """The weighted outputs for sorted `rows`. With expert ranks, `counts` is the splits."""
+        in_fp8 = self.training and self.uses_fp8
+        w1, w2 = self._matrices("w1"), self._matrices("w2")
+        if isinstance(counts, Tensor):
+            return self._run(w1, w2, in_fp8, rows, weights, counts)
+        runs = exchange.PARTS if exchange.splits_experts(self.count) else 1
+        pairs = zip(w1.split(runs), w2.split(runs), strict=True)
+        parts = [partial(self._run, *pair, in_fp8) for pair in pairs] * (exchange.PARTS // runs)
+        return exchange.run_where_held(parts, rows, weights, counts, self.axis)
+
+    def features(
+        self, inner: Tensor, weights: Tensor, in_fp8: bool
+    ) -> tuple[Tensor, Operand | None]:
+        """The input of `w2`, and its FP8 cast, which the compiler makes in the same kernel.
+
+        Weighting here, not after `w2`, spares keeping the outputs for the backward pass.
+        """
+        features = self.activation(inner) * weights.unsqueeze(-1)
+        return features, cast_rows(features.detach()) if in_fp8 else None
+
+    def _run(
+        self,
+        w1: Matrices,
+        w2: Matrices,
+        in_fp8: bool,
+        rows: Tensor,
+        weights: Tensor,
+        counts: Tensor,
+    ) -> Tensor:
+        ends, cast = counts.cumsum(0, dtype=torch.int32), self._cast if in_fp8 else None
+        inner = grouped_linear(rows, w1, ends, cast)
+        inner, weights = self._any_rows(inner), self._any_rows(weights)
+        features, cast_features = self.features(inner, weights, in_fp8)
+        return grouped_linear(features, w2, ends, cast, cast_features)
+
+    def _cast(self, rows: Tensor) -> Operand:
+        return self._cast_rows(self._any_rows(rows))
+
+    def _any_rows(self, tensor: Tensor) -> Tensor:
+        """Marks it for the compiler: with expert ranks, the number of rows follows the routing."""
+        if self.is_wrapped:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return tensor
+
+    def _matrices(self, name: str) -> Matrices:
+        weight, copy = self._by_expert(name, getattr(self, name)), self.fp8_weights.get(name)
+        if (sink := self.sink_of(name)) is None:
+            return Matrices(weight, fp8=copy)
+        return Matrices(weight, self._by_expert(name, sink.total), sink.anchor, copy)
+
+    def _by_expert(self, name: str, stacked: Tensor) -> Tensor:
+        """As [experts, outputs, inputs]."""
+        matrices = stacked.unflatten(0, (self.count, -1))
+        return matrices if name == "w1" else matrices.mT
+
+
+def _stacked(config: ModelConfig, mesh: Mesh, init: InitRole, parts: int) -> Sharding:
+    count, width = config.moe_num_experts, config.expert_width
+    experts, own = mesh.expert.share(count), mesh.tensor.share(width)
+    starts = range(experts.start * parts * width, experts.stop * parts * width, width)
+    pieces = tuple(Piece(range(start + own.start, start + own.stop)) for start in starts)
+    shape = (count * parts * width, config.hidden_size)
+    return Sharding(shape, init, pieces, is_expert=True, matrices=count)

@@ -1,0 +1,1 @@
+"""Softmax attention, and the kernels that run it."""

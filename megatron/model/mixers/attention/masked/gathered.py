@@ -1,0 +1,210 @@
+"""The kernel for every device: each tile of queries attends to a copy of the blocks it sees.
+
+Tiles go through SDPA a chunk at a time. The backward pass computes each chunk again, so only the
+inputs are kept and memory grows linearly with the length.
+
+The whole is one operator, opaque to the compiler. So chunks may differ between layers and lengths
+under one compiled graph, and gradients are added in a fixed order.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron.model.mixers.attention.masked.chunks import Chunk, chunks_of
+from megatron.model.mixers.attention.masked.dense import dense_attention
+from megatron.model.mixers.attention.position_bias import PositionBias
+
+# A CPU is fastest within its caches; an accelerator needs large launches.
+_CPU_SCORES_PER_CHUNK = 2**20
+_ACCELERATOR_SCORES_PER_CHUNK = 2**26
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, ticket: Tensor, bias: PositionBias, dropout: float
+) -> Tensor:
+    return _forward(query, key, value, ticket, bias.slopes, bias.table, dropout)[0]
+
+
+class _Tiling:
+    """One call's inputs, cut into pieces: [batch, rows x heads x pieces, tokens, width].
+
+    Rows that have one mask lie along the first dimension, and rows with their own along the second.
+    """
+
+    def __init__(self, query: Tensor, key: Tensor, value: Tensor, ticket: Tensor) -> None:
+        self.plan = plan = chunks_of(ticket)
+        self.mask, self.queries, self.tile, self.block = plan.mask, plan.queries, *plan.sizes
+        self.batch = len(query) if self.queries.starts is None else 1
+        self.heads, self.query_count, self.kv_heads = *query.shape[1:3], key.shape[1]
+        self.inputs = [
+            self.cut(query, self.tile),
+            self.cut(key, self.block),
+            self.cut(value, self.block),
+        ]
+
+    def cut(self, x: Tensor, tokens: int) -> Tensor:
+        if padding := -x.shape[2] % tokens:
+            x = F.pad(x, (0, 0, 0, padding))
+        return x.contiguous().view(self.batch, -1, tokens, x.shape[3])
+
+    @staticmethod
+    def join(pieces: Tensor, like: Tensor) -> Tensor:
+        padded = pieces.view(*like.shape[:2], -1, like.shape[3])
+        return padded[:, :, : like.shape[2]].contiguous().to(like.dtype)
+
+    def chunks(self) -> Iterator[tuple[Chunk, list[Tensor], list[Tensor]]]:
+        """Each chunk, with the indices of its pieces in each input, and those pieces."""
+        on_cpu = self.mask.device.type == "cpu"
+        scores = _CPU_SCORES_PER_CHUNK if on_cpu else _ACCELERATOR_SCORES_PER_CHUNK
+        head = self._count(self.heads)[:, None]
+        kv_head = head // (self.heads // self.kv_heads)
+        tile_count = -(-self.query_count // self.tile)
+        block_count = -(-self.queries.length // self.block)
+        for chunk in self.plan.of_size(scores // (self.batch * self.heads)):
+            tiles = (chunk.rows * self.heads + head) * tile_count + chunk.tiles
+            first_blocks = (chunk.rows * self.kv_heads + kv_head) * block_count
+            blocks = (first_blocks[..., None] + chunk.blocks).flatten()
+            indices = [tiles.flatten(), blocks, blocks]
+            pairs = zip(self.inputs, indices, strict=True)
+            yield chunk, indices, [x.index_select(1, index) for x, index in pairs]
+
+    def attend(
+        self,
+        chunk: Chunk,
+        dropout: float,
+        slopes: Tensor | None,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        table: Tensor | None = None,
+    ) -> Tensor:
+        # [heads, tiles, queries, keys]. Padding repeats the last query, so no row is empty.
+        queries = chunk.tiles[:, None, None] * self.tile + self._count(self.tile)[:, None]
+        queries = queries.clamp(max=self.query_count - 1)
+        keys = (chunk.blocks[..., None] * self.block + self._count(self.block)).flatten(2)
+        rows, columns = self.queries.locate(chunk.rows[:, None, None], queries, keys[:, :, None])
+        allowed = self.mask.allows(self._count(self.mask.heads)[:, None, None, None], rows, columns)
+        scores_shape = (1, query.shape[1], self.tile, columns.shape[3])
+        bias = None
+        if slopes is not None or table is not None:
+            bias = PositionBias(slopes, table).at((rows - columns).flatten(1, 2)[None])
+        keys_shape = (self.batch, query.shape[1], columns.shape[3], -1)
+        return dense_attention(
+            query,
+            key.view(keys_shape),
+            value.view(keys_shape),
+            allowed.expand(self.heads, -1, -1, -1).reshape(scores_shape),
+            None if bias is None else bias.reshape(scores_shape),
+            dropout,
+        )
+
+    def _count(self, stop: int) -> Tensor:
+        return torch.arange(stop, device=self.mask.device)
+
+
+def _generator_module(device: torch.device) -> Any:
+    return torch if device.type == "cpu" else torch.get_device_module(device)
+
+
+def _generator_state(device: torch.device, dropout: float) -> Tensor:
+    if not dropout:
+        return torch.empty(0, dtype=torch.uint8, device=device)
+    return _generator_module(device).get_rng_state()
+
+
+@contextlib.contextmanager
+def _replaying(device: torch.device, state: Tensor) -> Iterator[None]:
+    generator = _generator_module(device)
+    present = generator.get_rng_state()
+    generator.set_rng_state(state)
+    try:
+        yield
+    finally:
+        generator.set_rng_state(present)
+
+
+@torch.library.custom_op(
+    "deepy::gathered_attention", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded]
+)
+def _forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    ticket: Tensor,
+    slopes: Tensor | None,
+    table: Tensor | None,
+    dropout: float,
+) -> tuple[Tensor, Tensor]:
+    """The result, and the state of the generator from which dropout drew."""
+    state = _generator_state(query.device, dropout)
+    tiling = _Tiling(query, key, value, ticket)
+    mixed = query.new_empty(tiling.inputs[0].shape)
+    for chunk, indices, (queries, keys, values) in tiling.chunks():
+        part = tiling.attend(chunk, dropout, slopes, queries, keys, values, table)
+        mixed.index_copy_(1, indices[0], part)
+    return tiling.join(mixed, query), state
+
+
+@torch.library.custom_op("deepy::gathered_attention_backward", mutates_args=())
+def _backward(
+    gradient: Tensor,
+    state: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    ticket: Tensor,
+    slopes: Tensor | None,
+    table: Tensor | None,
+    dropout: float,
+) -> list[Tensor]:
+    """The gradients of the query, the key, the value and, if there is one, the table."""
+    tiling = _Tiling(query, key, value, ticket)
+    gradient = tiling.cut(gradient, tiling.tile)
+    wide = torch.promote_types(query.dtype, torch.float32)
+    sums = [x.new_zeros(x.shape, dtype=wide) for x in tiling.inputs]
+    tables = [] if table is None else [table]
+    table_sums = [x.new_zeros(x.shape) for x in tables]
+    with _replaying(query.device, state) if dropout else contextlib.nullcontext():
+        for chunk, indices, pieces in tiling.chunks():
+            # Autograd is off inside an operator, but `torch.func` is not.
+            attend_chunk = functools.partial(tiling.attend, chunk, dropout, slopes)
+            pull_back = torch.func.vjp(attend_chunk, *pieces, *tables)[1]
+            parts = pull_back(gradient.index_select(1, indices[0]))
+            for total, index, part in zip(sums, indices, parts[:3], strict=True):
+                total.index_add_(1, index, part.to(wide))
+            for total, part in zip(table_sums, parts[3:], strict=True):
+                total.add_(part)
+    return [*map(tiling.join, sums, (query, key, value)), *table_sums]
+
+
+@_forward.register_fake
+def _forward_shapes(query: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    state = _generator_state(query.device, dropout=others[-1])
+    return query.new_empty(query.shape), torch.empty(
+        state.shape, dtype=state.dtype, device=state.device
+    )
+
+
+@_backward.register_fake
+def _backward_shapes(gradient: Tensor, state: Tensor, *inputs: Any) -> list[Tensor]:
+    query, key, value, _, _, table, _ = inputs
+    return [x.new_empty(x.shape) for x in (query, key, value, table) if x is not None]
+
+
+def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    *tensors, ctx.dropout = inputs
+    ctx.save_for_backward(output[1], *tensors)
+
+
+def _input_gradients(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    query, key, value, *table = _backward(gradient, *ctx.saved_tensors, ctx.dropout)
+    return query, key, value, None, None, table[0] if table else None, None
+
+
+_forward.register_autograd(_input_gradients, setup_context=_keep_inputs)

@@ -1,0 +1,272 @@
+"""Cutting a file into blocks of unparsed bytes, so that other processes can do the parsing."""
+
+import io
+import re
+from collections import deque
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any, Literal, NamedTuple
+
+import numpy as np
+
+from megatron.errors import UserError
+from megatron.preprocessing import skips
+from megatron.preprocessing.archives import Members, tar_members, zip_members
+from megatron.preprocessing.files import (
+    DECOMPRESSORS,
+    UNSUPPORTED,
+    Format,
+    format_of,
+    holds_records,
+    is_description,
+    may_be_text,
+)
+
+BLOCK_BYTES = 1 << 19  # at most the smallest limit, so only a block's last line can pass that
+BLOCK_COST = 1 << 10  # in bytes, so that no number of empty files counts as nothing
+_BUFFER_BYTES = 1 << 16
+LOOKAHEAD_BYTES = 16 << 20
+"""How far past an archive's README we look for the records that it may describe."""
+
+_JSON_OBJECT = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"')
+
+_Parts = tuple[str, ...]
+"""The path of a member or a folder in an archive."""
+
+
+class Block(NamedTuple):
+    """Whole JSON lines, Arrow rows, one document, a fault's message, or a member passed over."""
+
+    kind: Literal["lines", "rows", "text", "fault", "passed_over"]
+    source: str
+    data: bytes
+    first: int = 1
+    """The number of its first line or row."""
+    cause: str = ""
+    """For the last two kinds, what the summary counts it under."""
+
+    @property
+    def holds_nothing(self) -> bool:
+        return self.kind == "lines" and not self.data.strip()
+
+
+def fault(cause: str, place: str, message: str) -> Block:
+    return Block("fault", place, message.encode(errors="backslashreplace"), cause=cause)
+
+
+def _passed_over(cause: str, place: str) -> Block:
+    return Block("passed_over", place, b"", cause=cause)
+
+
+def _unsupported(place: str) -> Block:
+    return fault(skips.UNSUPPORTED_FILE, place, f"{place} {UNSUPPORTED}")
+
+
+def _oversized(place: str, max_mib: int) -> Block:
+    return fault(skips.TOO_LARGE, place, too_large(place, max_mib))
+
+
+def too_large(place: str, max_mib: int) -> str:
+    return f"{place}: the document is over {max_mib} MiB. Split it, or raise --max-line-mib"
+
+
+class BlockReader(NamedTuple):
+    keys: Sequence[str]
+    max_mib: int
+    optional_keys: Sequence[str] = ()
+    reads_hidden_lines: bool = False
+    """Read all of an archive's JSON Lines but macOS's `._` files, as earlier releases did."""
+
+    def read(self, path: Path, is_unnamed_text: bool = False) -> Iterator[tuple[Block, int]]:
+        """At least one block, each with the bytes of the file that have been read so far."""
+        is_empty, only = True, ""
+        form = Format("unknown") if is_unnamed_text else format_of(path.name)
+        try:
+            with path.open("rb") as file:
+                for block in self._blocks(str(path), form, file):
+                    if is_empty and block.kind == "passed_over":
+                        only = only or f", only {block.cause} ({block.source})"
+                    else:
+                        is_empty = is_empty and block.holds_nothing
+                    yield block, file.tell() if file.seekable() else 0
+        except OSError as error:
+            raise UserError(f"cannot read {path}: {error.strerror}") from None
+        if is_empty:
+            message = f"{path} holds no documents{only}. Leave it out"
+            yield fault(skips.EMPTY_FILE, str(path), message), 0
+
+    def _blocks(self, source: str, form: Format | None, file: IO[bytes]) -> Iterator[Block]:
+        if form is None:
+            yield _unsupported(source)
+            return
+        try:
+            stream = DECOMPRESSORS[form.compression](file)
+            match form.kind:
+                case "lines":
+                    yield from self._lines(source, _UpToDamage(stream, file))
+                case "text":
+                    yield self._text(source, _UpToDamage(stream, file))
+                case "unknown":  # `split` and Spark leave JSON Lines without an ending
+                    block = self._text(source, _UpToDamage(stream, file))
+                    yield _unsupported(source) if _JSON_OBJECT.match(block.data) else block
+                case "tar":
+                    yield from self._members(source, tar_members(stream))
+                case "zip":
+                    yield from self._members(source, zip_members(stream))
+                case "parquet" | "arrow":
+                    yield from self._rows(source, form, stream)
+        except Exception as error:
+            yield _damage(source, error)
+
+    def _lines(self, source: str, readable: "_UpToDamage") -> Iterator[Block]:
+        limit, number = self.max_mib << 20, 1
+        reader = io.BufferedReader(readable, _BUFFER_BYTES)
+        while data := reader.read(BLOCK_BYTES):
+            start = data.rfind(b"\n") + 1
+            last = data[start:] + reader.readline(limit + 1 - (len(data) - start))
+            is_whole = len(last) <= limit and (last.endswith(b"\n") or not readable.error)
+            data = b"".join([memoryview(data)[:start], last if is_whole else b""])
+            yield Block("lines", source, data, number)
+            number += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+            if len(last) > limit:
+                yield _oversized(f"{source}, line {number}", self.max_mib)
+                while last and not last.endswith(b"\n"):
+                    last = reader.readline(BLOCK_BYTES)
+                number += 1
+        if readable.error:
+            yield _damage(f"{source}, line {number}", readable.error)
+
+    def _text(self, source: str, stream: "_UpToDamage") -> Block:
+        data = bytearray()
+        while chunk := stream.read(_BUFFER_BYTES):  # each call allocates that much
+            data += chunk
+            if len(data) > self.max_mib << 20:
+                return _oversized(source, self.max_mib)
+        return _damage(source, stream.error) if stream.error else Block("text", source, bytes(data))
+
+    def _members(self, source: str, members: Members) -> Iterator[Block]:
+        """As in a folder, a README or a text of unknown format is no document above records."""
+        held: deque[tuple[_Parts | None, Block]] = deque()
+        held_bytes = 0
+        described: set[_Parts] = set()
+        data_sets: set[_Parts] = set()
+
+        def settled(member: _Parts | None, block: Block) -> Block:
+            if member is None:
+                return block
+            if not is_description(member[-1]):
+                return _unsupported(block.source) if member[:-1] in data_sets else block
+            is_described = member[:-1] in described
+            return _passed_over(skips.DESCRIPTION, block.source) if is_described else block
+
+        try:
+            for member, block in self._member_blocks(source, members):
+                if block.kind == "lines":
+                    folders = [member[:depth] for depth in range(len(member))]
+                    described.update(folders)
+                    data_sets.update(folders if holds_records(member[-1]) else ())
+                is_undecided = (block.kind != "passed_over" and is_description(member[-1])) or (
+                    block.kind == "text" and not format_of(member[-1])
+                )
+                held.append((member if is_undecided else None, block))
+                held_bytes += len(block.data) + BLOCK_COST
+                while held and (held[0][0] is None or held_bytes > LOOKAHEAD_BYTES):
+                    held_bytes -= len(held[0][1].data) + BLOCK_COST
+                    yield settled(*held.popleft())
+        except Exception as error:
+            held.append((None, _damage(source, error)))
+        yield from (settled(*each) for each in held)
+
+    def _member_blocks(self, source: str, members: Members) -> Iterator[tuple[_Parts, Block]]:
+        # In a.jsonl.zst.tar, members need no ending of their own.
+        usual = format_of(Path(source).stem)
+        usual = usual if usual and usual.kind == "lines" else None
+        counted = set()
+        for name, file in members:
+            # Some Windows tools write backslashes. pathlib is too slow for millions of members.
+            *folders, last = name.replace("\\", "/").split("/")
+            member = (*(folder for folder in folders if folder != "."), last)
+            place, form = f"{source}, member {name}", format_of(member[-1])
+            is_asked_for = self.reads_hidden_lines and _holds_lines(last)
+            if not is_asked_for and (clutter := _clutter_in(member)):
+                if clutter not in counted:  # a hidden folder counts once
+                    counted.add(clutter)
+                    yield member, _passed_over(clutter[0], f"{source}, member {clutter[1]}")
+            elif file is None:
+                yield member, _passed_over(skips.REPEATED, place)
+            elif not form and is_description(member[-1]):
+                yield member, _passed_over(skips.DESCRIPTION, place)
+            elif not form or form.kind in ("lines", "text"):
+                is_empty = True
+                form = form or usual or (Format("unknown") if may_be_text(last) else None)
+                for block in self._blocks(place, form, file):
+                    is_empty = is_empty and block.holds_nothing
+                    yield member, block
+                if is_empty:
+                    yield member, _passed_over(skips.EMPTY_FILE, place)
+            else:
+                message = f"{place} cannot be read inside an archive. Unpack it"
+                yield member, fault(skips.UNSUPPORTED_FILE, place, message)
+
+    def _rows(self, source: str, form: Format, file: IO[bytes]) -> Iterator[Block]:
+        from megatron.preprocessing import tables
+
+        wanted = list(dict.fromkeys([*self.keys, *self.optional_keys]))
+        if form.kind == "parquet":
+            columns, batches = tables.parquet_batches(file, wanted, BLOCK_BYTES)
+        else:
+            columns, batches = tables.arrow_batches(file)
+        if missing := [key for key in self.keys if key not in columns]:
+            message = f'{source} has no column "{missing[0]}", only {columns}. Set --jsonl-keys'
+            yield fault(skips.MISSING_KEY, source, message)
+            return
+        number = 1
+        try:
+            for rows, data in tables.serialized(batches, wanted, BLOCK_BYTES):
+                yield Block("rows", source, data, number)
+                number += rows
+        except Exception as error:
+            yield _damage(f"{source}, row {number}", error)
+
+
+def _holds_lines(name: str) -> bool:
+    form = format_of(name)
+    return bool(form and form.kind == "lines" and not name.startswith("._"))
+
+
+def _clutter_in(parts: Sequence[str]) -> tuple[str, str] | None:
+    """Why a member is passed over, and the path of the file or folder that the cause is in."""
+    for depth, part in enumerate(parts, 1):
+        if part != ".." and (cause := skips.cause_to_pass_over(part, depth < len(parts))):
+            return cause, "/".join(parts[:depth])
+    return None
+
+
+def _damage(place: str, error: Exception) -> Block:
+    """Decoders raise almost anything on bad bytes. A failing machine is not the file's fault."""
+    if isinstance(error, MemoryError) or getattr(error, "errno", None):
+        raise error
+    reason = str(error).strip().partition("\n")[0]
+    return fault(skips.DAMAGED, place, f"{place}: cannot read the file ({reason}). Fetch it again")
+
+
+class _UpToDamage(io.RawIOBase):
+    """Ends where its stream fails. A buffered read would lose the lines just before that."""
+
+    def __init__(self, stream: io.BufferedIOBase, under: IO[bytes]) -> None:
+        self._stream, self._under = stream, under
+        self.error: Exception | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            size = 0 if self.error else self._stream.readinto1(buffer)
+            # xz and bzip2 take a later stream that starts badly for the file's end.
+            if not (size or self.error) and self._under.read(1):
+                raise EOFError("data follows the last whole stream")
+            return size
+        except Exception as error:
+            self.error = error
+            return 0

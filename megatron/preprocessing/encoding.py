@@ -1,0 +1,111 @@
+"""A worker's job: from blocks to token ids."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from megatron.data.files.labels import IGNORED_LABEL, LABEL_DTYPE
+from megatron.data.files.token_file import token_dtype
+from megatron.errors import UserError, import_optional
+from megatron.preprocessing.blocks import Block
+from megatron.preprocessing.labelling import Example, Labelling, Remark, add_remarks
+from megatron.preprocessing.reading import Place
+from megatron.preprocessing.records import (
+    Reader,
+    as_text,
+    is_document,
+    joining_lists,
+    parse,
+    place_of,
+)
+from megatron.preprocessing.skips import Skip
+from megatron.tokenizer import Tokenizer
+
+
+class Recipe(NamedTuple):
+    """All that decides a block's tokens, but for the tokenizer."""
+
+    keys: Sequence[str]
+    eod: int | None
+    ftfy: bool
+    labelling: Labelling | None
+    joins_lists: bool
+
+
+class Documents(NamedTuple):
+    tokens: np.ndarray
+    lengths: np.ndarray
+    empty: int
+
+
+class Encoded(NamedTuple):
+    place: Place
+    by_output: list[Documents]
+    """Each key's tokens, and after them its labels if there are any."""
+    skips: list[Skip]
+    remarks: dict[str, Remark]
+
+
+class Encoder:
+    def __init__(self, tokenizer: Tokenizer, recipe: Recipe, max_line_mib: int) -> None:
+        self._keys, self._max_line_mib = recipe.keys, max_line_mib
+        self._dtype = token_dtype(tokenizer.vocab_size)
+        self._suffix = np.array([] if recipe.eod is None else [recipe.eod], np.uint32)
+        self._clean: Callable[[str], str] = str
+        if recipe.ftfy:
+            self._clean = import_optional("ftfy", "--ftfy", "ftfy").fix_text
+        self._read: Reader = as_text
+        if recipe.labelling:
+            self._read = recipe.labelling.labeller(tokenizer, self._suffix, self._clean)
+            self._encode_block = self._encode_examples
+        else:
+            self._encode = tokenizer.array_encoder()
+            self._encode_block = self._encode_texts
+        if recipe.joins_lists:
+            self._read = joining_lists(self._read)
+
+    def __call__(self, blocks: Sequence[tuple[Place, Block]]) -> list[Encoded]:
+        encoded = []
+        for place, block in blocks:
+            try:
+                encoded.append(self._encode_block(place, block))
+            except Exception as error:  # which is what the libraries raise
+                raise UserError(
+                    f"{block.source}: the tokenizer fails on a text at or after line "
+                    f"{block.first} ({error!r}). Check --vocab-file"
+                ) from None
+        return encoded
+
+    def _encode_texts(self, place: Place, block: Block) -> Encoded:
+        records, _, skips = parse(block, self._keys, self._max_line_mib, self._read)
+        columns = [[record[key] for record in records] for key in range(len(self._keys))]
+        return Encoded(place, [self._documents(texts) for texts in columns], skips, {})
+
+    def _documents(self, texts: Sequence[str]) -> Documents:
+        encoded = map(self._encode, map(self._clean, filter(is_document, texts)))
+        documents = [ids for ids in encoded if len(ids)]
+        lengths = np.fromiter(map(len, documents), np.int64, len(documents)) + len(self._suffix)
+        parts = [self._suffix[:0], *(part for ids in documents for part in (ids, self._suffix))]
+        tokens = np.concatenate(parts, dtype=self._dtype, casting="unsafe")
+        return Documents(tokens, lengths, len(texts) - len(documents))
+
+    def _encode_examples(self, place: Place, block: Block) -> Encoded:
+        records, numbers, skips = parse(block, self._keys, self._max_line_mib, self._read)
+        remarks: dict[str, Remark] = {}
+        for number, record in zip(numbers, records, strict=True):
+            for remark in filter(None, (example.remark for example in record)):
+                remarks = add_remarks(remarks, {remark: Remark(1, place_of(block, number))})
+        columns = [[record[key] for record in records] for key in range(len(self._keys))]
+        outputs = [output for examples in columns for output in self._tokens_and_labels(examples)]
+        return Encoded(place, outputs, skips, remarks)
+
+    def _tokens_and_labels(self, examples: Sequence[Example]) -> Iterator[Documents]:
+        kept = [example for example in examples if len(example.tokens)]
+        empty = sum(not (len(example.tokens) or example.remark) for example in examples)
+        lengths = np.array([len(example.tokens) for example in kept], np.int64)
+        tokens = np.concatenate([example.tokens for example in (Example(), *kept)])
+        is_scored = np.concatenate([example.is_scored for example in (Example(), *kept)])
+        yield Documents(tokens.astype(self._dtype), lengths, empty)
+        labels = np.where(is_scored, tokens, IGNORED_LABEL)
+        yield Documents(labels.astype(LABEL_DTYPE), lengths, empty)

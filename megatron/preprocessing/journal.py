@@ -1,0 +1,148 @@
+"""How far a job has come, kept beside its unfinished outputs so that it can carry on."""
+
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from itertools import accumulate, islice
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+from pydantic import TypeAdapter, ValidationError
+
+from megatron.data.files.token_file import Tally, TokenWriter
+from megatron.preprocessing.blocks import Block
+from megatron.preprocessing.labelling import Remark
+from megatron.preprocessing.reading import Corpus, Place
+from megatron.preprocessing.skips import WORK_FOLDER_ENDING
+from megatron.storage.atomic import locked, replacing
+
+JOURNAL_FILE = "journal.json"
+SAVE_SECONDS = 30
+
+
+class Progress(NamedTuple):
+    place: Place
+    tallies: tuple[Tally, ...]
+    """For each output, as is `empty`."""
+    empty: tuple[int, ...]
+    bad: int = 0
+    remarks: Mapping[str, Remark] = {}
+
+
+_ENTRIES = TypeAdapter(list[tuple[str, Progress]])
+
+
+class Journal:
+    """Holds the progress at the last two blocks and at their file's start, as it may be mended.
+
+    Earlier files must keep their names, sizes and times. The current one is read again, and
+    compared by its content.
+    """
+
+    def __init__(self, folder: Path, corpus: Corpus, settings: int, outputs: int) -> None:
+        """`settings` is a hash of what decides the tokens."""
+        self.path = folder / JOURNAL_FILE
+        self._corpus = corpus
+        self._stamps = list(accumulate(corpus.paths, partial(_stamp, Path.cwd()), initial=settings))
+        self.latest = Progress(Place(), (Tally(),) * outputs, (0,) * outputs)
+        self._file_start = self._previous = self.latest
+        self._saver: Future[None] = Future()
+
+    def resume(self, is_on_disk: Callable[[Progress], bool]) -> Iterator[tuple[Place, Block]]:
+        """Move `latest` to the furthest progress that still holds; give the blocks after it."""
+        usable = [progress for progress in self._load() if is_on_disk(progress)]
+        for progress in reversed(usable):
+            place = progress.place
+            blocks = self._corpus.blocks(place.file)
+            reached = Place(place.file)
+            for reached, _ in islice(blocks, place.blocks):  # noqa: B007
+                pass
+            if reached._replace(bytes_read=place.bytes_read) == place:
+                self._file_start, self._previous, self.latest = usable[0], progress, progress
+                return blocks
+        return self._corpus.blocks()
+
+    def advance(self, progress: Progress) -> None:
+        if self._saver.done():
+            self._saver.result()  # the disk's error
+        if progress.place.file != self.latest.place.file:
+            self._file_start = self.latest = self.latest._replace(place=Place(progress.place.file))
+        self._previous, self.latest = self.latest, progress
+
+    @contextmanager
+    def saving(self, writers: Sequence[TokenWriter]) -> Iterator[None]:
+        """Save now and then, and at the end. A thread does it, so that no core waits for a disk."""
+        started, done = time.monotonic(), threading.Event()
+
+        def keep_saving() -> None:
+            while not done.wait(min(0.2 + (time.monotonic() - started) / 10, SAVE_SECONDS)):
+                self.save(writers)
+            self.save(writers)
+
+        with ThreadPoolExecutor(1) as thread:
+            self._saver = thread.submit(keep_saving)
+            try:
+                yield
+            finally:
+                done.set()
+        self._saver.result()
+
+    def save(self, writers: Sequence[TokenWriter] = ()) -> None:
+        kept = (self._file_start, self._previous, self.latest)
+        for writer in writers:
+            writer.sync()
+        if not any(tally.documents for tally in kept[-1].tallies):
+            self.path.unlink(missing_ok=True)
+            return
+        entries = [(self._seal(progress), progress) for progress in kept]
+        with replacing(self.path) as scratch:
+            scratch.write_bytes(_ENTRIES.dump_json(entries))
+
+    def _load(self) -> list[Progress]:
+        # A pipe cannot be read a second time.
+        if not all(path.is_file() for path in self._corpus.paths):
+            return []
+        try:
+            entries = _ENTRIES.validate_json(self.path.read_bytes())
+        except (FileNotFoundError, ValidationError):
+            return []
+        return [progress for seal, progress in entries if seal == self._seal(progress)]
+
+    def _seal(self, progress: Progress) -> str:
+        """A hash of the progress and of all that it depends on."""
+        file, corpus = progress.place.file, self._corpus
+        leniency = (bool(corpus.skip), corpus.max_line_mib) if progress.bad else None
+        facts = (progress, self._stamps[file : file + 1], leniency)
+        return xxhash.xxh3_64_hexdigest(repr(facts).encode())
+
+
+def _stamp(folder: Path, before: int, path: Path) -> int:
+    status = path.stat()
+    facts = (
+        "" if path.is_absolute() else str(folder),
+        str(path),
+        status.st_size,
+        status.st_mtime_ns,
+    )
+    return xxhash.xxh3_64_intdigest(repr(facts).encode(), before)
+
+
+@contextmanager
+def work_folder(output_prefix: str) -> Iterator[Path]:
+    """For one job at a time. It stays behind only if it holds progress that a failure left."""
+    folder, is_done = Path(output_prefix + WORK_FOLDER_ENDING), False
+    try:
+        with locked(folder, output_prefix):
+            try:
+                yield folder
+                (folder / JOURNAL_FILE).unlink(missing_ok=True)
+            finally:
+                is_done = not (folder / JOURNAL_FILE).exists()
+    finally:
+        if is_done:  # only now, since NFS cannot remove the folder of an open file
+            shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,124 @@
+"""Finding token files by name, and joining them into one."""
+
+import glob
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from megatron.data.chunks import chunks
+from megatron.data.files.token_file import Tally, TokenFile, TokenWriter
+from megatron.data.files.token_record import TokenRecord, read_record
+from megatron.data.files.verification import checked_tokens
+from megatron.errors import UserError
+from megatron.preprocessing.files import matching, split_names
+from megatron.preprocessing.merge_inputs import without_repeats
+from megatron.preprocessing.shards import check_complete
+from megatron.preprocessing.token_output import TokenOutput
+from megatron.storage.atomic import scratch_folder
+from megatron.storage.outputs import is_same_file
+from megatron.tokenizer.rules import differing_rules
+
+_PAIR = (".bin", ".idx")
+_ENDING = re.compile(r"\.(bin|idx|meta\.json)$")
+
+
+def find_prefixes(arguments: Iterable[str]) -> list[str]:
+    """Each name is a prefix, one file of a pair, a folder or a glob."""
+    prefixes: list[str] = []
+    for name in split_names(arguments):
+        stem = _ENDING.sub("", name)
+        if Path(f"{stem}.idx").exists():
+            prefixes.append(stem)
+            continue
+        pattern = f"{glob.escape(name)}/*" if Path(name).is_dir() else stem
+        # By either file, so that half of a pair is noticed.
+        found = {str(path)[:-4] for end in ("bin", "idx") for path in matching(f"{pattern}.{end}")}
+        if not found:
+            raise UserError(f"there is no .bin/.idx pair at {name}. Name a prefix, folder or glob")
+        prefixes += sorted(found)
+    # The shell expands a glob to all the files of each prefix.
+    return list(dict.fromkeys(prefixes))
+
+
+def choose_inputs(arguments: Sequence[str], output_prefix: str) -> dict[str, str | None]:
+    """For each prefix that the arguments name, why a merge leaves it out, or None."""
+    named = (Path(_ENDING.sub("", name) + ".idx") for name in split_names(arguments))
+    output, prefixes = Path(f"{output_prefix}.idx"), find_prefixes(arguments)
+    is_named = any(is_same_file(path, output) for path in named)
+    if not output.exists():  # a kill may have left the other half of this command's own pair
+        half = Path(f"{output_prefix}.bin")
+        prefixes = [p for p in prefixes if not is_same_file(Path(f"{p}.bin"), half)] or prefixes
+    return without_repeats(prefixes, None if is_named else output_prefix)
+
+
+def merge(
+    prefixes: Sequence[str], output_prefix: str, overwrite: bool = False
+) -> tuple[Tally, TokenRecord | None]:
+    """The result has a record if every input has one. Each input is verified as it is copied."""
+    if not prefixes:
+        raise UserError("--input is empty; name prefixes, folders or globs")
+    for prefix in prefixes:
+        if any(is_same_file(Path(prefix + end), Path(output_prefix + end)) for end in _PAIR):
+            raise UserError(f"{output_prefix} is one of the inputs. Name another output")
+    dtypes, records = set(), {}
+    for prefix in prefixes:  # one at a time, as there may be thousands
+        file = TokenFile(prefix)
+        dtypes.add(file.tokens.dtype)
+        if record := read_record(file):
+            records[prefix] = record
+    check_complete({p: records[p].cut_from if p in records else None for p in prefixes})
+    _check_alike(records)
+    dtype = np.result_type(*dtypes)
+    with (
+        scratch_folder(Path(f"{output_prefix}.bin")) as folder,
+        closing(TokenWriter(folder, dtype)) as writer,
+    ):
+        output = TokenOutput(output_prefix, folder, dtype, overwrite)
+        output.check([])
+        for prefix in prefixes:
+            file = TokenFile(prefix)
+            for tokens in checked_tokens(file, records.get(prefix)):
+                output.append(writer, tokens, [])
+            for lengths in chunks(file.lengths):
+                writer.append([], lengths)
+        writer.finish()
+        output.compare(writer)
+        merged = None
+        if len(records) == len(prefixes):
+            widest = max(records.values(), key=lambda record: record.largest_id)
+            chat = next(filter(None, (record.chat_settings for record in records.values())), {})
+            update = writer.tally._asdict() | {"cut_from": None, "chat_settings": chat}
+            merged = widest.model_copy(update=update)
+        output.publish(writer, merged.to_json() if merged else None)
+    return writer.tally, merged
+
+
+def _check_alike(records: dict[str, TokenRecord]) -> None:
+    if not records:
+        return
+    first = max(records, key=lambda prefix: records[prefix].largest_id)
+    one = records[first]
+    for prefix, other in records.items():
+        # The digests of added tokens end at each file's largest id, and the vocabulary has them.
+        rules = set(differing_rules(one.rule_digests, other.rule_digests)) - {"added tokens"}
+        if rules or (
+            other.vocabulary_digest != one.vocabulary_digest
+            and other.used_vocabulary_digest != one.used_vocabulary_digest
+        ):
+            raise UserError(
+                f"{first} was made with {one.maker}, but {prefix} with {other.maker}. "
+                "Preprocess both with one tokenizer"
+            )
+        if other.holds_labels != one.holds_labels:
+            raise UserError(
+                f"only one of {first} and {prefix} holds labels. Merge the token files, and then "
+                "the label files in the same order"
+            )
+        if other.eod != one.eod:
+            raise UserError(
+                f"{first} ends its documents with the id {one.eod}, but {prefix} with "
+                f"{other.eod}. Preprocess both with one tokenizer and the same --append-eod"
+            )

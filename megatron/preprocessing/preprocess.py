@@ -1,0 +1,222 @@
+"""From a corpus to token files: on many cores, in the order of the input, and resumably."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from megatron.config.data import TokenizerConfig
+from megatron.data.files.labels import LABEL_DTYPE
+from megatron.data.files.token_file import TokenWriter, scratch_sizes, token_dtype
+from megatron.data.files.token_record import TokenRecord
+from megatron.errors import UserError
+from megatron.preprocessing.blocks import BLOCK_BYTES, BLOCK_COST, Block
+from megatron.preprocessing.encoding import Encoded, Encoder, Recipe
+from megatron.preprocessing.journal import Journal, Progress, work_folder
+from megatron.preprocessing.labelling import Labelling, Remark, add_remarks
+from megatron.preprocessing.pool import map_in_order
+from megatron.preprocessing.reading import Corpus, Place
+from megatron.preprocessing.skips import Skip
+from megatron.preprocessing.token_output import TokenOutput
+from megatron.storage.outputs import OtherWorkError
+from megatron.tokenizer import Tokenizer, build_tokenizer
+
+READING_RULES = 2
+"""Raise it when the same files give other documents, so that no job carries on across that."""
+TOKENS_WORTH_KEEPING = 1 << 24
+"""A job that is refused after this many keeps them, so that `--overwrite` carries on."""
+
+
+class Output(NamedTuple):
+    key: str
+    prefix: str
+    holds_labels: bool
+
+
+@dataclass(frozen=True)
+class Job:
+    corpus: Corpus
+    output_prefix: str
+    tokenizer: TokenizerConfig
+    append_eod: bool
+    ftfy: bool
+    workers: int
+    cut_from: str | None = None
+    """For a shard, the `listing_digest` of the whole input."""
+    labelling: Labelling | None = None
+    overwrite: bool = False
+
+    @property
+    def outputs(self) -> list[Output]:
+        outputs = []
+        for key in self.corpus.keys:
+            outputs.append(Output(key, f"{self.output_prefix}_{key}_document", False))
+            if self.labelling:
+                outputs.append(
+                    Output(key, self.output_prefix + self.labelling.label_ending(key), True)
+                )
+        return outputs
+
+
+def preprocess(
+    job: Job, on_progress: Callable[[Progress], object], say: Callable[[str], object]
+) -> Progress:
+    """Write each output and its record."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # there is a process for each core already
+    tokenizer = build_tokenizer(job.tokenizer)
+    tokenizer.tokenize_plain("")  # one that takes no text says so here, under its own name
+    eod, outputs = tokenizer.eod if job.append_eod else None, job.outputs
+    recipe = Recipe(tuple(job.corpus.keys), eod, job.ftfy, job.labelling, job.corpus.joins_lists)
+    dtype = token_dtype(tokenizer.vocab_size)
+    if job.labelling:  # a template's faults are found here, under the tokenizer's own name
+        Encoder(tokenizer, recipe, job.corpus.max_line_mib)
+    with work_folder(job.output_prefix) as work, ExitStack() as stack:
+        targets = [
+            TokenOutput(
+                output.prefix,
+                work / f"key{number}",
+                LABEL_DTYPE if output.holds_labels else dtype,
+                job.overwrite,
+            )
+            for number, output in enumerate(outputs)
+        ]
+        _check_outputs(job, targets)
+        # Workers load this copy, so that they agree, and none of them goes to the network.
+        copy = work / "tokenizer" / job.tokenizer.tokenizer_type
+        saved = tokenizer.save(copy).inside(copy)
+        journal = Journal(work, job.corpus, _settings_digest(recipe, copy), len(outputs))
+        blocks = journal.resume(partial(_is_on_disk, targets))
+        if journal.latest.place != Place():
+            say(f"carrying on after {journal.latest.tallies[0].documents:,} documents")
+        elif journal.path.exists():
+            say(f"starting again: {work} is from other files or settings")
+        journal.save()  # before the writers drop what an older entry describes
+        writers = [
+            stack.enter_context(closing(TokenWriter(target.folder, target.dtype, tally)))
+            for target, tally in zip(targets, journal.latest.tallies, strict=True)
+        ]
+        tasks, limit = _tasks(blocks), job.corpus.max_line_mib
+        if job.workers == 1:
+            results: Iterator[list[Encoded]] = map(Encoder(tokenizer, recipe, limit), tasks)
+        else:
+            build = partial(_build_encoder, saved, recipe, limit)
+            results = stack.enter_context(closing(map_in_order(build, tasks, job.workers)))
+        try:
+            with journal.saving(writers):
+                for result in results:
+                    for encoded in result:
+                        job.corpus.report(encoded.skips)
+                        journal.advance(_append(encoded, targets, writers, journal.latest))
+                    on_progress(journal.latest)
+            _publish(job, targets, writers, journal.latest, tokenizer, eod)
+        except OtherWorkError:
+            if journal.latest.tallies[0].tokens < TOKENS_WORTH_KEEPING:
+                journal.path.unlink(missing_ok=True)
+            raise
+    return journal.latest
+
+
+def _publish(
+    job: Job,
+    targets: Sequence[TokenOutput],
+    writers: Sequence[TokenWriter],
+    progress: Progress,
+    tokenizer: Tokenizer,
+    eod: int | None,
+) -> None:
+    for output, writer in zip(job.outputs, writers, strict=True):
+        if job.labelling:
+            job.labelling.check(progress.remarks, writer.tally.documents)
+        job.corpus.require_documents(output.key, writer.tally.documents)
+        writer.finish()
+    chat = job.labelling.chat_settings(tokenizer) if job.labelling else None
+    records = [
+        TokenRecord.describing(
+            writer.tally, tokenizer, job.tokenizer, eod, job.cut_from, output.holds_labels, chat
+        )
+        for output, writer in zip(job.outputs, writers, strict=True)
+    ]
+    for target, writer in zip(targets, writers, strict=True):
+        target.compare(writer)
+    for target in targets:
+        target.withdraw()
+    for target, writer, record in zip(targets, writers, records, strict=True):
+        target.publish(writer, record.to_json())
+
+
+def add_skips(remarks: Mapping[str, Remark], skips: Iterable[Skip]) -> Mapping[str, Remark]:
+    """Count each under its cause."""
+    for cause, place, _ in skips:
+        printable = place.encode(errors="backslashreplace").decode()
+        remarks = add_remarks(remarks, {f"{cause} were skipped": Remark(1, printable)})
+    return remarks
+
+
+def _append(
+    encoded: Encoded,
+    targets: Sequence[TokenOutput],
+    writers: Sequence[TokenWriter],
+    before: Progress,
+) -> Progress:
+    for target, writer, documents in zip(targets, writers, encoded.by_output, strict=True):
+        target.append(writer, documents.tokens, documents.lengths)
+    empty = zip(before.empty, encoded.by_output, strict=True)
+    return Progress(
+        encoded.place,
+        tuple(writer.tally for writer in writers),
+        tuple(count + documents.empty for count, documents in empty),
+        before.bad + sum(bool(skip.fault) for skip in encoded.skips),
+        add_skips(add_remarks(before.remarks, encoded.remarks), encoded.skips),
+    )
+
+
+def _tasks(blocks: Iterable[tuple[Place, Block]]) -> Iterator[list[tuple[Place, Block]]]:
+    """Small files travel together."""
+    task, size = [], 0
+    for place, block in blocks:
+        task.append((place, block))
+        size += len(block.data) + BLOCK_COST
+        if size >= BLOCK_BYTES:
+            yield task
+            task, size = [], 0
+    if task:
+        yield task
+
+
+def _build_encoder(config: TokenizerConfig, recipe: Recipe, max_line_mib: int) -> Encoder:
+    return Encoder(build_tokenizer(config), recipe, max_line_mib)
+
+
+def _settings_digest(recipe: Recipe, tokenizer_folder: Path) -> int:
+    digest = xxhash.xxh3_64(repr(recipe).encode(), READING_RULES)
+    for path in sorted(tokenizer_folder.glob("*")):
+        digest.update(path.read_bytes())
+    return digest.intdigest()
+
+
+def _is_on_disk(targets: Sequence[TokenOutput], progress: Progress) -> bool:
+    return all(
+        path.is_file() and path.stat().st_size >= size
+        for target, tally in zip(targets, progress.tallies, strict=True)
+        for path, size in scratch_sizes(target.folder, target.dtype, tally).items()
+    )
+
+
+def _check_outputs(job: Job, targets: Sequence[TokenOutput]) -> None:
+    prefixes = [output.prefix for output in job.outputs]
+    for key, prefix, _ in job.outputs:
+        if prefixes.count(prefix) > 1:
+            raise UserError(
+                f"--jsonl-keys: two outputs would be named {prefix}. Give one key, not named label"
+            )
+        if "/" in key:
+            raise UserError(f'--jsonl-keys: "{key}" cannot be part of a file name. Rename it')
+    tokenizer_files = filter(None, (job.tokenizer.vocab_file, job.tokenizer.merge_file))
+    inputs = [*job.corpus.paths, *map(Path, tokenizer_files)]
+    for target in targets:
+        target.check(inputs)

@@ -1,0 +1,88 @@
+"""The files of a job, and what becomes of their faults."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from megatron.errors import UserError
+from megatron.preprocessing.blocks import Block, BlockReader
+from megatron.preprocessing.files import UNSUPPORTED, format_of
+from megatron.preprocessing.records import as_text, is_document, joining_lists, parse, place_of
+from megatron.preprocessing.skips import EMPTY_TEXT, Skip
+
+MAX_LINE_MIB = 64
+
+
+class Place(NamedTuple):
+    """A point in a corpus: after so many blocks of a file."""
+
+    file: int = 0
+    blocks: int = 0
+    digest: int = 0
+    """Of those blocks."""
+    bytes_read: int = 0
+
+
+@dataclass(frozen=True)
+class Corpus:
+    paths: Sequence[Path]
+    keys: Sequence[str] = ("text",)
+    max_line_mib: int = MAX_LINE_MIB
+    skip: Callable[[str], object] | None = None
+    """Gets each fault. Without it, the first one stops the job."""
+    optional_keys: Sequence[str] = ()
+    """More columns to read from the tables that have them."""
+    passed_over: Sequence[Skip] = ()
+    """What lay among `paths` and is not one of them."""
+    joins_lists: bool = False
+    unnamed_texts: frozenset[Path] = frozenset()
+    """Those of `paths` that are plain text although their names do not say so."""
+
+    def __post_init__(self) -> None:
+        for path in self.paths:
+            if not (self.skip or format_of(path.name) or path in self.unnamed_texts):
+                raise UserError(f"{path} {UNSUPPORTED}")
+
+    def blocks(self, first_file: int = 0) -> Iterator[tuple[Place, Block]]:
+        """Each block with the place after it."""
+        reader = BlockReader(self.keys, self.max_line_mib, self.optional_keys)
+        for file, path in enumerate(self.paths[first_file:], first_file):
+            digest, is_text = xxhash.xxh3_64(), path in self.unnamed_texts
+            for count, (block, bytes_read) in enumerate(reader.read(path, is_text), 1):
+                digest.update(block.data)
+                yield Place(file, count, digest.intdigest(), bytes_read), block
+                if block.kind == "fault" and not self.skip:
+                    return
+
+    def texts(self, count: Callable[[Sequence[Skip]], object] = len) -> Iterator[str]:
+        """The documents of all keys, in one process. `count` is given what is skipped."""
+        documents, read = 0, joining_lists(as_text) if self.joins_lists else as_text
+        for _, block in self.blocks():
+            records, numbers, skips = parse(block, self.keys, self.max_line_mib, read)
+            self.report(skips)
+            for number, record in zip(numbers, records, strict=True):
+                for text in record:
+                    if is_document(text):
+                        documents += 1
+                        yield text
+                    else:
+                        skips.append(Skip(EMPTY_TEXT, place_of(block, number)))
+            count(skips)
+        self.require_documents(self.keys[0], documents)
+
+    def report(self, skips: Sequence[Skip]) -> None:
+        for fault in filter(None, (skip.fault for skip in skips)):
+            if not self.skip:
+                raise UserError(f"{fault}, or pass --skip-bad")
+            self.skip(fault)
+
+    def require_documents(self, key: str, documents: int) -> None:
+        if not documents:
+            others = f", nor do the other {len(self.paths) - 1:,} files" if self.paths[1:] else ""
+            raise UserError(
+                f'{self.paths[0]} holds no documents{others}: there is no text under "{key}". '
+                "Check --input and --jsonl-keys"
+            )

@@ -1,0 +1,190 @@
+"""Parsing a block into its texts, with faults that name the file and line."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from io import BytesIO
+from typing import Any, NamedTuple
+
+import orjson
+
+from megatron.preprocessing import skips
+from megatron.preprocessing.blocks import Block, too_large
+from megatron.preprocessing.skips import Skip
+
+# UTF-16 has a NUL in every Latin letter and every space. A stray one in web text is common.
+_MOST_NULS_SHARE = 1 / 32
+
+Reader = Callable[[Any, str, Mapping[str, Any]], Any]
+"""Given a field's value, its key and its record. A `ValueError` is a fault of that record."""
+
+
+class Parsed(NamedTuple):
+    records: list[list[Any]]
+    """For each good record, what was read under each key."""
+    numbers: list[int]
+    """Their lines or rows."""
+    skips: list[Skip]
+
+
+class _RecordError(ValueError):
+    def __init__(self, cause: str, message: str) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+def as_text(value: object, key: str, record: object = None) -> str:
+    if isinstance(value, bytes):
+        value = value.decode()
+    if isinstance(value, str):
+        if "\0" in value:
+            _refuse_utf16(value)
+        return value
+    if isinstance(value, list) and value and all(isinstance(part, str) for part in value):
+        raise ValueError(
+            f'"{key}" is a list of strings, which may be one document or several. --join-lists '
+            "reads it as one, with blank lines between them"
+        )
+    raise ValueError(f'"{key}" is {json.dumps(value, default=str):.40}, not a string')
+
+
+def joining_lists(read: Reader) -> Reader:
+    """`read`, but a list of strings is one text, with a blank line between its parts."""
+
+    def read_joined(value: object, key: str, record: Mapping[str, Any]) -> Any:
+        if isinstance(value, list) and all(isinstance(part, str) for part in value):
+            value = "\n\n".join(value)
+        return read(value, key, record)
+
+    return read_joined
+
+
+def _refuse_utf16(text: str) -> None:
+    if text.count("\0") > max(1, len(text) * _MOST_NULS_SHARE):
+        raise _RecordError(
+            skips.NOT_UTF8,
+            "the text is full of NUL characters, so it is probably UTF-16 and not UTF-8 "
+            "(`iconv -f UTF-16LE -t UTF-8` converts that)",
+        )
+
+
+def parse(block: Block, keys: Sequence[str], max_mib: int, read: Reader = as_text) -> Parsed:
+    match block.kind:
+        case "lines":
+            return _parse_lines(block, keys, read)
+        case "rows":
+            return _parse_rows(block, keys, max_mib, read)
+        case "text":
+            return _parse_text(block, keys, read)
+        case "fault":
+            return Parsed([], [], [Skip(block.cause, block.source, block.data.decode())])
+        case "passed_over":
+            return Parsed([], [], [Skip(block.cause, block.source)])
+
+
+def is_document(text: str) -> bool:
+    return bool(text) and not text.isspace()
+
+
+def place_of(block: Block, number: int) -> str:
+    return f"{block.source}, {'row' if block.kind == 'rows' else 'line'} {number}"
+
+
+def _parse_lines(block: Block, keys: Sequence[str], read: Reader) -> Parsed:
+    parsed = Parsed([], [], [])
+    for number, line in enumerate(BytesIO(block.data), block.first):
+        try:
+            try:
+                record = orjson.loads(line)
+            except orjson.JSONDecodeError:
+                # orjson refuses blank lines, byte-order marks and NaN, all of which are usual.
+                if not (content := line.decode("utf-8-sig").strip()):
+                    continue
+                _refuse_utf16(content)
+                values = _values_of(record := json.loads(content), keys)
+                json.dumps(values, ensure_ascii=False).encode()  # half of a surrogate pair fails
+            try:
+                parsed.records.append([read(record[key], key, record) for key in keys])
+            except (KeyError, TypeError):
+                _values_of(record, keys)  # says what the record lacks
+                raise
+            parsed.numbers.append(number)
+        except (ValueError, RecursionError) as error:
+            parsed.skips.append(_fault(block, number, error))
+    return parsed
+
+
+def _parse_rows(block: Block, keys: Sequence[str], max_mib: int, read: Reader) -> Parsed:
+    from megatron.preprocessing import tables
+
+    parsed, limit = Parsed([], [], []), max_mib << 20
+    for number, read_row in enumerate(tables.records_of(block.data), block.first):
+        try:
+            record = read_row()
+            if len(block.data) > limit and any(_size(value) > limit for value in record.values()):
+                place = place_of(block, number)
+                parsed.skips.append(Skip(skips.TOO_LARGE, place, too_large(place, max_mib)))
+                continue
+            parsed.records.append([read(record[key], key, record) for key in keys])
+            parsed.numbers.append(number)
+        except ValueError as error:
+            parsed.skips.append(_fault(block, number, error))
+    return parsed
+
+
+def _size(value: object) -> int:
+    return len(value if isinstance(value, bytes) else str(value).encode())
+
+
+def _parse_text(block: Block, keys: Sequence[str], read: Reader) -> Parsed:
+    if len(keys) > 1:
+        fault = f"{block.source} is plain text, with no fields. Set one --jsonl-keys"
+        return Parsed([], [], [Skip(skips.MISSING_KEY, block.source, fault)])
+    try:
+        text = block.data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+        return Parsed([[read(text, keys[0], {})]], [1], [])
+    except UnicodeDecodeError as error:
+        place = place_of(block, error.object.count(b"\n", 0, error.start) + 1)
+        fault = f"{place}: the text is not UTF-8. Convert it"
+        return Parsed([], [], [Skip(skips.NOT_UTF8, place, fault)])
+    except ValueError as error:
+        return Parsed([], [], [_fault(block, 1, error)])
+
+
+def _values_of(record: object, keys: Sequence[str]) -> list[object]:
+    if not isinstance(record, dict):
+        raise _RecordError(skips.NOT_JSON, f'expected an object such as {{"{keys[0]}": "..."}}')
+    try:
+        return [record[key] for key in keys]
+    except KeyError as error:
+        others = f"{list(record)!s:.200} (see --jsonl-keys)"
+        message = f'there is no key "{error.args[0]}", only {others}'
+        raise _RecordError(skips.MISSING_KEY, message) from None
+
+
+def _fault(block: Block, number: int, error: Exception) -> Skip:
+    place = place_of(block, number)
+    return Skip(_cause_of(error), place, f"{place}: {_explain(error)}. Mend or remove it")
+
+
+def _cause_of(error: Exception) -> str:
+    match error:
+        case _RecordError():
+            return error.cause
+        case UnicodeError():
+            return skips.NOT_UTF8
+        case json.JSONDecodeError() | RecursionError():
+            return skips.NOT_JSON
+    return skips.BAD_VALUE
+
+
+def _explain(error: Exception) -> str:
+    match error:
+        case UnicodeDecodeError():
+            return f"byte {error.start + 1} is not UTF-8"
+        case UnicodeEncodeError():
+            return "the text holds half of a surrogate pair"
+        case json.JSONDecodeError() if error.doc == "[":
+            return "a JSON array starts here, where JSON Lines belong (`jq -c '.[]'` converts it)"
+        case json.JSONDecodeError():
+            return f"not one JSON object, as each line must be ({error.msg}: column {error.colno})"
+    return str(error)

@@ -1,0 +1,1 @@
+"""What a host's agent needs as well as its ranks. Importing it takes only the standard library."""

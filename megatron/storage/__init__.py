@@ -1,0 +1,1 @@
+"""Paths, atomic writes, and the rule for commands that write files."""

@@ -1,0 +1,1 @@
+"""Callbacks: the work that a run does around its steps."""

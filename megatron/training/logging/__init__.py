@@ -1,0 +1,1 @@
+"""Where metrics go: the console, `log_dir` and the trackers."""

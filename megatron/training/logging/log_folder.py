@@ -1,0 +1,153 @@
+"""Which run a `log_dir` belongs to. Only one that stopped before its first save gives it up."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from megatron.checkpoint import NativeCheckpoint
+from megatron.checkpoint.compatibility import describe_differences
+from megatron.checkpoint.locate import is_same
+from megatron.checkpoint.native.lock import FolderLock, FolderTakenError
+from megatron.checkpoint.native.save_folder import save_folder
+from megatron.errors import UserError
+from megatron.storage.paths import locate, replace_content
+from megatron.training.logging.metrics_file import RUN_ID_FILE
+from megatron.training.rerun import FREE_KEYS
+from megatron.training.run import Run
+
+_OWNER_FILE = "run_identity.json"
+_SAVED_LINE = re.compile(r"saved (.+)/global_step\d+\n")
+
+
+class _Owner(BaseModel, defer_build=True):
+    version: int = 1
+    run_id: str
+    save: str | None
+    has_saved: bool
+    finished_with: dict[str, Any] = {}
+    """The keys that define a run which has finished without `save`. Its log is all that it left."""
+
+    def last_saved_step(self) -> int:
+        """-1 if its `save` folder holds none of its checkpoints, or is out of reach."""
+        with suppress(OSError, UserError):
+            manifests = self.save and save_folder(locate(self.save)).manifests_of(self.run_id)
+            return max((manifest.step for manifest in manifests or ()), default=-1)
+        return -1
+
+
+class LogFolder:
+    """Used on rank 0 only."""
+
+    def __init__(self, run: Run) -> None:
+        assert run.config.reporting.log_dir
+        self.path = Path(run.config.reporting.log_dir)
+        self._run = run
+        self._lock: FolderLock | None = None
+        self._is_claimed = False
+        save = run.config.checkpoint.save
+        # A step of GPT-NeoX's in `save` carries no id, so a run that starts there gets a new one.
+        self._starts_from_neox = run.is_saved and not run.is_rerun
+        self._own = _Owner(
+            run_id=run.lineage.run_id,
+            save=save and str(locate(save).resolve()),
+            has_saved=run.is_rerun,
+        )
+
+    def check(self) -> None:
+        """Raise `FolderTakenError` if the log is that of another run which saved or finished."""
+        owner, own = self._recorded_owner() or self._owner_by_console_copy(), self._own
+        if owner is None:
+            return
+        if changes := describe_differences(self._defining_keys(), owner.finished_with):
+            raise FolderTakenError(
+                f"log_dir: {self.path} holds the log of a finished run with another config: "
+                f"{'; '.join(changes):.300}. Set another log_dir for this one, or delete that."
+            )
+        # A kill may fall between a run's first checkpoint and the record of it here.
+        if not owner.has_saved and owner.last_saved_step() < 0:
+            return
+        if is_same(owner.save, own.save):
+            if owner.run_id == own.run_id or self._starts_from_neox:
+                return
+            raise FolderTakenError(
+                f"log_dir: {self.path} holds the log of a run that has saved in {owner.save}, "
+                "but that run's checkpoints are not there. Mount the file system that has them. "
+                "For a new run, set another log_dir, or delete this one."
+            )
+        # A copy of the run's `save` folder is another run once the original has overtaken it.
+        if owner.run_id != own.run_id or owner.last_saved_step() > self._run.start.counters.step:
+            raise FolderTakenError(
+                f"log_dir: {self.path} holds the log of another run, which has saved in "
+                f"{owner.save or 'another folder'}. Set another log_dir for this one."
+            )
+
+    def claim(self, save_lock: FolderLock | None) -> None:
+        """Lock the folder, and record this run as its owner. Does nothing the second time."""
+        if self._is_claimed:
+            return
+        if not (self._lock or is_same(str(self.path), self._own.save)):
+            self._lock = FolderLock(self.path, "log_dir", save_lock, pauses=not self._run.is_rerun)
+        try:
+            self.check()
+        except FolderTakenError:
+            self.release()
+            raise
+        self._record()
+        self._is_claimed = True
+
+    def note_saved(self) -> None:
+        self._own = self._own.model_copy(update={"has_saved": True})
+        self._record()
+
+    def note_finished(self) -> None:
+        if not self._own.save:
+            self._own = self._own.model_copy(update={"finished_with": self._defining_keys()})
+            self._record()
+
+    def release(self) -> None:
+        if self._lock:
+            self._lock.release()
+            self._lock = None
+
+    def _record(self) -> None:
+        replace_content(self.path / _OWNER_FILE, self._own.model_dump_json(indent=1).encode())
+
+    def _defining_keys(self) -> dict[str, Any]:
+        free = {*FREE_KEYS} - {"load", "iteration", "finetune", "no_load_optim"}
+        return {key: value for key, value in self._run.config.resolved().items() if key not in free}
+
+    def _recorded_owner(self) -> _Owner | None:
+        try:
+            return _Owner.model_validate_json((self.path / _OWNER_FILE).read_bytes())
+        except (FileNotFoundError, ValidationError):
+            return None
+
+    def _owner_by_console_copy(self) -> _Owner | None:
+        """Earlier releases recorded only the id. Their console copy shows whether it saved."""
+        try:
+            run_id = (self.path / RUN_ID_FILE).read_text(errors="replace")
+        except FileNotFoundError:
+            return None
+        if run_id == self._own.run_id:
+            return None
+        save = next(filter(None, map(_last_save_in, self.path.glob("*_stdout.txt"))), None)
+        source = self._run.source
+        is_parent = (
+            isinstance(source, NativeCheckpoint) and source.manifest.lineage.run_id == run_id
+        )
+        return _Owner(run_id=run_id, save=save, has_saved=bool(save) or is_parent)
+
+
+def _last_save_in(console_copy: Path) -> str | None:
+    """The `save` folder of the last run in it, if that run has saved."""
+    save = None
+    with console_copy.open(errors="replace") as lines:
+        for line in lines:
+            if line.startswith("starting from "):
+                save = None
+            elif match := _SAVED_LINE.fullmatch(line):
+                save = match[1]
+    return save

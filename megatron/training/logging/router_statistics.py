@@ -1,0 +1,38 @@
+"""How evenly the last step's tokens went to the experts."""
+
+import torch
+
+from megatron.engines import ShardedModel
+from megatron.model.ffn.moe import Mixture
+
+
+def expert_metrics(model: ShardedModel) -> dict[str, float]:
+    """Of the passes since `reset_tallies`. Every rank calls this together.
+
+    All are ratios, so it does not matter that tensor ranks and recomputation repeat a count.
+    """
+    config = model.config.model
+    if not config.is_moe:
+        return {}
+    experts = config.moe_num_experts
+    table = torch.zeros(config.num_layers, experts + 3, device=model.device)
+    for index, mixture in _mixtures(model).items():
+        if mixture.tally is not None:
+            table[index, : len(mixture.tally)] = mixture.tally
+    layers = list(filter(config.has_experts, range(config.num_layers)))
+    counts, losses, scored = model.mesh.world.sum_(table).cpu()[layers].split([experts, 2, 1], 1)
+    loads = counts / counts.mean(1, keepdim=True)
+    metrics = {"expert_load_max": float(loads.max()), "expert_load_min": float(loads.min())}
+    if scored.any():
+        metrics["moe_aux_loss"], metrics["moe_z_loss"] = (losses / scored).mean(0).tolist()
+    return metrics
+
+
+def reset_tallies(model: ShardedModel) -> None:
+    for mixture in _mixtures(model).values():
+        mixture.tally = None
+
+
+def _mixtures(model: ShardedModel) -> dict[int, Mixture]:
+    blocks = model.module.blocks
+    return {block.index: block.mlp for block in blocks if isinstance(block.mlp, Mixture)}

@@ -1,3 +1,0 @@
-from tests.huggingface.conftest import saved
-
-__all__ = ["saved"]

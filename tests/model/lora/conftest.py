@@ -1,0 +1,3 @@
+from tests.checkpoint.huggingface.conftest import saved
+
+__all__ = ["saved"]

@@ -1,0 +1,27 @@
+import pytest
+
+from megatron.config import LaunchConfig
+from megatron.training.callbacks import time_limits
+
+
+@pytest.mark.parametrize(
+    ("minutes", "saves", "has_save_interval", "expected"),
+    [
+        (None, True, False, [1, 2, 4, 8, 16]),
+        (600, True, False, [10, 20]),
+        (None, True, True, []),
+        (None, False, False, []),
+    ],
+)
+def test_a_run_with_no_interval_still_saves(
+    monkeypatch, minutes, saves, has_save_interval, expected
+):
+    hour, saved = 0, []
+    monkeypatch.setattr(time_limits.time, "monotonic", lambda: 3600 * hour)
+    launch = LaunchConfig(checkpoint_interval_in_mins=minutes)
+    clock = time_limits.Clocks(launch, saves, has_save_interval)
+    for hour in range(25):
+        if clock.take_save():
+            saved.append(hour)
+            clock.note_save()
+    assert saved == expected
