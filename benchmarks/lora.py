@@ -28,7 +28,7 @@ from megatron.mpu import Mesh
 Step = Callable[[Tensor], Tensor]
 """From [batch, length + 1] tokens to the loss before the update."""
 _RATE = 1e-4
-_PATIENCE_SECONDS = 1800
+_TIMEOUT_SECONDS = 1800
 
 
 def ours(args: argparse.Namespace, device: torch.device, rank: int) -> Step:
@@ -103,7 +103,7 @@ def compare(folder: Path) -> None:
         result = folder / f"{number}.json"
         command = [sys.executable, *sys.argv, "--case", case, "--result", result]
         jobs[case] = Job(command, result, gib=0, start_seconds=1, turn_seconds=1)
-    cores, deadline = os.cpu_count() or 1, time.monotonic() + _PATIENCE_SECONDS
+    cores, deadline = os.cpu_count() or 1, time.monotonic() + _TIMEOUT_SECONDS
     # With a core for each, they form one wave and get equally many threads.
     for job in run_jobs([*jobs.values()], 0, max(cores, len(jobs)), deadline):
         if job.failure:

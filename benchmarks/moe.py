@@ -15,7 +15,7 @@ from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
 from megatron.backends import DTYPES, select_backend
 from megatron.config import ModelConfig
 from megatron.model import Context
-from megatron.model.ffn.moe import Mixture
+from megatron.model.ffn.moe import MoE
 from megatron.mpu import Mesh, TensorParallel
 
 Case = tuple[nn.Module, Callable[[Tensor], Tensor]]
@@ -50,7 +50,7 @@ def ours(args: argparse.Namespace, source: MixtralSparseMoeBlock, compiles: bool
         moe_router_type="topk",
         moe_normalize_top_k=True,
     )
-    mixture = Mixture(config, TensorParallel(), Mesh())
+    mixture = MoE(config, TensorParallel(), Mesh())
     weights = {
         "router.weight": source.gate.weight,
         "experts.w1": source.experts.gate_up_proj.roll(args.width, dims=1).flatten(0, 1),

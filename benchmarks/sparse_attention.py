@@ -11,7 +11,7 @@ import torch
 from megatron.backends import DTYPES, select_backend
 from megatron.config import ModelConfig
 from megatron.model.mixers.attention.core import AttentionCore
-from megatron.model.mixers.attention.masked import Plans, Queries
+from megatron.model.mixers.attention.masked import MaskMetadataCache, Queries
 
 WINDOW = {"sliding_window_width": 256}
 CASES: dict[str, dict[str, Any]] = {
@@ -82,7 +82,9 @@ def main() -> None:
             start = clock()
             plan = None
             if positions is not None:  # Planned anew, as for each micro-batch.
-                plan = core.prepare(Plans(Queries(args.length, device, positions=positions)))
+                plan = core.prepare(
+                    MaskMetadataCache(Queries(args.length, device, positions=positions))
+                )
             mixed = core(query, key, value, plan=plan, bias_table=table)
             torch.autograd.grad(mixed, leaves, gradient, allow_unused=True)
             backend.synchronize()

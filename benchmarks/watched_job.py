@@ -16,7 +16,7 @@ import psutil
 from megatron.data import write_token_file
 
 ROOT = Path(__file__).resolve().parents[1]
-_PATIENCE_SECONDS = 600
+_TIMEOUT_SECONDS = 600
 _VOCABULARY = 512
 
 
@@ -95,7 +95,7 @@ class WatchedJob:
         return (self._logs / "metrics.run_id").stat().st_mtime_ns
 
     def wait_until(self, condition: Callable[[], object]) -> None:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         while not condition():
             if self.launcher.poll() is not None and not condition():
                 raise self._failure(f"ended with status {self.launcher.returncode}")

@@ -7,7 +7,7 @@ from typing import Any
 
 from megatron.checkpoint import Faults, config_with, own_progress, starting_point
 from megatron.config import Batching, CheckpointConfig, Config, Settings, build_section, read_files
-from megatron.config.launch import Place
+from megatron.config.launch import RankInfo
 from megatron.config.parsing.command_line import changed_by_script, parse_settings
 from megatron.config.parsing.neox_keys import REFUSED, WITHOUT_EFFECT
 from megatron.config.root import SECTION_OF_KEY
@@ -94,8 +94,8 @@ class NeoXArgs:
 
 
 _DERIVED: dict[str, Any] = {
-    "rank": lambda args: Place.from_environment().rank,
-    "local_rank": lambda args: Place.from_environment().local_rank,
+    "rank": lambda args: RankInfo.from_environment().rank,
+    "local_rank": lambda args: RankInfo.from_environment().local_rank,
     "world_size": lambda args: world_size(),
     "global_num_gpus": lambda args: world_size(),
     "train_batch_size": lambda args: args._batching().size,

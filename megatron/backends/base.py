@@ -39,9 +39,9 @@ class Collectives(Protocol):
 
     def reduce_(self, tensor: Tensor, reduction: Reduction) -> Tensor: ...
 
-    def gather(self, tensor: Tensor) -> Tensor: ...
+    def all_gather(self, tensor: Tensor) -> Tensor: ...
 
-    def sum_and_scatter(self, tensor: Tensor) -> Tensor: ...
+    def reduce_scatter(self, tensor: Tensor) -> Tensor: ...
 
 
 class Backend(ABC):
@@ -116,7 +116,7 @@ class Backend(ABC):
     def check_fp8(self) -> None:
         """Raise `UserError` if the device has no FP8 matrix products."""
 
-    def add_product_(self, total: Tensor, left: Tensor, right: Tensor) -> None:
+    def add_matmul_(self, total: Tensor, left: Tensor, right: Tensor) -> None:
         """`total += left @ right`, where `total` may be fp32 and the factors are not."""
         if total.dtype == left.dtype:
             total.addmm_(left, right)

@@ -86,9 +86,9 @@ class CudaBackend(Backend):
                 f"but this is a {torch.cuda.get_device_name()}. Use precision: bf16."
             )
 
-    def add_product_(self, total: Tensor, left: Tensor, right: Tensor) -> None:
+    def add_matmul_(self, total: Tensor, left: Tensor, right: Tensor) -> None:
         if total.dtype == left.dtype:
-            super().add_product_(total, left, right)
+            super().add_matmul_(total, left, right)
         else:
             torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
 

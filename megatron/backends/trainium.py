@@ -7,7 +7,7 @@ import torch
 
 from megatron.backends.base import Backend
 from megatron.config import Config
-from megatron.config.launch import Place
+from megatron.config.launch import RankInfo
 from megatron.errors import UserError
 from megatron.runtime.trainium import host, variables
 
@@ -38,7 +38,7 @@ class TrainiumBackend(Backend):
     def prepare(self, config: Config) -> None:
         config.updated(device=self.name)  # refuses what `auto` has let pass
         core, precision = host.core(), config.precision
-        layout = config.parallel.layout(Place.from_environment().world_size)
+        layout = config.parallel.layout(RankInfo.from_environment().world_size)
         ranks = variables.ranks_per_host(layout.world_size)
         core.check_groups(ranks, layout.tensor, layout.data, self.name, layout.pipe)
         rounds = precision.compute == "fp32" and precision.allow_tf32
@@ -52,7 +52,7 @@ class TrainiumBackend(Backend):
 
     def set_place(self) -> None:
         """Before AWS's runtime starts."""
-        place = Place.from_environment()
+        place = RankInfo.from_environment()
         variables.set_place(place.rank, place.local_rank, place.world_size)
         # The groups have a gloo side, which would otherwise open a socket to every other rank.
         os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")

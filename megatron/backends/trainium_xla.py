@@ -12,7 +12,7 @@ from torch import Tensor
 from megatron.backends.trainium import TrainiumBackend
 from megatron.backends.xla import XlaBackend
 from megatron.config import Layout
-from megatron.config.launch import Place
+from megatron.config.launch import RankInfo
 from megatron.runtime.trainium import host, variables
 from megatron.runtime.trainium.cores import FLASH_LENGTH
 
@@ -35,7 +35,7 @@ class TrainiumXlaBackend(TrainiumBackend, XlaBackend):
         """As torch-xla's own rendezvous does. Until then, each core is a job of one."""
         from torch_xla._internal import pjrt
 
-        if (world_size := Place.from_environment().world_size) > 1:
+        if (world_size := RankInfo.from_environment().world_size) > 1:
             pjrt.initialize_multiprocess(local_rank, variables.ranks_per_host(world_size))
 
     def rank_order(self, layout: Layout) -> Tensor:

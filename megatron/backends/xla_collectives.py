@@ -30,12 +30,12 @@ class DeviceCollectives:
         total = xm.all_reduce(reduction, tensor.detach(), groups=self.rank_lists, pin_layout=False)
         return tensor.copy_(total)
 
-    def gather(self, tensor: Tensor) -> Tensor:
+    def all_gather(self, tensor: Tensor) -> Tensor:
         import torch_xla.core.xla_model as xm
 
         return xm.all_gather(tensor, groups=self.rank_lists, pin_layout=False)
 
-    def sum_and_scatter(self, tensor: Tensor) -> Tensor:
+    def reduce_scatter(self, tensor: Tensor) -> Tensor:
         import torch_xla.core.xla_model as xm
 
         return xm.reduce_scatter(
@@ -53,11 +53,11 @@ class IsolatedCollectives:
     def reduce_(self, tensor: Tensor, reduction: Reduction) -> Tensor:
         return self._alone(lambda: self._inner.reduce_(tensor, reduction))
 
-    def gather(self, tensor: Tensor) -> Tensor:
-        return self._alone(lambda: self._inner.gather(tensor))
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        return self._alone(lambda: self._inner.all_gather(tensor))
 
-    def sum_and_scatter(self, tensor: Tensor) -> Tensor:
-        return self._alone(lambda: self._inner.sum_and_scatter(tensor))
+    def reduce_scatter(self, tensor: Tensor) -> Tensor:
+        return self._alone(lambda: self._inner.reduce_scatter(tensor))
 
     def _alone(self, collective: Callable[[], Tensor]) -> Tensor:
         self._cut_graph()
@@ -76,13 +76,13 @@ class StagedCollectives:
     def reduce_(self, tensor: Tensor, reduction: Reduction) -> Tensor:
         return tensor.copy_(self._reduced(tensor, reduction).to(tensor.device))
 
-    def gather(self, tensor: Tensor) -> Tensor:
+    def all_gather(self, tensor: Tensor) -> Tensor:
         own = self._on_host(tensor)
         parts = [torch.empty_like(own) for _ in range(self._group.size())]
         dist.all_gather(parts, own, group=self._group)
         return torch.cat(parts).to(tensor.device)
 
-    def sum_and_scatter(self, tensor: Tensor) -> Tensor:
+    def reduce_scatter(self, tensor: Tensor) -> Tensor:
         parts = self._reduced(tensor, "sum").chunk(self._group.size())
         return parts[self._group.rank()].to(tensor.device)
 

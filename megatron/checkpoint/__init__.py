@@ -2,7 +2,7 @@
 
 from megatron.checkpoint.base import Checkpoint, Counters, Progress
 from megatron.checkpoint.compatibility import check_same_model, config_with
-from megatron.checkpoint.corruption import DamagedError, Faults
+from megatron.checkpoint.corruption import CorruptionError, Faults
 from megatron.checkpoint.locate import open_checkpoint, own_progress, starting_point
 from megatron.checkpoint.native.format import Lineage, Manifest
 from megatron.checkpoint.native.reader import NativeCheckpoint
@@ -14,8 +14,8 @@ __all__ = [
     "Amendment",
     "Checkpoint",
     "CheckpointWriter",
+    "CorruptionError",
     "Counters",
-    "DamagedError",
     "Faults",
     "Lineage",
     "Manifest",

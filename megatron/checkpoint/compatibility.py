@@ -72,8 +72,8 @@ def _key_differences(config: Config, checkpoint: Checkpoint, weights_only: bool)
     stored = build_section(ModelConfig, Settings().updated(values, checkpoint.location))
     asked = [key for key in _REACH_KEYS if weights_only and key in config.settings.values]
     free = [*checkpoint.free_keys, *asked]
-    wanted = {key: value for key, value in config.model.function().items() if key not in free}
-    return describe_differences(wanted, stored.function())
+    wanted = {key: value for key, value in config.model.fingerprint().items() if key not in free}
+    return describe_differences(wanted, stored.fingerprint())
 
 
 def _shape_differences(config: Config, checkpoint: Checkpoint) -> list[str]:

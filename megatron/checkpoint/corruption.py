@@ -12,10 +12,10 @@ from megatron.storage.paths import Location
 Faults = dict[str, str]
 """What is wrong in a run's folder, by the name of the step's folder, or `latest`."""
 
-_SIGNS_OF_DAMAGE = (errno.EIO, errno.EISDIR, errno.ENOTDIR, errno.EBADMSG)
+_SIGNS_OF_CORRUPTION = (errno.EIO, errno.EISDIR, errno.ENOTDIR, errno.EBADMSG)
 
 
-class DamagedError(UserError):
+class CorruptionError(UserError):
     def __init__(self, folder_name: str, fault: str) -> None:
         super().__init__(folder_name, fault)
         self.folder_name = folder_name
@@ -25,8 +25,8 @@ class DamagedError(UserError):
         return f"{self.fault}. Restore it from a copy, or load an earlier step."
 
 
-def damaged(folder: Location, file_name: str, reason: str) -> DamagedError:
-    return DamagedError(folder.name, f"{folder / file_name} is damaged: {reason}")
+def damaged(folder: Location, file_name: str, reason: str) -> CorruptionError:
+    return CorruptionError(folder.name, f"{folder / file_name} is damaged: {reason}")
 
 
 @contextmanager
@@ -39,7 +39,7 @@ def reading(folder: Location, file_name: str) -> Iterator[None]:
     except (ValueError, EOFError) as error:
         raise damaged(folder, file_name, str(error)) from None
     except OSError as error:
-        if error.errno in _SIGNS_OF_DAMAGE and _is_in_reach(folder):
+        if error.errno in _SIGNS_OF_CORRUPTION and _is_in_reach(folder):
             raise damaged(folder, file_name, f"it cannot be read: {error.strerror}") from None
         raise UserError(f"cannot read {folder / file_name}: {error.strerror}") from None
 

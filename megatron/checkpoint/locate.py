@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from megatron.checkpoint.base import Checkpoint
-from megatron.checkpoint.corruption import DamagedError, Faults, reading
+from megatron.checkpoint.corruption import CorruptionError, Faults, reading
 from megatron.checkpoint.native.format import (
     LATEST,
     STEP_NAME,
@@ -145,7 +145,7 @@ def _latest(root: Location, folders: list[Location], faults: Faults | None) -> L
                 faults.setdefault(LATEST, note)
             return root / name
         fault = f"{root / LATEST} names {name!r:.80}, which is not there"
-    except DamagedError as error:
+    except CorruptionError as error:
         fault = error.fault
     if faults is None or not folders or is_foreign(folders[-1]):
         found = ", ".join(folder.name for folder in folders) or "none"
@@ -166,7 +166,7 @@ def _first_whole(folders: list[Location], faults: Faults) -> Location:
             if own_id == run_id and folder.name not in faults:
                 NativeCheckpoint(folder)
                 return folder
-        except DamagedError as error:
+        except CorruptionError as error:
             faults.setdefault(folder.name, error.fault)
     raise UserError(
         f"no checkpoint in {folders[0].parent} is whole: {'; '.join(faults.values())}. Restore one "

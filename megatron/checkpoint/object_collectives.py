@@ -22,7 +22,7 @@ def failing_together(ranks: Axis, kind: type[Exception]) -> Iterator[None]:
         own = error
     # Gathering costs more in a larger job, so it waits until there is something to tell.
     if ranks.sum_(torch.tensor(int(own is not None))):
-        raise next(error for error in ranks.gather_objects(own) if error is not None)
+        raise next(error for error in ranks.all_gather_object(own) if error is not None)
 
 
 def from_first(ranks: Axis, action: Callable[[], _T]) -> _T:

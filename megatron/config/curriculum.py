@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
-from megatron.config.section import Block, Section, require
+from megatron.config.section import DeepSpeedBlock, Section, require
 
 
 class CurriculumSchedule(Section):
@@ -21,7 +21,7 @@ class CurriculumSchedule(Section):
     """`fixed_discrete`: the last step of each length."""
 
 
-class Curriculum(Block):
+class Curriculum(DeepSpeedBlock):
     enabled: bool = False
     """Train on the start of each sample only, on more of it as the run goes on."""
     curriculum_type: Literal["seqlen"] = "seqlen"

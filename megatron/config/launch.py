@@ -131,7 +131,7 @@ def kubeflow_pod() -> tuple[int, int] | None:
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     """This process among those of the job."""
 
     rank: int = 0
@@ -139,7 +139,7 @@ class Place:
     world_size: int = 1
 
     @classmethod
-    def from_environment(cls) -> "Place":
+    def from_environment(cls) -> "RankInfo":
         for names in PLACE_VARIABLES:
             if all(name in os.environ for name in names):
                 if names[0] == "SLURM_PROCID" and is_typed_in_srun_shell():

@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from megatron.config.model import ModelConfig
 from megatron.config.pipeline import PipelineConfig
-from megatron.config.section import Block, LocalPath, require
+from megatron.config.section import DeepSpeedBlock, LocalPath, require
 from megatron.errors import UserError
 
 
@@ -43,12 +43,12 @@ class Layout:
         return text + f", ZeRO in groups of {self.replicas // self.copies}" * (self.copies > 1)
 
 
-class Offload(Block):
+class Offload(DeepSpeedBlock):
     device: Literal["none", "cpu"] = "none"
     """`cpu` is host memory."""
 
 
-class ZeroConfig(Block):
+class ZeroConfig(DeepSpeedBlock):
     stage: Annotated[int, Field(ge=0, le=3)] = 0
     """Split over the data ranks: 1 optimizer state, 2 gradients too, 3 weights too."""
     offload_optimizer: Offload = Offload()

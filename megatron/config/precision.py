@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from megatron.config.section import Block, Section, require
+from megatron.config.section import DeepSpeedBlock, Section, require
 
 DType = Literal["fp32", "bf16", "fp16"]
 DTypeName = Literal["fp32", "float32", "bf16", "bfloat16", "fp16", "float16"]
@@ -14,7 +14,7 @@ def short_name(name: str) -> DType:
     return "bf16" if name.startswith("b") else "fp16" if name.endswith("16") else "fp32"
 
 
-class Fp16Config(Block):
+class Fp16Config(DeepSpeedBlock):
     enabled: bool = False
     """Compute in fp16, with loss scaling."""
     type: DTypeName = "fp16"
@@ -31,12 +31,12 @@ class Fp16Config(Block):
     """The scale never halves to less than this."""
 
 
-class Bf16Config(Block):
+class Bf16Config(DeepSpeedBlock):
     enabled: bool = False
     """Compute in bf16."""
 
 
-class DataTypes(Block):
+class DataTypes(DeepSpeedBlock):
     grad_accum_dtype: DTypeName | None = None
     """The format in which gradients are summed over micro-batches and data ranks."""
 

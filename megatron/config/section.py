@@ -68,13 +68,13 @@ class Section(BaseModel):
         return value
 
 
-class Block(Section):
+class DeepSpeedBlock(Section):
     """A nested DeepSpeed block. Real files carry junk in these, so unknown keys are kept aside."""
 
     model_config = ConfigDict(extra="allow")
 
     @model_validator(mode="after")
-    def _refuse_typos(self) -> "Block":
+    def _refuse_typos(self) -> "DeepSpeedBlock":
         for key in self.model_extra or ():
             nearest = difflib.get_close_matches(key.lower(), type(self).model_fields, 1, 0.85)
             require(not nearest, f"unknown entry {key}; did you mean {''.join(nearest)}?")

@@ -7,9 +7,9 @@ import numpy as np
 from megatron.data.blend import Blend
 from megatron.data.cache import cache_beside
 from megatron.data.plan import CorpusKey, DataPlan, Stage, corpus_keys, replay_length
-from megatron.data.source import Place, Source
+from megatron.data.source import SamplePosition, Source
 
-Places = dict[CorpusKey, Place]
+Places = dict[CorpusKey, SamplePosition]
 
 
 class Mixture:
@@ -22,7 +22,7 @@ class Mixture:
             if planned.weight or (stage.blend == 0 and plan.sample_order == "neox"):
                 place = earlier.get(key)
                 if place is None or place.source.seq_length != stage.seq_length:
-                    place = Place(Source(plan, planned, stage.seq_length, place), 0)
+                    place = SamplePosition(Source(plan, planned, stage.seq_length, place), 0)
                 self._places[key] = place
                 weights.append(planned.weight)
         self._sources = [place.source for place in self._places.values()]
@@ -32,14 +32,14 @@ class Mixture:
         if replayed:
             self._replay_lengths = np.array([replay_length(s.epoch_samples) for s in stage.sources])
 
-    def locate(self, positions: np.ndarray) -> list[Place]:
+    def locate(self, positions: np.ndarray) -> list[SamplePosition]:
         if self._replay_lengths is None:
             chosen, numbers = self._blend.locate(positions)
         else:
             chosen, numbers = self._blend.locate(positions % self._replay_lengths.sum())
             numbers = numbers % self._replay_lengths[chosen]
         sources = [self._sources[index] for index in chosen.tolist()]
-        return list(map(Place, sources, (self._given[chosen] + numbers).tolist()))
+        return list(map(SamplePosition, sources, (self._given[chosen] + numbers).tolist()))
 
     def places_at(self, position: int) -> Places:
         """Where every corpus so far stands, if the blend has come to `position`."""
@@ -48,7 +48,7 @@ class Mixture:
         else:
             position %= int(self._replay_lengths.sum())
             counts = self._blend.counts_before(position) % self._replay_lengths
-        places = map(Place, self._sources, (self._given + counts).tolist())
+        places = map(SamplePosition, self._sources, (self._given + counts).tolist())
         return self._earlier | dict(zip(self._places, places, strict=True))
 
     def prepare(self) -> None:

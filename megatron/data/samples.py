@@ -12,7 +12,7 @@ from megatron.data.mixture import Mixture
 from megatron.data.packing import Passage
 from megatron.data.plan import DataPlan, Stage, last_stages
 from megatron.data.prefetch import prefetch
-from megatron.data.source import Place
+from megatron.data.source import SamplePosition
 
 
 class Rows(NamedTuple):
@@ -46,7 +46,7 @@ class Samples:
         """Build or load the orders that reading from sample `index` on begins with."""
         self._mixture(self._stage(index)).prepare()
 
-    def locate(self, indices: np.ndarray) -> list[Place]:
+    def locate(self, indices: np.ndarray) -> list[SamplePosition]:
         """Samples that are asked for together belong to one stage, as those of a step do."""
         indices = np.asarray(indices, np.int64)
         stage = self._stage(indices.min())
@@ -63,7 +63,7 @@ class Samples:
             source.check_unchanged()
         return rows
 
-    def _rows(self, places: list[Place]) -> Rows:
+    def _rows(self, places: list[SamplePosition]) -> Rows:
         samples = [source.read(number, source.file) for source, number in places]
         answers = {
             row: source.read(number, source.file.labels)

@@ -23,7 +23,7 @@ CACHED_EPOCH_ENTRIES = 1 << 18
 BYTES_TO_BUILD_AN_ENTRY = 8  # a document or a sample of an order
 
 
-class Place(NamedTuple):
+class SamplePosition(NamedTuple):
     """A source, and how many samples it has given."""
 
     source: "Source"
@@ -45,7 +45,11 @@ class Source:
     """
 
     def __init__(
-        self, plan: DataPlan, planned: SourcePlan, seq_length: int, before: Place | None = None
+        self,
+        plan: DataPlan,
+        planned: SourcePlan,
+        seq_length: int,
+        before: SamplePosition | None = None,
     ) -> None:
         self.planned, self.seq_length = planned, seq_length
         self._plan, self._before = plan, before

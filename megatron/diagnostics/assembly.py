@@ -14,7 +14,7 @@ from megatron.mpu import Box, Shard
 _FLOOR = 1e-3
 
 
-class Block(NamedTuple):
+class TensorPart(NamedTuple):
     name: str
     shape: tuple[int, ...]
     box: Box
@@ -28,7 +28,7 @@ class Assembly(NamedTuple):
     unequal_copies: set[str]
 
 
-def held_blocks(shards: Iterable[Shard], pick: Callable[[Shard], Tensor]) -> list[Block]:
+def held_blocks(shards: Iterable[Shard], pick: Callable[[Shard], Tensor]) -> list[TensorPart]:
     """On the host. `pick` gives a shard's values, its gradient or the like."""
     blocks = []
     for shard in shards:
@@ -36,11 +36,11 @@ def held_blocks(shards: Iterable[Shard], pick: Callable[[Shard], Tensor]) -> lis
         for region in shard.regions:
             values = picked[region.local].to("cpu", torch.float32, copy=True).contiguous()
             content = values if region in shard.owned_regions else tensor_checksum(values)
-            blocks.append(Block(shard.name, shard.sharding.shape, region.box, content))
+            blocks.append(TensorPart(shard.name, shard.sharding.shape, region.box, content))
     return blocks
 
 
-def assemble(blocks: Iterable[Block]) -> Assembly:
+def assemble(blocks: Iterable[TensorPart]) -> Assembly:
     tensors: dict[str, Tensor] = {}
     copies = []
     for block in blocks:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from megatron import print_rank_0
 from megatron.backends import readable
 from megatron.config import Config, Settings
-from megatron.diagnostics.assembly import Block, assemble, held_blocks
+from megatron.diagnostics.assembly import TensorPart, assemble, held_blocks
 from megatron.diagnostics.reference import FP32, Comparison, Reference, start
 from megatron.diagnostics.shrunken_config import scaled_down
 from megatron.diagnostics.workload import Workload, fresh_start
@@ -24,7 +24,7 @@ from megatron.training.summary import describe
 
 _TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1, "fp8": 3e-1}
 _MOST_OVERFLOWS = 50
-_PATIENCE = timedelta(days=1)  # one rank does the whole job's step
+_TIMEOUT = timedelta(days=1)  # one rank does the whole job's step
 
 
 def verify(
@@ -83,7 +83,7 @@ def _compare(workload: Workload, steps: int, tolerance: float) -> list[Compariso
     """Up to the first departure. Empty except on rank 0."""
     config = workload.config
     mesh, device = join_job(config)
-    ranks = new_host_axis(_PATIENCE)
+    ranks = new_host_axis(_TIMEOUT)
     for line in describe(config, workload.vocab_size, mesh.layout, workload.batching):
         print_rank_0(line)
     reference = Reference(workload, device) if ranks.rank == 0 else None
@@ -116,14 +116,14 @@ def _compare(workload: Workload, steps: int, tolerance: float) -> list[Compariso
     raise UserError(f"over {_MOST_OVERFLOWS} steps overflowed fp16. Try --fp32, or bf16.")
 
 
-def _gradient_blocks(engine: TorchEngine) -> list[Block]:
+def _gradient_blocks(engine: TorchEngine) -> list[TensorPart]:
     scale = float(engine.gradient_scale)
     return held_blocks(
         engine.model.trained_shards, lambda shard: readable(gradient_of(shard)) / scale
     )
 
 
-def _from_all_ranks(own: list[Block], ranks: Axis) -> Iterator[Block]:
+def _from_all_ranks(own: list[TensorPart], ranks: Axis) -> Iterator[TensorPart]:
     """One rank's at a time."""
     yield from own
     for rank in range(1, ranks.size):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from megatron.engines.sharded_model import ShardedModel
 from megatron.model import Context
-from megatron.model.context_parallel.zigzag import own_stripes
+from megatron.model.context_parallel.zigzag import zigzag_split
 from megatron.mpu import Axis
 
 _Self = TypeVar("_Self")
@@ -23,7 +23,7 @@ class StepBatch(Protocol):
 
     def to(self: _Self, device: torch.device) -> _Self: ...
 
-    def scored(self) -> Tensor:
+    def loss_tokens(self) -> Tensor:
         """How many of the terms that the step's loss is the mean of are this rank's."""
 
     def training_contexts(self, model: ShardedModel, gradient_scale: Tensor) -> list[Context]:
@@ -50,7 +50,7 @@ class Batch:
     def length(self) -> int:
         return self.tokens.shape[-1]
 
-    def scored(self) -> Tensor:
+    def loss_tokens(self) -> Tensor:
         return (self.labels >= 0).sum()
 
     def training_contexts(self, model: ShardedModel, gradient_scale: Tensor) -> list[Context]:
@@ -62,7 +62,7 @@ class Batch:
 
     def contexts(self, axis: Axis, gradient_scale: Tensor | None = None) -> list[Context]:
         """The micro-batches, as this rank of the context `axis` takes them."""
-        tokens, labels = own_stripes(self.tokens, axis), own_stripes(self.labels, axis)
+        tokens, labels = zigzag_split(self.tokens, axis), zigzag_split(self.labels, axis)
         return [
             Context(
                 tokens[index],

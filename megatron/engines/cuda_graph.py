@@ -10,7 +10,7 @@ from megatron.engines.zero import ResidentZero
 from megatron.model import Context
 
 
-class RecordedPass:
+class CudaGraph:
     """Weights and gradients never move, so only the inputs need copying to fixed places."""
 
     def __init__(self, zero: ResidentZero, fp8_weights: Fp8Weights | None) -> None:

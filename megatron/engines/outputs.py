@@ -42,9 +42,9 @@ def _outputs(model: ShardedModel, sequences: Sequence[Ids], every_token: bool) -
                 packed = Packed(sequences[slice(*runs[turn])] if turn < len(runs) else [[0]])
                 select = np.arange(len(packed.tokens)) if every_token else None
                 contexts.append(packed_context(model, packed, select))
-            outputs = zip(turns, model.relay.forward(contexts), strict=False)
+            outputs = zip(turns, model.p2p.forward(contexts), strict=False)
             own = [(t, y.float().cpu().numpy()) for t, y in outputs if speaks and t < len(runs)]
-            for part in mesh.host.gather_objects(own):
+            for part in mesh.host.all_gather_object(own):
                 for turn, values in part:
                     found[turn].append(torch.from_numpy(values))
     return torch.cat([torch.cat(shares, dim=1) for shares in found])

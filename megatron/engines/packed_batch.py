@@ -33,7 +33,7 @@ class PackedBatch:
     def to(self, device: torch.device) -> "PackedBatch":
         return replace(self, device=device)
 
-    def scored(self) -> Tensor:
+    def loss_tokens(self) -> Tensor:
         return torch.full((), sum(len(part.slots) for part in self.parts), device=self.device)
 
     def training_contexts(self, model: ShardedModel, gradient_scale: Tensor) -> list[Context]:
@@ -42,7 +42,7 @@ class PackedBatch:
         objectives = [partial(_own_losses, self.task, own) for own in targets]
         if self.task.compares_examples:
             slots = [to_device(part.slots, model.device) for part in self.parts]
-            later = model.relay.forward(contexts[1:]) if contexts[1:] else []
+            later = model.p2p.forward(contexts[1:]) if contexts[1:] else []
             model.release()
             joint = _JointLoss(self.task, model.mesh.data, slots, targets, later)
             objectives = [partial(joint.objective, index) for index in range(len(contexts))]

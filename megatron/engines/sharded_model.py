@@ -11,12 +11,12 @@ from torch._functorch import config as functorch_config
 from megatron.backends import DTYPES, backend_of
 from megatron.config import Config
 from megatron.engines.fp8_weights import Fp8Weights
-from megatron.engines.pipeline.p2p import Relay
-from megatron.engines.pipeline.xla_p2p import XlaRelay
+from megatron.engines.pipeline.p2p import PipelineP2P
+from megatron.engines.pipeline.xla_p2p import XlaPipelineP2P
 from megatron.engines.zero import Zero, apply_zero
 from megatron.errors import UserError
 from megatron.model import Context, Transformer
-from megatron.model.activation_checkpointing import keeping_only_products
+from megatron.model.activation_checkpointing import keeping_only_matmuls
 from megatron.model.autotune.kernel_choice import select_kernels
 from megatron.model.ffn.moe.experts import Experts
 from megatron.model.init import initial_values
@@ -61,7 +61,7 @@ class ShardedModel:
             autocast = torch.autocast("xla", self.dtype, cache_enabled=False)
             self.module.forward = autocast(self.module.forward)  # type: ignore[method-assign]
             states_dtype = torch.float32
-        self.relay = (XlaRelay if on_xla else Relay)(self.module, mesh, states_dtype)
+        self.p2p = (XlaPipelineP2P if on_xla else PipelineP2P)(self.module, mesh, states_dtype)
         self.zero: Zero | None = None
         self.parameters: dict[Shard, nn.Parameter] = {}
         self.fp8_weights: Fp8Weights | None = None
@@ -89,7 +89,7 @@ class ShardedModel:
             recursive_setattr(self.module, "fp8", self.dtype == torch.bfloat16, type_filter=Experts)
         if parallel.selective_recompute and not parallel.checkpoint_activations:
             for block in self.module.blocks:
-                block.wrap_parts(keeping_only_products)
+                block.wrap_parts(keeping_only_matmuls)
             recursive_setattr(self.module, "regathers", True, type_filter=ParallelLinear)
         self._overlap_collectives()
         if self.compiled:
@@ -156,7 +156,7 @@ class ShardedModel:
 
         In training, call `release` after the last of these passes.
         """
-        return next(iter(self.relay.forward([context])), None)
+        return next(iter(self.p2p.forward([context])), None)
 
     def release(self) -> None:
         if self.zero:

@@ -11,7 +11,7 @@ from torch import Tensor
 from megatron.backends import backend_of
 from megatron.config import Schedule
 from megatron.engines.batch import Batch, StepBatch
-from megatron.engines.cuda_graph import RecordedPass
+from megatron.engines.cuda_graph import CudaGraph
 from megatron.engines.gradients import sum_of_squares, sum_over_copies
 from megatron.engines.outputs import evaluating
 from megatron.engines.pipeline.passes import Pipeline
@@ -51,7 +51,7 @@ class TorchEngine:
         self._run_micro_batch = model.zero.run_micro_batch
         if model.config.parallel.cuda_graphs:
             assert isinstance(model.zero, ResidentZero)
-            self._run_micro_batch = RecordedPass(model.zero, model.fp8_weights).run_micro_batch
+            self._run_micro_batch = CudaGraph(model.zero, model.fp8_weights).run_micro_batch
 
     @property
     def gradient_scale(self) -> Tensor:
@@ -65,7 +65,7 @@ class TorchEngine:
 
     def accumulate(self, batch: StepBatch) -> None:
         """Leave on each shard the gradient of the step's mean loss, times `gradient_scale`."""
-        scored = self.mesh.data.sum_(batch.scored()).clamp(min=1)
+        scored = self.mesh.data.sum_(batch.loss_tokens()).clamp(min=1)
         with self.model.fp8_weights.unchanged() if self.model.fp8_weights else nullcontext():
             contexts = batch.training_contexts(self.model, self.gradient_scale / scored)
             self._zero.begin_step()
@@ -109,10 +109,10 @@ class TorchEngine:
         with evaluating(self.model):
             for batch in batches:
                 contexts = batch.contexts(self.mesh.context)
-                self.model.relay.forward(contexts)
+                self.model.p2p.forward(contexts)
                 totals[0] += self._own_loss(contexts)
                 if self._reports_loss and self.mesh.context.rank == 0:
-                    totals[1] += batch.scored()
+                    totals[1] += batch.loss_tokens()
         loss, scored = self.mesh.world.sum_(totals).tolist()
         return loss / max(scored, 1)
 

@@ -15,7 +15,7 @@ from megatron.backends import backend_of
 from megatron.fused_kernels import softmax_rows
 from megatron.fused_kernels.availability import runs_triton
 from megatron.mpu import ALONE, Axis
-from megatron.mpu.gradient_sink import GradientSink, add_product_
+from megatron.mpu.gradient_sink import GradientSink, add_plain_matmul_
 
 # Each chunk rounds a half-precision weight gradient once more.
 _MAX_HALF_PRECISION_CHUNKS = 16
@@ -94,7 +94,7 @@ def _softmax(
         kernels.loss_and_gradient(logits, targets, weights, log_sum, picked, z_loss)
         return
     softmax = kernels.SoftmaxRows(logits, targets)
-    by_rank = axis.gather(softmax.statistics.unsqueeze(0))
+    by_rank = axis.all_gather(softmax.statistics.unsqueeze(0))
     torch.logsumexp(by_rank[:, 0], 0, out=log_sum)
     torch.sum(by_rank[:, 1], 0, out=picked)
     if weights is not None:
@@ -150,7 +150,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             if scale is not None:
                 torch.mm(logits, weight, out=hidden_gradient[chunk])
                 if weight_gradient is not None:  # none for a frozen weight
-                    add_product_(weight_gradient, logits.T, x)
+                    add_plain_matmul_(weight_gradient, logits.T, x)
 
         cross_entropy = torch.where(scored, log_sum - picked, 0).sum()
         ctx.mark_non_differentiable(cross_entropy)

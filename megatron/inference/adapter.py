@@ -20,7 +20,7 @@ from megatron.tokenizer.huggingface import HuggingFaceTokenizer, token_named
 _DEFAULT_NEW_TOKENS = 128
 
 
-class Adapter(TemplateLM):
+class LmEvalAdapter(TemplateLM):
     """To lm-eval there is one process. Its requests are shared out among the ranks from here."""
 
     def __init__(self, leader: Leader) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from megatron.config import Config
 from megatron.config.pipeline import Stages
 from megatron.engines import ShardedModel
-from megatron.engines.pipeline.p2p import Relay
+from megatron.engines.pipeline.p2p import PipelineP2P
 from megatron.model import Context, Transformer
 from megatron.model.context import Layer
 from megatron.model.sequential import SequentialWrapper
@@ -26,7 +26,7 @@ class DeviceChain(ShardedModel):
         self.device, self.dtype = last.device, last.dtype
         self.compiled, self.attention_backend, self.zero = False, last.attention_backend, None
         self.module = _Chain(stages)
-        self.relay = Relay(self.module, self.mesh, self.dtype)
+        self.p2p = PipelineP2P(self.module, self.mesh, self.dtype)
         self.parameters = {s: weight for stage in stages for s, weight in stage.parameters.items()}
 
 

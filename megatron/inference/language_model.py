@@ -65,7 +65,7 @@ class LanguageModel:
                 outcome = work([items[index] for index in batch])
                 is_new = speaks and turn < len(batches)
                 own = dict(zip(batch, outcome, strict=True)) if is_new else {}
-                for part in mesh.host.gather_objects(own):
+                for part in mesh.host.all_gather_object(own):
                     results |= part
         return [results[index] for index in range(len(items))]
 

@@ -22,16 +22,16 @@ class Weights(NamedTuple):
     """Of the embedding, what a head on another device needs a copy of."""
 
 
-class Placement(NamedTuple):
+class DeviceMap(NamedTuple):
     fullness: float
     """The share of its free memory that the fullest device gives."""
     blocks: tuple[int, ...]
     """For each device. The first also has the embedding, and the last the head."""
 
 
-def place(weights: Weights, choices: Iterable[Sequence[float]]) -> Placement:
+def place(weights: Weights, choices: Iterable[Sequence[float]]) -> DeviceMap:
     """On the first choice with room to spare, else the roomiest. Each lists devices' free bytes."""
-    best = Placement(math.inf, ())
+    best = DeviceMap(math.inf, ())
     for free in choices:
         best = min(best, evenest(weights, free))
         if best.fullness <= COMFORTABLE:
@@ -46,21 +46,21 @@ def place(weights: Weights, choices: Iterable[Sequence[float]]) -> Placement:
     return best
 
 
-def evenest(weights: Weights, free: Sequence[float]) -> Placement:
+def evenest(weights: Weights, free: Sequence[float]) -> DeviceMap:
     """Each device gets a run of one block or more, and the fullest is as empty as can be."""
     totals = list(accumulate(weights.blocks, initial=0))
     extras = [weights.embedding, *[0] * (len(free) - 1)]
     extras[-1] += weights.head + (weights.tied if len(free) > 1 else 0)
-    best = {0: Placement(0.0, ())}  # by how many blocks the devices so far hold
+    best = {0: DeviceMap(0.0, ())}  # by how many blocks the devices so far hold
     for extra, room in zip(extras, free, strict=True):
-        following: dict[int, Placement] = {}
+        following: dict[int, DeviceMap] = {}
         for start, before in best.items():
             for stop in range(start + 1, len(totals)):
                 share = (totals[stop] - totals[start] + extra) / room if room else math.inf
-                option = Placement(max(before.fullness, share), (*before.blocks, stop - start))
+                option = DeviceMap(max(before.fullness, share), (*before.blocks, stop - start))
                 following[stop] = min(following.get(stop, option), option)
         best = following
-    return best.get(len(weights.blocks), Placement(math.inf, ()))
+    return best.get(len(weights.blocks), DeviceMap(math.inf, ()))
 
 
 def stage_memory(free_by_rank: Sequence[float], stages: int) -> list[float]:

@@ -11,7 +11,7 @@ import orjson
 from tqdm import tqdm
 
 from megatron.config import Config, Settings
-from megatron.config.launch import Place
+from megatron.config.launch import RankInfo
 from megatron.engines.outputs import sequence_outputs
 from megatron.errors import UserError
 from megatron.inference.language_model import LanguageModel
@@ -36,7 +36,9 @@ _OPENING = rb'\{"(log_probability|embedding|values?|labels?":.*?,"scores)":'
 def predict(settings: Settings, overwrite: bool = False) -> None:
     stored = StoredModel.find(settings, any_task=True)
     files = []
-    if Place.from_environment().rank == 0:  # before the weights are read; no other needs the files
+    if (
+        RankInfo.from_environment().rank == 0
+    ):  # before the weights are read; no other needs the files
         files.append(_files(stored, overwrite))
     lead(stored.load(), lambda leader: _write_predictions(leader, *files[0]))
 

@@ -93,7 +93,7 @@ def _score_batch(model: LanguageModel, rows: list[_Row]) -> list[list[Score]]:
     hits = (_likeliest(model, logits) == targets).cpu().split(lengths)
     # In place: fresh tensors of the logits' size would take longer than the model.
     statistics = SoftmaxRows(logits, targets - model.own_ids.start).statistics
-    log_sums, picked = model.mesh.tensor.gather(statistics[None]).unbind(1)
+    log_sums, picked = model.mesh.tensor.all_gather(statistics[None]).unbind(1)
     losses = log_sums.logsumexp(0) - picked.sum(0)
     scores = (
         Score(-loss.double().sum().item(), bool(hit.all()))
@@ -106,5 +106,5 @@ def _likeliest(model: LanguageModel, own_logits: Tensor) -> Tensor:
     """`argmax` over all tensor ranks: of equal logits, the lowest id."""
     ranks = model.mesh.tensor
     best, columns = own_logits.max(-1)
-    winner = ranks.gather(best.float()[None]).argmax(0, keepdim=True)
-    return ranks.gather(columns[None] + model.own_ids.start).gather(0, winner)[0]
+    winner = ranks.all_gather(best.float()[None]).argmax(0, keepdim=True)
+    return ranks.all_gather(columns[None] + model.own_ids.start).gather(0, winner)[0]

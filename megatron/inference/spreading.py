@@ -8,7 +8,7 @@ import torch
 
 from megatron.backends import DTYPES, select_backend
 from megatron.config import Config
-from megatron.config.launch import Place
+from megatron.config.launch import RankInfo
 from megatron.engines import ShardedModel
 from megatron.inference.device_chain import DeviceChain
 from megatron.inference.placement import COMFORTABLE, GIB, Weights, evenest, place, stage_memory
@@ -21,8 +21,8 @@ def spread_over_ranks(config: Config, vocab_size: int, mesh: Mesh, device: torch
     """`config` itself if the model fits, or has a pipeline. All ranks call this together."""
     if mesh.pipe.size > 1:
         return config
-    own = _free_memory(config, device, Place.from_environment().local_rank)
-    free = mesh.host.gather_objects(own)
+    own = _free_memory(config, device, RankInfo.from_environment().local_rank)
+    free = mesh.host.all_gather_object(own)
     copies = len(free) // config.parallel.ranks_per_model
     choices = (stage_memory(free, n) for n in range(1, copies + 1) if copies % n == 0)
     blocks = place(_weights(config, vocab_size), choices).blocks

@@ -42,13 +42,13 @@ class Tasks:
         """lm-eval's result dict. Some standard errors take long to estimate."""
         from lm_eval.evaluator import evaluate
 
-        from megatron.inference.adapter import Adapter
+        from megatron.inference.adapter import LmEvalAdapter
 
         _seed_like_lm_eval()
         for task in self._loaded["tasks"].values():
             task.set_fewshot_seed(_FEWSHOT_SEED)
         return evaluate(
-            lm=Adapter(leader),
+            lm=LmEvalAdapter(leader),
             task_dict=self._loaded,
             limit=self._limit,
             bootstrap_iters=_BOOTSTRAP_SAMPLES if with_errors else 0,

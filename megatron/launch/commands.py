@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from megatron.config import Settings
-from megatron.config.launch import Place
+from megatron.config.launch import RankInfo
 from megatron.config.parsing.command_line import changed_by_script, parse_settings
 from megatron.launch.node.worker import as_rank
 from megatron.storage.outputs import OVERWRITE_FLAG, OVERWRITE_OPTIONS
@@ -39,7 +39,7 @@ class Command:
     def run(self, settings: Settings, options: Mapping[str, Any]) -> None:
         if isinstance(sys.stdout, io.TextIOWrapper):  # a model writes what the locale may lack
             sys.stdout.reconfigure(errors="replace")
-        if (place := Place.from_environment()).rank == 0:
+        if (place := RankInfo.from_environment()).rank == 0:
             self.check(settings, place.world_size)
         resolve_name(self.function)(settings, **options)
 

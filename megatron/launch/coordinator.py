@@ -8,9 +8,9 @@ from typing import TypeVar
 from megatron.config import LaunchConfig
 from megatron.errors import USER_ERROR_STATUS
 from megatron.launch.cluster.agent_listener import JobFailed, Link
-from megatron.launch.cluster.agent_pool import Crew
+from megatron.launch.cluster.agent_pool import AgentPool
 from megatron.launch.cluster.hosts import Host
-from megatron.launch.cluster.placement import Placement
+from megatron.launch.cluster.placement import RankPlacement
 from megatron.launch.fault_tolerance.alerts import Alerts
 from megatron.launch.fault_tolerance.attempt import Attempt
 from megatron.launch.fault_tolerance.bad_hosts import HostRecord, hardware_error
@@ -34,7 +34,7 @@ class Regroup(Exception):
 
 class Coordinator:
     def __init__(
-        self, launch: LaunchConfig, placement: Placement, restarts: Restarts, alerts: Alerts
+        self, launch: LaunchConfig, placement: RankPlacement, restarts: Restarts, alerts: Alerts
     ) -> None:
         self._launch = launch
         self._placement = placement
@@ -49,9 +49,9 @@ class Coordinator:
 
     def run(self, links: list[Link], hang_timeout: float, spares: int) -> Verdict:
         """Raises `JobFailed` or `Regroup`. No rank is left on any host that still answers."""
-        self._crew = crew = Crew(links, self._alerts.console, self._hear)
+        self._agents = agents = AgentPool(links, self._alerts.console, self._hear)
         self._devices: list[int | None] = []
-        with signals_to(crew.interrupt):
+        with signals_to(agents.interrupt):
             while True:
                 self._attempt = attempt = Attempt(self._alerts)
                 failure = self._run_ranks(hang_timeout)
@@ -67,15 +67,15 @@ class Coordinator:
                     why = f"{bad.host.name} is left out: {why}"
                     self._alerts.restarting(failure.status, f"{text}\n{why}.")
                     bad.channel.send(Verdict(1, why))
-                    raise Regroup([link.host for link in crew.lost], bad.host)
+                    raise Regroup([link.host for link in agents.lost], bad.host)
                 self._alerts.restarting(failure.status, text)
-                if crew.lost or not self._devices:
-                    raise Regroup([link.host for link in crew.lost])
+                if agents.lost or not self._devices:
+                    raise Regroup([link.host for link in agents.lost])
 
     def _bad_host(self, failure: Failure, spares: int) -> tuple[Link, str] | None:
         """The host to leave out and the reason, if the job can go on without it."""
-        links = self._crew.links
-        if failure.host is None or self._crew.lost or not self._devices:
+        links = self._agents.links
+        if failure.host is None or self._agents.lost or not self._devices:
             return None
         link = links[failure.host]
         why = self._record.note(link.host.name, failure)
@@ -92,21 +92,23 @@ class Coordinator:
         return link, why
 
     def _run_ranks(self, hang_timeout: float) -> Failure | None:
-        crew, attempt = self._crew, self._attempt
+        agents, attempt = self._agents, self._attempt
         try:
             if not self._devices:
-                self._devices = [each.devices for each in self._answers(messages.Ready, crew.links)]
+                self._devices = [
+                    each.devices for each in self._answers(messages.Ready, agents.links)
+                ]
             self._wait(self._restarts.pause)
-            attempt.follow(crew, self._start_ranks(), hang_timeout)
+            attempt.follow(agents, self._start_ranks(), hang_timeout)
         except JobFailed as first:
-            return self._cause([first.failure, *crew.stop_ranks(at_once=attempt.is_stepping)])
-        crew.stop_ranks(at_once=False)
+            return self._cause([first.failure, *agents.stop_ranks(at_once=attempt.is_stepping)])
+        agents.stop_ranks(at_once=False)
         return None
 
     def _answers(self, kind: type[_Answer], links: list[Link]) -> list[_Answer]:
         """No watchdog runs yet, and a broken GPU can hang whatever asks its driver."""
         seconds = max(self._launch.launch_timeout, self._launch.hang_timeout)
-        answers = self._crew.answers(kind, links, seconds)
+        answers = self._agents.answers(kind, links, seconds)
         if silent := [link.host.name for link in links if link not in answers]:
             text = f"{silent[0]} is not ready after {seconds:g} s: a device or a disk is stuck"
             raise JobFailed(Failure(text, 1))
@@ -114,7 +116,7 @@ class Coordinator:
 
     def _wait(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while event := self._crew.next(deadline):
+        while event := self._agents.next(deadline):
             if isinstance(event[1], Failure):
                 raise JobFailed(event[1])
 
@@ -126,9 +128,9 @@ class Coordinator:
             cause = broken[0]
         elif any(each.host != cause.host and _doubt(each) <= _doubt(cause) for each in failures):
             cause = replace(cause, host=None)  # what strikes several hosts alike is none's fault
-        if self._crew.lost:  # it may have taken the others' agents with it, by a signal
-            cause = self._crew.give_up(self._crew.lost[0])
-        if not asked or cause.signal or (asked.is_relayed and self._crew.lost):
+        if self._agents.lost:  # it may have taken the others' agents with it, by a signal
+            cause = self._agents.give_up(self._agents.lost[0])
+        if not asked or cause.signal or (asked.is_relayed and self._agents.lost):
             return cause
         text = f"{asked.text}, but not saved: {cause.text}"
         return replace(cause, text=text, is_final=True, signal=asked.signal)
@@ -139,9 +141,9 @@ class Coordinator:
 
     def _start_ranks(self) -> list[Link]:
         """Returns those of the agents that have ranks."""
-        hosts = [link.host for link in self._crew.links]
+        hosts = [link.host for link in self._agents.links]
         slots, changes = self._placement.settle(hosts, self._devices, self._restarts.plan)
-        links = self._crew.links[: len(slots)]
+        links = self._agents.links[: len(slots)]
         first_ranks = list(accumulate(map(len, slots), initial=0))
         if self._hosts_at_work not in (0, len(links)):
             self._alerts.say(f"carrying on with {first_ranks[-1]} ranks on {len(links)} hosts")

@@ -25,7 +25,7 @@ from megatron.launch.cluster.hosts import planned_world_size
 from megatron.launch.commands import COMMANDS, USERS_SCRIPT
 from megatron.launch.node import worker
 from megatron.mpu.startup import leave_job
-from megatron.runtime.launch_arguments import Handover
+from megatron.runtime.launch_arguments import LaunchArguments
 
 _UNLESS_SET = {"device": None, "compile": False, "cuda_graphs": None, "attention_backend": None}
 _WRITERS = (
@@ -47,7 +47,9 @@ def debug(
         os.environ.pop(rank_variable, None)
     os.environ["TTY_COMPATIBLE"] = "0"  # a live display would draw over the debugger's prompt
     try:
-        worker.run(command, Handover(arguments, settings.values, settings.origins, forced), options)
+        worker.run(
+            command, LaunchArguments(arguments, settings.values, settings.origins, forced), options
+        )
     except bdb.BdbQuit:
         sys.exit(1)
     except Exception as error:

@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from megatron.config import LaunchConfig, ParallelConfig, ReportingConfig, Settings, build_section
-from megatron.config.launch import Place
+from megatron.config.launch import RankInfo
 from megatron.errors import USER_ERROR_STATUS, UserError
 from megatron.launch.cluster import rendezvous
-from megatron.launch.cluster.agent_listener import HostsAbsent, JobFailed, Reception
+from megatron.launch.cluster.agent_listener import AgentListener, HostsAbsent, JobFailed
 from megatron.launch.cluster.external import with_schedulers_hosts
 from megatron.launch.cluster.hosts import Host, available_hosts, chosen, this_host
 from megatron.launch.cluster.job_keys import JobKeys
-from megatron.launch.cluster.placement import Placement
+from megatron.launch.cluster.placement import RankPlacement
 from megatron.launch.cluster.starters import Route
 from megatron.launch.commands import COMMANDS, USERS_SCRIPT
 from megatron.launch.coordinator import Coordinator, Regroup
@@ -33,7 +33,7 @@ from megatron.launch.missing_files import check_training_files
 from megatron.launch.node import worker
 from megatron.launch.node.agent import Agent
 from megatron.runtime import network, slurm
-from megatron.runtime.launch_arguments import Handover
+from megatron.runtime.launch_arguments import LaunchArguments
 
 _FILES_PER_HOST = 3  # a connection, and its starter's input and output
 
@@ -42,9 +42,9 @@ def launch(
     command: str, arguments: list[str], settings: Settings, options: Mapping[str, Any]
 ) -> int:
     """Run a built-in command, or the script at an absolute path, on every rank."""
-    handover = Handover(arguments, settings.values, settings.origins)
+    handover = LaunchArguments(arguments, settings.values, settings.origins)
     launcher = Launcher(command, handover, options)
-    if Place.from_environment().world_size > 1 and launcher.keys.launcher != "rendezvous":
+    if RankInfo.from_environment().world_size > 1 and launcher.keys.launcher != "rendezvous":
         with worker.as_rank():  # `srun deepy.py`: this is a rank already
             worker.run(command, handover, options)
         return 0
@@ -61,7 +61,7 @@ def launch(
 
 
 class Launcher:
-    def __init__(self, command: str, handover: Handover, options: Mapping[str, Any]) -> None:
+    def __init__(self, command: str, handover: LaunchArguments, options: Mapping[str, Any]) -> None:
         self._command = COMMANDS.get(command, USERS_SCRIPT)
         self._settings = settings = Settings(handover.values, handover.origins)
         self._parallel = build_section(ParallelConfig, settings)
@@ -144,7 +144,7 @@ class Launcher:
     def _take_the_lead(self) -> Coordinator:
         if self._command.trains and self.keys.requeue and (job := slurm.job_id()):
             self._requeuer = Requeuer(job, self._restarts, self._alerts.say)
-        placement = Placement(self.keys, self._parallel, self._command.cpu_ranks)
+        placement = RankPlacement(self.keys, self._parallel, self._command.cpu_ranks)
         return Coordinator(self.keys, placement, self._restarts, self._alerts)
 
     def _add_environment(self) -> None:
@@ -199,17 +199,19 @@ class Launcher:
         is_dialogue = str(self._settings.values.get("text_gen_type")).lower() == "interactive"
         admitting = ExitStack()
         keys = admitting.enter_context(self._job_keys.offered()) if self._job_keys else []
-        reception = Reception(listener, address, self.job, keys)
+        agent_listener = AgentListener(listener, address, self.job, keys)
         verdict = Verdict(1, "the launcher failed")
         try:
-            with signals_to(reception.events.put), admitting:
+            with signals_to(agent_listener.events.put), admitting:
                 if self._stray_signals:
                     raise JobFailed(self._stray_signals[0])
                 for starter in route.starters(self.keys):
                     has_rank_0 = route.hosts[0] in starter.hosts
-                    reception.start(starter, is_dialogue and has_rank_0)
+                    agent_listener.start(starter, is_dialogue and has_rank_0)
                 seconds, is_first = self.keys.launch_timeout, not coordinator.has_started
-                links = reception.gather(route.hosts, guests, seconds, needs_all_guests=is_first)
+                links = agent_listener.gather(
+                    route.hosts, guests, seconds, needs_all_guests=is_first
+                )
             verdict = coordinator.run(links, self.keys.hang_timeout * self._command.trains, spares)
         except Regroup:
             verdict = Verdict(is_regrouping=True)
@@ -221,5 +223,5 @@ class Launcher:
             verdict = failed.failure.verdict()
         finally:
             with signals_to(self._stray_signals.append):
-                reception.close(verdict)
+                agent_listener.close(verdict)
         return verdict

@@ -22,7 +22,7 @@ from megatron.mpu import ALONE, Axis
 _COSTLY = re.compile(r"mm\b|attention|reduce|all_to_all")
 
 
-def keeping_only_products(function: Callable[..., Any]) -> Callable[..., Any]:
+def keeping_only_matmuls(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, but norms, rotations, activations and gathers run again in the backward pass."""
 
     def selective(*inputs: Any) -> Any:
@@ -43,7 +43,7 @@ def _policy(_: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolic
 _selective_contexts = partial(create_selective_checkpoint_contexts, _policy)
 
 
-class Recompute:
+class ActivationCheckpointing:
     """Runs a function now, keeping only its inputs, and again during the backward pass."""
 
     def __init__(self, config: ParallelConfig, tensor_axis: Axis) -> None:
@@ -64,7 +64,7 @@ class Recompute:
             kept = kept.flatten().chunk(axis.size)[axis.rank].clone()
         if self.on_host and backend_of(device.type).pins_memory:
             kept = kept.to("cpu", non_blocking=True)
-        return lambda: axis.gather(kept.to(device, non_blocking=True)).view(shape)
+        return lambda: axis.all_gather(kept.to(device, non_blocking=True)).view(shape)
 
     @staticmethod
     def _fetch(stored: Callable[[], Tensor]) -> Tensor:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from megatron.backends.host_to_device import Indices, to_device
-from megatron.model.context_parallel.ulysses import HeadExchange
-from megatron.model.context_parallel.zigzag import own_places, own_stripes
-from megatron.model.mixers.attention.masked import Plan, Plans
+from megatron.model.context_parallel.ulysses import Ulysses
+from megatron.model.context_parallel.zigzag import own_places, zigzag_split
+from megatron.model.mixers.attention.masked import MaskMetadata, MaskMetadataCache
 from megatron.mpu import ALONE, Axis
 
 
@@ -52,7 +52,7 @@ class Context:
         self.continues = positions is not None
         """These tokens follow those in the key/value cache, each row at its own positions."""
         if self.documents is not None:
-            positions = own_stripes(to_device(self.documents, tokens.device), cut_over).long()
+            positions = zigzag_split(to_device(self.documents, tokens.device), cut_over).long()
         elif positions is None:
             positions = self.places.unsqueeze(0)
         self.positions = positions
@@ -67,13 +67,13 @@ class Context:
         # The model fills these in on a copy, which lives no longer than the activations.
         self.rotary: tuple[Tensor, Tensor] | None = None
         self.bias_table: Tensor | None = None
-        self.noise: Tensor | None = None
-        self.exchange: HeadExchange | None = None
-        self.plans: Plans | None = None
+        self.dropout_keys: Tensor | None = None
+        self.exchange: Ulysses | None = None
+        self.plans: MaskMetadataCache | None = None
         self.expert_splits: dict[nn.Module, list] = {}
         """By block with expert ranks: the sizes of its all-to-alls in this pass."""
         # And each layer's attention this, on a copy of its own.
-        self.plan: Plan | None = None
+        self.plan: MaskMetadata | None = None
 
 
 class Layer(nn.Module):

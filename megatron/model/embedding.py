@@ -48,9 +48,9 @@ class Embedding(Layer):
         if config.pos_emb in ("learned", "sinusoidal"):
             positions = self.parallel.own_tokens(context.positions.expand_as(tokens).flatten())
             x = x + self._position_vectors(positions).to(x.dtype)
-        if context.noise is None:
+        if context.dropout_keys is None:
             return x
-        return self.dropout(x, context.noise[:, -1], 0, config.hidden_dropout)
+        return self.dropout(x, context.dropout_keys[:, -1], 0, config.hidden_dropout)
 
     def _position_vectors(self, positions: Tensor) -> Tensor:
         config = self.config

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from megatron.backends.host_to_device import Indices, to_device
 from megatron.model.context import Context
-from megatron.model.context_parallel.zigzag import own_stripes
+from megatron.model.context_parallel.zigzag import zigzag_split
 from megatron.mpu import Axis, TensorParallel
 
 Ids = Sequence[int] | np.ndarray
@@ -41,7 +41,7 @@ class Packed:
         # At position 0, each token that fills the row up is a sequence of its own.
         filling = -len(self.tokens) % (_ROW_MULTIPLE * ranks)
         rows = np.pad([self.tokens, self.samples, self.positions], ((0, 0), (0, filling)))
-        tokens, samples = own_stripes(to_device(rows[:2], device), cut_over).split(1)
+        tokens, samples = zigzag_split(to_device(rows[:2], device), cut_over).split(1)
         return Context(
             tokens,
             first_sample=int(self.samples[0]),

@@ -6,9 +6,13 @@ from torch import Tensor
 from megatron.backends import backend_of
 from megatron.config import ModelConfig
 from megatron.model.context import Context
-from megatron.model.context_parallel.ulysses import HeadExchange, team_of
+from megatron.model.context_parallel.ulysses import Ulysses, ulysses_group_of
 from megatron.model.dropout import token_keys
-from megatron.model.mixers.attention.masked import Plans, Queries, plans_without_documents
+from megatron.model.mixers.attention.masked import (
+    MaskMetadataCache,
+    Queries,
+    plans_without_documents,
+)
 from megatron.model.positions import angle_tables
 from megatron.mpu import TensorParallel
 
@@ -28,7 +32,9 @@ def add_shared_inputs(
         context.rotary = cos[context.positions, None], sin[context.positions, None]
     if training and (config.hidden_dropout or config.moe_jitter_eps):
         layers = config.num_layers + 1  # the last keys are the embedding's
-        context.noise = parallel.own_tokens(token_keys(seed, *_samples_and_places(context), layers))
+        context.dropout_keys = parallel.own_tokens(
+            token_keys(seed, *_samples_and_places(context), layers)
+        )
 
 
 def _samples_and_places(context: Context) -> tuple[Tensor, Tensor]:
@@ -43,10 +49,10 @@ def _place_queries(context: Context, config: ModelConfig, parallel: TensorParall
     axis, length, device = context.cut_over, context.row_length, context.tokens.device
     places = None
     if axis.size > 1:
-        team = team_of(config, parallel.axis.size, axis)
-        context.exchange = HeadExchange(axis, team, length, device)
+        team = ulysses_group_of(config, parallel.axis.size, axis)
+        context.exchange = Ulysses(axis, team, length, device)
         places = context.exchange.query_places
     if context.documents is None:
         context.plans = plans_without_documents(length, device, places)
     else:
-        context.plans = Plans(Queries(length, device, places, context.documents))
+        context.plans = MaskMetadataCache(Queries(length, device, places, context.documents))

@@ -12,7 +12,7 @@ from megatron.backends import backend_of
 from megatron.backends.base import allow_many_graphs
 from megatron.config import Config
 from megatron.config.pipeline import Stages
-from megatron.model.activation_checkpointing import Recompute
+from megatron.model.activation_checkpointing import ActivationCheckpointing
 from megatron.model.block import Block
 from megatron.model.context import Context
 from megatron.model.dynamic_shapes import for_any_length
@@ -74,7 +74,9 @@ class Transformer(SequentialWrapper):
                 )
             chunks[stage] = slice(start, len(layers))
         interval = memory.checkpoint_num_layers if memory.checkpoint_activations else 0
-        super().__init__(layers, interval, Recompute(memory, mesh.tensor), Block.__name__)
+        super().__init__(
+            layers, interval, ActivationCheckpointing(memory, mesh.tensor), Block.__name__
+        )
         self.config = model
         self.stages = stages
         self.chunks = chunks

@@ -48,7 +48,7 @@ def run_or_defer(work: Callable[[], None]) -> None:
         work()
 
 
-def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
+def add_plain_matmul_(total: Tensor, left: Tensor, right: Tensor) -> None:
     add_matmul_(total, Operand(left), Operand(right))
 
 

@@ -60,7 +60,7 @@ class ParallelLinear(WeightedLayer):
         fits = fits_fp8(*self.shardings["weight"].local_shape)  # ZeRO may have split the weight
         return {"weight": self.weight} if self.fp8 and fits else {}
 
-    def product(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def matmul(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """This rank's matmul, with no collective."""
         if self.active_sink or self._is_fp8(len(x)):
             product = self._linear(x, bias, len(x))
@@ -111,7 +111,7 @@ class ColumnParallelLinear(ParallelLinear):
     def forward(self, x: Tensor, with_bias: bool = True) -> Tensor:
         bias, parallel = self.bias if with_bias else None, self.parallel
         if not (self.overlaps and self.training):
-            return self.product(parallel.enter(x), bias)
+            return self.matmul(parallel.enter(x), bias)
         tokens = len(x) * (parallel.axis.size if parallel.sequence else 1)
         if self.lora is None:
             return self._linear(x, bias, tokens, "enter")
@@ -133,14 +133,14 @@ class RowParallelLinear(ParallelLinear):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.parallel.axis.size == 1:
-            return self.product(x, self.bias)
-        summed = self.reduced_product(x)
+            return self.matmul(x, self.bias)
+        summed = self.reduced_matmul(x)
         return summed if self.bias is None else summed + self.bias
 
-    def reduced_product(self, x: Tensor, partial: Tensor | None = None) -> Tensor:
+    def reduced_matmul(self, x: Tensor, partial: Tensor | None = None) -> Tensor:
         """Without the bias. Another layer's `partial` result is reduced in the same collective."""
         if not (self.overlaps and self.training):
-            product = self.product(x)
+            product = self.matmul(x)
             return self.parallel.leave(product if partial is None else partial + product)
         if self.lora is not None:
             partial = self.lora(x, partial)

@@ -56,7 +56,7 @@ def add_matmul_(total: Tensor, left: Operand, right: Operand) -> None:
     """`total += left @ right`, where `total` may be fp32 and the operands are not."""
     total = total.data  # micro-batches that are still on their way have saved `total` too
     if left.scale is None:
-        backend_of(total.device.type).add_product_(total, left.values, right.values)
+        backend_of(total.device.type).add_matmul_(total, left.values, right.values)
     elif total.is_cuda and torch.version.cuda and hasattr(F, "scaled_addmm_"):  # PyTorch 2.15
         whole = F.ScalingType.TensorWise
         F.scaled_addmm_(total, left.values, right.values, left.scale, whole, right.scale, whole)

@@ -60,28 +60,28 @@ class Axis:
             dist.broadcast(tensor, group=self.group, group_src=source)
         return tensor
 
-    def gather(self, tensor: Tensor) -> Tensor:
+    def all_gather(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, joined along the first dimension."""
         if self.size == 1:
             return tensor
         if self.collectives and not tensor.is_cpu:
-            return self.collectives.gather(tensor)
+            return self.collectives.all_gather(tensor)
         joined = tensor.new_empty((tensor.shape[0] * self.size, *tensor.shape[1:]))
         all_gather(joined, tensor.contiguous(), group=self.group)
         return joined
 
-    def gather_objects(self, value: _T) -> list[_T]:
+    def all_gather_object(self, value: _T) -> list[_T]:
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.group)
         return values
 
-    def sum_and_scatter(self, tensor: Tensor) -> Tensor:
+    def reduce_scatter(self, tensor: Tensor) -> Tensor:
         """This rank's rows of the sum of every rank's tensor."""
         if self.size == 1:
             return tensor
         if self.collectives and not tensor.is_cpu:
-            return self.collectives.sum_and_scatter(tensor)
+            return self.collectives.reduce_scatter(tensor)
         part = tensor.new_empty((tensor.shape[0] // self.size, *tensor.shape[1:]))
         reduce_scatter(part, tensor.contiguous(), group=self.group)
         return part

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from megatron.backends import select_backend
 from megatron.config import Config, LaunchConfig, ParallelConfig
-from megatron.config.launch import DEFAULT_PORT, Place
+from megatron.config.launch import DEFAULT_PORT, RankInfo
 from megatron.errors import UserError
 from megatron.mpu import state
 from megatron.mpu.consistency_checks import check_same_config
@@ -50,7 +50,7 @@ def join_job(config: Config) -> tuple[Mesh, torch.device]:
 
 def meet_ranks(parallel: ParallelConfig, launch: LaunchConfig) -> torch.device:
     """Claim a device, and make the default process group unless a script has already."""
-    backend, place = select_backend(parallel.device), Place.from_environment()
+    backend, place = select_backend(parallel.device), RankInfo.from_environment()
     _name_meeting_place(place, launch)  # AWS's packages read it as the device is claimed
     device = backend.claim_device(place.local_rank)
     set_collective_timeout(launch)
@@ -66,10 +66,12 @@ def leave_job() -> None:
 
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else Place.from_environment().world_size
+    return (
+        dist.get_world_size() if dist.is_initialized() else RankInfo.from_environment().world_size
+    )
 
 
-def _meet(place: Place, backend: str, device: torch.device) -> None:
+def _meet(place: RankInfo, backend: str, device: torch.device) -> None:
     # Rank 0 has a socket to every rank: for its store, and for gloo's gathers.
     network.allow_open_files(place.world_size, f"a job of {place.world_size} ranks")
     os.environ["RANK"] = str(place.rank)  # `print_rank_0` reads it
@@ -100,7 +102,7 @@ def _meet(place: Place, backend: str, device: torch.device) -> None:
         raise UserError(f"{slurm.ISOLATED_GPUS}. NCCL said: {error}") from None
 
 
-def _name_meeting_place(place: Place, launch: LaunchConfig) -> None:
+def _name_meeting_place(place: RankInfo, launch: LaunchConfig) -> None:
     if place.world_size == 1 or dist.is_initialized():
         return
     if "MASTER_ADDR" not in os.environ:
@@ -109,7 +111,7 @@ def _name_meeting_place(place: Place, launch: LaunchConfig) -> None:
     os.environ.setdefault("MASTER_PORT", str(launch.master_port or DEFAULT_PORT))
 
 
-def _private_store(place: Place) -> dist.Store | None:
+def _private_store(place: RankInfo) -> dist.Store | None:
     """Where the ranks share a host. PyTorch's own store would listen on every interface."""
     if place.world_size == 1:
         return dist.HashStore()

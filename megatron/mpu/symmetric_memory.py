@@ -25,12 +25,12 @@ def enable_if_usable(axis: Axis, device: torch.device) -> bool:
     assert axis.group is not None
     group = axis.group.group_name
     if group not in _verdicts:
-        views = axis.gather_objects((_visible_gpus(), device.index))
+        views = axis.all_gather_object((_visible_gpus(), device.index))
         indices = [index for _, index in views]
         # Equal lists mean one host, and one numbering of its GPUs. PyTorch needs both.
         is_possible = all(gpus == views[0][0] for gpus, _ in views) and _are_linked(indices)
-        _verdicts[group] = all(axis.gather_objects(is_possible)) and all(
-            axis.gather_objects(_passes_trial(axis, group, device))
+        _verdicts[group] = all(axis.all_gather_object(is_possible)) and all(
+            axis.all_gather_object(_passes_trial(axis, group, device))
         )
     return _verdicts[group]
 

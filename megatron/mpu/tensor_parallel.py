@@ -38,12 +38,12 @@ class TensorParallel:
         return x.chunk(self.axis.size)[self.axis.rank]
 
     def spread(self, x: Tensor) -> Tensor:
-        return self.axis.gather(x) if self.sequence else x
+        return self.axis.all_gather(x) if self.sequence else x
 
     def reduce(self, x: Tensor) -> Tensor:
         dtype = torch.float32 if self.fp32_allreduce else x.dtype
         if self.sequence:
-            return self.axis.sum_and_scatter(x.to(dtype)).to(x.dtype)
+            return self.axis.reduce_scatter(x.to(dtype)).to(x.dtype)
         summed = x.to(dtype, copy=True, memory_format=torch.contiguous_format)
         return self.axis.sum_(summed).to(x.dtype)
 

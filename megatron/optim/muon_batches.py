@@ -39,7 +39,7 @@ class MatrixSplit:
         rows, columns = sharding.shape
         self.shape = (rows // (mesh.expert.size if sharding.is_expert else 1), columns)
         """Of the parameter, or of this rank's experts."""
-        runs = self.tensor.gather_objects([piece.indices for piece in sharding.pieces])
+        runs = self.tensor.all_gather_object([piece.indices for piece in sharding.pieces])
         self.indices = [
             torch.from_numpy(np.concatenate(own) % self.shape[sharding.dim]).to(shard.values.device)
             for own in runs
@@ -172,7 +172,7 @@ def _all_to_all(axis: Axis, x: Tensor, sent: Sequence[int], received: Sequence[i
 
 def _all_to_all_by_broadcasts(axis: Axis, x: Tensor, sent: Sequence[int]) -> Tensor:
     """Each rank in turn broadcasts all its parts, and every rank keeps its own."""
-    by_source = axis.gather(torch.tensor([sent], dtype=torch.int32, device=x.device)).tolist()
+    by_source = axis.all_gather(torch.tensor([sent], dtype=torch.int32, device=x.device)).tolist()
     parts = []
     for source, counts in enumerate(by_source):
         whole = x.contiguous() if source == axis.rank else x.new_empty((sum(counts), *x.shape[1:]))

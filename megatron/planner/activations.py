@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from megatron.backends import DTYPES
 from megatron.fused_kernels.linear_cross_entropy import chunk_rows
-from megatron.model.context_parallel.ulysses import team_of
+from megatron.model.context_parallel.ulysses import ulysses_group_of
 from megatron.mpu import Axis
 from megatron.planner.job import Job
 from megatron.runtime.trainium.cores import FLASH_LENGTH
@@ -45,7 +45,7 @@ class Widths(NamedTuple):
     def of(cls, job: Job, has_experts: bool) -> "Widths":
         model, tensor, context = job.config.model, job.layout.tensor, job.layout.context
         kv_heads = max(model.kv_heads // tensor, 1)
-        team = team_of(model, tensor, Axis(0, context)).size
+        team = ulysses_group_of(model, tensor, Axis(0, context)).size
         routes, width, gated = 1, model.ffn_width, model.gated
         if has_experts:
             routes, width, gated = model.moe_top_k, model.expert_width, model.moe_gated_experts
@@ -86,7 +86,7 @@ def block_activations(job: Job, has_experts: bool) -> Activations:
         working += written * parallel.checkpoint_num_layers - shared
         kept /= parallel.checkpoint_num_layers
     elif parallel.selective_recompute:
-        kept = column * _products_kept(job, widths, has_experts)
+        kept = column * _matmuls_kept(job, widths, has_experts)
         working += max(written - kept, 0)
     return Activations(kept, working, deferred, written)
 
@@ -165,7 +165,7 @@ def _norm_bytes(job: Job) -> float:
     return job.stream_bytes * (2 * _FP32 / job.placement.value_bytes if is_composite else 1)
 
 
-def _products_kept(job: Job, widths: Widths, has_experts: bool) -> float:
+def _matmuls_kept(job: Job, widths: Widths, has_experts: bool) -> float:
     """The compiler drops those that the backward pass does not read, or keeps their sum instead."""
     exchanged = 2 * (widths.query + widths.exchanged_key) * (job.layout.context > 1)
     values = widths.stream + widths.fused + exchanged + widths.query + widths.inner

@@ -55,7 +55,7 @@ def _part(chunks: list[Chunk], layers: LayerWeights, is_tied: bool) -> Part:
 
 
 @dataclass(frozen=True)
-class Placement:
+class ZeroSplit:
     """All that does not depend on the batch or the device."""
 
     config: Config
@@ -65,7 +65,7 @@ class Placement:
     parts: list[Part]
 
     @classmethod
-    def of(cls, config: Config, vocab_size: int, layout: Layout) -> "Placement":
+    def of(cls, config: Config, vocab_size: int, layout: Layout) -> "ZeroSplit":
         layers = layer_weights(config, vocab_size, layout.tensor, layout.expert)
         return cls(config, vocab_size, layout, layers, parts_of(config, vocab_size, layers))
 
@@ -112,7 +112,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class Job:
-    placement: Placement
+    placement: ZeroSplit
     batching: Batching
     device: Device
 

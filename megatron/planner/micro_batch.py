@@ -10,7 +10,7 @@ from megatron.config.training import divisors
 from megatron.errors import UserError
 from megatron.mpu import Mesh
 from megatron.planner.devices import GIB, Device, device_in_use
-from megatron.planner.job import Job, Placement
+from megatron.planner.job import Job, ZeroSplit
 from megatron.planner.memory import fits, peak_memory
 
 _PASSES_FOR_A_PIPELINE_RANK = 4
@@ -23,7 +23,7 @@ def fit_micro_batch(
     """`batching`, unless the config asks for `auto`. Every rank calls this together."""
     if config.training.train_micro_batch_size_per_gpu != "auto":
         return batching
-    placement = Placement.of(config, vocab_size, mesh.layout)
+    placement = ZeroSplit.of(config, vocab_size, mesh.layout)
     job = largest_that_fits(placement, batching.size, smallest_device(config, mesh, device))
     if not fits(job):
         needed = peak_memory(job).total
@@ -46,7 +46,7 @@ def smallest_device(
     own, free_gib = device_in_use(device, mesh.world.size), math.inf
     if device.type == "cuda":
         card = str(torch.cuda.get_device_properties(device).uuid)
-        sharers = mesh.host.gather_objects(card).count(card)
+        sharers = mesh.host.all_gather_object(card).count(card)
         own = own.with_memory(own.memory_gib / sharers)
         if only_free:  # The estimate counts CUDA's and NCCL's memory, which is taken already.
             free_gib = torch.cuda.mem_get_info(device)[0] / GIB / sharers + own.runtime_gib
@@ -55,7 +55,7 @@ def smallest_device(
     return own.with_memory(float(least))
 
 
-def largest_that_fits(placement: Placement, batch_size: int, device: Device) -> Job:
+def largest_that_fits(placement: ZeroSplit, batch_size: int, device: Device) -> Job:
     """Or one sample at a time, if nothing fits."""
     pipe = placement.layout.pipe
     fewest = _PASSES_FOR_A_PIPELINE_RANK * pipe if pipe > 1 else 1

@@ -10,7 +10,7 @@ from megatron.config import Config, Layout
 from megatron.errors import UserError
 from megatron.planner.devices import Device
 from megatron.planner.estimate import Estimate
-from megatron.planner.job import Job, Part, Placement, parts_of
+from megatron.planner.job import Job, Part, ZeroSplit, parts_of
 from megatron.planner.memory import fits
 from megatron.planner.micro_batch import batchings
 from megatron.planner.options import RESORTS, Keys, Resort, as_written, grids, plain_keys, variants
@@ -100,7 +100,7 @@ class Search:
         cut = (layout.tensor, layout.expert, parallel.stages, parallel.checkpoint_activations)
         if cut not in self._parts:
             self._parts[cut] = parts_of(config, self._vocab_size, layers)
-        placement = Placement(config, self._vocab_size, layout, layers, self._parts[cut])
+        placement = ZeroSplit(config, self._vocab_size, layout, layers, self._parts[cut])
         return [
             Job(placement, batching, self._device)
             for batching in batchings(self._batch_size, layout.data)

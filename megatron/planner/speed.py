@@ -11,7 +11,7 @@ from megatron.planner.pipelines import idle_share
 from megatron.planner.weights import Weights
 
 # Shares of the data sheet's rates.
-_PRODUCTS, _FP8_PRODUCTS, _ATTENTION = 0.65, 0.5, 0.5
+_MATMULS, _FP8_MATMULS, _ATTENTION = 0.65, 0.5, 0.5
 _HIDDEN_COST = 0.1
 """Of a transfer's time, when it runs beside the computation."""
 _LAUNCH_SECONDS = 600e-6
@@ -87,7 +87,7 @@ def _block_pass(job: Job, has_experts: bool) -> _Pass:
     forwards = 1 + parallel.checkpoint_activations
     is_selective = parallel.selective_recompute and not parallel.checkpoint_activations
     multiplied = widths.hidden * (widths.fused + widths.query + widths.inner + widths.features)
-    rate = _kernel_rate(job) * (2 * _FP8_PRODUCTS if job.config.precision.fp8 else _PRODUCTS)
+    rate = _kernel_rate(job) * (2 * _FP8_MATMULS if job.config.precision.fp8 else _MATMULS)
     products = 2 * job.tokens * multiplied / rate
     seen = min(job.config.seq_length / 2, model.sliding_window_width or math.inf)
     attention = 4 * job.tokens * widths.query * seen / (_kernel_rate(job) * _ATTENTION)
@@ -123,7 +123,7 @@ def _states(job: Job) -> Transfer:
 def _head_pass(job: Job) -> _Pass:
     matrix = job.placement.layers.output_matrix
     flops = job.tokens * (6 * matrix.total + 4 * matrix.frozen.total)
-    return _Pass(flops / (_kernel_rate(job) * _PRODUCTS), {})
+    return _Pass(flops / (_kernel_rate(job) * _MATMULS), {})
 
 
 def _zero_delays(job: Job, part: Part, load: float) -> tuple[float, float, float]:

@@ -34,7 +34,7 @@ _Parts = tuple[str, ...]
 """The path of a member or a folder in an archive."""
 
 
-class Block(NamedTuple):
+class InputBlock(NamedTuple):
     """Whole JSON lines, Arrow rows, one document, a fault's message, or a member passed over."""
 
     kind: Literal["lines", "rows", "text", "fault", "passed_over"]
@@ -50,19 +50,19 @@ class Block(NamedTuple):
         return self.kind == "lines" and not self.data.strip()
 
 
-def fault(cause: str, place: str, message: str) -> Block:
-    return Block("fault", place, message.encode(errors="backslashreplace"), cause=cause)
+def fault(cause: str, place: str, message: str) -> InputBlock:
+    return InputBlock("fault", place, message.encode(errors="backslashreplace"), cause=cause)
 
 
-def _passed_over(cause: str, place: str) -> Block:
-    return Block("passed_over", place, b"", cause=cause)
+def _passed_over(cause: str, place: str) -> InputBlock:
+    return InputBlock("passed_over", place, b"", cause=cause)
 
 
-def _unsupported(place: str) -> Block:
+def _unsupported(place: str) -> InputBlock:
     return fault(skips.UNSUPPORTED_FILE, place, f"{place} {UNSUPPORTED}")
 
 
-def _oversized(place: str, max_mib: int) -> Block:
+def _oversized(place: str, max_mib: int) -> InputBlock:
     return fault(skips.TOO_LARGE, place, too_large(place, max_mib))
 
 
@@ -77,7 +77,7 @@ class BlockReader(NamedTuple):
     reads_hidden_lines: bool = False
     """Read all of an archive's JSON Lines but macOS's `._` files, as earlier releases did."""
 
-    def read(self, path: Path, is_unnamed_text: bool = False) -> Iterator[tuple[Block, int]]:
+    def read(self, path: Path, is_unnamed_text: bool = False) -> Iterator[tuple[InputBlock, int]]:
         """At least one block, each with the bytes of the file that have been read so far."""
         is_empty, only = True, ""
         form = Format("unknown") if is_unnamed_text else format_of(path.name)
@@ -95,7 +95,7 @@ class BlockReader(NamedTuple):
             message = f"{path} holds no documents{only}. Leave it out"
             yield fault(skips.EMPTY_FILE, str(path), message), 0
 
-    def _blocks(self, source: str, form: Format | None, file: IO[bytes]) -> Iterator[Block]:
+    def _blocks(self, source: str, form: Format | None, file: IO[bytes]) -> Iterator[InputBlock]:
         if form is None:
             yield _unsupported(source)
             return
@@ -118,7 +118,7 @@ class BlockReader(NamedTuple):
         except Exception as error:
             yield _damage(source, error)
 
-    def _lines(self, source: str, readable: "_UpToDamage") -> Iterator[Block]:
+    def _lines(self, source: str, readable: "_UpToDamage") -> Iterator[InputBlock]:
         limit, number = self.max_mib << 20, 1
         reader = io.BufferedReader(readable, _BUFFER_BYTES)
         while data := reader.read(BLOCK_BYTES):
@@ -126,7 +126,7 @@ class BlockReader(NamedTuple):
             last = data[start:] + reader.readline(limit + 1 - (len(data) - start))
             is_whole = len(last) <= limit and (last.endswith(b"\n") or not readable.error)
             data = b"".join([memoryview(data)[:start], last if is_whole else b""])
-            yield Block("lines", source, data, number)
+            yield InputBlock("lines", source, data, number)
             number += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
             if len(last) > limit:
                 yield _oversized(f"{source}, line {number}", self.max_mib)
@@ -136,22 +136,26 @@ class BlockReader(NamedTuple):
         if readable.error:
             yield _damage(f"{source}, line {number}", readable.error)
 
-    def _text(self, source: str, stream: "_UpToDamage") -> Block:
+    def _text(self, source: str, stream: "_UpToDamage") -> InputBlock:
         data = bytearray()
         while chunk := stream.read(_BUFFER_BYTES):  # each call allocates that much
             data += chunk
             if len(data) > self.max_mib << 20:
                 return _oversized(source, self.max_mib)
-        return _damage(source, stream.error) if stream.error else Block("text", source, bytes(data))
+        return (
+            _damage(source, stream.error)
+            if stream.error
+            else InputBlock("text", source, bytes(data))
+        )
 
-    def _members(self, source: str, members: Members) -> Iterator[Block]:
+    def _members(self, source: str, members: Members) -> Iterator[InputBlock]:
         """As in a folder, a README or a text of unknown format is no document above records."""
-        held: deque[tuple[_Parts | None, Block]] = deque()
+        held: deque[tuple[_Parts | None, InputBlock]] = deque()
         held_bytes = 0
         described: set[_Parts] = set()
         data_sets: set[_Parts] = set()
 
-        def settled(member: _Parts | None, block: Block) -> Block:
+        def settled(member: _Parts | None, block: InputBlock) -> InputBlock:
             if member is None:
                 return block
             if not is_description(member[-1]):
@@ -177,7 +181,7 @@ class BlockReader(NamedTuple):
             held.append((None, _damage(source, error)))
         yield from (settled(*each) for each in held)
 
-    def _member_blocks(self, source: str, members: Members) -> Iterator[tuple[_Parts, Block]]:
+    def _member_blocks(self, source: str, members: Members) -> Iterator[tuple[_Parts, InputBlock]]:
         # In a.jsonl.zst.tar, members need no ending of their own.
         usual = format_of(Path(source).stem)
         usual = usual if usual and usual.kind == "lines" else None
@@ -208,7 +212,7 @@ class BlockReader(NamedTuple):
                 message = f"{place} cannot be read inside an archive. Unpack it"
                 yield member, fault(skips.UNSUPPORTED_FILE, place, message)
 
-    def _rows(self, source: str, form: Format, file: IO[bytes]) -> Iterator[Block]:
+    def _rows(self, source: str, form: Format, file: IO[bytes]) -> Iterator[InputBlock]:
         from megatron.preprocessing import tables
 
         wanted = list(dict.fromkeys([*self.keys, *self.optional_keys]))
@@ -223,7 +227,7 @@ class BlockReader(NamedTuple):
         number = 1
         try:
             for rows, data in tables.serialized(batches, wanted, BLOCK_BYTES):
-                yield Block("rows", source, data, number)
+                yield InputBlock("rows", source, data, number)
                 number += rows
         except Exception as error:
             yield _damage(f"{source}, row {number}", error)
@@ -242,7 +246,7 @@ def _clutter_in(parts: Sequence[str]) -> tuple[str, str] | None:
     return None
 
 
-def _damage(place: str, error: Exception) -> Block:
+def _damage(place: str, error: Exception) -> InputBlock:
     """Decoders raise almost anything on bad bytes. A failing machine is not the file's fault."""
     if isinstance(error, MemoryError) or getattr(error, "errno", None):
         raise error

@@ -7,9 +7,9 @@ from itertools import accumulate
 
 from tqdm import tqdm
 
-from megatron.preprocessing.journal import Progress
+from megatron.preprocessing.journal import JournalEntry
 from megatron.preprocessing.labelling import Remark
-from megatron.preprocessing.preprocess import Job, add_skips, preprocess
+from megatron.preprocessing.preprocess import PreprocessingJob, add_skips, preprocess
 
 SHOWN_FAULTS = 20
 LOG_SECONDS = 60
@@ -38,14 +38,16 @@ def print_remarks(remarks: Mapping[str, Remark]) -> None:
         print(f"{remark.examples:,} {text}; the first is {remark.first_place}")
 
 
-def run_job(job: Job, total_documents: int | None = None, log_interval: int = 1) -> None:
+def run_job(
+    job: PreprocessingJob, total_documents: int | None = None, log_interval: int = 1
+) -> None:
     """The bar counts the bytes of the input, unless it knows how many documents there are."""
     started = time.monotonic()
     starts = list(accumulate((path.stat().st_size for path in job.corpus.paths), initial=0))
     pause = 0.1 if sys.stderr.isatty() else LOG_SECONDS
     shown_documents = 0
 
-    def show(progress: Progress) -> None:
+    def show(progress: JournalEntry) -> None:
         nonlocal shown_documents
         tally, place = progress.tallies[0], progress.place
         if tally.documents < shown_documents + log_interval:

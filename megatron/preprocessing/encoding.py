@@ -8,9 +8,9 @@ import numpy as np
 from megatron.data.files.labels import IGNORED_LABEL, LABEL_DTYPE
 from megatron.data.files.token_file import token_dtype
 from megatron.errors import UserError, import_optional
-from megatron.preprocessing.blocks import Block
+from megatron.preprocessing.blocks import InputBlock
 from megatron.preprocessing.labelling import Example, Labelling, Remark, add_remarks
-from megatron.preprocessing.reading import Place
+from megatron.preprocessing.reading import ReadPosition
 from megatron.preprocessing.records import (
     Reader,
     as_text,
@@ -40,7 +40,7 @@ class Documents(NamedTuple):
 
 
 class Encoded(NamedTuple):
-    place: Place
+    place: ReadPosition
     by_output: list[Documents]
     """Each key's tokens, and after them its labels if there are any."""
     skips: list[Skip]
@@ -65,7 +65,7 @@ class Encoder:
         if recipe.joins_lists:
             self._read = joining_lists(self._read)
 
-    def __call__(self, blocks: Sequence[tuple[Place, Block]]) -> list[Encoded]:
+    def __call__(self, blocks: Sequence[tuple[ReadPosition, InputBlock]]) -> list[Encoded]:
         encoded = []
         for place, block in blocks:
             try:
@@ -77,7 +77,7 @@ class Encoder:
                 ) from None
         return encoded
 
-    def _encode_texts(self, place: Place, block: Block) -> Encoded:
+    def _encode_texts(self, place: ReadPosition, block: InputBlock) -> Encoded:
         records, _, skips = parse(block, self._keys, self._max_line_mib, self._read)
         columns = [[record[key] for record in records] for key in range(len(self._keys))]
         return Encoded(place, [self._documents(texts) for texts in columns], skips, {})
@@ -90,7 +90,7 @@ class Encoder:
         tokens = np.concatenate(parts, dtype=self._dtype, casting="unsafe")
         return Documents(tokens, lengths, len(texts) - len(documents))
 
-    def _encode_examples(self, place: Place, block: Block) -> Encoded:
+    def _encode_examples(self, place: ReadPosition, block: InputBlock) -> Encoded:
         records, numbers, skips = parse(block, self._keys, self._max_line_mib, self._read)
         remarks: dict[str, Remark] = {}
         for number, record in zip(numbers, records, strict=True):

@@ -14,10 +14,10 @@ from typing import NamedTuple
 import xxhash
 from pydantic import TypeAdapter, ValidationError
 
-from megatron.data.files.token_file import Tally, TokenWriter
-from megatron.preprocessing.blocks import Block
+from megatron.data.files.token_file import TokenCounts, TokenWriter
+from megatron.preprocessing.blocks import InputBlock
 from megatron.preprocessing.labelling import Remark
-from megatron.preprocessing.reading import Corpus, Place
+from megatron.preprocessing.reading import Corpus, ReadPosition
 from megatron.preprocessing.skips import WORK_FOLDER_ENDING
 from megatron.storage.atomic import locked, replacing
 
@@ -25,16 +25,16 @@ JOURNAL_FILE = "journal.json"
 SAVE_SECONDS = 30
 
 
-class Progress(NamedTuple):
-    place: Place
-    tallies: tuple[Tally, ...]
+class JournalEntry(NamedTuple):
+    place: ReadPosition
+    tallies: tuple[TokenCounts, ...]
     """For each output, as is `empty`."""
     empty: tuple[int, ...]
     bad: int = 0
     remarks: Mapping[str, Remark] = {}
 
 
-_ENTRIES = TypeAdapter(list[tuple[str, Progress]])
+_ENTRIES = TypeAdapter(list[tuple[str, JournalEntry]])
 
 
 class Journal:
@@ -49,17 +49,19 @@ class Journal:
         self.path = folder / JOURNAL_FILE
         self._corpus = corpus
         self._stamps = list(accumulate(corpus.paths, partial(_stamp, Path.cwd()), initial=settings))
-        self.latest = Progress(Place(), (Tally(),) * outputs, (0,) * outputs)
+        self.latest = JournalEntry(ReadPosition(), (TokenCounts(),) * outputs, (0,) * outputs)
         self._file_start = self._previous = self.latest
         self._saver: Future[None] = Future()
 
-    def resume(self, is_on_disk: Callable[[Progress], bool]) -> Iterator[tuple[Place, Block]]:
+    def resume(
+        self, is_on_disk: Callable[[JournalEntry], bool]
+    ) -> Iterator[tuple[ReadPosition, InputBlock]]:
         """Move `latest` to the furthest progress that still holds; give the blocks after it."""
         usable = [progress for progress in self._load() if is_on_disk(progress)]
         for progress in reversed(usable):
             place = progress.place
             blocks = self._corpus.blocks(place.file)
-            reached = Place(place.file)
+            reached = ReadPosition(place.file)
             for reached, _ in islice(blocks, place.blocks):  # noqa: B007
                 pass
             if reached._replace(bytes_read=place.bytes_read) == place:
@@ -67,11 +69,13 @@ class Journal:
                 return blocks
         return self._corpus.blocks()
 
-    def advance(self, progress: Progress) -> None:
+    def advance(self, progress: JournalEntry) -> None:
         if self._saver.done():
             self._saver.result()  # the disk's error
         if progress.place.file != self.latest.place.file:
-            self._file_start = self.latest = self.latest._replace(place=Place(progress.place.file))
+            self._file_start = self.latest = self.latest._replace(
+                place=ReadPosition(progress.place.file)
+            )
         self._previous, self.latest = self.latest, progress
 
     @contextmanager
@@ -103,7 +107,7 @@ class Journal:
         with replacing(self.path) as scratch:
             scratch.write_bytes(_ENTRIES.dump_json(entries))
 
-    def _load(self) -> list[Progress]:
+    def _load(self) -> list[JournalEntry]:
         # A pipe cannot be read a second time.
         if not all(path.is_file() for path in self._corpus.paths):
             return []
@@ -113,7 +117,7 @@ class Journal:
             return []
         return [progress for seal, progress in entries if seal == self._seal(progress)]
 
-    def _seal(self, progress: Progress) -> str:
+    def _seal(self, progress: JournalEntry) -> str:
         """A hash of the progress and of all that it depends on."""
         file, corpus = progress.place.file, self._corpus
         leniency = (bool(corpus.skip), corpus.max_line_mib) if progress.bad else None

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from megatron.data.chunks import chunks
-from megatron.data.files.token_file import Tally, TokenFile, TokenWriter
+from megatron.data.files.token_file import TokenCounts, TokenFile, TokenWriter
 from megatron.data.files.token_record import TokenRecord, read_record
 from megatron.data.files.verification import checked_tokens
 from megatron.errors import UserError
@@ -56,7 +56,7 @@ def choose_inputs(arguments: Sequence[str], output_prefix: str) -> dict[str, str
 
 def merge(
     prefixes: Sequence[str], output_prefix: str, overwrite: bool = False
-) -> tuple[Tally, TokenRecord | None]:
+) -> tuple[TokenCounts, TokenRecord | None]:
     """The result has a record if every input has one. Each input is verified as it is copied."""
     if not prefixes:
         raise UserError("--input is empty; name prefixes, folders or globs")

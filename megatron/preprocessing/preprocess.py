@@ -15,12 +15,12 @@ from megatron.data.files.labels import LABEL_DTYPE
 from megatron.data.files.token_file import TokenWriter, scratch_sizes, token_dtype
 from megatron.data.files.token_record import TokenRecord
 from megatron.errors import UserError
-from megatron.preprocessing.blocks import BLOCK_BYTES, BLOCK_COST, Block
+from megatron.preprocessing.blocks import BLOCK_BYTES, BLOCK_COST, InputBlock
 from megatron.preprocessing.encoding import Encoded, Encoder, Recipe
-from megatron.preprocessing.journal import Journal, Progress, work_folder
+from megatron.preprocessing.journal import Journal, JournalEntry, work_folder
 from megatron.preprocessing.labelling import Labelling, Remark, add_remarks
 from megatron.preprocessing.pool import map_in_order
-from megatron.preprocessing.reading import Corpus, Place
+from megatron.preprocessing.reading import Corpus, ReadPosition
 from megatron.preprocessing.skips import Skip
 from megatron.preprocessing.token_output import TokenOutput
 from megatron.storage.outputs import OtherWorkError
@@ -39,7 +39,7 @@ class Output(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class PreprocessingJob:
     corpus: Corpus
     output_prefix: str
     tokenizer: TokenizerConfig
@@ -64,8 +64,10 @@ class Job:
 
 
 def preprocess(
-    job: Job, on_progress: Callable[[Progress], object], say: Callable[[str], object]
-) -> Progress:
+    job: PreprocessingJob,
+    on_progress: Callable[[JournalEntry], object],
+    say: Callable[[str], object],
+) -> JournalEntry:
     """Write each output and its record."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # there is a process for each core already
     tokenizer = build_tokenizer(job.tokenizer)
@@ -91,7 +93,7 @@ def preprocess(
         saved = tokenizer.save(copy).inside(copy)
         journal = Journal(work, job.corpus, _settings_digest(recipe, copy), len(outputs))
         blocks = journal.resume(partial(_is_on_disk, targets))
-        if journal.latest.place != Place():
+        if journal.latest.place != ReadPosition():
             say(f"carrying on after {journal.latest.tallies[0].documents:,} documents")
         elif journal.path.exists():
             say(f"starting again: {work} is from other files or settings")
@@ -122,10 +124,10 @@ def preprocess(
 
 
 def _publish(
-    job: Job,
+    job: PreprocessingJob,
     targets: Sequence[TokenOutput],
     writers: Sequence[TokenWriter],
-    progress: Progress,
+    progress: JournalEntry,
     tokenizer: Tokenizer,
     eod: int | None,
 ) -> None:
@@ -161,12 +163,12 @@ def _append(
     encoded: Encoded,
     targets: Sequence[TokenOutput],
     writers: Sequence[TokenWriter],
-    before: Progress,
-) -> Progress:
+    before: JournalEntry,
+) -> JournalEntry:
     for target, writer, documents in zip(targets, writers, encoded.by_output, strict=True):
         target.append(writer, documents.tokens, documents.lengths)
     empty = zip(before.empty, encoded.by_output, strict=True)
-    return Progress(
+    return JournalEntry(
         encoded.place,
         tuple(writer.tally for writer in writers),
         tuple(count + documents.empty for count, documents in empty),
@@ -175,7 +177,9 @@ def _append(
     )
 
 
-def _tasks(blocks: Iterable[tuple[Place, Block]]) -> Iterator[list[tuple[Place, Block]]]:
+def _tasks(
+    blocks: Iterable[tuple[ReadPosition, InputBlock]],
+) -> Iterator[list[tuple[ReadPosition, InputBlock]]]:
     """Small files travel together."""
     task, size = [], 0
     for place, block in blocks:
@@ -199,7 +203,7 @@ def _settings_digest(recipe: Recipe, tokenizer_folder: Path) -> int:
     return digest.intdigest()
 
 
-def _is_on_disk(targets: Sequence[TokenOutput], progress: Progress) -> bool:
+def _is_on_disk(targets: Sequence[TokenOutput], progress: JournalEntry) -> bool:
     return all(
         path.is_file() and path.stat().st_size >= size
         for target, tally in zip(targets, progress.tallies, strict=True)
@@ -207,7 +211,7 @@ def _is_on_disk(targets: Sequence[TokenOutput], progress: Progress) -> bool:
     )
 
 
-def _check_outputs(job: Job, targets: Sequence[TokenOutput]) -> None:
+def _check_outputs(job: PreprocessingJob, targets: Sequence[TokenOutput]) -> None:
     prefixes = [output.prefix for output in job.outputs]
     for key, prefix, _ in job.outputs:
         if prefixes.count(prefix) > 1:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import xxhash
 
 from megatron.errors import UserError
-from megatron.preprocessing.blocks import Block, BlockReader
+from megatron.preprocessing.blocks import BlockReader, InputBlock
 from megatron.preprocessing.files import UNSUPPORTED, format_of
 from megatron.preprocessing.records import as_text, is_document, joining_lists, parse, place_of
 from megatron.preprocessing.skips import EMPTY_TEXT, Skip
@@ -16,7 +16,7 @@ from megatron.preprocessing.skips import EMPTY_TEXT, Skip
 MAX_LINE_MIB = 64
 
 
-class Place(NamedTuple):
+class ReadPosition(NamedTuple):
     """A point in a corpus: after so many blocks of a file."""
 
     file: int = 0
@@ -46,14 +46,14 @@ class Corpus:
             if not (self.skip or format_of(path.name) or path in self.unnamed_texts):
                 raise UserError(f"{path} {UNSUPPORTED}")
 
-    def blocks(self, first_file: int = 0) -> Iterator[tuple[Place, Block]]:
+    def blocks(self, first_file: int = 0) -> Iterator[tuple[ReadPosition, InputBlock]]:
         """Each block with the place after it."""
         reader = BlockReader(self.keys, self.max_line_mib, self.optional_keys)
         for file, path in enumerate(self.paths[first_file:], first_file):
             digest, is_text = xxhash.xxh3_64(), path in self.unnamed_texts
             for count, (block, bytes_read) in enumerate(reader.read(path, is_text), 1):
                 digest.update(block.data)
-                yield Place(file, count, digest.intdigest(), bytes_read), block
+                yield ReadPosition(file, count, digest.intdigest(), bytes_read), block
                 if block.kind == "fault" and not self.skip:
                     return
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from megatron.preprocessing import skips
-from megatron.preprocessing.blocks import Block, too_large
+from megatron.preprocessing.blocks import InputBlock, too_large
 from megatron.preprocessing.skips import Skip
 
 # UTF-16 has a NUL in every Latin letter and every space. A stray one in web text is common.
@@ -67,7 +67,7 @@ def _refuse_utf16(text: str) -> None:
         )
 
 
-def parse(block: Block, keys: Sequence[str], max_mib: int, read: Reader = as_text) -> Parsed:
+def parse(block: InputBlock, keys: Sequence[str], max_mib: int, read: Reader = as_text) -> Parsed:
     match block.kind:
         case "lines":
             return _parse_lines(block, keys, read)
@@ -85,11 +85,11 @@ def is_document(text: str) -> bool:
     return bool(text) and not text.isspace()
 
 
-def place_of(block: Block, number: int) -> str:
+def place_of(block: InputBlock, number: int) -> str:
     return f"{block.source}, {'row' if block.kind == 'rows' else 'line'} {number}"
 
 
-def _parse_lines(block: Block, keys: Sequence[str], read: Reader) -> Parsed:
+def _parse_lines(block: InputBlock, keys: Sequence[str], read: Reader) -> Parsed:
     parsed = Parsed([], [], [])
     for number, line in enumerate(BytesIO(block.data), block.first):
         try:
@@ -113,7 +113,7 @@ def _parse_lines(block: Block, keys: Sequence[str], read: Reader) -> Parsed:
     return parsed
 
 
-def _parse_rows(block: Block, keys: Sequence[str], max_mib: int, read: Reader) -> Parsed:
+def _parse_rows(block: InputBlock, keys: Sequence[str], max_mib: int, read: Reader) -> Parsed:
     from megatron.preprocessing import tables
 
     parsed, limit = Parsed([], [], []), max_mib << 20
@@ -135,7 +135,7 @@ def _size(value: object) -> int:
     return len(value if isinstance(value, bytes) else str(value).encode())
 
 
-def _parse_text(block: Block, keys: Sequence[str], read: Reader) -> Parsed:
+def _parse_text(block: InputBlock, keys: Sequence[str], read: Reader) -> Parsed:
     if len(keys) > 1:
         fault = f"{block.source} is plain text, with no fields. Set one --jsonl-keys"
         return Parsed([], [], [Skip(skips.MISSING_KEY, block.source, fault)])
@@ -161,7 +161,7 @@ def _values_of(record: object, keys: Sequence[str]) -> list[object]:
         raise _RecordError(skips.MISSING_KEY, message) from None
 
 
-def _fault(block: Block, number: int, error: Exception) -> Skip:
+def _fault(block: InputBlock, number: int, error: Exception) -> Skip:
     place = place_of(block, number)
     return Skip(_cause_of(error), place, f"{place}: {_explain(error)}. Mend or remove it")
 

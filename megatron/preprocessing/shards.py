@@ -14,12 +14,12 @@ from megatron.errors import UserError
 _NAME = re.compile(r"(.*)-(\d{5,})-of-(\d{5,})(_.*_document)")
 
 
-class Shard(NamedTuple):
+class CorpusShard(NamedTuple):
     number: int
     total: int
 
     @classmethod
-    def parse(cls, text: str) -> "Shard":
+    def parse(cls, text: str) -> "CorpusShard":
         found = re.fullmatch(r"(\d{1,5})/(\d{1,5})", text)
         if not found or int(found[1]) >= int(found[2]):
             raise UserError(f"--shard is {text}; write I/N, with I from 0 to N - 1, such as 0/8")
@@ -49,14 +49,16 @@ def check_complete(cut_from: Mapping[str, str | None]) -> None:
     corpora: dict[str, list[_Found]] = defaultdict(list)
     for prefix, listing in cut_from.items():
         if name := _NAME.fullmatch(Path(prefix).name):
-            corpora[name[1]].append(_Found(Shard(int(name[2]), int(name[3])), name[4], listing))
+            corpora[name[1]].append(
+                _Found(CorpusShard(int(name[2]), int(name[3])), name[4], listing)
+            )
     for stem, found in corpora.items():
         _check_one_job(stem, found)
         _check_each_once(stem, found)
 
 
 class _Found(NamedTuple):
-    shard: Shard
+    shard: CorpusShard
     ending: str
     listing: str | None
 
@@ -81,7 +83,7 @@ def _check_one_job(stem: str, found: list[_Found]) -> None:
 
 def _check_each_once(stem: str, found: list[_Found]) -> None:
     counts, total = Counter(each.shard for each in found), found[0].shard.total
-    for shard in (Shard(number, total) for number in range(total)):
+    for shard in (CorpusShard(number, total) for number in range(total)):
         name = shard.name(stem) + found[0].ending
         if counts[shard] > 1:
             raise UserError(f"--input has {name} twice. Leave one out")

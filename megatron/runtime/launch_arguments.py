@@ -11,7 +11,7 @@ IMPORTED_AT = time.time()
 
 
 @dataclass(frozen=True)
-class Handover:
+class LaunchArguments:
     arguments: list[str]
     """The command line that the settings stand for."""
     values: dict[str, Any]
@@ -24,4 +24,4 @@ class Handover:
     """After a restart or a requeue: a checkpoint that the run is known to have had."""
 
 
-received: Handover | None = None
+received: LaunchArguments | None = None

@@ -10,7 +10,7 @@ from contextlib import suppress
 from megatron.errors import UserError
 
 SECONDS_BETWEEN_QUESTIONS = 600
-_PATIENCE_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 _DURATION = re.compile(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)")
 _HELD = re.compile(r"^\s+Nodes=(\S+) .*\bGRES=(\S*)", re.MULTILINE)
 _GPUS = re.compile(r"(?:^|,)gpu(?::[^:,(]+)?:(\d+)(?=[(,]|$)")  # as in gpu:a100:4(IDX:0-3)
@@ -98,7 +98,7 @@ def _ask(*command: str) -> str:
     environment["SLURM_TIME_FORMAT"] = "%s"
     try:
         answer = subprocess.run(
-            command, capture_output=True, text=True, timeout=_PATIENCE_SECONDS, env=environment
+            command, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS, env=environment
         )
     except subprocess.TimeoutExpired:
         raise TimeoutError(f"{command[0]} did not answer") from None

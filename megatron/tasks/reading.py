@@ -6,7 +6,7 @@ from pathlib import Path
 
 from megatron.config import Config
 from megatron.errors import UserError
-from megatron.preprocessing.blocks import Block, BlockReader
+from megatron.preprocessing.blocks import BlockReader, InputBlock
 from megatron.preprocessing.files import input_files
 from megatron.preprocessing.reading import MAX_LINE_MIB
 from megatron.preprocessing.records import is_document, parse, place_of
@@ -25,7 +25,7 @@ def read_records(
                 yield records
 
 
-def _records_in(block: Block, keys: Sequence[str]) -> list[Record]:
+def _records_in(block: InputBlock, keys: Sequence[str]) -> list[Record]:
     if block.kind == "text":
         raise UserError(f"{block.source} is plain text. Examples need JSON Lines or Parquet")
     parsed = parse(block, keys, MAX_LINE_MIB, read=lambda value, *_: value)

@@ -28,7 +28,7 @@ class SampleSource(Protocol):
     def read(self, indices: np.ndarray) -> Rows: ...
 
 
-class Dealer(ABC, Generic[_SamplesT, _BatchT]):
+class DataLoader(ABC, Generic[_SamplesT, _BatchT]):
     def __init__(
         self, samples: _SamplesT, batching: Batching, data: Axis, device: torch.device
     ) -> None:
@@ -59,7 +59,7 @@ class Dealer(ABC, Generic[_SamplesT, _BatchT]):
     def _read(self, first_sample: int, length: int, stop: int | None) -> _BatchT: ...
 
 
-class Batches(Dealer[SampleSource, Batch]):
+class Batches(DataLoader[SampleSource, Batch]):
     """Of a language model."""
 
     @classmethod
@@ -93,7 +93,7 @@ class Batches(Dealer[SampleSource, Batch]):
         return Batch(tokens, labels, numbers[:, 0].tolist(), positions)
 
 
-class PackedBatches(Dealer[ExampleOrder, PackedBatch]):
+class PackedBatches(DataLoader[ExampleOrder, PackedBatch]):
     """Of examples, which were cut when they were read, and are never only filling."""
 
     def _read(self, first_sample: int, length: int, stop: int | None) -> PackedBatch:
@@ -103,14 +103,16 @@ class PackedBatches(Dealer[ExampleOrder, PackedBatch]):
         lengths = examples.lengths[chosen]
         texts = lengths.shape[1]
         parts = []
-        for slots in even_hands(lengths.sum(1), batching.micro)[self._data.rank :: self._data.size]:
+        for slots in balance_by_length(lengths.sum(1), batching.micro)[
+            self._data.rank :: self._data.size
+        ]:
             seeds = (numbers[slots, None] * texts + np.arange(texts)).ravel()
             packed = Packed(examples.sequences(chosen[slots]), seeds)
             parts.append(MicroBatch(packed, examples.targets[chosen[slots]], slots))
         return PackedBatch(self.samples.task, parts, float(lengths.sum() / batching.size))
 
 
-def even_hands(costs: np.ndarray, size: int) -> np.ndarray:
+def balance_by_length(costs: np.ndarray, size: int) -> np.ndarray:
     """[hands, size] indices into `costs`. In each round the lightest hand gets the most."""
     rounds = np.argsort(-costs, kind="stable").reshape(size, -1)
     loads = np.zeros(rounds.shape[1], costs.dtype)
@@ -122,8 +124,8 @@ def even_hands(costs: np.ndarray, size: int) -> np.ndarray:
 
 def batches_of(
     samples: SampleSource | ExampleOrder, batching: Batching, model: ShardedModel
-) -> Dealer:
-    kind: type[Dealer] = PackedBatches if isinstance(samples, ExampleOrder) else Batches
+) -> DataLoader:
+    kind: type[DataLoader] = PackedBatches if isinstance(samples, ExampleOrder) else Batches
     return kind(samples, batching, model.mesh.data, model.device)
 
 

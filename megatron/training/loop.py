@@ -8,7 +8,7 @@ from megatron.config import Settings
 from megatron.engines import TorchEngine
 from megatron.training.callbacks import guards
 from megatron.training.callbacks.evaluation import Evaluator
-from megatron.training.callbacks.preemption import Lifeline
+from megatron.training.callbacks.preemption import Preemption
 from megatron.training.callbacks.profiling import Profiler
 from megatron.training.callbacks.saving import Saver
 from megatron.training.data_loader import training_batches
@@ -35,12 +35,12 @@ def train(settings: Settings) -> None:
     """After a rollback the run starts again, exactly as a resume would."""
     if only_compiles(settings):
         return precompile(settings)
-    with Lifeline() as lifeline:
+    with Preemption() as preemption:
         model = None
         while True:
             run, engine = start_run(settings, model)
             with suppress(guards.RolledBack), ExitStack() as resources:
-                return Trainer(run, engine, resources).train(lifeline)
+                return Trainer(run, engine, resources).train(preemption)
             model = engine.model
             del engine
             gc.collect()  # the old optimizer's state, before there is a new one
@@ -64,7 +64,7 @@ class Trainer:
         self.samples.prepare(run.start.counters.samples)
         self.evaluator = Evaluator(run, engine, self.reporter)
 
-    def train(self, lifeline: Lifeline) -> None:
+    def train(self, preemption: Preemption) -> None:
         config, engine, meter = self.config, self.engine, self.meter
         start = self.run.start.counters
         batches = training_batches(self.run, self.samples, engine.model)
@@ -73,18 +73,18 @@ class Trainer:
         if self.evaluator.is_due(start.step) and self.reporter.lacks_validation:
             self.validate()
 
-        for step, batch in lifeline.pace(self.run, engine.model, batches):
+        for step, batch in preemption.pace(self.run, engine.model, batches):
             self.profiler.before(step)
             engine.accumulate(batch)
             measured = measure(engine, batch) if step % config.reporting.log_interval == 0 else {}
             meter.add(engine.update(), batch.length, measured)
             self.profiler.after(step)
 
-            self.reporter.say(*lifeline.after_step(step))
+            self.reporter.say(*preemption.after_step(step))
             self.poll_saver()
-            if lifeline.must_save and guards.is_worth_saving(meter.counters()):
+            if preemption.must_save and guards.is_worth_saving(meter.counters()):
                 self.save()
-            if lifeline.must_stop:  # a validation that is due waits for the resume
+            if preemption.must_stop:  # a validation that is due waits for the resume
                 return self.stop()
             if self.evaluator.is_due(step):
                 self.validate()

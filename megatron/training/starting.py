@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from megatron.backends import backend_of
-from megatron.checkpoint import DamagedError, Faults, load_optimizer, load_weights
+from megatron.checkpoint import CorruptionError, Faults, load_optimizer, load_weights
 from megatron.checkpoint.huggingface.same_commit import check_same_commit
 from megatron.checkpoint.native.lock import unless_unreachable
 from megatron.checkpoint.native.upload import check_upload
@@ -49,7 +49,7 @@ def start_run(settings: Settings, model: ShardedModel | None = None) -> tuple[Ru
                 return run, engine
         except _OtherFaultsError as found:
             faults |= found.args[0]
-        except DamagedError as error:
+        except CorruptionError as error:
             if error.folder_name in faults:  # there was no other to choose
                 raise
             faults[error.folder_name] = error.fault

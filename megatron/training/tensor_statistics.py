@@ -36,6 +36,6 @@ def tensor_statistics(engine: TorchEngine, config: ReportingConfig) -> dict[str,
             zeros = sum(int((part == 0).sum()) for part in shard.owned_parts(gradient))
             shares[f"pct_grad_zeros/{name}"] += 100 * zeros / math.prod(shard.sharding.shape)
     totals: Counter[str] = Counter()
-    for rank_shares in engine.mesh.host.gather_objects(shares):
+    for rank_shares in engine.mesh.host.all_gather_object(shares):
         totals.update(rank_shares)
     return {key: total if key.startswith("pct") else total**0.5 for key, total in totals.items()}

@@ -79,7 +79,7 @@ def _trace(configs, device_type):
         mock.patch("torch.optim.AdamW.step"),  # only the start-up check of the settings calls it
         mock.patch("torch.repeat_interleave", lambda counts: counts),  # nor values to count
         # Fake tensors lack the product with an fp32 result.
-        mock.patch.object(type(cuda), "add_product_", backends.Backend.add_product_),
+        mock.patch.object(type(cuda), "add_matmul_", backends.Backend.add_matmul_),
         mock.patch.multiple(
             cuda,
             seed=mock.DEFAULT,

@@ -68,7 +68,7 @@ def test_it_needs_room_to_spare_in_every_phase(keys, spare, switches):
 )
 def test_memory_of_other_ranks_and_processes_on_the_gpu_is_no_room(cards, free, whole, for_stage_1):
     mesh = mock.Mock()
-    mesh.host.gather_objects, mesh.host.max_ = lambda _: cards, lambda own: own
+    mesh.host.all_gather_object, mesh.host.max_ = lambda _: cards, lambda own: own
     given = Config.from_values(MODEL), mesh, torch.device("cuda")
     with mock.patch.multiple(
         torch.cuda,

@@ -96,7 +96,7 @@ def test_an_unevenly_split_vocabulary():
 class TwoRanks(mpu.Axis):
     """The first of two tensor ranks. The other's logits are all minus infinity."""
 
-    def gather(self, statistics):
+    def all_gather(self, statistics):
         other = torch.zeros_like(statistics)
         other[:, 0] = -torch.inf
         return torch.cat([statistics, other])

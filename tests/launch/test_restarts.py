@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from megatron.config import Config, LaunchConfig, ParallelConfig, TrainingConfig
 from megatron.launch.cluster.agent_listener import JobFailed
 from megatron.launch.cluster.hosts import Host
-from megatron.launch.cluster.placement import Placement
+from megatron.launch.cluster.placement import RankPlacement
 from megatron.launch.fault_tolerance.restarts import Restarts
 from megatron.launch.ipc.messages import Failure, Job
 from megatron.launch.node import children
-from megatron.launch.node.fork_server import Nursery
+from megatron.launch.node.fork_server import ForkServer
 from megatron.runtime.launcher_events import Planned, Stepping
 from tests.launch.cluster import wait_until
 from tests.launch.conftest import MODEL
@@ -157,10 +157,10 @@ def test_a_kill_for_memory_says_what_to_change(monkeypatch, tmp_path):
     handover = {"arguments": [], "values": {}, "origins": {}}
     task = Job(str(tmp_path / "a.py"), {}, handover, str(tmp_path), {}, "cpu", None, None)
     environment, heard = os.environ | {"RANK": "0"}, SimpleQueue()
-    nursery = Nursery(environment, [], print)
-    rank = children.Child(task, children.Role("rank 0"), environment, nursery, heard.put)
+    fork_server = ForkServer(environment, [], print)
+    rank = children.Child(task, children.Role("rank 0"), environment, fork_server, heard.put)
     wait_until(lambda: rank.poll() or rank.has_ended)
-    nursery.close()
+    fork_server.close()
     assert "ran out of memory. Lower train_micro_batch_size_per_gpu" in heard.get_nowait().text
 
 
@@ -189,7 +189,7 @@ def test_a_console_that_nobody_reads_holds_up_no_rank_and_no_restart(job, tmp_pa
 def test_fewer_hosts_keep_the_batch(count, slots, micro, accumulation, data):
     hosts, left = [Host(f"n{i}", slots) for i in range(count)], data.draw(st.integers(1, count - 1))
     size = count * slots * micro * accumulation
-    placement = Placement(LaunchConfig(), ParallelConfig(), 1)
+    placement = RankPlacement(LaunchConfig(), ParallelConfig(), 1)
     placement.settle(hosts, [slots] * count, None)
     with pytest.raises(JobFailed):
         placement.settle(hosts[:left], [slots] * left, None)

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megatron.config.launch import Place
+from megatron.config.launch import RankInfo
 from megatron.errors import UserError
 from megatron.mpu import startup
 from tests.launch.cluster import NODES
@@ -99,9 +99,9 @@ def test_kubeflows_pods_train_together(running, job, variables, monkeypatch):
     pods = [running.start(arguments, host, env=variables(n)) for n, host in enumerate(NODES)]
     assert [line for pod in pods for line in lines(running.end(pod))] == TWO_BY_TWO
     monkeypatch.setattr(os, "environ", variables(1))
-    assert Place.from_environment() == Place(1, 0, 2)  # where train.py is the pod's command
+    assert RankInfo.from_environment() == RankInfo(1, 0, 2)  # where train.py is the pod's command
     monkeypatch.setattr(os, "environ", pytorch_job(0) | {"SLURM_JOB_ID": "1"})
-    assert Place.from_environment() == Place()
+    assert RankInfo.from_environment() == RankInfo()
 
 
 @pytest.mark.slow
@@ -126,7 +126,7 @@ def test_nccl_is_given_its_device_and_its_failure_under_slurm_is_explained(monke
     failure = dist.DistBackendError("invalid device ordinal")
     monkeypatch.setattr(dist, "barrier", mock.Mock(side_effect=failure))
     with pytest.raises(UserError, match=r"--gpu-bind=none.*invalid device ordinal"):
-        startup._meet(Place(), "nccl", torch.device("cuda", 0))
+        startup._meet(RankInfo(), "nccl", torch.device("cuda", 0))
     assert init.call_args.kwargs["device_id"] == torch.device("cuda", 0)
 
 

@@ -17,7 +17,7 @@ from megatron.config import Settings
 from megatron.errors import Preempted, UserError
 from megatron.runtime import launch_arguments
 from megatron.training import loop
-from megatron.training.callbacks.stop_consensus import Accord, Order
+from megatron.training.callbacks.stop_consensus import Decision, StopConsensus
 from tests.launch.cluster import wait_until
 from tests.launch.processes import acting, family_of, is_gone, launched
 from tests.support.harness import ROOT, TIMEOUT, column, read_metrics, run_ranks, train
@@ -143,16 +143,16 @@ def test_saving_and_stopping_by_the_clock(tiny, tmp_path):
 def _orders_of_drifting_ranks(seed):
     """No collective keeps them in step, and each wishes at moments of its own."""
     chance, wishes, orders = random.Random(10 * seed + dist.get_rank()), [], []
-    accord = Accord(lambda: wishes.pop(0) if wishes else Order())
-    accord.start(lambda: False, print)
+    consensus = StopConsensus(lambda: wishes.pop(0) if wishes else Decision())
+    consensus.start(lambda: False, print)
     while not (orders and orders[-1].stop):
         time.sleep(chance.uniform(0, 0.004))
         if chance.random() < 0.003:
-            wishes.append(Order(save=True))
+            wishes.append(Decision(save=True))
         if stops := len(orders) == 400 and dist.get_rank() == seed:
-            wishes.insert(0, Order(15))
-        orders.append(accord.after_step(stops))
-    accord.close(None)
+            wishes.insert(0, Decision(15))
+        orders.append(consensus.after_step(stops))
+    consensus.close(None)
     return [(step, *order) for step, order in enumerate(orders) if any(order)]
 
 

@@ -105,10 +105,8 @@ def _on_fake_gpus():
 
         experts = fp8.Fp8Weight.of(y.new_empty((4, 32, 96)))
         ends = y.new_empty(4, dtype=torch.int32)
-        inner = grouped._fp8_product(fp8.cast_rows(y), experts.values.mT, experts.scale, ends)
-        back = grouped._fp8_product(
-            fp8.cast_rows(inner), experts.transposed.mT, experts.scale, ends
-        )
+        inner = grouped._fp8_matmul(fp8.cast_rows(y), experts.values.mT, experts.scale, ends)
+        back = grouped._fp8_matmul(fp8.cast_rows(inner), experts.transposed.mT, experts.scale, ends)
         assert (back.shape, back.device, back.dtype) == (y.shape, device, bf16)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 

@@ -13,7 +13,7 @@ from pyarrow import parquet
 from tokenizers.processors import TemplateProcessing
 
 from megatron.errors import UserError
-from megatron.training.data_loader import even_hands
+from megatron.training.data_loader import balance_by_length
 from megatron.training.step_text import samples_of_step
 from tests.tasks.helpers import data_keys, examples, planned, write_lines
 
@@ -179,6 +179,6 @@ def test_each_epoch_has_every_example_once_and_skips_pass_over_batches(small, tm
 def test_hands_differ_by_less_than_one_example(hands, size, data):
     count = hands * size
     costs = np.array(data.draw(st.lists(st.integers(1, 999), min_size=count, max_size=count)))
-    dealt = even_hands(costs, size)
+    dealt = balance_by_length(costs, size)
     assert dealt.shape == (hands, size) and sorted(dealt.ravel()) == list(range(count))
     assert np.ptp(costs[dealt].sum(1)) <= np.ptp(costs)

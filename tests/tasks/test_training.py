@@ -123,7 +123,7 @@ def _packed_and_alone(configs):
         for number, ids in enumerate(sequences, 3):
             row = torch.tensor([[*ids.tolist(), *[0] * (48 - len(ids))]])
             contexts.append(Context(row, first_sample=number, select=torch.tensor([len(ids) - 1])))
-        together, *alone = model.relay.forward(contexts)
+        together, *alone = model.p2p.forward(contexts)
         pairs.append((together, torch.cat(alone)))
     return pairs
 

@@ -9,7 +9,7 @@ import pytest
 
 from megatron.config import Settings, TokenizerConfig
 from megatron.data import TokenFile, write_token_file
-from megatron.data.files.token_file import Tally, record_path
+from megatron.data.files.token_file import TokenCounts, record_path
 from megatron.data.files.token_record import TokenRecord
 from megatron.errors import UserError
 from megatron.tokenizer import build_tokenizer
@@ -38,7 +38,7 @@ def test_unfit_files_are_refused_before_the_run_starts(blend, key):
     os.truncate("short.bin", 100)
     write_token_file("bytes", [list(b"text " * 99)], 512)
     maker = TokenizerConfig(tokenizer_type="CharLevelTokenizer")
-    tally = Tally(1, len(TokenFile("bytes").tokens), ord("x"))
+    tally = TokenCounts(1, len(TokenFile("bytes").tokens), ord("x"))
     record = TokenRecord.describing(tally, build_tokenizer(maker), maker, None)
     record_path("bytes").write_text(record.to_json())
     for prefix, fault in [

@@ -31,7 +31,7 @@ class Same:
         return {self.ours: config.get(self.theirs, self.default)}
 
     def write(self, model: ModelConfig) -> Keys:
-        resolved = model.function().get(self.ours)
+        resolved = model.fingerprint().get(self.ours)
         return {self.theirs: getattr(model, self.ours) if resolved is None else resolved}
 
 

@@ -179,20 +179,20 @@ def _choose_family(checkpoint: Checkpoint, model: ModelConfig, architecture: str
         return checkpoint.family
     if architecture not in (None, *FAMILIES):
         raise UserError(f"--architecture is {architecture}. Use one of {', '.join(FAMILIES)}.")
-    obstacles = {name: family.obstacles(model) for name, family in FAMILIES.items()}
+    unsupported_keys = {name: family.unsupported_keys(model) for name, family in FAMILIES.items()}
     # A dense family differs from a model with experts in one key, which hides all the others.
     nearest = min(
-        FAMILIES, key=lambda n: (FAMILIES[n].has_experts != model.is_moe, len(obstacles[n]))
+        FAMILIES, key=lambda n: (FAMILIES[n].has_experts != model.is_moe, len(unsupported_keys[n]))
     )
     chosen = architecture or nearest
-    if not obstacles[chosen]:
+    if not unsupported_keys[chosen]:
         return FAMILIES[chosen]
     remedy = f"Use --architecture {nearest}."
-    if obstacles[nearest]:
+    if unsupported_keys[nearest]:
         remedy = "No architecture of transformers fits; generate.py and eval.py run it as it is."
     raise UserError(
         f"{FAMILIES[chosen].model_class} cannot express the model in {checkpoint.location}: "
-        f"{'; '.join(obstacles[chosen])}. {remedy}"
+        f"{'; '.join(unsupported_keys[chosen])}. {remedy}"
     )
 
 

@@ -56,16 +56,16 @@ class Family:
         keys = {key: value for rule in self.rules for key, value in rule.write(model).items()}
         return {"architectures": [self.model_class], "model_type": self.model_type} | keys
 
-    def obstacles(self, model: ModelConfig) -> list[str]:
+    def unsupported_keys(self, model: ModelConfig) -> list[str]:
         """The keys of the model's function that do not survive being written and read back."""
         nearest = ModelConfig.model_construct(**self.read_config(self.write_config(model)))
-        wanted = model.function()
+        wanted = model.fingerprint()
         if nearest.pos_emb != model.pos_emb:
             wanted = {key: wanted[key] for key in wanted if key not in _POSITION_DETAILS}
         if model.moe_top_k > 1:  # the routers then differ in training only
             wanted.pop("moe_router_type", None)
         wanted.pop("sparsity_config")  # `attention_config` says the same, and shorter
-        return describe_differences(wanted, nearest.function())
+        return describe_differences(wanted, nearest.fingerprint())
 
     def parts(self, model: ModelConfig, name: str, shape: tuple[int, ...]) -> list[Part]:
         """Their tensors that make up our tensor `name`."""

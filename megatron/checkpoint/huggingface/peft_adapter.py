@@ -67,7 +67,10 @@ def base_of(checkpoint: Checkpoint, model: ModelConfig) -> Keys:
     with suppress(UserError):
         load = checkpoint.settings.get("load")
         base = open_checkpoint(load) if load and not is_url(load) else None
-        if isinstance(base, HuggingFaceCheckpoint) and base.model.function() == model.function():
+        if (
+            isinstance(base, HuggingFaceCheckpoint)
+            and base.model.fingerprint() == model.fingerprint()
+        ):
             name, revision = base.folder.origin
             return {"base_model_name_or_path": name, "revision": revision}
     return {}

@@ -12,7 +12,7 @@ from megatron.checkpoint.compatibility import (
     config_with,
     describe_differences,
 )
-from megatron.checkpoint.corruption import DamagedError
+from megatron.checkpoint.corruption import CorruptionError
 from megatron.checkpoint.finite import require_finite_losses
 from megatron.checkpoint.native.contents import TokenizerFiles, write_description, write_shard
 from megatron.checkpoint.native.format import Lineage, is_ours, step_folders, step_name
@@ -117,7 +117,7 @@ def _holds_mean(
 ) -> bool:
     """Stops at the first tensor that differs."""
     tensors = stored.stored()
-    with suppress(DamagedError):
+    with suppress(CorruptionError):
         return all(
             tensors.shapes.get(name) == mean.shape
             and torch.equal(tensors.read(name, whole(mean.shape)), mean)

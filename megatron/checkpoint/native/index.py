@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from megatron.checkpoint.corruption import DamagedError, reading
+from megatron.checkpoint.corruption import CorruptionError, reading
 from megatron.checkpoint.native.format import INDEX, shard_file, tensor_checksum
 from megatron.checkpoint.native.snapshot import HostBlock
 from megatron.checkpoint.native.tensor_file import TensorFile
@@ -52,7 +52,7 @@ class BlockIndex:
         self._folder = folder
         self._tables: dict[str, Tensor | None] = {}
         self._keys_of: dict[str, list[str]] = defaultdict(list)
-        with suppress(DamagedError), reading(folder, INDEX):
+        with suppress(CorruptionError), reading(folder, INDEX):
             self._file = TensorFile(folder / INDEX)
             for key in self._file.entries:
                 for name in key.split():
@@ -71,7 +71,7 @@ class BlockIndex:
         return set(map(shard_file, ranks))
 
     def _read_table(self, key: str) -> Tensor | None:
-        with suppress(DamagedError), reading(self._folder, INDEX):
+        with suppress(CorruptionError), reading(self._folder, INDEX):
             table = self._file.read(key)
             if tensor_checksum(table) == self._file.metadata.get(key):
                 return table

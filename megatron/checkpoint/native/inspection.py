@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from megatron.checkpoint.corruption import DamagedError
+from megatron.checkpoint.corruption import CorruptionError
 from megatron.checkpoint.native.average import average
 from megatron.checkpoint.native.format import (
     LATEST,
@@ -52,7 +52,7 @@ def _report(path: Location, values: bool) -> Iterator[str]:
         name = f"{MILESTONES}/" * (folder in milestones) + folder.name
         try:
             state = _describe(folder, values)
-        except DamagedError as error:
+        except CorruptionError as error:
             state = error.fault
             if folder in steps or folder in milestones:
                 yield str(folder)

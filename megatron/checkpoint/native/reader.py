@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megatron.checkpoint.base import Checkpoint, Tensors
-from megatron.checkpoint.corruption import DamagedError, damaged, reading
+from megatron.checkpoint.corruption import CorruptionError, damaged, reading
 from megatron.checkpoint.lora import merged
 from megatron.checkpoint.native.format import (
     INDEX,
@@ -25,7 +25,7 @@ from megatron.checkpoint.native.format import (
 from megatron.checkpoint.native.index import BlockIndex
 from megatron.checkpoint.native.tensor_file import TensorFile
 from megatron.config import ModelConfig
-from megatron.config.launch import Place
+from megatron.config.launch import RankInfo
 from megatron.errors import UserError
 from megatron.mpu import Box
 from megatron.mpu.sharding import box_shape, overlap, within
@@ -86,7 +86,7 @@ class NativeCheckpoint(Checkpoint):
         return copy
 
 
-class _Block(NamedTuple):
+class _StoredBlock(NamedTuple):
     file: TensorFile
     key: str
     box: Box
@@ -102,7 +102,7 @@ class ShardedTensors:
         self._unread = set(manifest.shards)
         """The files whose headers have not been needed yet."""
         self._index: BlockIndex | None = None
-        self._blocks: dict[str, list[_Block]] = defaultdict(list)
+        self._blocks: dict[str, list[_StoredBlock]] = defaultdict(list)
 
     def check_files(self, rank: int = 0, ranks: int = 1, values: bool = False) -> None:
         """One rank's share of a look at every file's size, or at all its `values`."""
@@ -116,7 +116,7 @@ class ShardedTensors:
 
     def read(self, name: str, box: Box) -> Tensor:
         if self._index is None:
-            place = Place.from_environment()
+            place = RankInfo.from_environment()
             self.check_files(place.rank, place.world_size)
             self._index = BlockIndex(self.folder)
         for file_names in (self._index.files_with(name, box), self._unread):
@@ -128,7 +128,7 @@ class ShardedTensors:
             if (values := self._assemble(name, box)) is not None:
                 return values
         fault = f"{self.folder} is damaged: no shard holds all of {name}"
-        raise DamagedError(self.folder.name, fault)
+        raise CorruptionError(self.folder.name, fault)
 
     def _assemble(self, name: str, box: Box) -> Tensor | None:
         parts = [
@@ -147,7 +147,7 @@ class ShardedTensors:
             del stored  # before the next is read
         return values if filled.all() else None
 
-    def _blocks_in(self, file_name: str) -> list[tuple[str, _Block]]:
+    def _blocks_in(self, file_name: str) -> list[tuple[str, _StoredBlock]]:
         with reading(self.folder, file_name):
             file = TensorFile(self.folder / file_name)
         # Formats 1 and 2 have the checksum of the header's table of checksums.
@@ -161,10 +161,10 @@ class ShardedTensors:
             if len(offsets) != len(entry.shape):
                 raise damaged(self.folder, file_name, _MISMATCH)
             box = tuple(slice(at, at + n) for at, n in zip(offsets, entry.shape, strict=True))
-            blocks.append((name, _Block(file, key, box)))
+            blocks.append((name, _StoredBlock(file, key, box)))
         return blocks
 
-    def _read_block(self, block: _Block) -> Tensor:
+    def _read_block(self, block: _StoredBlock) -> Tensor:
         file_name = block.file.path.name
         with reading(self.folder, file_name):
             stored = block.file.read(block.key)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from megatron.checkpoint.corruption import DamagedError
+from megatron.checkpoint.corruption import CorruptionError
 from megatron.checkpoint.native.format import MILESTONES, step_folders, step_name
 from megatron.checkpoint.native.reader import NativeCheckpoint
 from megatron.checkpoint.native.save_folder import SaveFolder
@@ -82,7 +82,7 @@ class Retention:
             with failing_together(ranks, UserError):
                 tensors = NativeCheckpoint(self._folder.root / name).stored()
                 tensors.check_files(ranks.rank, ranks.size, values=read_back)
-        except DamagedError as error:
+        except CorruptionError as error:
             new_name = from_first(ranks, lambda: self._folder.set_aside(name, "damaged"))
             self._tell(f"warning: {error.fault}. The checkpoint is kept as {new_name}")
             return False

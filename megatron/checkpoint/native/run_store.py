@@ -30,7 +30,7 @@ from megatron.tokenizer import Tokenizer
 Amendment = Callable[[Progress], Progress]
 
 # Ranks with nothing to write wait for the slowest disk or upload.
-_PATIENCE = timedelta(days=1)
+_TIMEOUT = timedelta(days=1)
 
 
 class SaveError(UserError):
@@ -53,7 +53,7 @@ class RunStore:
         self._config, self._run_id, self._tell = config, run_id, tell
         self._folder = save_folder(locate(config.save))
         self._copy = save_folder(locate(config.s3_path)) if config.s3_path else None
-        self.ranks = new_host_axis(_PATIENCE)
+        self.ranks = new_host_axis(_TIMEOUT)
         self.retention = Retention(self._folder, run_id, config, self.ranks, tell)
         self.lock: FolderLock | None = None
         """Held by rank 0."""

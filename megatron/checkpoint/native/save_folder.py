@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from megatron.checkpoint.corruption import DamagedError, Faults
+from megatron.checkpoint.corruption import CorruptionError, Faults
 from megatron.checkpoint.native.format import (
     INDEX,
     LATEST,
@@ -109,7 +109,7 @@ class SaveFolder(ABC, Generic[_Root]):
     def manifests_of(self, run_id: str) -> Iterator[Manifest]:
         """By rising step. GPT-NeoX's steps, and those without a sound manifest, are left out."""
         for step, folder in step_folders(self.root).items():
-            with suppress(DamagedError):
+            with suppress(CorruptionError):
                 manifest = Manifest.read(folder)
                 if manifest.lineage.run_id == run_id and manifest.step == step:
                     yield manifest
@@ -216,5 +216,5 @@ def _own_files(step: Location) -> set[str]:
 def _may_be_of(run_id: str | None, folder: Location, faults: Faults) -> bool:
     try:
         return run_id in (Manifest.read(folder).lineage.run_id, None)
-    except DamagedError:
+    except CorruptionError:
         return folder.name in faults or is_ours(folder)

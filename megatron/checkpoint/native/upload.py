@@ -1,7 +1,7 @@
 """The copy of a run's checkpoints under `s3_path`, which belongs to that run alone."""
 
 from megatron.checkpoint.base import Checkpoint
-from megatron.checkpoint.corruption import DamagedError
+from megatron.checkpoint.corruption import CorruptionError
 from megatron.checkpoint.locate import is_inside, is_same
 from megatron.checkpoint.native.format import Manifest, is_foreign, step_folders
 from megatron.checkpoint.native.lock import FolderLock, FolderTakenError
@@ -33,7 +33,7 @@ def check_upload(config: CheckpointConfig, run_id: str, start_step: int) -> None
         else:
             try:
                 is_ours = _is_of_run(Manifest.read(folder), config, run_id)
-            except DamagedError:
+            except CorruptionError:
                 continue
         if is_ours:
             return

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron.checkpoint.neox.joining import ShardReader
 from megatron.checkpoint.neox.names import StoredName
-from megatron.checkpoint.neox.optimizer_layouts import OptimizerLayout, Part, Place
+from megatron.checkpoint.neox.optimizer_layouts import OptimizerLayout, Part, StateLocation
 from megatron.checkpoint.neox.pickles import Entry
 from megatron.checkpoint.neox.weights import Weights
 from megatron.errors import UserError
@@ -24,7 +24,7 @@ class AdamState:
         self._weights = weights
         self._gradient_factor = gradient_factor
         self._agreeing: set[Entry] = set()
-        self._places: dict[tuple[StoredName, int], Place] = {}
+        self._places: dict[tuple[StoredName, int], StateLocation] = {}
         optimizers = [layout.optimizer_in(wrapper) for wrapper in layout.wrappers]
         self.steps = max(map(_steps_of, optimizers))
         if not self.steps:

@@ -32,7 +32,7 @@ class Part(NamedTuple):
         return self.optimizer["state"][self.number]
 
 
-class Place(NamedTuple):
+class StateLocation(NamedTuple):
     """A parameter's values start at `offset` in `parts` laid end to end."""
 
     parts: list[Part]
@@ -40,7 +40,7 @@ class Place(NamedTuple):
     offset: int
 
 
-Placed = Iterator[tuple[StoredName, Place]]
+Placed = Iterator[tuple[StoredName, StateLocation]]
 
 
 class _Group(BaseModel):
@@ -171,7 +171,7 @@ class _Unpartitioned(OptimizerLayout):
         ):
             master = stage[_UNFUSED_MASTERS][group][index] if _UNFUSED_MASTERS in stage else None
             size = math.prod(self._weights.shapes[name])
-            yield name, Place([Part(optimizer, number, master)], size, 0)
+            yield name, StateLocation([Part(optimizer, number, master)], size, 0)
 
 
 def _flat_places(sizes: Mapping[StoredName, int], parts: list[Part]) -> Placed:
@@ -184,5 +184,5 @@ def _flat_places(sizes: Mapping[StoredName, int], parts: list[Part]) -> Placed:
         raise first.fault(f"is too short to be one of {len(parts)} slices of {total} values")
     offset = 0
     for name, size in sizes.items():
-        yield name, Place(parts, part_size, offset)
+        yield name, StateLocation(parts, part_size, offset)
         offset += size

@@ -13,7 +13,7 @@ from megatron.errors import UserError
 from megatron.preprocessing import download
 from megatron.preprocessing.console import run_job
 from megatron.preprocessing.files import list_inputs
-from megatron.preprocessing.preprocess import Job
+from megatron.preprocessing.preprocess import PreprocessingJob
 from megatron.storage.outputs import add_overwrite_flag
 from megatron.tokenizer import build_tokenizer
 
@@ -80,5 +80,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         corpus = arguments.corpus_of(arguments, list_inputs(map(str, paths)))
         options = {"append_eod": True, "ftfy": False, "workers": arguments.workers}
         run_job(
-            Job(corpus, str(folder / name), tokenizer, **options, overwrite=arguments.overwrite)
+            PreprocessingJob(
+                corpus, str(folder / name), tokenizer, **options, overwrite=arguments.overwrite
+            )
         )

@@ -9,8 +9,8 @@ from megatron.config.data import TokenizerConfig
 from megatron.preprocessing.console import run_job
 from megatron.preprocessing.files import list_inputs
 from megatron.preprocessing.labelling import Labelling
-from megatron.preprocessing.preprocess import Job
-from megatron.preprocessing.shards import Shard, listing_digest
+from megatron.preprocessing.preprocess import PreprocessingJob
+from megatron.preprocessing.shards import CorpusShard, listing_digest
 
 
 def job_parser(description: str | None, key: str = "text") -> argparse.ArgumentParser:
@@ -35,8 +35,10 @@ def tokenize(
     if labelling:
         corpus = replace(corpus, optional_keys=labelling.optional_keys)
     if arguments.shard is not None:
-        shard, cut_from = Shard.parse(arguments.shard), listing_digest(corpus.paths)
+        shard, cut_from = CorpusShard.parse(arguments.shard), listing_digest(corpus.paths)
         corpus, prefix = replace(corpus, paths=shard.files(corpus.paths)), shard.name(prefix)
     options = arguments.append_eod, arguments.ftfy, arguments.workers
-    job = Job(corpus, prefix, tokenizer, *options, cut_from, labelling, arguments.overwrite)
+    job = PreprocessingJob(
+        corpus, prefix, tokenizer, *options, cut_from, labelling, arguments.overwrite
+    )
     run_job(job, arguments.num_docs, arguments.log_interval)

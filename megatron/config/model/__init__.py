@@ -54,7 +54,7 @@ class ModelConfig(AttentionKeys, PositionKeys, NormKeys, ExpertKeys):
             rows += (2 + self.gated) * self.ffn_width
         return rows * self.hidden_size
 
-    def function(self) -> dict[str, Any]:
+    def fingerprint(self) -> dict[str, Any]:
         """What weights are tied to, by key: equal for two configs that spell one model."""
         rotary, sparse = self.pos_emb == "rotary", self.is_sparse
         rpe, learned = self.pos_emb == "rpe", self.pos_emb == "learned"
@@ -67,7 +67,7 @@ class ModelConfig(AttentionKeys, PositionKeys, NormKeys, ExpertKeys):
             "no_weight_tying": self.no_weight_tying,
             "activation": "silu" if self.activation == "swish" else self.activation,
             "bias_gelu_fusion": self.activation_function == "gelu_tanh",
-            **self._mlp_function(),
+            **self._mlp_fingerprint(),
             "norm": self.norm_kind,
             self._epsilon_key: self.norm_epsilon,
             "use_qk_layernorm": self.use_qk_layernorm,
@@ -93,7 +93,7 @@ class ModelConfig(AttentionKeys, PositionKeys, NormKeys, ExpertKeys):
             "sliding_window_width": self.sliding_window_width,
         }
 
-    def _mlp_function(self) -> dict[str, Any]:
+    def _mlp_fingerprint(self) -> dict[str, Any]:
         """The keys of the plain MLPs and of the experts, where the model has any."""
         plain = {"mlp_width": self.ffn_width, "use_bias_in_mlp": self.use_bias_in_mlp}
         if not self.is_moe:

@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from megatron.config.section import Block, Section, require
+from megatron.config.section import DeepSpeedBlock, Section, require
 
 SparseType = Literal["sparse_fixed", "sparse_variable", "local", "bigbird", "bslongformer"]
 AttentionType = Literal["global", SparseType]
@@ -46,7 +46,7 @@ def expand_attention_config(entries: list[Any] | None, num_layers: int) -> list[
     return ["global" if name == "flash" else name for name in types]
 
 
-class SparsityConfig(Block):
+class SparsityConfig(DeepSpeedBlock):
     block: PositiveInt = 16
     """Tokens in a block."""
     different_layout_per_head: bool = False

@@ -152,7 +152,7 @@ def record_path(prefix: str | Path) -> Path:
     return Path(f"{prefix}.meta.json")
 
 
-class Tally(NamedTuple):
+class TokenCounts(NamedTuple):
     """What a writer has written, which is also all that another needs to carry on from there."""
 
     documents: int = 0
@@ -164,9 +164,9 @@ class Tally(NamedTuple):
 class TokenWriter:
     """Appends documents to two scratch files in `folder`, and holds none of them in memory."""
 
-    def __init__(self, folder: Path, dtype: np.dtype, tally: Tally | None = None) -> None:
+    def __init__(self, folder: Path, dtype: np.dtype, tally: TokenCounts | None = None) -> None:
         """With a `tally`, carry on from it: whatever was written after it is dropped."""
-        self.tally = tally or Tally()
+        self.tally = tally or TokenCounts()
         self._dtype = dtype
         folder.mkdir(parents=True, exist_ok=True)
         self._content, self._index = (
@@ -178,7 +178,7 @@ class TokenWriter:
         ids = np.ascontiguousarray(tokens, self._dtype)
         self._content.write(ids.data)
         self._index.write(np.array(lengths, LENGTH).data)
-        self.tally = Tally(
+        self.tally = TokenCounts(
             self.tally.documents + len(lengths),
             self.tally.tokens + len(ids),
             int(ids.max(initial=self.tally.largest_id)),
@@ -227,7 +227,7 @@ class TokenWriter:
         sync(index_path.parent)
 
 
-def scratch_sizes(folder: Path, dtype: np.dtype, tally: Tally) -> dict[Path, int]:
+def scratch_sizes(folder: Path, dtype: np.dtype, tally: TokenCounts) -> dict[Path, int]:
     """A writer's two files, and the bytes that each has at `tally`."""
     return {
         folder / "tokens": tally.tokens * dtype.itemsize,

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from megatron.config.data import TokenizerConfig
-from megatron.data.files.token_file import Tally, TokenFile, record_path
+from megatron.data.files.token_file import TokenCounts, TokenFile, record_path
 from megatron.errors import UserError
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.rules import RuleDigests, differing_rules
@@ -44,7 +44,7 @@ class TokenRecord(BaseModel, frozen=True):
     @classmethod
     def describing(
         cls,
-        tally: Tally,
+        tally: TokenCounts,
         tokenizer: Tokenizer,
         config: TokenizerConfig,
         eod: int | None,

@@ -21,7 +21,7 @@ Compute = Callable[[Work, Tensor | None], Tensor | None]
 """Does the work, on the states or the gradient that another stage made for it."""
 
 
-class Relay:
+class PipelineP2P:
     """Messages take their shape from their micro-batch, and have memory only while they live."""
 
     def __init__(self, module: Transformer, mesh: Mesh, dtype: torch.dtype) -> None:

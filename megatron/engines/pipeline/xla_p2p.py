@@ -5,12 +5,12 @@ from torch import Tensor
 
 from megatron.backends import xla_backend
 from megatron.config.pipeline import Stages
-from megatron.engines.pipeline.p2p import Compute, Relay, own_slots
+from megatron.engines.pipeline.p2p import Compute, PipelineP2P, own_slots
 from megatron.engines.pipeline.schedules import Work
 from megatron.model import Context
 
 
-class XlaRelay(Relay):
+class XlaPipelineP2P(PipelineP2P):
     """A message is an all-gather between two ranks, to which the reader contributes zeros."""
 
     def run(self, contexts: list[Context], compute: Compute, forward_only: bool = False) -> None:
@@ -39,7 +39,7 @@ class XlaRelay(Relay):
 
     def _pass(self, tensor: Tensor, neighbour: int, is_sent: bool) -> Tensor:
         link = self._mesh.pipe_links[neighbour]
-        return link.gather(tensor).chunk(2)[link.rank if is_sent else 1 - link.rank]
+        return link.all_gather(tensor).chunk(2)[link.rank if is_sent else 1 - link.rank]
 
 
 def _agenda(

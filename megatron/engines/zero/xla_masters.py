@@ -27,12 +27,12 @@ class Masters:
 
     def own_gradients(self) -> list[Tensor]:
         """Summed over the ranks among which the masters are split."""
-        return [self._within.sum_and_scatter(self._padded(t)) for t in self._totals.values()]
+        return [self._within.reduce_scatter(self._padded(t)) for t in self._totals.values()]
 
     @torch.no_grad()
     def hand_out(self) -> None:
         for weight, master in zip(self._totals, self.tensors, strict=True):
-            whole = self._within.gather(master.to(weight.dtype))
+            whole = self._within.all_gather(master.to(weight.dtype))
             weight.copy_(whole if len(whole) == len(weight) else whole[: len(weight)])
 
     def _padded(self, total: Tensor) -> Tensor:

@@ -62,7 +62,7 @@ class HostsAbsent(UserError):
         self.hosts = hosts
 
 
-class Reception:
+class AgentListener:
     """Starts the agents and admits them. A guest of a rendezvous brings its own job."""
 
     def __init__(

@@ -18,7 +18,7 @@ Event = tuple[Link | None, Message]
 """Without a link, it is a signal to the launcher itself."""
 
 
-class Crew:
+class AgentPool:
     def __init__(
         self, links: list[Link], console: Outlet, overhear: Callable[[Message], None]
     ) -> None:

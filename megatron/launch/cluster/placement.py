@@ -15,7 +15,7 @@ from megatron.runtime.launcher_events import Planned
 _Slots = list[list[int]]
 
 
-class Placement:
+class RankPlacement:
     def __init__(self, launch: LaunchConfig, parallel: ParallelConfig, cpu_ranks: int) -> None:
         self._launch, self._parallel, self._cpu_ranks = launch, parallel, cpu_ranks
         self._first: tuple[int, int] | None = None

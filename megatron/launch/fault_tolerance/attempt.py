@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from megatron.errors import SAVING_SIGNALS
 from megatron.launch.cluster.agent_listener import JobFailed, Link
-from megatron.launch.cluster.agent_pool import Crew
+from megatron.launch.cluster.agent_pool import AgentPool
 from megatron.launch.fault_tolerance.alerts import Alerts
 from megatron.launch.fault_tolerance.watchdog import Watchdog
 from megatron.launch.ipc import messages
@@ -40,25 +40,25 @@ class Attempt:
             if self.signalled and not self.is_stepping:  # a script may go on to other work
                 self._give_up_at = time.monotonic() + GRACE_SECONDS
 
-    def follow(self, crew: Crew, hosts: Sequence[Link], hang_timeout: float) -> None:
+    def follow(self, agents: AgentPool, hosts: Sequence[Link], hang_timeout: float) -> None:
         """Until every rank has ended by itself. Raises `JobFailed`."""
-        watchdog = Watchdog(crew, hosts, hang_timeout, self._alerts.stalled)
+        watchdog = Watchdog(agents, hosts, hang_timeout, self._alerts.stalled)
         links, running = set(hosts), set(hosts)
         while running:
-            match crew.next(min(watchdog.due_at, self._give_up_at)):
+            match agents.next(min(watchdog.due_at, self._give_up_at)):
                 case Link() as link, _ if link not in links:
                     pass  # a spare host
                 case link, Failure() as failure:
                     if not self._can_save_first(link, failure):
                         raise JobFailed(failure)
                     if not self.signalled:
-                        crew.send(messages.Signal(failure.signal), links)
+                        agents.send(messages.Signal(failure.signal), links)
                         self._alerts.say("stopping after this step; a second Ctrl-C exits at once")
                     if not (self.signalled and link):
                         self.signalled = failure
                 case Link() as link, messages.Finished():
                     running.discard(link)
-                case Link() as link, messages.HostPulse() as pulse:
+                case Link() as link, messages.HostHeartbeat() as pulse:
                     watchdog.hear(link, pulse)
             if self.signalled and time.monotonic() >= self._give_up_at:
                 raise JobFailed(self.signalled)

@@ -11,16 +11,16 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 
 from megatron.launch.cluster.agent_listener import JobFailed, Link
-from megatron.launch.cluster.agent_pool import Crew
+from megatron.launch.cluster.agent_pool import AgentPool
 from megatron.launch.fault_tolerance.flight_recorder import absences
 from megatron.launch.ipc.messages import (
     Collectives,
     DumpCollectives,
     DumpStacks,
     Failure,
-    HostPulse,
+    HostHeartbeat,
+    RequestHeartbeat,
     Stacks,
-    TakePulse,
 )
 from megatron.launch.ipc.signals import GRACE_SECONDS
 
@@ -36,43 +36,43 @@ class Watchdog:
     """It counts rounds and not seconds, so a job that was suspended as a whole has not hung."""
 
     def __init__(
-        self, crew: Crew, links: Sequence[Link], timeout: float, alert: Callable[[str], None]
+        self, agents: AgentPool, links: Sequence[Link], timeout: float, alert: Callable[[str], None]
     ) -> None:
         self.stall: str | None = None
         """What the job has stalled on, for as long as it has."""
         self._alert = alert
-        self._crew, self._links, self._timeout = crew, links, timeout
+        self._agents, self._links, self._timeout = agents, links, timeout
         self._interval = min(timeout / _FEWEST_ROUNDS, _LONGEST_ROUND)
         self.due_at = time.monotonic() + self._interval if timeout else math.inf
-        self._pulses: dict[Link, HostPulse] | None = None
+        self._heartbeats: dict[Link, HostHeartbeat] | None = None
         self._silent_rounds = self._idle_rounds = self._stopped_rounds = self._storage_rounds = 0
 
-    def hear(self, link: Link, pulse: HostPulse) -> None:
-        if self._pulses is not None:
-            self._pulses[link] = pulse
+    def hear(self, link: Link, pulse: HostHeartbeat) -> None:
+        if self._heartbeats is not None:
+            self._heartbeats[link] = pulse
 
     def look(self) -> None:
         """Raises `JobFailed`."""
         if time.monotonic() < self.due_at:
             return
         self.due_at = time.monotonic() + self._interval
-        if self._pulses is not None:
-            if silent := [link for link in self._links if link not in self._pulses]:
+        if self._heartbeats is not None:
+            if silent := [link for link in self._links if link not in self._heartbeats]:
                 self._silent_rounds += 1
                 limit = min(self._timeout + GRACE_SECONDS, _LONGEST_SILENCE)
                 if self._silent_rounds * self._interval >= limit:
-                    losses = [self._crew.give_up(link) for link in silent]
+                    losses = [self._agents.give_up(link) for link in silent]
                     raise JobFailed(losses[0])
                 return
-            self._judge(list(self._pulses.values()))
-        self._pulses, self._silent_rounds = {}, 0
-        self._crew.send(TakePulse(), self._links)
+            self._judge(list(self._heartbeats.values()))
+        self._heartbeats, self._silent_rounds = {}, 0
+        self._agents.send(RequestHeartbeat(), self._links)
 
-    def _judge(self, pulses: list[HostPulse]) -> None:
-        stopped = [name for pulse in pulses for name in pulse.stopped]
-        waiting = [name for pulse in pulses for name in pulse.waiting_for_storage]
+    def _judge(self, heartbeats: list[HostHeartbeat]) -> None:
+        stopped = [name for pulse in heartbeats for name in pulse.stopped]
+        waiting = [name for pulse in heartbeats for name in pulse.waiting_for_storage]
         self._stopped_rounds = self._stopped_rounds + 1 if stopped else 0
-        if any(pulse.has_worked for pulse in pulses):
+        if any(pulse.has_worked for pulse in heartbeats):
             self._idle_rounds, self._storage_rounds, self.stall = 0, 0, None
         elif waiting:
             self._storage_rounds += 1
@@ -83,7 +83,7 @@ class Watchdog:
             max(self._idle_rounds, self._stopped_rounds),
         )
         if rounds == _ROUNDS_BEFORE_RECORDERS and not waiting:
-            self._crew.send(DumpCollectives(), self._links)
+            self._agents.send(DumpCollectives(), self._links)
         if rounds >= limit:
             raise JobFailed(self._hang(stopped))
         if self._storage_rounds >= limit and not self.stall:
@@ -94,11 +94,11 @@ class Watchdog:
             self._alert(f"{self.stall}. Check the mounts. Training carries on once it answers")
 
     def _hang(self, stopped: list[str]) -> Failure:
-        self._crew.send(DumpStacks(), self._links)
+        self._agents.send(DumpStacks(), self._links)
         dumps, records, hosts = {}, {}, {}
-        for link, answer in self._crew.answers(Stacks, self._links, GRACE_SECONDS).items():
+        for link, answer in self._agents.answers(Stacks, self._links, GRACE_SECONDS).items():
             for rank, name, stacks, record in answer.ranks:
-                dumps[rank], hosts[rank] = (name, stacks), self._crew.links.index(link)
+                dumps[rank], hosts[rank] = (name, stacks), self._agents.links.index(link)
                 if record:
                     records[rank] = Collectives(**record)
         text, suspects = describe_hang(self._timeout, stopped, dumps, records)

@@ -130,7 +130,7 @@ class Start(Message):
     changes: dict[str, Any] = field(default_factory=dict)
     """Keys that keep the batch on another number of ranks."""
     saved_step: int = 0
-    """As in `Handover`."""
+    """As in `LaunchArguments`."""
 
 
 @dataclass(frozen=True)
@@ -141,12 +141,12 @@ class Output(Message):
 
 
 @dataclass(frozen=True)
-class TakePulse(Message):
+class RequestHeartbeat(Message):
     pass
 
 
 @dataclass(frozen=True)
-class Pulse(Message):
+class Heartbeat(Message):
     """A rank's answer to its agent."""
 
     is_watched: bool = False
@@ -162,7 +162,7 @@ class Pulse(Message):
 
 
 @dataclass(frozen=True)
-class HostPulse(Message):
+class HostHeartbeat(Message):
     has_worked: bool
     stopped: list[str]
     waiting_for_storage: list[str]

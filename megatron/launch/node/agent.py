@@ -22,7 +22,7 @@ from megatron.launch.ipc.messages import Failure, Job, Message, Verdict
 from megatron.launch.ipc.output import Log
 from megatron.launch.ipc.signals import signals_to
 from megatron.launch.node.children import Child, Role, describe_end, dump_stacks, stop_all
-from megatron.launch.node.fork_server import Nursery
+from megatron.launch.node.fork_server import ForkServer
 from megatron.launch.node.process_monitor import ticks_by_session
 from megatron.runtime import network
 
@@ -54,7 +54,7 @@ class Agent:
         self._helpers: list[Child] = []
         self._ranks: list[Child] = []
         self._logs: dict[int, Log] = {}
-        self._nursery: Nursery | None = None
+        self._fork_server: ForkServer | None = None
         self._listener: socket.socket | None = None
         self._waiting: Job | messages.Start | None = None
         """What is to be done once the nursery is ready."""
@@ -78,7 +78,7 @@ class Agent:
                     self._reporting_errors(self._watch)
             finally:
                 self._stop(at_once=False)
-                self._close_nursery()
+                self._close_fork_server()
                 for log in self._logs.values():
                     log.outlet.flush()
 
@@ -100,8 +100,8 @@ class Agent:
             case messages.Start():
                 environment = rank_environments(self._environment, order)[0]
                 self._once_ready(order, environment, self._job.modules, order.first_rank == 0)
-            case messages.TakePulse():
-                self._take_pulse()
+            case messages.RequestHeartbeat():
+                self._request_heartbeats()
             case messages.DumpCollectives():
                 for rank in self._ranks:
                     rank.ask_for_collectives(messages.DumpCollectives(self._job.log_dir))
@@ -147,18 +147,20 @@ class Agent:
             if is_shown:
                 self._channel.send(messages.Output("stderr", data.decode("latin-1")))
 
-        if self._nursery and self._nursery.modules != modules:
+        if self._fork_server and self._fork_server.modules != modules:
             stop_all(self._helpers, at_once=True)
-            self._close_nursery()
-        self._nursery = self._nursery or Nursery(environment, modules, show)
+            self._close_fork_server()
+        self._fork_server = self._fork_server or ForkServer(environment, modules, show)
         self._waiting = order
 
     def _help(self, task: Message, name: str, listener: socket.socket | None = None) -> None:
-        assert self._nursery is not None
+        assert self._fork_server is not None
         role, send = Role(f"{name} on {self._name}", among_hosts=True), self._channel.send
-        self._helpers.append(Child(task, role, self._environment, self._nursery, send, listener))
+        self._helpers.append(
+            Child(task, role, self._environment, self._fork_server, send, listener)
+        )
 
-    def _start(self, start: messages.Start, nursery: Nursery) -> None:
+    def _start(self, start: messages.Start, fork_server: ForkServer) -> None:
         if self._listener:
             task = messages.ServeStore(start.world_size)
             with self._listener:
@@ -180,17 +182,17 @@ class Agent:
                 shown=("stdout",) if job.log_dir and rank else ("stdout", "stderr"),
                 terminal=None if rank else job.terminal,
             )
-            self._ranks.append(Child(job, role, environment, nursery, self._channel.send))
+            self._ranks.append(Child(job, role, environment, fork_server, self._channel.send))
 
-    def _take_pulse(self) -> None:
+    def _request_heartbeats(self) -> None:
         ticks, ranks = ticks_by_session(), [rank for rank in self._ranks if not rank.has_ended]
-        at_work = [rank.vitals.has_worked(ticks[rank.pid]) for rank in ranks]
-        stopped = [rank.role.name for rank in ranks if rank.vitals.is_stopped]
+        at_work = [rank.monitor.has_worked(ticks[rank.pid]) for rank in ranks]
+        stopped = [rank.role.name for rank in ranks if rank.monitor.is_stopped]
         has_worked = any(at_work) or bool(self._waiting)
-        waiting = [r.role.name for r in ranks if not has_worked and r.vitals.waits_for_storage]
-        self._channel.send(messages.HostPulse(has_worked, stopped, waiting))
+        waiting = [r.role.name for r in ranks if not has_worked and r.monitor.waits_for_storage]
+        self._channel.send(messages.HostHeartbeat(has_worked, stopped, waiting))
         for rank in ranks:
-            rank.ask_for_pulse()
+            rank.request_heartbeat()
 
     def _dump_stacks(self) -> None:
         ranks = [rank for rank in self._ranks if not rank.has_ended]
@@ -207,15 +209,15 @@ class Agent:
         self._channel.send(messages.Stacks(dumps))
 
     def _watch(self) -> None:
-        if self._nursery and self._nursery.is_gone:
-            end = describe_end(self._close_nursery())
+        if self._fork_server and self._fork_server.is_gone:
+            end = describe_end(self._close_fork_server())
             self._channel.send(Failure(f"the ranks' parent process on {self._name} {end}", 1))
-        if self._nursery and self._nursery.is_ready and (order := self._waiting):
+        if self._fork_server and self._fork_server.is_ready and (order := self._waiting):
             self._waiting = None
             if isinstance(order, Job):
                 self._help(messages.CountDevices(order.device), "the count of the devices")
             else:
-                self._start(order, self._nursery)
+                self._start(order, self._fork_server)
         for child in self._helpers + self._ranks:
             child.poll()
         if self._ranks and all(rank.has_ended for rank in self._ranks):
@@ -229,6 +231,6 @@ class Agent:
             self._listener.close()
         self._ranks, self._helpers, self._listener, self._waiting = [], [], None, None
 
-    def _close_nursery(self) -> int:
-        nursery, self._nursery = self._nursery, None
-        return nursery.close() if nursery else 0
+    def _close_fork_server(self) -> int:
+        fork_server, self._fork_server = self._fork_server, None
+        return fork_server.close() if fork_server else 0

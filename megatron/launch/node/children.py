@@ -17,16 +17,16 @@ from megatron.launch.ipc.messages import (
     Collectives,
     DumpCollectives,
     Failure,
+    Heartbeat,
     Message,
     Output,
-    Pulse,
-    TakePulse,
+    RequestHeartbeat,
 )
 from megatron.launch.ipc.output import Log, Pump
 from megatron.launch.ipc.signals import GRACE_SECONDS, signal_group, signal_name
-from megatron.launch.node.fork_server import Nursery
+from megatron.launch.node.fork_server import ForkServer
 from megatron.launch.node.heartbeat_responder import STACK_SIGNAL
-from megatron.launch.node.process_monitor import Vitals, out_of_memory_kills
+from megatron.launch.node.process_monitor import ProcessMonitor, out_of_memory_kills
 from megatron.runtime.launcher_events import Stepping
 
 _LAST_WORDS = 2000
@@ -57,7 +57,7 @@ class Child:
         task: Message,
         role: Role,
         environment: dict[str, str],
-        nursery: Nursery,
+        fork_server: ForkServer,
         send: Callable[[Message], None],
         listener: socket.socket | None = None,
     ) -> None:
@@ -66,7 +66,7 @@ class Child:
         self.stacks = b""
         self.collectives: Collectives | None = None
         self._hardware_error: str | None = None
-        self._nursery = nursery
+        self._fork_server = fork_server
         self._send = send
         self._unshown_errors = b""
         self._is_leaving = self._has_reported = self._was_stopped = False
@@ -80,19 +80,19 @@ class Child:
         inlets = [pump.inlet for pump in self._pumps]
         try:
             sockets = [end.fileno() for end in (theirs, listener) if end]
-            self.pid = nursery.spawn(environment, inlets + sockets)
+            self.pid = fork_server.spawn(environment, inlets + sockets)
         finally:
             theirs.close()
             for inlet in inlets:
                 os.close(inlet)
-        self.vitals = Vitals(self.pid)
+        self.monitor = ProcessMonitor(self.pid)
         self._note(f"{time.strftime('%F %T')}: {role.name} is process {self.pid}")
         self._channel = Channel(ours)
         self._listener = self._channel.deliver_to(self._hear)
         self._channel.send(task)
 
     def poll(self) -> None:
-        if not self.has_ended and (status := self._nursery.take_status(self.pid)) is not None:
+        if not self.has_ended and (status := self._fork_server.take_status(self.pid)) is not None:
             self._conclude(status)
 
     def send_signals(self, *numbers: int) -> None:
@@ -101,10 +101,10 @@ class Child:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, number)
 
-    def ask_for_pulse(self) -> None:
-        if not self.vitals.is_asked:  # or a stopped rank's socket would fill up
-            self.vitals.is_asked = True
-            self._channel.send(TakePulse())
+    def request_heartbeat(self) -> None:
+        if not self.monitor.is_asked:  # or a stopped rank's socket would fill up
+            self.monitor.is_asked = True
+            self._channel.send(RequestHeartbeat())
 
     def ask_for_collectives(self, order: DumpCollectives) -> None:
         if not self.has_ended:
@@ -155,13 +155,13 @@ class Child:
     def _hear(self, message: Message | None) -> None:
         if message is None:
             self._is_leaving = True
-        elif isinstance(message, Pulse):
-            self.vitals.hear(message)
+        elif isinstance(message, Heartbeat):
+            self.monitor.hear(message)
         elif isinstance(message, Collectives):
             self.collectives = message
         elif not isinstance(message, Failure):
             if isinstance(message, Stepping):
-                self.vitals.is_stepping = message.is_on
+                self.monitor.is_stepping = message.is_on
             if not self.role.rank:  # all ranks have the same news
                 self._send(message)
         elif not self._was_stopped:

@@ -31,7 +31,7 @@ _MOST_DESCRIPTORS = 8
 _HARMLESS_DEVICES = ("/dev/null", "/dev/pts/", "/dev/tty", "/dev/console", "/dev/urandom")
 
 
-class Nursery:
+class ForkServer:
     """The agent's end."""
 
     def __init__(

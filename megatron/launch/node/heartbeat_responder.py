@@ -6,7 +6,7 @@ import signal
 import sys
 import traceback
 
-from megatron.launch.ipc.messages import Pulse
+from megatron.launch.ipc.messages import Heartbeat
 from megatron.runtime import heartbeat, launcher_events
 
 STACK_SIGNAL = signal.SIGUSR2
@@ -21,7 +21,7 @@ _LONG_IN_NATIVE_CODE = ("numpy", "torch.profiler")
 _NATIVE_COMPILERS = {"torch_xla", "torch_neuronx"}
 
 
-class PulseTaker:
+class HeartbeatResponder:
     def __init__(self, stacks_descriptor: int) -> None:
         faulthandler.register(STACK_SIGNAL, stacks_descriptor)
         # The main thread takes the nudge away as soon as it runs any Python. The handler is a
@@ -29,7 +29,7 @@ class PulseTaker:
         self._nudges: dict[int, object] = {}
         signal.signal(_NUDGE, self._nudges.pop)
 
-    def take(self) -> Pulse:
+    def take(self) -> Heartbeat:
         """From another thread. It tells of the time since the last."""
         runs_python = not self._nudges
         self._nudges[_NUDGE] = True
@@ -50,7 +50,7 @@ class PulseTaker:
         uses_gpu = getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)()
         cpu_is_work = not uses_gpu or is_preparing or is_inside(_LONG_IN_NATIVE_CODE)
         is_in_storage = heartbeat.is_in("storage")
-        return Pulse(
+        return Heartbeat(
             is_watched=launcher_events.activity.is_watched,
             has_moved=runs_python and not is_looping,
             cpu_is_work=cpu_is_work and not is_looping,

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from megatron.launch.ipc.messages import Pulse
+from megatron.launch.ipc.messages import Heartbeat
 
 _PROC = Path("/proc")
 # Above what an idle rank's threads and sockets come to.
@@ -17,16 +17,16 @@ _BUSY_BYTES_A_SECOND = 2**15
 _GPU_DRIVER_FUNCTIONS = ("os_acquire_", "nv_", "_nv", "uvm_")
 
 
-class Vitals:
+class ProcessMonitor:
     def __init__(self, pid: int) -> None:
         self._folder = _PROC / str(pid)
         self.is_asked = False
         self.is_stepping = False
-        self._latest = Pulse()
+        self._latest = Heartbeat()
         self._has_answered = False
         self._counts = (time.monotonic(), 0, 0)
 
-    def hear(self, pulse: Pulse) -> None:
+    def hear(self, pulse: Heartbeat) -> None:
         self._latest, self._has_answered, self.is_asked = pulse, True, False
 
     @property
@@ -58,7 +58,7 @@ class Vitals:
             or (pulse.io_is_work and transfers)
         )
 
-    def _while_silent(self) -> Pulse:
+    def _while_silent(self) -> Heartbeat:
         """A native call holds the GIL. In a step, that is a launch spinning on a full GPU queue."""
         latest = self._latest
         return replace(

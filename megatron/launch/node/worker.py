@@ -22,7 +22,7 @@ from megatron.launch.fault_tolerance import flight_recorder
 from megatron.launch.ipc import messages
 from megatron.launch.ipc.channel import Channel, in_background
 from megatron.launch.ipc.signals import ENDING
-from megatron.launch.node.heartbeat_responder import PulseTaker
+from megatron.launch.node.heartbeat_responder import HeartbeatResponder
 from megatron.runtime import launch_arguments, launcher_events, network
 
 _SECONDS_FOR_FIRST_RANK = 15
@@ -38,7 +38,7 @@ def main(*descriptors: str) -> None:
     for descriptor in (stacks, agent):
         os.set_inheritable(descriptor, False)
     _agent = Channel(socket.socket(fileno=agent))
-    pulse = PulseTaker(stacks)
+    pulse = HeartbeatResponder(stacks)
     task = _agent.receive()
     _agent.deliver_to(partial(_answer, _agent, pulse))
     try:
@@ -55,12 +55,12 @@ def main(*descriptors: str) -> None:
                     _name_process(f"rank{os.environ['RANK']}")
                     launcher_events.listener = _agent.send
                     launcher_events.activity.is_watched = task.command == "train"
-                    run(task.command, _handover_of(task), task.options)
+                    run(task.command, _launch_arguments_of(task), task.options)
     finally:
         _agent.shut(socket.SHUT_WR)  # ahead of the connections to the other ranks
 
 
-def _answer(agent: Channel, pulse: PulseTaker, order: messages.Message | None) -> None:
+def _answer(agent: Channel, pulse: HeartbeatResponder, order: messages.Message | None) -> None:
     if order is None:
         os.killpg(0, signal.SIGKILL)
     if isinstance(order, messages.DumpCollectives):
@@ -75,8 +75,8 @@ def _name_process(name: str) -> None:
         Path("/proc/self/comm").write_text(f"deepy-{name}")
 
 
-def _handover_of(job: messages.Job) -> launch_arguments.Handover:
-    given = launch_arguments.Handover(**job.handover)
+def _launch_arguments_of(job: messages.Job) -> launch_arguments.LaunchArguments:
+    given = launch_arguments.LaunchArguments(**job.handover)
     if not job.changes:
         return given
     from megatron.config import Settings
@@ -87,7 +87,9 @@ def _handover_of(job: messages.Job) -> launch_arguments.Handover:
     return replace(given, values=settings.values, origins=settings.origins, forced=job.changes)
 
 
-def run(command: str, settings: launch_arguments.Handover, options: Mapping[str, Any]) -> None:
+def run(
+    command: str, settings: launch_arguments.LaunchArguments, options: Mapping[str, Any]
+) -> None:
     """A built-in command, or the script at an absolute path."""
     launch_arguments.received = settings
     sys.argv = [command, *settings.arguments]
@@ -167,8 +169,8 @@ def _report(agent: Channel, error: Exception) -> None:
 
 def _print_unless_first_rank_has(error: UserError) -> None:
     """Most errors strike every rank. `torchrun` stops the rest once the first has spoken."""
-    from megatron.config.launch import Place
+    from megatron.config.launch import RankInfo
 
-    if Place.from_environment().local_rank:
+    if RankInfo.from_environment().local_rank:
         time.sleep(_SECONDS_FOR_FIRST_RANK)
     print(f"error: {error}", file=sys.stderr)

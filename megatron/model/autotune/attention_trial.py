@@ -10,8 +10,8 @@ from torch import Tensor
 from megatron.backends import DTYPES
 from megatron.config import Config, ModelConfig
 from megatron.model.autotune import tuner
-from megatron.model.context_parallel.ulysses import team_of
-from megatron.model.mixers.attention.masked import MaskedAttention, Plans, Queries
+from megatron.model.context_parallel.ulysses import ulysses_group_of
+from megatron.model.mixers.attention.masked import MaskedAttention, MaskMetadataCache, Queries
 from megatron.mpu import Mesh
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -38,7 +38,7 @@ class AttentionTrial:
     def __init__(self, config: Config, mesh: Mesh, device: torch.device, training: bool) -> None:
         model, self._device, self._training = config.model, device, training
         self._config = config
-        sharers = mesh.tensor.size * team_of(model, mesh.tensor.size, mesh.context).size
+        sharers = mesh.tensor.size * ulysses_group_of(model, mesh.tensor.size, mesh.context).size
         heads, kv_heads = model.num_attention_heads // sharers, max(model.kv_heads // sharers, 1)
         length = min(config.seq_length, _TOKENS)
         rows = _TOKENS // length if training else 1
@@ -64,7 +64,7 @@ class AttentionTrial:
             positions = np.where(is_first, 0, 1)  # Only the zeros are read.
         module = MaskedAttention(None, self._window)
         module.varlen = varlen
-        plan = module.prepare(Plans(Queries(length, self._device, positions=positions)))
+        plan = module.prepare(MaskMetadataCache(Queries(length, self._device, positions=positions)))
         return lambda *inputs: module(*inputs, plan=plan)
 
     def seconds(self, attend: Attend) -> float:

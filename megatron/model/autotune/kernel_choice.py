@@ -38,7 +38,7 @@ def select_kernels(
     names: tuple[str, ...] = ()
     may_time = runs_triton(device.type) and _may_time(config, compiled)
     # A host that lacks a compiler would leave the others waiting for its times.
-    all_time = on_gpu and training and all(mesh.host.gather_objects(may_time))
+    all_time = on_gpu and training and all(mesh.host.all_gather_object(may_time))
     if runs_triton(device.type):
         names = config.kernels.block_kernels(training and not compiled)
         if all_time:

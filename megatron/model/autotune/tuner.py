@@ -82,7 +82,7 @@ def fastest(
     own_kept = saved or _read(checkpoint.load if is_first and not checkpoint.finetune else None)
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     # Hosts may differ in their packages, and all ranks must take the same branches below.
-    answers = mesh.host.gather_objects((card, str(torch.__version__), names, own_kept))
+    answers = mesh.host.all_gather_object((card, str(torch.__version__), names, own_kept))
     cards, versions, offered, kept = zip(*answers, strict=True)
     names = [name for name in offered[0] if all(name in own for own in offered)]
     conditions = {

@@ -20,7 +20,7 @@ from megatron.model.context_parallel.zigzag import held_places
 from megatron.mpu import Axis
 
 
-def team_of(config: ModelConfig, tensor_ranks: int, context: Axis) -> Axis:
+def ulysses_group_of(config: ModelConfig, tensor_ranks: int, context: Axis) -> Axis:
     """This rank's place in its team, which has no process group of its own."""
     heads = config.num_attention_heads // tensor_ranks
     kv_heads, ranks = max(config.kv_heads // tensor_ranks, 1), context.size
@@ -53,7 +53,7 @@ def _route(length: int, ranks: int, members: range, device: torch.device) -> _Ro
     )
 
 
-class HeadExchange:
+class Ulysses:
     """For rows of `length` tokens. Tensors are [batch, tokens, heads, width]."""
 
     def __init__(self, axis: Axis, team: Axis, length: int, device: torch.device) -> None:

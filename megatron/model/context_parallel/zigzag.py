@@ -14,7 +14,7 @@ from torch import Tensor
 from megatron.backends.host_to_device import Indices, to_device
 from megatron.mpu import Axis
 
-STRIPE = 128
+ZIGZAG_CHUNK = 128
 """One tile of the attention kernels. Stripes are narrower if the length needs it."""
 
 
@@ -22,7 +22,7 @@ def held_places(length: int, ranks: int) -> Indices:
     """[ranks, length / ranks]: the places in the row of each rank's tokens, in order."""
     if length % ranks:
         raise ValueError(f"{ranks} context ranks cannot share a row of {length} tokens")
-    stripe = max(math.gcd(length // ranks, 2 * STRIPE) // 2, 1)
+    stripe = max(math.gcd(length // ranks, 2 * ZIGZAG_CHUNK) // 2, 1)
     turn = np.arange(length) // stripe % (2 * ranks)
     holder = np.minimum(turn, 2 * ranks - 1 - turn)
     return np.argsort(holder, kind="stable").reshape(ranks, -1)
@@ -34,7 +34,7 @@ def own_places(length: int, axis: Axis, device: torch.device) -> Tensor:
     return _places_on_device(length, axis.rank, axis.size, device)
 
 
-def own_stripes(rows: Tensor, axis: Axis) -> Tensor:
+def zigzag_split(rows: Tensor, axis: Axis) -> Tensor:
     """This rank's tokens of [..., length] `rows`."""
     if axis.size == 1:
         return rows

@@ -23,8 +23,8 @@ class CompilerFlags:
         pairs = zip(self._words, [*self._words[1:], ""], strict=False)
         return next((value for name, value in reversed([*pairs]) if name in names), None)
 
-    def check(self, core: Core, product_format: str) -> None:
-        """`product_format` is the one in which the config has matrices multiplied."""
+    def check(self, core: Core, matmul_dtype: str) -> None:
+        """`matmul_dtype` is the one in which the config has matrices multiplied."""
         family, target = core.chip.family, self.value("--target")
         if target and not target.startswith(family):
             raise _refusal(f"--target {target}", f"this host is {family}")
@@ -37,9 +37,9 @@ class CompilerFlags:
         cast, cast_to = self.value("--auto-cast"), self.value("--auto-cast-type") or "bf16"
         if cast == "all":
             raise _refusal("--auto-cast all", "the optimizer and the loss must stay in fp32")
-        if cast == "matmult" and cast_to != product_format:
+        if cast == "matmult" and cast_to != matmul_dtype:
             raise _refusal(
-                f"--auto-cast matmult to {cast_to}", f"precision asks for {product_format}"
+                f"--auto-cast matmult to {cast_to}", f"precision asks for {matmul_dtype}"
             )
 
     def for_xla(self, core: Core) -> str:

@@ -14,9 +14,9 @@ from megatron.engines import ShardedModel
 from megatron.engines.batch import StepBatch
 from megatron.errors import PREEMPTED_STATUS, SAVING_SIGNALS, Preempted, UserError
 from megatron.runtime import heartbeat, launch_arguments, launcher_events, slurm
-from megatron.training.callbacks.stop_consensus import Accord, Order
-from megatron.training.callbacks.stragglers import SlowRanks
-from megatron.training.callbacks.time_limits import Clocks
+from megatron.training.callbacks.stop_consensus import Decision, StopConsensus
+from megatron.training.callbacks.stragglers import Stragglers
+from megatron.training.callbacks.time_limits import TimeLimits
 from megatron.training.run import Run
 
 # Reasons to stop. The others are signals, whose numbers are lower.
@@ -55,12 +55,12 @@ def _check_progress_is_there(run: Run) -> None:
     launch_arguments.received = replace(given, saved_step=0)  # a script may go on to another run
 
 
-class Lifeline:
+class Preemption:
     """One for each process, around all of training. It ends in `Preempted` if `must_stop`."""
 
     def __init__(self) -> None:
         self.must_save = self.must_stop = False
-        self._accord: Accord | None = None
+        self._consensus: StopConsensus | None = None
         self._handlers: dict[int, Any] = {}
         self._signal = self._reason = 0
         self._step: int | None = None
@@ -68,7 +68,7 @@ class Lifeline:
         self._began = time.monotonic()
         self._longest_step = 0.0
 
-    def __enter__(self) -> "Lifeline":
+    def __enter__(self) -> "Preemption":
         self._was_watched, launcher_events.activity.is_watched = (
             launcher_events.activity.is_watched,
             True,
@@ -80,9 +80,9 @@ class Lifeline:
     ) -> Iterator[tuple[int, StepBatch]]:
         """Each batch with the number of its step, which lasts until `after_step`."""
         self._run = run
-        if not self._accord:
+        if not self._consensus:
             self._begin(model)
-        self._clocks.note_save()
+        self._time_limits.note_save()
         asked_at = time.monotonic()
         first = run.start.counters.step + 1
         # Nothing is known of the first step yet, so it is measured against the start-up.
@@ -90,25 +90,25 @@ class Lifeline:
         for step, batch in enumerate(batches, first):
             self._step_began, launcher_events.activity.step = time.monotonic(), step
             heartbeat.beat()
-            self._slow_ranks.begin_step(model, self._step_began - asked_at)
+            self._stragglers.begin_step(model, self._step_began - asked_at)
             yield step, batch
             asked_at = time.monotonic()
             if step > first:
                 self._longest_step = max(self._longest_step, asked_at - self._step_began)
             if self.must_save:
-                self._clocks.note_save()
+                self._time_limits.note_save()
 
     def after_step(self, step: int) -> list[str]:
         """Settle `must_save` and `must_stop`, alike on all ranks. Returns lines to show."""
-        assert self._accord is not None
+        assert self._consensus is not None
         heartbeat.expect_every(time.monotonic() - self._step_began)
         self._step = step
-        self._slow_ranks.end_step()
-        order = self._accord.after_step(wants_to_stop=bool(self._signal))
+        self._stragglers.end_step()
+        order = self._consensus.after_step(wants_to_stop=bool(self._signal))
         self._reason = self._reason or order.stop
         self.must_stop = bool(self._reason) and step < self._run.train_iters
         self.must_save = order.save or self._run.config.checkpoint.is_due(step)
-        warnings = self._slow_ranks.warnings
+        warnings = self._stragglers.warnings
         lines = [warnings.popleft() for _ in range(len(warnings))]
         return [*lines, f"stopping after step {step} ({self._cause})"] if self.must_stop else lines
 
@@ -116,8 +116,8 @@ class Lifeline:
         self, kind: type | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
         heartbeat.expect_every(math.inf)
-        if self._accord:
-            self._accord.close(_SECONDS_TO_LEAVE_AFTER_A_FAULT if error else None)
+        if self._consensus:
+            self._consensus.close(_SECONDS_TO_LEAVE_AFTER_A_FAULT if error else None)
         launcher_events.activity.is_watched = self._was_watched
         is_preempted = self.must_stop and not error
         for number, handler in self._handlers.items():
@@ -146,23 +146,23 @@ class Lifeline:
         requeues = may_requeue and self._reason in (_TIME_LIMIT, signal.SIGUSR1)
         launcher_events.tell(launcher_events.Halted(status, text, requeues))
         launcher_events.tell(launcher_events.Stepping(False))
-        if not launcher_events.listener and self._accord:
-            if self._accord.ranks.rank == 0:
+        if not launcher_events.listener and self._consensus:
+            if self._consensus.ranks.rank == 0:
                 print_rank_0(text)
                 job = slurm.job_id() if may_requeue else None
                 if job and (requeues or slurm.is_being_preempted(job)):
                     slurm.requeue(job, print_rank_0)
-            self._accord.wait_for_all()  # another launcher may end all ranks once one has left
+            self._consensus.wait_for_all()  # another launcher may end all ranks once one has left
         return status
 
     def _begin(self, model: ShardedModel) -> None:
         model.module.register_forward_hook(heartbeat.beat)  # in evaluations too
-        self._accord = Accord(self._wishes)
-        self._slow_ranks = SlowRanks(self._accord.ranks, model.mesh.pipe.rank)
+        self._consensus = StopConsensus(self._wishes)
+        self._stragglers = Stragglers(self._consensus.ranks, model.mesh.pipe.rank)
         config = self._run.config
         saving = config.checkpoint
-        self._clocks = Clocks(config.launch, bool(saving.save), saving.has_interval)
-        self._accord.start(self._slow_ranks.is_due, self._slow_ranks.compare)
+        self._time_limits = TimeLimits(config.launch, bool(saving.save), saving.has_interval)
+        self._consensus.start(self._stragglers.is_due, self._stragglers.compare)
         if threading.current_thread() is threading.main_thread():
             heeded = [n for n in SAVING_SIGNALS if signal.getsignal(n) != signal.SIG_IGN]
             self._handlers = {number: signal.signal(number, self._hear) for number in heeded}
@@ -173,12 +173,12 @@ class Lifeline:
         if number == signal.SIGINT and not launcher_events.listener:
             signal.signal(number, signal.SIG_DFL)  # the second ends the process
 
-    def _wishes(self) -> Order:
-        assert self._accord is not None
-        if self._signal or self._accord.ranks.rank:
-            return Order(self._signal)
-        if self._clocks.budget_is_spent():
-            return Order(_BUDGET)
-        if self._clocks.limit_is_near(self._longest_step):
-            return Order(_TIME_LIMIT)
-        return Order(save=self._clocks.take_save())
+    def _wishes(self) -> Decision:
+        assert self._consensus is not None
+        if self._signal or self._consensus.ranks.rank:
+            return Decision(self._signal)
+        if self._time_limits.budget_is_spent():
+            return Decision(_BUDGET)
+        if self._time_limits.limit_is_near(self._longest_step):
+            return Decision(_TIME_LIMIT)
+        return Decision(save=self._time_limits.take_save())

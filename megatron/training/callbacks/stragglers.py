@@ -53,7 +53,7 @@ class _Sample:
         return self._batch_seconds + sum(spans)
 
 
-class SlowRanks:
+class Stragglers:
     """Training's thread takes the samples, and another compares them."""
 
     def __init__(self, ranks: Axis, stage: int) -> None:
@@ -95,12 +95,12 @@ class SlowRanks:
         self._compared_at = time.monotonic()
         own = [self._seconds.popleft() for _ in range(len(self._seconds))]
         row = torch.tensor([[statistics.median(own) if own else math.nan, self._stage]])
-        ratios = over_peers(*self._ranks.gather(row).T)
+        ratios = over_peers(*self._ranks.all_gather(row).T)
         was_named = self._strikes >= _COMPARISONS_IN_A_ROW
         is_slow = ratios > torch.where(was_named, _RECOVERED, _SLOW)
         self._strikes = (self._strikes + 1) * is_slow
         if slow := (self._strikes == _COMPARISONS_IN_A_ROW).nonzero().flatten().tolist():
-            hosts = self._ranks.gather_objects(socket.gethostname())
+            hosts = self._ranks.all_gather_object(socket.gethostname())
             names = [f"rank {r} on {hosts[r]} ({ratios[r]:.1f}x)" for r in slow[:_RANKS_NAMED]]
             more = f" and {len(slow) - len(names)} more" * (len(slow) > len(names))
             self.warnings.append(

@@ -10,7 +10,7 @@ _LONGEST_DEFAULT_MARGIN = 600
 _FIRST_UNSCHEDULED_SAVE_SECONDS = 3600
 
 
-class Clocks:
+class TimeLimits:
     """One rank's count for the whole job."""
 
     def __init__(self, launch: LaunchConfig, saves: bool, has_save_interval: bool) -> None:

@@ -21,7 +21,7 @@ class Closable(Protocol):
 _Logger = TypeVar("_Logger", bound=Closable)
 
 
-class Outbox(Generic[_Logger]):
+class AsyncLogger(Generic[_Logger]):
     """Makes the calls in order. Opening is tried until it works, and so is a call that fails with
     an `OSError`, such as a full disk. Any other failure costs one record."""
 

@@ -13,7 +13,7 @@ from megatron.checkpoint.object_collectives import failing_together
 from megatron.engines import ShardedModel
 from megatron.errors import UserError
 from megatron.training.callbacks.saving import Saver
-from megatron.training.logging.async_logger import Outbox
+from megatron.training.logging.async_logger import AsyncLogger
 from megatron.training.logging.console import Console
 from megatron.training.logging.records import Evaluation, Interval
 from megatron.training.logging.run_log import RunLog
@@ -21,7 +21,7 @@ from megatron.training.logging.trackers import Trackers
 from megatron.training.run import Run
 from megatron.training.summary import opening_lines
 
-_PATIENCE_SECONDS = 10
+_TIMEOUT_SECONDS = 10
 
 
 class Reporter:
@@ -29,7 +29,7 @@ class Reporter:
 
     def __init__(self, run: Run, model: ShardedModel, saver: Saver) -> None:
         ranks, step = model.mesh.host, run.start.counters.step
-        self._consoles: list[Outbox[Console]] = []
+        self._consoles: list[AsyncLogger[Console]] = []
         self._log: RunLog | None = None
         self._saver = saver
         with failing_together(ranks, UserError):
@@ -87,7 +87,7 @@ class Reporter:
     def flush(self) -> None:
         """Before a save: a resume does not log the checkpoint's steps again."""
         if self._log:
-            self._log.flush(_PATIENCE_SECONDS)
+            self._log.flush(_TIMEOUT_SECONDS)
 
     def close(self, has_failed: bool) -> None:
         self.note_saves()
@@ -105,8 +105,8 @@ class Reporter:
 
     def _open_logs(self, run: Run) -> None:
         console = partial(Console, run.start.counters.step, run.train_iters)
-        self._consoles.append(Outbox("the console", console, self.say))
+        self._consoles.append(AsyncLogger("the console", console, self.say))
         if log_dir := run.config.reporting.log_dir:
             self._log = RunLog(run, self._saver.lock, self.say)
             copy = Path(log_dir, f"{socket.gethostname()}_stdout.txt")
-            self._consoles.append(Outbox(str(copy), partial(console, copy), self.say))
+            self._consoles.append(AsyncLogger(str(copy), partial(console, copy), self.say))

@@ -3,7 +3,7 @@
 import torch
 
 from megatron.engines import ShardedModel
-from megatron.model.ffn.moe import Mixture
+from megatron.model.ffn.moe import MoE
 
 
 def expert_metrics(model: ShardedModel) -> dict[str, float]:
@@ -33,6 +33,6 @@ def reset_tallies(model: ShardedModel) -> None:
         mixture.tally = None
 
 
-def _mixtures(model: ShardedModel) -> dict[int, Mixture]:
+def _mixtures(model: ShardedModel) -> dict[int, MoE]:
     blocks = model.module.blocks
-    return {block.index: block.mlp for block in blocks if isinstance(block.mlp, Mixture)}
+    return {block.index: block.mlp for block in blocks if isinstance(block.mlp, MoE)}

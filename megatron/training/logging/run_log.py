@@ -6,7 +6,7 @@ from contextlib import suppress
 from megatron.checkpoint.native.lock import FolderLock, unless_unreachable
 from megatron.errors import UserError
 from megatron.storage.paths import content_of, locate, replace_content
-from megatron.training.logging.async_logger import Outbox
+from megatron.training.logging.async_logger import AsyncLogger
 from megatron.training.logging.log_folder import LogFolder
 from megatron.training.logging.metrics_file import MetricsFile
 from megatron.training.run import Run
@@ -43,27 +43,27 @@ class RunLog:
             folder.claim(save_lock)
             return self.file.open()
 
-        self._outbox = Outbox("metrics.jsonl", open_file, say)
+        self._async_logger = AsyncLogger("metrics.jsonl", open_file, say)
 
     def add(self, record: Callable[[MetricsFile], object]) -> None:
         record(self.file)
-        self._outbox.send_unless_waiting(MetricsFile.write)
+        self._async_logger.send_unless_waiting(MetricsFile.write)
 
     def note_saved(self) -> None:
         if not self._has_saved:
             self._has_saved = True
-            self._outbox.send(lambda _: self._folder.note_saved())
+            self._async_logger.send(lambda _: self._folder.note_saved())
 
     def note_finished(self) -> None:
-        self._outbox.send(lambda _: self._folder.note_finished())
+        self._async_logger.send(lambda _: self._folder.note_finished())
 
     def flush(self, seconds: float) -> None:
         """Afterwards, every line so far is in `log_dir` or in `save`, if either takes it."""
-        self._outbox.flush(seconds)
+        self._async_logger.flush(seconds)
         self._spill_unwritten()
 
     def close(self) -> None:
-        if self._outbox.close():  # otherwise the disk hangs, and so would this
+        if self._async_logger.close():  # otherwise the disk hangs, and so would this
             self._folder.release()
         is_kept = self._spill_unwritten()
         if not (lines := self.file.unwritten.copy()):

@@ -14,7 +14,7 @@ from typing import Protocol
 from megatron.config import Config, ReportingConfig
 from megatron.config.parsing.secrets import without_assigned_values
 from megatron.errors import import_optional
-from megatron.training.logging.async_logger import Outbox
+from megatron.training.logging.async_logger import AsyncLogger
 
 
 @dataclass
@@ -63,20 +63,20 @@ class Trackers:
         self._argv = sys.argv
         if config.use_wandb or config.use_comet:  # both record it, and `--set` may hold a secret
             sys.argv = without_assigned_values(sys.argv)
-        self._outboxes = [
-            Outbox(key, partial(kind, whole, self._job), warn)
+        self._async_loggers = [
+            AsyncLogger(key, partial(kind, whole, self._job), warn)
             for key, kind in kinds.items()
             if getattr(config, key)
         ]
 
     def log(self, step: int, values: Mapping[str, float | None]) -> None:
         known = {name: value for name, value in values.items() if value is not None}
-        for outbox in self._outboxes if known else ():
-            outbox.send(methodcaller("log", step, known))
+        for async_logger in self._async_loggers if known else ():
+            async_logger.send(methodcaller("log", step, known))
 
     def close(self, has_failed: bool = False) -> None:
         self._job.has_failed = has_failed
-        has_ended = [outbox.close() for outbox in self._outboxes]
+        has_ended = [async_logger.close() for async_logger in self._async_loggers]
         sys.argv = self._argv
         if not all(has_ended):
             atexit._clear()  # its library's exit hook would wait for it too, without end

@@ -120,7 +120,7 @@ def train_each(configs):
 
 
 def logits_of(model, tokens=TOKENS):
-    return torch.cat(model.mesh.tensor.gather_objects(model.forward(Context(tokens))), dim=-1)
+    return torch.cat(model.mesh.tensor.all_gather_object(model.forward(Context(tokens))), dim=-1)
 
 
 def our_logits(location, tensor_size=None):

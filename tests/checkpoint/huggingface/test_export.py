@@ -186,8 +186,8 @@ def test_a_gpt_neox_run_keeps_its_logits(neox_dir, tmp_path, monkeypatch, run, s
     ],
 )
 def test_what_an_architecture_cannot_express_is_named(architecture, keys, named):
-    obstacles = FAMILIES[architecture].obstacles(ModelConfig(**SIZES | keys))
-    assert [obstacle.split()[0] for obstacle in obstacles] == named
+    unsupported_keys = FAMILIES[architecture].unsupported_keys(ModelConfig(**SIZES | keys))
+    assert [obstacle.split()[0] for obstacle in unsupported_keys] == named
 
 
 def test_the_wrong_architecture_is_refused_with_the_right_one(saved, tmp_path):

@@ -15,7 +15,7 @@ from megatron.config import Settings, TokenizerConfig
 from megatron.data import write_token_file
 from megatron.diagnostics import assembly
 from megatron.errors import UserError
-from megatron.inference.adapter import Adapter
+from megatron.inference.adapter import LmEvalAdapter
 from megatron.inference.leader import Leader
 from megatron.model.lora import VOCABULARY_MATRICES
 from megatron.tokenizer import END_OF_TEXT, build_tokenizer
@@ -251,6 +251,6 @@ def test_prompts_get_the_beginning_token_and_no_end_token(copied):
             f"!{text}", maximum_tokens=4
         )
     assert framed.score(" cat", prompt="the") == plain.score(" cat", prompt="!the")
-    ours, expected = (Adapter(Leader(model._model)) for model in (framed, plain))
+    ours, expected = (LmEvalAdapter(Leader(model._model)) for model in (framed, plain))
     assert ours._encode_pair("the", " cat") == expected._encode_pair("!the", " cat")
     assert ours.prefix_token_id == 1

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from megatron.config import Config
 from megatron.errors import UserError
 from megatron.model import Context, count_parameters, flops_per_token
-from megatron.model.ffn.moe import Mixture, grouped
+from megatron.model.ffn.moe import MoE, grouped
 from megatron.model.ffn.moe.router import sinkhorn
 from megatron.model.init import initial_values
 from megatron.model.size import count_active_parameters
@@ -24,7 +24,7 @@ TOP_2 = {"moe_num_experts": 4, "moe_top_k": 2, "moe_router_type": "topk", "moe_e
 
 def build(keys, seed=0):
     torch.manual_seed(seed)
-    mixture = Mixture(Config.from_values(SIZES | keys).model, TensorParallel(), Mesh())
+    mixture = MoE(Config.from_values(SIZES | keys).model, TensorParallel(), Mesh())
     for parameter in mixture.parameters():
         parameter.data.normal_(std=0.5)
     return mixture
@@ -92,8 +92,8 @@ def test_without_a_gradient_scale_the_caller_gets_the_losses():
 
 
 def test_an_expert_without_tokens_has_a_row_and_a_zero_gradient(monkeypatch):
-    ends, product = [], grouped.grouped_product
-    monkeypatch.setattr(grouped, "grouped_product", lambda *a: ends.append(a[2]) or product(*a))
+    ends, product = [], grouped.grouped_matmul
+    monkeypatch.setattr(grouped, "grouped_matmul", lambda *a: ends.append(a[2]) or product(*a))
     mixture = build(TOP_2)
     mixture.router.weight.data[2] = -9
     run(mixture, torch.rand(12, 8) + 1).sum().backward()

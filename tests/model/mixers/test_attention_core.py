@@ -14,7 +14,7 @@ from megatron.config import ModelConfig
 from megatron.config.model.attention_types import SPARSE_TYPES
 from megatron.model.mixers.attention.core import AttentionCore
 from megatron.model.mixers.attention.masked import (
-    Plans,
+    MaskMetadataCache,
     Queries,
     flex,
     gathered,
@@ -282,7 +282,7 @@ def compiled_layers(config, backend, device=CPU):
         compiled = torch.compile(core.forward, fullgraph=True, backend=backend)
 
         def run(query, *args, **kwargs):
-            plan = core.prepare(Plans(Queries(query.shape[2], device)))
+            plan = core.prepare(MaskMetadataCache(Queries(query.shape[2], device)))
             return compiled(query, *args, plan=plan, **kwargs)
 
         return run
@@ -324,7 +324,7 @@ def test_flex_tiles_cover_the_mask(kind, data, length):
     changes = {"max_position_embeddings": 700}
     changes["sliding_window_width"] = data.draw(st.sampled_from([None, 1, 128, 254, 255]))
     core = core_of(data.draw(models(kind)).model_copy(update=changes))
-    queries = core.prepare(Plans(Queries(length, CPU))).queries
+    queries = core.prepare(MaskMetadataCache(Queries(length, CPU))).queries
     mask, positions = core.masked.mask, torch.arange(length)
     lists, order = flex.list_tiles(mask, queries)
     columns = positions if order is None else order
@@ -347,7 +347,7 @@ def test_flex_tiles_cover_the_mask(kind, data, length):
 
 def test_flex_skips_most_tiles_of_sparse_fixed(flex_on_the_cpu):
     core = core_of(model("sparse_fixed", max_position_embeddings=8192))
-    lists = core.prepare(Plans(Queries(8192, CPU))).flex_tiles.lists
+    lists = core.prepare(MaskMetadataCache(Queries(8192, CPU))).flex_tiles.lists
     computed = lists["kv_num_blocks"].sum() + lists["full_kv_num_blocks"].sum()
     assert computed / (64 * 65 / 2) < 0.32
 

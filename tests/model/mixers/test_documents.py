@@ -14,7 +14,13 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from megatron.model import Context
 from megatron.model.context_parallel.zigzag import held_places
-from megatron.model.mixers.attention.masked import Plans, Queries, by_document, chunks, flex
+from megatron.model.mixers.attention.masked import (
+    MaskMetadataCache,
+    Queries,
+    by_document,
+    chunks,
+    flex,
+)
 from tests.model.mixers.test_attention_core import (  # noqa: F401
     CPU,
     FLEX_CASES,
@@ -73,7 +79,9 @@ def assert_matches_each_alone(config, rows, places=None, tolerance=1e-10, run=No
     own = slice(None) if places is None else list(places)
     several = any(len(row) > 1 for row in rows)
     queries = Queries(length, tensors[0].device, places, positions_of(rows) if several else None)
-    attend = functools.partial(run or type(core).forward, core, plan=core.prepare(Plans(queries)))
+    attend = functools.partial(
+        run or type(core).forward, core, plan=core.prepare(MaskMetadataCache(queries))
+    )
 
     def together(query, key, value, table=None):
         return attend(query[:, :, own], key, value, bias_table=table)
@@ -109,7 +117,7 @@ def test_dropout_stays_inside_documents_and_is_replayed():
     query, key, _ = inputs(config, 100)
     value = torch.eye(100).double().repeat(2, HEADS, 1, 1).requires_grad_()
     probabilities = each_alone(config, rows, query, key, value)
-    plans = Plans(Queries(100, CPU, positions=positions_of(rows)))
+    plans = MaskMetadataCache(Queries(100, CPU, positions=positions_of(rows)))
     torch.manual_seed(0)
     dropped = core(query, key, value, plan=core.prepare(plans))
     kept = dropped > 0
@@ -137,7 +145,7 @@ def test_the_cpu_keeps_no_more_than_plain_attention():
     core, tensors = core_of(config), [x.requires_grad_() for x in inputs(config, LENGTH)]
 
     def kept_floats(positions):
-        kept, plan = [], core.prepare(Plans(Queries(LENGTH, CPU, positions=positions)))
+        kept, plan = [], core.prepare(MaskMetadataCache(Queries(LENGTH, CPU, positions=positions)))
         with torch.autograd.graph.saved_tensors_hooks(kept.append, id):
             core(*tensors, plan=plan)
         return sum(x.numel() for x in kept if x.is_floating_point())
@@ -153,7 +161,7 @@ def test_flex_tiles_cover_the_mask(kind, data, length):
     config = data.draw(models(kind)).model_copy(update=changes)
     rows, places = data.draw(two_rows(length)), data.draw(query_places(length))
     core, queries = core_of(config), Queries(length, CPU, places, positions_of(rows))
-    core.prepare(Plans(queries))
+    core.prepare(MaskMetadataCache(queries))
     mask, count = core.masked.mask, torch.arange
     allowed = torch.zeros(2, mask.heads, length, length, dtype=torch.bool)
     for row, span in documents_in(rows):
@@ -207,7 +215,7 @@ def test_flex_traces_once_for_all_documents(flex_on_the_cpu, monkeypatch, config
 def test_flex_kernel_forward(flex_on_the_cpu, config, places):  # noqa: F811
     core, own = core_of(config), list(places or range(LENGTH))
     query, key, value, *table = tensors = inputs(config, LENGTH, torch.float32)
-    plan = core.prepare(Plans(Queries(LENGTH, CPU, places, positions_of(ROWS))))
+    plan = core.prepare(MaskMetadataCache(Queries(LENGTH, CPU, places, positions_of(ROWS))))
     found = core(query[:, :, own], key, value, plan=plan, bias_table=table[0] if table else None)
     expected = each_alone(config, ROWS, *(tensor.double() for tensor in tensors))
     torch.testing.assert_close(found, expected[:, :, own].float())

@@ -16,7 +16,13 @@ from megatron.config import Config
 from megatron.diagnostics.assembly import relative_errors
 from megatron.engines import Batch, ShardedModel, TorchEngine
 from megatron.model.mixers.attention import backend
-from megatron.model.mixers.attention.masked import MaskedAttention, Plans, Queries, flex, varlen
+from megatron.model.mixers.attention.masked import (
+    MaskedAttention,
+    MaskMetadataCache,
+    Queries,
+    flex,
+    varlen,
+)
 from megatron.model.sequential import recursive_setattr
 from megatron.mpu import Mesh
 from tests.model.mixers import test_documents
@@ -128,7 +134,7 @@ def test_a_plan_sends_one_list_to_the_device_and_reads_nothing_back(monkeypatch)
     monkeypatch.setattr(varlen, "to_device", to_device)
     layer = MaskedAttention(None)
     layer.varlen = True
-    plan = layer.prepare(Plans(Queries(LENGTH, CPU, positions=positions_of(ROWS))))
+    plan = layer.prepare(MaskMetadataCache(Queries(LENGTH, CPU, positions=positions_of(ROWS))))
     assert plan.flex_tiles is None
     query, key = (torch.empty(2 * LENGTH, heads, 64, device=meta).bfloat16() for heads in (4, 2))
     for _layer in range(3):
@@ -218,7 +224,9 @@ def test_the_host_never_waits_for_a_gpu():
     x = torch.randn(2, LENGTH, 4, 64, device=device).bfloat16().transpose(1, 2).requires_grad_()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        plan = layer.prepare(Plans(Queries(LENGTH, device, positions=positions_of(ROWS))))
+        plan = layer.prepare(
+            MaskMetadataCache(Queries(LENGTH, device, positions=positions_of(ROWS)))
+        )
         layer(x, x, x, plan=plan).sum().backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")

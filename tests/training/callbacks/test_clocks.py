@@ -19,7 +19,7 @@ def test_a_run_with_no_interval_still_saves(
     hour, saved = 0, []
     monkeypatch.setattr(time_limits.time, "monotonic", lambda: 3600 * hour)
     launch = LaunchConfig(checkpoint_interval_in_mins=minutes)
-    clock = time_limits.Clocks(launch, saves, has_save_interval)
+    clock = time_limits.TimeLimits(launch, saves, has_save_interval)
     for hour in range(25):
         if clock.take_save():
             saved.append(hour)

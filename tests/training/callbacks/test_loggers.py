@@ -16,7 +16,7 @@ from megatron.checkpoint import open_checkpoint
 from megatron.config import Settings
 from megatron.training import loop
 from megatron.training.logging import async_logger, reporting
-from megatron.training.logging.async_logger import Outbox
+from megatron.training.logging.async_logger import AsyncLogger
 from megatron.training.logging.metrics_file import append
 from tests.launch.cluster import wait_until
 from tests.launch.processes import is_gone
@@ -25,7 +25,7 @@ from tests.support.harness import column, read_metrics, run_ranks, run_script, t
 
 
 def _train_impatiently(values):
-    async_logger._CLOSING_SECONDS = reporting._PATIENCE_SECONDS = 1
+    async_logger._CLOSING_SECONDS = reporting._TIMEOUT_SECONDS = 1
     loop.train(Settings().updated(values, "the test"))
 
 
@@ -142,7 +142,9 @@ def _write_through_a_full_disk(path):
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     warned, warnings = threading.Event(), []
     resource.setrlimit(resource.RLIMIT_FSIZE, (30, resource.RLIM_INFINITY))
-    box = Outbox("lines", lambda: Lines(path), lambda text: (warnings.append(text), warned.set()))
+    box = AsyncLogger(
+        "lines", lambda: Lines(path), lambda text: (warnings.append(text), warned.set())
+    )
     for number in range(6):
         box.send(lambda lines, number=number: lines.write(number))
     assert warned.wait(60)
@@ -159,7 +161,7 @@ def test_no_line_is_lost_or_torn_once_a_full_disk_has_room_again(tmp_path):
 
 def test_a_stalled_logger_holds_a_bounded_backlog(tmp_path):
     gate, seen, warnings = threading.Event(), [], []
-    box = Outbox("lines", lambda: gate.wait() and Lines(tmp_path), warnings.append)
+    box = AsyncLogger("lines", lambda: gate.wait() and Lines(tmp_path), warnings.append)
     for number in range(2 * async_logger.BACKLOG):
         box.send(lambda _, number=number: seen.append(number))
     gate.set()

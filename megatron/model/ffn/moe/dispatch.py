@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-class Placement(NamedTuple):
+class Permutation(NamedTuple):
     """A reordering in which a token may become several rows.
 
     Both ways are gathers, and so are their gradients: no atomic additions, the same sums each run.
@@ -19,7 +19,7 @@ class Placement(NamedTuple):
     """Each token's rows, shaped like the keys that were sorted."""
 
     @classmethod
-    def sorting(cls, keys: Tensor, spares: int = 0) -> "Placement":
+    def sorting(cls, keys: Tensor, spares: int = 0) -> "Permutation":
         """By [tokens] or [tokens, k] `keys`. Each key below `spares` gets one more row.
 
         A spare row repeats a token, and nothing is ever read back from it.

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron.model.ffn.moe.dispatch import Placement
+from megatron.model.ffn.moe.dispatch import Permutation
 from megatron.mpu import Axis
 
 PARTS = 2
@@ -98,7 +98,7 @@ def _run_by_expert(
     if own == 1:
         return run(rows, weights, arriving.sum(0))
     keys = torch.arange(own, device=rows.device).repeat(ranks)
-    order = Placement.sorting(keys.repeat_interleave(arriving.flatten(), output_size=len(rows)))
+    order = Permutation.sorting(keys.repeat_interleave(arriving.flatten(), output_size=len(rows)))
     return order.to_tokens(run(order.to_rows(rows), order.to_rows(weights), arriving.sum(0)))
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megatron.fused_kernels import runs_triton
 from megatron.mpu.fp8 import Fp8Weight
-from megatron.mpu.gradient_sink import add_product_, run_or_defer
+from megatron.mpu.gradient_sink import add_plain_matmul_, run_or_defer
 from megatron.mpu.matmul import Operand
 
 # What PyTorch's grouped matmul accepts.
@@ -57,12 +57,12 @@ def grouped_linear(
     """
     weight, total, anchor, fp8 = matrices
     if total is None and cast is None:
-        return grouped_product(rows, weight.mT, ends)
+        return grouped_matmul(rows, weight.mT, ends)
     weight = weight if total is None else weight.detach()
     return _GroupedLinear.apply(rows, weight, anchor, total, fp8, ends, cast, cast_rows)
 
 
-def grouped_product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+def grouped_matmul(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     """`matrices` is [experts, inputs, outputs]."""
     if _fits_kernel(rows, matrices):
         return F.grouped_mm(rows, matrices, offs=ends)
@@ -86,12 +86,12 @@ def _runs(rows: Tensor, ends: Tensor) -> tuple[Tensor, ...]:
     return rows.tensor_split(ends[:-1].tolist())
 
 
-def _fp8_product(rows: Operand, matrices: Tensor, scales: Tensor, ends: Tensor) -> Tensor:
+def _fp8_matmul(rows: Operand, matrices: Tensor, scales: Tensor, ends: Tensor) -> Tensor:
     """`matrices` is [experts, inputs, outputs], by columns, and has a scale for each expert."""
     assert rows.scale is not None
     if rows.values.is_cpu or not len(rows.values):
         left = rows.values.float() * rows.scale[:, None]
-        return grouped_product(left, matrices.float() * scales[:, None, None], ends).bfloat16()
+        return grouped_matmul(left, matrices.float() * scales[:, None, None], ends).bfloat16()
     by_column = scales[:, None].repeat(1, matrices.shape[2])
     return torch._scaled_grouped_mm(
         rows.values, matrices, rows.scale, by_column, offs=ends, out_dtype=torch.bfloat16
@@ -108,7 +108,7 @@ def _add_gradients_(total: Tensor, left: Tensor, right: Tensor, ends: Tensor) ->
         add_grouped_gradient_(total, left, right, ends)
         return
     for own, a, b in zip(total, _runs(left, ends), _runs(right, ends), strict=True):
-        add_product_(own, a.T, b)
+        add_plain_matmul_(own, a.T, b)
 
 
 class _GroupedLinear(torch.autograd.Function):
@@ -128,19 +128,19 @@ class _GroupedLinear(torch.autograd.Function):
         is_trained = total is not None or ctx.needs_input_grad[1]
         ctx.save_for_backward(rows if is_trained else None, weight, ends)
         if cast is None:
-            return grouped_product(rows, weight.mT, ends)
+            return grouped_matmul(rows, weight.mT, ends)
         fp8 = fp8 or Fp8Weight.of(weight)
-        return _fp8_product(cast_rows or cast(rows.detach()), fp8.values.mT, fp8.scale, ends)
+        return _fp8_matmul(cast_rows or cast(rows.detach()), fp8.values.mT, fp8.scale, ends)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight, ends = ctx.saved_tensors
         gradient = gradient.contiguous()
         if ctx.cast is None:
-            of_rows = grouped_product(gradient, weight, ends)
+            of_rows = grouped_matmul(gradient, weight, ends)
         else:
             fp8 = ctx.fp8 or Fp8Weight.of(weight)
-            of_rows = _fp8_product(ctx.cast(gradient), fp8.transposed.mT, fp8.scale, ends)
+            of_rows = _fp8_matmul(ctx.cast(gradient), fp8.transposed.mT, fp8.scale, ends)
         of_weight = of_anchor = None
         if ctx.total is not None:
             run_or_defer(

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from megatron.config import ModelConfig
 from megatron.model.context import Context
 from megatron.model.dropout import fold
-from megatron.model.ffn.moe.dispatch import Placement
+from megatron.model.ffn.moe.dispatch import Permutation
 from megatron.model.ffn.moe.exchange import sort_keys, start_counting
 from megatron.model.ffn.moe.experts import Experts
 from megatron.model.ffn.moe.router import Router
@@ -22,7 +22,7 @@ class Routed(NamedTuple):
     rows: Tensor
     """With expert ranks these are still the tokens, which `run_experts` sorts."""
     weights: Tensor
-    placement: Placement
+    placement: Permutation
     counts: Tensor
     """Rows for each expert, or with expert ranks for each of `sort_keys`, spare ones included."""
     tally: Tensor
@@ -31,7 +31,7 @@ class Routed(NamedTuple):
     """This rank's share of the weighted auxiliary losses, summed over the scored tokens."""
 
 
-class Mixture(nn.Module):
+class MoE(nn.Module):
     """A pass is `route`, `run_experts` and `combine`.
 
     Shapes in the first and the last do not depend on the routing, so each joins a compiled graph.
@@ -52,11 +52,11 @@ class Mixture(nn.Module):
         self.experts.wrap_parts(wrap)
         self.to_rows = wrap(self.to_rows)  # type: ignore[method-assign]
 
-    def jitter_keys(self, noise: Tensor | None) -> Tensor | None:
+    def jitter_keys(self, dropout_keys: Tensor | None) -> Tensor | None:
         """A key for every token, from the block's dropout keys."""
-        if noise is None or not self.router.jitter:
+        if dropout_keys is None or not self.router.jitter:
             return None
-        return self.parallel.spread(fold(noise[:, 0], noise[:, 1]))
+        return self.parallel.spread(fold(dropout_keys[:, 0], dropout_keys[:, 1]))
 
     def route(self, x: Tensor, context: Context, jitter_keys: Tensor | None) -> Routed:
         x = self.parallel.enter(x)
@@ -69,7 +69,7 @@ class Mixture(nn.Module):
         # Some grouped kernels leave the gradient of an expert without rows unwritten. So where
         # there will be gradients, every expert gets a spare row of weight zero.
         has_spares = torch.is_grad_enabled()
-        placement = Placement.sorting(keys, spares=len(rows_by_key) * has_spares)
+        placement = Permutation.sorting(keys, spares=len(rows_by_key) * has_spares)
         row_weights = x.new_zeros(len(placement.sources))
         row_weights = row_weights.scatter(0, placement.places.flatten(), weights.flatten().to(x))
         tally, loss = counts.float(), None
@@ -98,10 +98,10 @@ class Mixture(nn.Module):
             splits = context.expert_splits[self] = wait()
         return self.experts(rows, weights, splits)
 
-    def to_rows(self, x: Tensor, placement: Placement) -> Tensor:
+    def to_rows(self, x: Tensor, placement: Permutation) -> Tensor:
         return placement.to_rows(x)
 
-    def combine(self, outputs: Tensor, placement: Placement) -> Tensor:
+    def combine(self, outputs: Tensor, placement: Permutation) -> Tensor:
         return self.parallel.leave(placement.to_tokens(outputs))
 
 

@@ -17,7 +17,7 @@ from megatron.config import Config
 from megatron.errors import UserError
 from megatron.model.autotune import tuner
 from megatron.model.autotune.attention_trial import Attend, AttentionTrial, has_documents, window_of
-from megatron.model.context_parallel.ulysses import team_of
+from megatron.model.context_parallel.ulysses import ulysses_group_of
 from megatron.model.mixers.attention.materialised import attend
 from megatron.mpu import Mesh
 
@@ -81,7 +81,7 @@ def _suits_varlen(config: Config, mesh: Mesh, training: bool) -> bool:
         and model.pos_emb not in ("alibi", "rpe")
         and not (training and model.attention_dropout)
         and config.precision.compute != "fp32"
-        and team_of(model, mesh.tensor.size, mesh.context).size == mesh.context.size
+        and ulysses_group_of(model, mesh.tensor.size, mesh.context).size == mesh.context.size
     )
 
 

@@ -9,8 +9,8 @@ from megatron.model.autotune.attention_trial import window_of
 from megatron.model.mixers.attention.backend import causal_attention
 from megatron.model.mixers.attention.masked import (
     MaskedAttention,
-    Plan,
-    Plans,
+    MaskMetadata,
+    MaskMetadataCache,
     plans_without_documents,
 )
 from megatron.model.mixers.attention.position_bias import (
@@ -47,7 +47,7 @@ class AttentionCore(nn.Module):
         self.bucket_of_distance: Tensor | None = None
         self.device: torch.device | None = None
 
-    def prepare(self, plans: Plans) -> Plan:
+    def prepare(self, plans: MaskMetadataCache) -> MaskMetadata:
         """The `plan` for `forward`. Compiled callers make it first, outside their graph."""
         if plans.queries.device != self.device:
             self._place_bias_constants(plans.queries.device)
@@ -59,7 +59,7 @@ class AttentionCore(nn.Module):
         key: Tensor,
         value: Tensor,
         *,
-        plan: Plan | None = None,
+        plan: MaskMetadata | None = None,
         query_positions: Tensor | None = None,
         bias_table: Tensor | None = None,
     ) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from megatron.backends import backend_of
 from megatron.config import ModelConfig
 from megatron.model.context import Context
-from megatron.model.context_parallel.ulysses import team_of
+from megatron.model.context_parallel.ulysses import ulysses_group_of
 from megatron.model.dropout import fold
 from megatron.model.mixers.attention.core import AttentionCore
 from megatron.model.norms import AllHeadsNorm, Norm
@@ -58,7 +58,7 @@ class Attention(nn.Module):
         self.copies_value = len(own_kv) < len(own) and not normed
         self.core = self.cut_core = AttentionCore(config, layer, seed, own, seq_length=seq_length)
         # Rows that are cut over the context ranks leave this one a share of its heads.
-        share = team_of(config, axis.size, mesh.context).share(len(own))
+        share = ulysses_group_of(config, axis.size, mesh.context).share(len(own))
         self.cut_heads = slice(share.start, share.stop)
         if len(share) < len(own):
             cut = own[self.cut_heads]

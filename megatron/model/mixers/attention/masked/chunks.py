@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from megatron.backends.host_to_device import to_device
-from megatron.model.context_parallel.zigzag import STRIPE
+from megatron.model.context_parallel.zigzag import ZIGZAG_CHUNK
 from megatron.model.mixers.attention.masked.mask import Mask, flagged_first
 from megatron.model.mixers.attention.masked.queries import Queries
 
@@ -41,7 +41,7 @@ class Chunks:
             return max(_TILE // mask.block, 1) * mask.block, mask.block
         # Larger tiles copy less, but compute more hidden scores along the edges of the mask.
         band = min(mask.window or length, length // 2)
-        largest = 4 * _TILE if self.queries.are_plain else STRIPE
+        largest = 4 * _TILE if self.queries.are_plain else ZIGZAG_CHUNK
         tile = min(_TILE * max(band // (2 * _TILE), 1), largest)
         return tile, tile
 

@@ -9,7 +9,11 @@ from megatron.backends import backend_of
 from megatron.model.mixers.attention.masked import by_document, flex, gathered, varlen
 from megatron.model.mixers.attention.masked.dense import dense_attention
 from megatron.model.mixers.attention.masked.mask import Mask, shared_mask
-from megatron.model.mixers.attention.masked.plans import Plan, Plans, plans_without_documents
+from megatron.model.mixers.attention.masked.plans import (
+    MaskMetadata,
+    MaskMetadataCache,
+    plans_without_documents,
+)
 from megatron.model.mixers.attention.masked.queries import Queries
 from megatron.model.mixers.attention.position_bias import PositionBias
 from megatron.model.mixers.attention.sparse_layout import SparsePattern
@@ -34,7 +38,7 @@ class MaskedAttention(nn.Module):
         """Which ones are hidden would otherwise decide the shapes."""
         self.device: torch.device | None = None
 
-    def prepare(self, plans: Plans) -> Plan:
+    def prepare(self, plans: MaskMetadataCache) -> MaskMetadata:
         """The `plan` for `forward`. Compiled callers make it first, outside their graph."""
         pattern, length, device = self.pattern, plans.queries.length, plans.queries.device
         # Packed examples each start the layout anew, so their row may be longer.
@@ -58,7 +62,7 @@ class MaskedAttention(nn.Module):
         *,
         attn_mask: Tensor | None = None,
         bias: PositionBias = _NO_BIAS,
-        plan: Plan | None = None,
+        plan: MaskMetadata | None = None,
         query_positions: Tensor | None = None,
     ) -> Tensor:
         """Tensors are [batch, heads, length, width], and key j stands at position j.
@@ -94,7 +98,7 @@ class MaskedAttention(nn.Module):
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        plan: Plan,
+        plan: MaskMetadata,
         bias: PositionBias,
         dropout: float,
     ) -> Tensor:

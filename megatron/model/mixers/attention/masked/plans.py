@@ -11,7 +11,7 @@ from megatron.model.mixers.attention.masked.mask import Mask
 from megatron.model.mixers.attention.masked.queries import Queries
 
 
-class Plan(NamedTuple):
+class MaskMetadata(NamedTuple):
     """Its tensors' shapes don't depend on the documents, so one compiled graph serves all."""
 
     queries: Queries
@@ -19,24 +19,24 @@ class Plan(NamedTuple):
     flex_tiles: flex.Tiles | None
 
 
-class Plans:
+class MaskMetadataCache:
     def __init__(self, queries: Queries) -> None:
         self.queries = queries
-        self._by_mask: dict[tuple[Mask, bool], Plan] = {}
+        self._by_mask: dict[tuple[Mask, bool], MaskMetadata] = {}
 
-    def under(self, mask: Mask, lists_tiles: bool = True) -> Plan:
+    def under(self, mask: Mask, lists_tiles: bool = True) -> MaskMetadata:
         """Only FlexAttention needs the tiles."""
         queries = self.queries
         key = (mask, lists_tiles and flex.runs_on(queries.device))
         if key not in self._by_mask:
             tiles = flex.list_tiles(mask, queries) if key[1] else None
-            self._by_mask[key] = Plan(queries, chunks.ticket_for(mask, queries), tiles)
+            self._by_mask[key] = MaskMetadata(queries, chunks.ticket_for(mask, queries), tiles)
         return self._by_mask[key]
 
 
 @functools.lru_cache(maxsize=2)
 def plans_without_documents(
     length: int, device: torch.device, places: tuple[int, ...] | None = None
-) -> Plans:
+) -> MaskMetadataCache:
     """These serve every micro-batch."""
-    return Plans(Queries(length, device, places))
+    return MaskMetadataCache(Queries(length, device, places))
