@@ -1,0 +1,54 @@
+"""The config keys that select callbacks."""
+
+import re
+from abc import abstractmethod
+from typing import Any, ClassVar, get_args
+
+from pydantic import SerializeAsAny, model_validator
+
+from megatron.config.registry import Feature, Spec
+from megatron.config.section import Section, require
+
+
+class CallbackSpec(Spec):
+    """A callback's config keys. Subclass it, add typed fields, and `@register` it."""
+
+    kind: ClassVar[str] = "callback"
+    registry: ClassVar[dict[str, type[Spec]]] = {}
+    supports: ClassVar[frozenset[Feature]] = frozenset(get_args(Feature))
+    """Everything by default, since a callback runs outside the forward and backward passes."""
+
+    name: str | None = None
+    """The name of its state in checkpoints, by default `type`. Set it to use a type twice."""
+
+    @property
+    def state_name(self) -> str:
+        return self.name or self.type
+
+    @abstractmethod
+    def build(self) -> Any:
+        """Return a new `Callback`. Each rank calls this at every start, and after a rollback."""
+
+
+class CallbackConfig(Section):
+    """Callbacks"""
+
+    callbacks: list[SerializeAsAny[CallbackSpec]] = []
+    """Plugins' callbacks, each as `name` or `{type: name, key: value}`, in the order they run."""
+    discard_callback_state: list[str] = []
+    """Callbacks that were removed from the run, and whose saved state a resume may drop."""
+
+    @model_validator(mode="after")
+    def _check(self) -> "CallbackConfig":
+        names = [spec.state_name for spec in self.callbacks]
+        for name in names:
+            require(
+                re.fullmatch(r"[\w-]+", name),
+                f"callbacks: the name {name!r} may have only letters, digits, _ and -",
+            )
+            require(names.count(name) == 1, f"callbacks has {name} twice. Give one another name.")
+            require(
+                name not in self.discard_callback_state,
+                f"{name} is in both callbacks and discard_callback_state. Remove it from one.",
+            )
+        return self
