@@ -56,7 +56,7 @@ def measure(options: argparse.Namespace, hidden: int) -> dict:
     for step in range(1 + options.steps):
         for number, shard in enumerate(shards):
             generator = torch.Generator().manual_seed(step * len(shards) + number)
-            whole = torch.randn(shard.sharding.shape, generator=generator)
+            whole = torch.randn(shard.spec.shape, generator=generator)
             shard.values.grad = shard.fill(torch.empty_like(shard.values), whole.__getitem__)
         backend.synchronize()
         dist.barrier(mesh.host.group)

@@ -37,7 +37,7 @@ def owned_blocks(engine: TorchEngine, with_optimizer: bool) -> Iterator[OwnedBlo
             for region in shard.owned_regions:
                 offsets = [side.start for side in region.box]
                 if tensor.shape == shard.values.shape:
-                    yield OwnedBlock(name, shard.sharding.shape, offsets, tensor[region.local])
+                    yield OwnedBlock(name, shard.spec.shape, offsets, tensor[region.local])
                 elif not any(offsets):
                     yield OwnedBlock(name, tuple(tensor.shape), [0] * tensor.ndim, tensor)
 
@@ -68,6 +68,6 @@ def load_optimizer(engine: TorchEngine, tensors: Tensors, progress: Progress) ->
 
 def _read_state(shard: Shard, name: str, tensors: Tensors) -> Tensor:
     shape = tuple(tensors.shapes[name])
-    if shape == shard.sharding.shape:
+    if shape == shard.spec.shape:
         return shard.fill(torch.empty_like(shard.values), partial(tensors.read, name))
     return tensors.read(name, whole(shape)).clone()

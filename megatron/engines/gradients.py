@@ -35,11 +35,11 @@ def sum_over_copies(gradients: dict[Shard, Tensor]) -> None:
         torch._foreach_div_(parts, axis.size)
     for shard, gradient in gradients.items():
         if gradient.numel():
-            shard.sharding.stages.sum_(gradient)
+            shard.spec.stages.sum_(gradient)
 
 
 def _copied_parts(shard: Shard, gradient: Tensor) -> list[tuple[Piece, Tensor]]:
-    first, *others = shard.sharding.pieces
+    first, *others = shard.spec.pieces
     if others:
         copied = [region for region in shard.regions if region.piece.copies.size > 1]
         return [(region.piece, gradient[region.local]) for region in copied]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch._functorch import config as functorch_config
 
 from megatron.backends import DTYPES, backend_of
-from megatron.config import Config
+from megatron.config import Config, Schedule
 from megatron.engines.fp8_weights import Fp8Weights
 from megatron.engines.pipeline.p2p import PipelineP2P
 from megatron.engines.pipeline.xla_p2p import XlaPipelineP2P
@@ -22,8 +22,18 @@ from megatron.model.ffn.moe.experts import Experts
 from megatron.model.init import initial_values
 from megatron.model.lora import add_adapters
 from megatron.model.sequential import recursive_setattr
-from megatron.mpu import Mesh, Shard, symmetric_memory
+from megatron.model.utils import get_params_for_weight_decay_optimization
+from megatron.mpu import (
+    Mesh,
+    Shard,
+    ShardedModule,
+    declared_parameters,
+    declared_tensors,
+    symmetric_memory,
+)
 from megatron.mpu.layers import ParallelLinear
+from megatron.optim import Optimizer
+from megatron.optim.muon import Muon, is_block_matrix
 
 
 class ShardedModel:
@@ -50,6 +60,12 @@ class ShardedModel:
             self.module = Transformer(config, vocab_size, mesh)
             if training:  # otherwise they are merged on loading
                 add_adapters(self.module, config.lora)
+        self._stateful = [
+            module
+            for module in self.module.modules()
+            if isinstance(module, ShardedModule)
+            and type(module).update_state is not ShardedModule.update_state
+        ]
         self.compiled = training and not on_xla and compiles(config, device.type)
         if self.compiled:
             _use_compile_cache(config.parallel.compile_cache)
@@ -74,11 +90,18 @@ class ShardedModel:
             splits = config.parallel.zero_optimization.stage == 3 and mesh.replicas.within.size > 1
             if config.precision.fp8 and not splits:
                 self.fp8_weights = Fp8Weights(self.module, device, self.compiled)
-            return
-        self.module.to(self.dtype).eval().to_empty(device=device)
-        for name, owner, attribute, sharding in self.module.declared_parameters():
-            weight, copies = getattr(owner, attribute), mesh.replicas_of(sharding.is_expert).all
-            self.parameters[Shard(name, sharding, weight.detach(), 0, copies)] = weight
+        else:
+            self._allocate_for_inference()
+        # State comes last, since DeepSpeed and `to` would cast it.
+        for _, owner, attribute, spec in declared_tensors(self.module):
+            if spec.role == "state":
+                owner.register_buffer(attribute, torch.zeros(spec.local_shape, device=device))
+
+    def _allocate_for_inference(self) -> None:
+        self.module.to(self.dtype).eval().to_empty(device=self.device)
+        for name, owner, attribute, spec in declared_parameters(self.module):
+            weight, copies = getattr(owner, attribute), self.mesh.replicas_of(spec.is_expert).all
+            self.parameters[Shard(name, spec, weight.detach(), 0, copies)] = weight
 
     def _tune(self) -> None:
         parallel = self.config.parallel
@@ -112,7 +135,17 @@ class ShardedModel:
 
     @property
     def shards(self) -> list[Shard]:
+        """This rank's parts of the parameters, without the state."""
         return list(self.parameters)
+
+    @property
+    def state_shards(self) -> list[Shard]:
+        """This rank's parts of the tensors of role `state`, which ZeRO does not shard."""
+        return [
+            Shard(d.name, d.spec, d.tensor, 0, self.mesh.replicas_of(d.spec.is_expert).all)
+            for d in declared_tensors(self.module)
+            if d.spec.role == "state"
+        ]
 
     @property
     def trained_shards(self) -> list[Shard]:
@@ -147,9 +180,32 @@ class ShardedModel:
 
     def initialize(self) -> None:
         model, seed = self.config.model, self.config.training.seed
-        for shard in self.shards:
-            draw = partial(initial_values, model, seed, shard.name, shard.sharding)
+        for shard in self.shards + self.state_shards:
+            draw = partial(initial_values, model, seed, shard.name, shard.spec)
             shard.fill(shard.values, draw)
+
+    def build_optimizer(self, schedule: Schedule) -> Optimizer:
+        config, zero, muon, matrices = self.config, self.zero, None, []
+        assert zero is not None
+        if config.optim.optimizer_name == "muon":
+            matrices = list(filter(is_block_matrix, self.shards))
+            dtype = torch.float32 if self.dtype == torch.float32 else torch.bfloat16
+            muon = Muon(config.optim, matrices, self.mesh, dtype)
+        groups = get_params_for_weight_decay_optimization(self.module, config.optim)
+        for group in groups:
+            weights = set(group["params"])
+            shards = (shard for shard, weight in self.parameters.items() if weight in weights)
+            group["params"] = [s.values for s in shards if s.regions and s not in matrices]
+        split = config.parallel.splits_weights(self.mesh.layout)
+        return Optimizer(
+            config.optim, schedule, groups, zero.master_device, split, muon, zero.copies
+        )
+
+    @torch.no_grad()
+    def update_state(self, skipped: Tensor) -> None:
+        """Let layers update their state, after the optimizer step."""
+        for module in self._stateful:
+            module.update_state(skipped)
 
     def forward(self, context: Context) -> Tensor | None:
         """Pass one micro-batch down the pipeline. The last stage gets the head's output.

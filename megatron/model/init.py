@@ -2,41 +2,69 @@
 
 import itertools
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from megatron.config import ModelConfig
-from megatron.mpu import Box, Sharding
+from megatron.errors import UserError
+from megatron.mpu import Box, ParamSpec
 from megatron.mpu.sharding import box_shape, overlap, whole, within
 
 # Matrices are drawn in tiles, each from its own seed, so a rank draws little more than it keeps.
 _TILE = (256, 1024)
 
 
-def initial_values(
-    config: ModelConfig, seed: int, name: str, sharding: Sharding, box: Box
-) -> Tensor:
+def initial_values(config: ModelConfig, seed: int, name: str, spec: ParamSpec, box: Box) -> Tensor:
     """The block `box` of the parameter `name`."""
-    role = sharding.init
-    if role in ("zeros", "ones"):
-        return torch.full(box_shape(box), float(role == "ones"))
-    roles = {"input": config.init_method, "output": config.output_layer_init_method}
-    method = roles.get(role, role)
-    entropy = [seed, *name.encode()]
-    if sharding.matrices > 1:
-        index, box = sharding.locate(box)
+    entropy, shape = [seed, *name.encode()], spec.matrix_shape
+    if callable(spec.init):
+        return _call_seeded(spec.init, name, spec.shape, entropy)[box]
+    named: dict[object, str | float] = {"zeros": 0.0, "ones": 1.0}
+    named |= {"input": config.init_method, "output": config.output_layer_init_method}
+    method = named.get(spec.init, spec.init)
+    if not isinstance(method, str):
+        return torch.full(box_shape(box), float(method))
+    if spec.matrices > 1:
+        index, box = spec.locate(box)
         entropy.append(index + 1)  # NumPy would ignore a trailing zero
-    shape = sharding.matrix_shape
-    scale = _scale(method, config, shape)
+    # A vector is drawn as one row, and further dimensions are flattened into the columns.
+    matrix = (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (1, shape[0])
+    scales, uniform = _scales(config, matrix), method.endswith("uniform")
+    if method not in scales:
+        raise UserError(f"{name} has the unknown init {method}. ParamSpec.init has the choices.")
     if "orthogonal" in method:
-        return _orthogonal(_draw(entropy, whole(shape), uniform=False))[box] * scale
-    return _draw(entropy, box, uniform=method.endswith("uniform")).mul_(scale)
+        values = _orthogonal(_draw(entropy, whole(matrix), uniform)).reshape(shape)[box]
+    elif len(shape) == 2:
+        values = _draw(entropy, box, uniform)
+    else:
+        values = _draw(entropy, whole(matrix), uniform).view(shape)[box]
+    return values.mul_(scales[method])
 
 
-def _scale(method: str, config: ModelConfig, shape: tuple[int, ...]) -> float:
-    """A normal's standard deviation, a uniform's bound, or an orthogonal matrix's gain."""
+@torch.no_grad()
+def _call_seeded(
+    init: Callable[[Tensor], Tensor | None], name: str, shape: tuple[int, ...], entropy: list[int]
+) -> Tensor:
+    """The values from a user's function. It runs twice, to show that all ranks will agree."""
+    draws = []
+    for _ in range(2):
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(int(np.random.default_rng(entropy).integers(2**63)))
+            result = init(values := torch.full(shape, torch.nan))
+        draws.append(torch.as_tensor(values if result is None else result, dtype=torch.float32))
+    if draws[0].shape != shape or not draws[0].isfinite().all() or not torch.equal(*draws):
+        raise UserError(
+            f"the init function of {name} must give finite values of the shape {shape}, and take "
+            "random numbers only from PyTorch's default generator."
+        )
+    return draws[0]
+
+
+def _scales(config: ModelConfig, shape: tuple[int, int]) -> dict[str, float]:
+    """Each scheme's standard deviation, uniform bound or orthogonal gain."""
     sigma, layers, hidden = config.init_method_std, config.num_layers, config.hidden_size
     return {
         "normal": sigma,
@@ -49,7 +77,7 @@ def _scale(method: str, config: ModelConfig, shape: tuple[int, ...]) -> float:
         "fan_in_uniform": 1 / math.sqrt(shape[-1]),
         "orthogonal": math.sqrt(2),
         "scaled_orthogonal": math.sqrt(2 / layers),
-    }[method]
+    }
 
 
 def _draw(entropy: list[int], box: Box, uniform: bool) -> Tensor:

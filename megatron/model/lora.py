@@ -9,7 +9,7 @@ import torch
 from megatron.config import Config, LoraConfig, ModelConfig
 from megatron.model.head import EMBEDDING_NAME
 from megatron.model.transformer import Transformer
-from megatron.mpu import Mesh
+from megatron.mpu import Mesh, declared_parameters
 from megatron.mpu.adapters import Adapter, Adapters
 from megatron.mpu.layers import ParallelLinear
 
@@ -56,7 +56,7 @@ def add_adapters(model: Transformer, lora: LoraConfig) -> None:
     """Freeze all but `trained_in_full`, and give this rank's blocks their empty adapters."""
     if not lora.lora_rank:
         return
-    for name, owner, attribute, _ in model.declared_parameters():
+    for name, owner, attribute, _ in declared_parameters(model):
         getattr(owner, attribute).requires_grad_(name in trained_in_full(lora))
     blocks = {block.index: block for block in model.blocks}
     adapters: dict[ParallelLinear, dict[str, Adapter]] = defaultdict(dict)
@@ -65,7 +65,7 @@ def add_adapters(model: Transformer, lora: LoraConfig) -> None:
             layer = blocks[site.block].get_submodule(site.layer)
             assert isinstance(layer, ParallelLinear)
             adapters[layer][site.target] = Adapter(
-                layer.shardings["weight"], site.rows, lora.lora_rank, layer.parallel.axis
+                layer.param_specs["weight"], site.rows, lora.lora_rank, layer.parallel.axis
             )
     for layer, own in adapters.items():
         layer.lora = Adapters(own, lora.scale)

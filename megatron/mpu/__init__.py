@@ -4,8 +4,15 @@ from megatron.mpu.cross_entropy import vocab_parallel_cross_entropy
 from megatron.mpu.gradient_sink import deferred_weight_gradients
 from megatron.mpu.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from megatron.mpu.mesh import ALONE, Axis, Mesh, Replicas
+from megatron.mpu.parameters import (
+    ShardedModule,
+    declared_parameters,
+    declared_tensors,
+    replicate,
+    update_specs,
+)
 from megatron.mpu.shard import Shard
-from megatron.mpu.sharding import Box, Piece, Region, ShardedModule, Sharding
+from megatron.mpu.sharding import Box, Init, ParamSpec, Piece, Region, Sharding
 from megatron.mpu.state import (
     destroy_model_parallel,
     divide,

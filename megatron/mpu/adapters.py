@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron.mpu.mesh import Axis
-from megatron.mpu.sharding import ShardedModule, Sharding
+from megatron.mpu.parameters import ShardedModule
+from megatron.mpu.sharding import ParamSpec
 
 
 class Adapter(ShardedModule):
@@ -21,7 +22,7 @@ class Adapter(ShardedModule):
     a: Tensor
     b: Tensor
 
-    def __init__(self, matrix: Sharding, rows: range, rank: int, axis: Axis) -> None:
+    def __init__(self, matrix: ParamSpec, rows: range, rank: int, axis: Axis) -> None:
         super().__init__()
         a_shape, b_shape = (rank, matrix.shape[1]), (len(rows), rank)
         rows_above = 0
@@ -31,14 +32,14 @@ class Adapter(ShardedModule):
                 for piece in matrix.pieces
                 if piece.indices.start in rows
             )
-            a = Sharding.replicated(a_shape, "fan_in_uniform", axis, partial=True)
-            b = Sharding(b_shape, "zeros", pieces)
+            a = ParamSpec.replicated(a_shape, "fan_in_uniform", axis, partial=True)
+            b = ParamSpec(b_shape, "zeros", pieces)
             rows_above = sum(len(p.indices) for p in matrix.pieces if p.indices.start < rows.start)
         else:
-            a = Sharding(a_shape, "fan_in_uniform", matrix.pieces, dim=1)
-            b = Sharding.replicated(b_shape, "zeros", axis, partial=True)
-        self.declare("a", a)
-        self.declare("b", b)
+            a = ParamSpec(a_shape, "fan_in_uniform", matrix.pieces, dim=1)
+            b = ParamSpec.replicated(b_shape, "zeros", axis, partial=True)
+        self.declare("a", replace(a, role="adapter"))
+        self.declare("b", replace(b, role="adapter"))
         self.margins = (rows_above, matrix.local_shape[0] - rows_above - b.local_shape[0])
         """This rank's rows of the matrix above and below those of `b`."""
 

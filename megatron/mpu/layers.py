@@ -14,7 +14,8 @@ from megatron.mpu.fp8 import Fp8Weight, fits_fp8
 from megatron.mpu.gradient_sink import GradientSink
 from megatron.mpu.linear import Collective, linear
 from megatron.mpu.mesh import ALONE, Axis
-from megatron.mpu.sharding import Piece, ShardedModule, Sharding
+from megatron.mpu.parameters import ShardedModule
+from megatron.mpu.sharding import ParamSpec, Piece
 from megatron.mpu.tensor_parallel import TensorParallel
 
 
@@ -57,7 +58,7 @@ class ParallelLinear(WeightedLayer):
         self.lora: Adapters | None = None
 
     def fp8_matrices(self) -> dict[str, Tensor]:
-        fits = fits_fp8(*self.shardings["weight"].local_shape)  # ZeRO may have split the weight
+        fits = fits_fp8(*self.param_specs["weight"].local_shape)  # ZeRO may have split the weight
         return {"weight": self.weight} if self.fp8 and fits else {}
 
     def matmul(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -105,8 +106,10 @@ class ColumnParallelLinear(ParallelLinear):
     ) -> None:
         super().__init__(parallel)
         rows = tuple(pieces) or (Piece(parallel.axis.share(output_size)),)
-        self.declare("weight", Sharding((output_size, input_size), "input", rows))
-        self.declare("bias", Sharding((output_size,), "zeros", rows) if bias else None)
+        self.declare("weight", ParamSpec((output_size, input_size), "input", rows, role="matrix"))
+        self.declare(
+            "bias", ParamSpec((output_size,), "zeros", rows, role="bias") if bias else None
+        )
 
     def forward(self, x: Tensor, with_bias: bool = True) -> Tensor:
         bias, parallel = self.bias if with_bias else None, self.parallel
@@ -126,9 +129,9 @@ class RowParallelLinear(ParallelLinear):
         self, input_size: int, output_size: int, parallel: TensorParallel, bias: bool = True
     ) -> None:
         super().__init__(parallel)
-        axis = parallel.axis
-        self.declare("weight", Sharding.split((output_size, input_size), "output", axis, dim=1))
-        whole_bias = Sharding.replicated((output_size,), "zeros", axis, partial=parallel.sequence)
+        axis, shape = parallel.axis, (output_size, input_size)
+        self.declare("weight", ParamSpec.split(shape, "output", axis, dim=1, role="matrix"))
+        whole_bias = ParamSpec.replicated(shape[:1], "zeros", axis, parallel.sequence, role="bias")
         self.declare("bias", whole_bias if bias else None)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -158,8 +161,8 @@ class VocabParallelEmbedding(WeightedLayer):
         super().__init__()
         self.parallel = parallel
         self.ids = parallel.axis.share(vocab_size)
-        sharding = Sharding.split((vocab_size, width), "input", parallel.axis)
-        self.declare("weight", replace(sharding, stages=stages))
+        spec = ParamSpec.split((vocab_size, width), "input", parallel.axis, role="embedding")
+        self.declare("weight", replace(spec, stages=stages))
 
     def forward(self, tokens: Tensor) -> Tensor:
         rows = self._look_up(tokens)

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from megatron.mpu.mesh import Axis
-from megatron.mpu.sharding import Box, Region, Sharding
+from megatron.mpu.sharding import Box, ParamSpec, Region
 
 
 @dataclass(eq=False)
 class Shard:
     name: str
-    sharding: Sharding
+    spec: ParamSpec
     values: Tensor
     """A plain tensor over the parameter's own memory: the master weights, in training."""
     first_row: int
@@ -22,14 +22,18 @@ class Shard:
     data_copies: Axis
     """The data ranks that hold these same values."""
 
+    @property
+    def sharding(self) -> ParamSpec:  # TODO(rename)
+        return self.spec
+
     @cached_property
     def regions(self) -> list[Region]:
-        return list(self.sharding.regions(range(self.first_row, self.first_row + len(self.values))))
+        return list(self.spec.regions(range(self.first_row, self.first_row + len(self.values))))
 
     @cached_property
     def owned_regions(self) -> list[Region]:
         """Those of which this rank has the first copy. Over all ranks they tile the parameter."""
-        if self.data_copies.rank or self.sharding.stages.rank:
+        if self.data_copies.rank or self.spec.stages.rank:
             return []
         return [region for region in self.regions if region.piece.copies.rank == 0]
 
@@ -44,7 +48,7 @@ class Shard:
 
     def owned_parts(self, like_values: Tensor) -> list[Tensor]:
         """The owned regions of the values, their gradient or their optimizer state."""
-        is_padded = self.first_row + len(self.values) > self.sharding.local_shape[0]  # on XLA
+        is_padded = self.first_row + len(self.values) > self.spec.local_shape[0]  # on XLA
         if len(self.owned_regions) == len(self.regions) and not is_padded:
             return [like_values] if self.regions else []
         return [like_values[region.local] for region in self.owned_regions]

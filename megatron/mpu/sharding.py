@@ -1,32 +1,42 @@
-"""The one declaration of how a parameter is split.
+"""`ParamSpec`, the one declaration of a parameter, and the index arithmetic of its shards."""
 
-Initialisation, gradient sums, the gradient norm and checkpoints all read it. It is kept on the
-module and keyed by name, because FSDP and device moves replace parameter objects.
-"""
-
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, get_args
 
-import torch
-from torch import nn
+from torch import Tensor
 
+from megatron.errors import UserError
 from megatron.mpu.mesh import ALONE, Axis
 
 Box = tuple[slice, ...]
 """A block of a tensor: a start and a stop along every dimension."""
-InitRole = Literal["zeros", "ones", "input", "output", "xavier_normal", "fan_in_uniform"]
+Init = str | float | Callable[[Tensor], Tensor | None]
+InitRole = Init  # TODO(rename)
+Role = Literal[
+    "matrix",  # a hidden layer's 2-D weight, which Muon takes
+    "embedding",  # the token embedding
+    "position",  # a table of position embeddings or biases
+    "output",  # the language model's output layer
+    "head",  # an objective's own output layer, which LoRA trains in full
+    "norm",
+    "bias",
+    "adapter",
+    "other",
+    "state",  # not a parameter: an fp32 buffer that is saved, and gets no gradient
+]
 
 
 @dataclass(frozen=True)
 class Piece:
-    """A run of a global tensor's indices along its split dimension."""
+    """A range of a global tensor's indices along its split dimension."""
 
     indices: range
     copies: Axis = ALONE
-    """The tensor ranks that hold this same run."""
+    """The tensor ranks that hold this same range."""
     partial: bool = False
-    """Each copy sees a part of the gradient, so theirs must be summed."""
+    """Each copy computes a part of the gradient, so the gradients are all-reduced."""
 
 
 @dataclass(frozen=True)
@@ -39,15 +49,30 @@ class Region:
 
 
 @dataclass(frozen=True)
-class Sharding:
-    """A rank's tensor is its pieces of the global tensor, joined along `dim`."""
+class ParamSpec:
+    """A parameter's global shape, initial values, sharding, and treatment by the optimizer.
+
+    Make one with `split` or `replicated`, which take the other fields as keywords. A rank's tensor
+    is its `pieces` of the global tensor, concatenated along `dim`.
+    """
 
     shape: tuple[int, ...]
-    init: InitRole
+    init: Init
+    """A constant, a function, or a scheme. All give the same values on every layout.
+
+    A function fills the whole fp32 tensor, as `nn.init.normal_` does, or returns its values. deepy
+    seeds PyTorch's generator for it. A scheme is `input` (the config's `init_method`), `output`
+    (its `output_layer_init_method`), any value of those keys, `fan_in_uniform`, `zeros` or `ones`.
+    """
     pieces: tuple[Piece, ...]
     dim: int = 0
+    role: Role = "other"
+    decays: bool | None = None
+    """Whether weight decay applies. The default: above one dimension, norms and biases aside."""
+    lr_scale: float = 1.0
+    """The factor on the schedule's learning rate."""
     stages: Axis = ALONE
-    """The pipeline stages that each hold the parameter, and sum its gradient."""
+    """The pipeline stages that each hold the parameter, and all-reduce its gradient."""
     tied_to: str | None = None
     """The global name, where it is not the parameter's own path."""
     is_expert: bool = False
@@ -55,15 +80,38 @@ class Sharding:
     matrices: int = 1
     """The tensor is this many matrices, one below the other. No piece spans two of them."""
 
+    def __post_init__(self) -> None:
+        if self.role not in get_args(Role):
+            raise UserError(f"unknown role {self.role}. Choose from {', '.join(get_args(Role))}.")
+        if self.role == "matrix" and len(self.shape) != 2:
+            raise UserError(f"the role matrix needs two dimensions, not the shape {self.shape}")
+        if not 0 <= self.lr_scale < math.inf:
+            raise UserError(f"lr_scale is {self.lr_scale}, which is not a number of at least 0")
+
     @classmethod
-    def split(cls, shape: tuple[int, ...], init: InitRole, axis: Axis, dim: int = 0) -> "Sharding":
-        return cls(shape, init, (Piece(axis.share(shape[dim])),), dim)
+    def split(
+        cls, shape: tuple[int, ...], init: Init, axis: Axis, dim: int = 0, **options: Any
+    ) -> "ParamSpec":
+        """Each rank of `axis` holds its `axis.share` of dimension `dim`."""
+        return cls(shape, init, (Piece(axis.share(shape[dim])),), dim % len(shape), **options)
 
     @classmethod
     def replicated(
-        cls, shape: tuple[int, ...], init: InitRole, axis: Axis, partial: bool = False
-    ) -> "Sharding":
-        return cls(shape, init, (Piece(range(shape[0]), axis, partial),))
+        cls, shape: tuple[int, ...], init: Init, axis: Axis, partial: bool = False, **options: Any
+    ) -> "ParamSpec":
+        """Each rank of `axis` holds the whole tensor. A scalar gets the shape (1,).
+
+        With `partial`, the ranks' gradients are all-reduced once a step. Pass True between a
+        column-parallel and a row-parallel layer, where a rank sees only its own channels.
+        Elsewhere pass `parallel.sequence`, under which a rank sees only its own tokens.
+        """
+        shape = shape or (1,)
+        return cls(shape, init, (Piece(range(shape[0]), axis, partial),), **options)
+
+    @property
+    def has_decay(self) -> bool:
+        by_default = len(self.shape) > 1 and self.role not in ("norm", "bias")
+        return by_default if self.decays is None else self.decays
 
     @property
     def local_shape(self) -> tuple[int, ...]:
@@ -80,7 +128,7 @@ class Sharding:
         return index, (slice(start, start + box[0].stop - box[0].start), *box[1:])
 
     def regions(self, rows: range) -> Iterator[Region]:
-        """Map `rows` of the rank's tensor, which is what ZeRO leaves it, to the global one."""
+        """Map `rows` of the rank's tensor, such as its ZeRO shard, to the global tensor."""
         position = 0
         for piece in self.pieces:
             held = [range(length) for length in self.shape]
@@ -95,19 +143,7 @@ class Sharding:
             position += len(piece.indices)
 
 
-class ShardedModule(nn.Module):
-    """A module that declares its parameters. They are created empty, to be filled by name."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.shardings: dict[str, Sharding] = {}
-
-    def declare(self, name: str, sharding: Sharding | None) -> None:
-        parameter = None
-        if sharding:
-            self.shardings[name] = sharding
-            parameter = nn.Parameter(torch.empty(sharding.local_shape))
-        self.register_parameter(name, parameter)
+Sharding = ParamSpec  # TODO(rename)
 
 
 def whole(shape: tuple[int, ...]) -> Box:

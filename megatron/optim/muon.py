@@ -22,7 +22,7 @@ _UPDATE_RMS = 0.2
 
 def is_block_matrix(shard: Shard) -> bool:
     """Embeddings, the output layer, norms and biases stay with AdamW."""
-    return shard.name.startswith("block") and shard.sharding.init in ("input", "output")
+    return shard.name.startswith("block") and shard.spec.init in ("input", "output")
 
 
 def orthogonalize(matrices: Tensor, steps: int) -> Tensor:
@@ -71,7 +71,7 @@ class Muon:
         return gradient.lerp_(momentum, beta).to(self._dtype)
 
     def _apply(self, batch: MatrixBatch, updates: Tensor, rate: Tensor) -> None:
-        size = _UPDATE_RMS * math.sqrt(max(batch.split.sharding.matrix_shape))
+        size = _UPDATE_RMS * math.sqrt(max(batch.split.spec.matrix_shape))
         weights = [shard.values for shard in batch.shards]
         # One launch for a whole list needs equal dtypes and strides.
         changes = updates.float().contiguous().mul_(rate * -size)

@@ -31,24 +31,24 @@ class MatrixSplit:
     """
 
     def __init__(self, shard: Shard, mesh: Mesh) -> None:
-        self.sharding = sharding = shard.sharding
-        replicas = mesh.replicas_of(sharding.is_expert)
+        self.spec = spec = shard.spec
+        replicas = mesh.replicas_of(spec.is_expert)
         self.across, self.tensor = shard.data_copies, mesh.tensor
         self.within = replicas.within if self.across.size < replicas.all.size else ALONE
         self.owners = (self.across.size, self.within.size, self.tensor.size)
-        rows, columns = sharding.shape
-        self.shape = (rows // (mesh.expert.size if sharding.is_expert else 1), columns)
+        rows, columns = spec.shape
+        self.shape = (rows // (mesh.expert.size if spec.is_expert else 1), columns)
         """Of the parameter, or of this rank's experts."""
-        runs = self.tensor.all_gather_object([piece.indices for piece in sharding.pieces])
+        runs = self.tensor.all_gather_object([piece.indices for piece in spec.pieces])
         self.indices = [
-            torch.from_numpy(np.concatenate(own) % self.shape[sharding.dim]).to(shard.values.device)
+            torch.from_numpy(np.concatenate(own) % self.shape[spec.dim]).to(shard.values.device)
             for own in runs
         ]
         """For each tensor rank, the rows or columns that it holds."""
 
     def part_shape(self, tensor_rank: int) -> tuple[int, int]:
         length, (rows, columns) = len(self.indices[tensor_rank]), self.shape
-        return (rows, length) if self.sharding.dim else (length, columns)
+        return (rows, length) if self.spec.dim else (length, columns)
 
 
 class MatrixBatch:
@@ -63,7 +63,7 @@ class MatrixBatch:
         self._by_group: list[int] = counts.sum((1, 2)).tolist()
         self._by_replica: list[int] = counts[split.across.rank].sum(1).tolist()
         self._by_tensor_rank: list[int] = counts[split.across.rank, split.within.rank].tolist()
-        self._rows, self._columns = split.sharding.local_shape
+        self._rows, self._columns = split.spec.local_shape
         self._chunk = math.ceil(self._rows / split.within.size)
 
     def gather(self, parts: Tensor) -> Tensor:
@@ -74,7 +74,7 @@ class MatrixBatch:
             parts = self._gather_rows(parts)
         if split.tensor.size > 1:
             parts = self._gather_tensor_parts(parts)
-        return parts.reshape(-1, *split.sharding.matrix_shape)
+        return parts.reshape(-1, *split.spec.matrix_shape)
 
     def scatter(self, matrices: Tensor) -> Tensor:
         """The inverse of `gather`."""
@@ -105,12 +105,12 @@ class MatrixBatch:
         whole = parts.new_empty((self._by_tensor_rank[split.tensor.rank], *split.shape))
         for rank, flat in enumerate(received.split(of_owned)):
             part = flat.view(len(whole), *split.part_shape(rank))
-            whole.index_copy_(split.sharding.dim + 1, split.indices[rank], part)
+            whole.index_copy_(split.spec.dim + 1, split.indices[rank], part)
         return whole
 
     def _scatter_tensor_parts(self, whole: Tensor) -> Tensor:
         split, (of_own_part, of_owned) = self.split, self._tensor_message_sizes()
-        parts = [whole.index_select(split.sharding.dim + 1, at).flatten() for at in split.indices]
+        parts = [whole.index_select(split.spec.dim + 1, at).flatten() for at in split.indices]
         own = _all_to_all(split.tensor, torch.cat(parts), of_owned, of_own_part)
         return own.view(-1, self._rows, self._columns)
 
@@ -135,7 +135,7 @@ def plan_rounds(shards: list[Shard], mesh: Mesh) -> list[list[MatrixBatch]]:
     """Lists of batches that are orthogonalised at the same time, each by other ranks."""
     alike: dict[tuple[str, tuple[int, ...]], list[Shard]] = defaultdict(list)
     for shard in shards:
-        alike[shard.name.partition(".")[2], shard.sharding.shape].append(shard)
+        alike[shard.name.partition(".")[2], shard.spec.shape].append(shard)
     batches = []
     for waiting in alike.values():
         split = MatrixSplit(waiting[0], mesh)

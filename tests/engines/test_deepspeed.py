@@ -9,7 +9,7 @@ from megatron.config import Config
 from megatron.engines.zero.deepspeed import _as_shards
 from megatron.errors import UserError
 from megatron.model import count_parameters
-from megatron.mpu import ALONE, Sharding
+from megatron.mpu import ALONE, ParamSpec
 from tests.support.harness import column, run_ranks, train
 from tests.support.probes import (
     GPT2,
@@ -99,8 +99,8 @@ def test_shards_cover_any_run_of_a_flattened_tensor(shape, data):
     whole = torch.arange(torch.Size(shape).numel()).view(shape)
     first = data.draw(st.integers(0, whole.numel()))
     flat = whole.flatten()[first : data.draw(st.integers(first, whole.numel()))]
-    sharding = Sharding.replicated(tuple(shape), "input", ALONE)
-    shards = [shard for _, shard in _as_shards("weight", sharding, first, flat)]
+    spec = ParamSpec.replicated(tuple(shape), "input", ALONE)
+    shards = [shard for _, shard in _as_shards("weight", spec, first, flat)]
     seen = [whole[region.box] for shard in shards for region in shard.regions]
     assert [part.tolist() for part in seen] == [shard.values.tolist() for shard in shards]
     assert sum(part.numel() for part in seen) == len(flat)

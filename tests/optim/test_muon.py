@@ -97,7 +97,7 @@ def _updates(configs):
         for step in range(2):
             for number, shard in enumerate(shards):
                 generator = torch.Generator().manual_seed(2 * number + step)
-                whole = torch.randn(shard.sharding.shape, generator=generator)
+                whole = torch.randn(shard.spec.shape, generator=generator)
                 shard.values.grad = shard.fill(torch.empty_like(shard.values), whole.__getitem__)
             with Operators() as work:
                 engine.optimizer._muon.step(*map(torch.tensor, (0.01, 2.0, False)))

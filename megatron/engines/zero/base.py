@@ -9,7 +9,7 @@ from megatron.backends import DTYPES, backend_of
 from megatron.config import Config
 from megatron.engines.zero.pinned import empty_pinned
 from megatron.model import Context
-from megatron.mpu import ALONE, Axis, Mesh, Shard, Sharding
+from megatron.mpu import ALONE, Axis, Mesh, ParamSpec, Shard
 
 
 class Zero(ABC):
@@ -84,7 +84,7 @@ class Zero(ABC):
     def _add_shard(
         self,
         name: str,
-        sharding: Sharding,
+        spec: ParamSpec,
         parameter: nn.Parameter,
         own_rows: Tensor,
         within: Axis,
@@ -94,19 +94,19 @@ class Zero(ABC):
         if parameter.requires_grad and (self._offloads or own_rows.dtype != torch.float32):
             master = self._empty_master(own_rows.shape)
             self.copies[master] = own_rows
-        first_row = rows_per_rank(sharding, within) * within.rank
-        shard = Shard(name, sharding, master, first_row, data_copies=across)
+        first_row = rows_per_rank(spec, within) * within.rank
+        shard = Shard(name, spec, master, first_row, data_copies=across)
         self.parameters[shard] = parameter
         return shard
 
     def _add_unsplit_frozen(
-        self, name: str, sharding: Sharding, parameter: nn.Parameter, mesh: Mesh
+        self, name: str, spec: ParamSpec, parameter: nn.Parameter, mesh: Mesh
     ) -> None:
         """Every replica keeps all of it, in the compute format alone, and never sends it."""
-        replicas = mesh.replicas_of(sharding.is_expert).all
-        self._add_shard(name, sharding, parameter, parameter.detach(), ALONE, replicas)
+        replicas = mesh.replicas_of(spec.is_expert).all
+        self._add_shard(name, spec, parameter, parameter.detach(), ALONE, replicas)
 
 
-def rows_per_rank(sharding: Sharding, within: Axis) -> int:
+def rows_per_rank(spec: ParamSpec, within: Axis) -> int:
     """The last ranks may get fewer, or none."""
-    return -(-sharding.local_shape[0] // within.size)
+    return -(-spec.local_shape[0] // within.size)

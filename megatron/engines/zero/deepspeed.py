@@ -24,7 +24,7 @@ from megatron.errors import UserError, import_optional
 from megatron.model import Context, Transformer
 from megatron.model.block import Block
 from megatron.model.head import LanguageModelHead
-from megatron.mpu import ALONE, Mesh, Piece, Shard, Sharding
+from megatron.mpu import ALONE, Mesh, ParamSpec, Piece, Shard, declared_parameters
 from megatron.mpu.timeouts import collective_timeout
 
 
@@ -44,13 +44,13 @@ class DeepSpeedZero(Zero):
         if device.type == "cuda" and config.parallel.compile is not False:
             _check_alignment(model)
         self._places: dict[Shard, slice] = {}
-        for name, owner, attribute, sharding in model.declared_parameters():
+        for name, owner, attribute, spec in declared_parameters(model):
             parameter = getattr(owner, attribute)
             if not (parameter.requires_grad or self._splits_weights):
-                self._add_unsplit_frozen(name, sharding, parameter, mesh)
+                self._add_unsplit_frozen(name, spec, parameter, mesh)
                 continue
             first, master = self._master_of(parameter)
-            for part, shard in _as_shards(name, sharding, first, master):
+            for part, shard in _as_shards(name, spec, first, master):
                 self.parameters[shard], self._places[shard] = parameter, part
         model.register_forward_pre_hook(lambda *_: self._copy_first_masters(), prepend=True)
 
@@ -179,17 +179,17 @@ def _check_alignment(model: Transformer) -> None:
 
 
 def _as_shards(
-    name: str, sharding: Sharding, first: int, flat: Tensor
+    name: str, spec: ParamSpec, first: int, flat: Tensor
 ) -> Iterator[tuple[slice, Shard]]:
     """A run of a flattened tensor is the end of a row, whole rows, and the start of a row."""
-    width, done = sharding.shape[1] if len(sharding.shape) == 2 else 1, 0
+    width, done = spec.shape[1] if len(spec.shape) == 2 else 1, 0
     while left := len(flat) - done:
         row, column = divmod(first + done, width)
         if column or left < width:
             count = min(left, width - column)
-            cut = replace(sharding, dim=1, pieces=(Piece(range(column, column + count)),))
+            cut = replace(spec, dim=1, pieces=(Piece(range(column, column + count)),))
         else:
-            count, cut = left - left % width, sharding
+            count, cut = left - left % width, spec
         part = slice(done, done + count)
         yield part, Shard(name, cut, flat[part].view(-1, *cut.local_shape[1:]), row, ALONE)
         done += count

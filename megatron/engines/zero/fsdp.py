@@ -10,7 +10,8 @@ from torch.distributed.tensor import DTensor
 from megatron.config import Config
 from megatron.engines.zero.base import Zero
 from megatron.model import Transformer
-from megatron.mpu import Mesh, Replicas, Shard, ShardedModule
+from megatron.mpu import Mesh, Replicas, Shard, declared_parameters
+from megatron.mpu.parameters import specs_of
 
 
 class FsdpZero(Zero):
@@ -39,14 +40,14 @@ class FsdpZero(Zero):
         self._wrap(model, dense, reshards=False)
         model.register_forward_pre_hook(lambda *_: self._copy_first_masters(), prepend=True)
         model.to_empty(device=device)
-        for name, owner, attribute, sharding in model.declared_parameters():
-            weight, replicas = getattr(owner, attribute), mesh.replicas_of(sharding.is_expert)
+        for name, owner, attribute, spec in declared_parameters(model):
+            weight, replicas = getattr(owner, attribute), mesh.replicas_of(spec.is_expert)
             if weight.requires_grad or self._reshards:
                 self._add_shard(
-                    name, sharding, weight, _local(weight), replicas.within, replicas.across
+                    name, spec, weight, _local(weight), replicas.within, replicas.across
                 )
             else:
-                self._add_unsplit_frozen(name, sharding, weight, mesh)
+                self._add_unsplit_frozen(name, spec, weight, mesh)
 
     def before_backward(self, is_last: bool) -> None:
         root = self._units[-1]
@@ -90,7 +91,7 @@ class FsdpZero(Zero):
 
 
 def _holds_experts(module: nn.Module) -> bool:
-    return isinstance(module, ShardedModule) and any(s.is_expert for s in module.shardings.values())
+    return any(spec.is_expert for spec in specs_of(module).values())
 
 
 def _device_mesh(replicas: Replicas, device_type: str) -> DeviceMesh:

@@ -15,7 +15,7 @@ from megatron.config import Config
 from megatron.engines.zero.base import Zero, rows_per_rank
 from megatron.model import Transformer
 from megatron.model.embedding import Embedding
-from megatron.mpu import ALONE, Axis, Mesh, Shard, Sharding
+from megatron.mpu import ALONE, Axis, Mesh, ParamSpec, Shard, declared_parameters
 from megatron.mpu.gradient_sink import GradientSink
 from megatron.mpu.layers import WeightedLayer
 from megatron.mpu.mesh import all_gather, reduce_scatter
@@ -76,23 +76,21 @@ class ResidentZero(Zero):
         layer_of = {module: layer for layer in model.sequential for module in layer.modules()}
         needs: dict[nn.Module, list[_Buffer]] = {layer: [] for layer in model.sequential}
         declared = []
-        for name, owner, attribute, sharding in model.declared_parameters():
+        for name, owner, attribute, spec in declared_parameters(model):
             if getattr(owner, attribute).requires_grad:
-                declared.append((name, owner, attribute, sharding))
+                declared.append((name, owner, attribute, spec))
                 continue
-            weights = torch.zeros(sharding.local_shape, dtype=self._compute_dtype, device=device)
+            weights = torch.zeros(spec.local_shape, dtype=self._compute_dtype, device=device)
             owner.register_parameter(attribute, nn.Parameter(weights, requires_grad=False))
-            self._add_unsplit_frozen(name, sharding, getattr(owner, attribute), mesh)
-        places = self._allocate([sharding for *_, sharding in declared])
-        for (name, owner, attribute, sharding), (buffer, rows) in zip(
-            declared, places, strict=True
-        ):
+            self._add_unsplit_frozen(name, spec, getattr(owner, attribute), mesh)
+        places = self._allocate([spec for *_, spec in declared])
+        for (name, owner, attribute, spec), (buffer, rows) in zip(declared, places, strict=True):
             layer = layer_of.get(owner)
             for user in [layer] if layer is not None else needs:
                 needs[user].append(buffer)
             # Other layers, or other parameters, may still add to these buffers.
-            is_shared = layer is None or isinstance(layer, Embedding) or len(sharding.shape) == 1
-            self._install(name, owner, attribute, sharding, buffer, rows, not is_shared)
+            is_shared = layer is None or isinstance(layer, Embedding) or len(spec.shape) == 1
+            self._install(name, owner, attribute, spec, buffer, rows, not is_shared)
         for layer, buffers in needs.items():
             layer.register_forward_pre_hook(lambda *_, needed=buffers: self.await_weights(needed))
 
@@ -127,24 +125,24 @@ class ResidentZero(Zero):
             buffer.wait()
         return {shard: gradient.float() for shard, gradient in self._own_gradients.items()}
 
-    def _allocate(self, shardings: list[Sharding]) -> list[tuple[_Buffer, slice]]:
+    def _allocate(self, specs: list[ParamSpec]) -> list[tuple[_Buffer, slice]]:
         """Each parameter's buffer and its rows there. Vectors are too small to send one by one."""
         # Compiled kernels want each vector to start on a multiple of 16 bytes.
-        room = [8 * math.ceil(s.local_shape[0] / 8) * _is_vector(s) for s in shardings]
-        if any(map(_is_vector, shardings)):
+        room = [8 * math.ceil(s.local_shape[0] / 8) * _is_vector(s) for s in specs]
+        if any(map(_is_vector, specs)):
             vectors = self._new_buffer((sum(room),), ALONE, self._mesh.replicas.all)
         places, start = [], 0
-        for sharding, length in zip(shardings, room, strict=True):
-            rows, *columns = sharding.local_shape
-            if _is_vector(sharding):
+        for spec, length in zip(specs, room, strict=True):
+            rows, *columns = spec.local_shape
+            if _is_vector(spec):
                 places.append((vectors, slice(start, start + rows)))
                 start += length
                 continue
-            replicas = self._mesh.replicas_of(sharding.is_expert)
+            replicas = self._mesh.replicas_of(spec.is_expert)
             within, across = replicas.within, replicas.across
             if not self._splits:
                 within, across = ALONE, replicas.all
-            shape = (rows_per_rank(sharding, within) * within.size, *columns)
+            shape = (rows_per_rank(spec, within) * within.size, *columns)
             places.append((self._new_buffer(shape, within, across), slice(0, rows)))
         return places
 
@@ -158,7 +156,7 @@ class ResidentZero(Zero):
         name: str,
         owner: nn.Module,
         attribute: str,
-        sharding: Sharding,
+        spec: ParamSpec,
         buffer: _Buffer,
         rows: slice,
         overlaps: bool,
@@ -166,11 +164,9 @@ class ResidentZero(Zero):
         weights, total = buffer.weights[rows].data, buffer.gradients[rows].data
         parameter = nn.Parameter(weights)
         owner.register_parameter(attribute, parameter)
-        count = rows_per_rank(sharding, buffer.within)
+        count = rows_per_rank(spec, buffer.within)
         own = slice(count * buffer.within.rank, count * (buffer.within.rank + 1))
-        shard = self._add_shard(
-            name, sharding, parameter, weights[own], buffer.within, buffer.across
-        )
+        shard = self._add_shard(name, spec, parameter, weights[own], buffer.within, buffer.across)
         self._own_gradients[shard] = total[own]
 
         when_whole = buffer if overlaps else None
@@ -203,5 +199,5 @@ class ResidentZero(Zero):
             self._summing.popleft().start_sum_across()
 
 
-def _is_vector(sharding: Sharding) -> bool:
-    return len(sharding.shape) == 1 and not sharding.is_expert
+def _is_vector(spec: ParamSpec) -> bool:
+    return len(spec.shape) == 1 and not spec.is_expert

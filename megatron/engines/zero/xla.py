@@ -14,7 +14,7 @@ from megatron.config import Config
 from megatron.engines.zero.base import Zero, rows_per_rank
 from megatron.engines.zero.xla_masters import masters_of
 from megatron.model import Context, Transformer
-from megatron.mpu import ALONE, Mesh, Shard
+from megatron.mpu import ALONE, Mesh, Shard, declared_parameters
 
 
 class XlaZero(Zero):
@@ -29,10 +29,10 @@ class XlaZero(Zero):
         if config.parallel.zero_optimization.stage == 0:
             within, self._across = ALONE, mesh.replicas.all
         dtype = torch.float32 if config.precision.xla_autocast else self._compute_dtype
-        declared = list(model.declared_parameters())
+        declared = list(declared_parameters(model))
         self._totals: dict[nn.Parameter, Tensor] = {}
-        for _, owner, attribute, sharding in declared:
-            zeros = torch.zeros(sharding.local_shape, dtype=dtype, device=device)
+        for _, owner, attribute, spec in declared:
+            zeros = torch.zeros(spec.local_shape, dtype=dtype, device=device)
             weight = nn.Parameter(zeros, getattr(owner, attribute).requires_grad)
             owner.register_parameter(attribute, weight)
             if weight.requires_grad:
@@ -40,12 +40,12 @@ class XlaZero(Zero):
                 weight.register_post_accumulate_grad_hook(partial(_add_gradient, total))
         self._masters = masters_of(self._totals, within)
         own = dict(zip(self._totals, self._masters.tensors, strict=True))
-        for name, owner, attribute, sharding in declared:
+        for name, owner, attribute, spec in declared:
             weight = getattr(owner, attribute)
-            shard = Shard(name, sharding, weight, 0, mesh.replicas.all)  # frozen: whole, no master
+            shard = Shard(name, spec, weight, 0, mesh.replicas.all)  # frozen: whole, no master
             if weight.requires_grad:
-                first_row = rows_per_rank(sharding, within) * within.rank
-                shard = Shard(name, sharding, own[weight], first_row, self._across)
+                first_row = rows_per_rank(spec, within) * within.rank
+                shard = Shard(name, spec, own[weight], first_row, self._across)
             self.parameters[shard] = weight
 
     def begin_step(self) -> None:
