@@ -1,18 +1,42 @@
-"""Settings that define the model's function and its initial weights: a file for each part."""
+"""The keys that define the model's function and its initial weights, and the specs of layers."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import NonNegativeFloat
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    SerializeAsAny,
+    WithJsonSchema,
+    model_validator,
+)
 
 from megatron.config.model.activations import GATE_FUNCTIONS
-from megatron.config.model.attention import AttentionKeys
-from megatron.config.model.experts import ExpertKeys
-from megatron.config.model.norms import NormKeys
-from megatron.config.model.positions import PositionKeys
+from megatron.config.model.attention import AttentionKeys, AttentionSpec
+from megatron.config.model.cost import ActivationBytes, Cost, LayerLayout, Traffic, Workload
+from megatron.config.model.experts import ExpertKeys, MoESpec
+from megatron.config.model.fingerprint import NOT_IN_FINGERPRINT, without
+from megatron.config.model.mlp import MlpKeys, MlpSpec
+from megatron.config.model.norms import PreNormBlockSpec
 from megatron.config.model.shape import round_up
-from megatron.config.section import Probability
+from megatron.config.model.specs import BlockSpec, FeedForwardSpec, LayerSpec, MixerSpec
+from megatron.config.registry import Feature
+from megatron.config.section import Probability, require
 
-__all__ = ["GATE_FUNCTIONS", "ModelConfig", "round_up"]
+__all__ = [
+    "GATE_FUNCTIONS",
+    "NOT_IN_FINGERPRINT",
+    "ActivationBytes",
+    "BlockSpec",
+    "Cost",
+    "FeedForwardSpec",
+    "LayerLayout",
+    "MixerSpec",
+    "ModelConfig",
+    "Traffic",
+    "Workload",
+    "round_up",
+]
 
 InitMethod = Literal[
     "normal",
@@ -25,85 +49,139 @@ InitMethod = Literal[
     "orthogonal",
     "scaled_orthogonal",
 ]
+_SpecT = TypeVar("_SpecT", bound=LayerSpec)
+_PerLayer = Annotated[
+    list[SerializeAsAny[_SpecT]],
+    Field(min_length=1),
+    BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
+    WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "object"}, {"type": "array"}]}),
+]
+_ATTENTION, _PRE_NORM = AttentionSpec(type="attention"), PreNormBlockSpec(type="pre_norm")
+_MLP, _MOE = MlpSpec(type="mlp"), MoESpec(type="moe")
 
 
 # The reference lists the keys from the last base to the first.
-class ModelConfig(AttentionKeys, PositionKeys, NormKeys, ExpertKeys):
+class ModelConfig(AttentionKeys, ExpertKeys):
     """Model"""
 
-    attention_dropout: Probability = 0.0
-    """Dropout on the attention probabilities."""
-    hidden_dropout: Probability = 0.0
+    hidden_dropout: Annotated[Probability, NOT_IN_FINGERPRINT] = 0.0
     """Dropout on the embeddings and on each branch's output."""
+    mixer: _PerLayer[MixerSpec] | None = None
+    """The token mixer, or a list of them that repeats over the layers. By default `attention`."""
+    feed_forward: _PerLayer[FeedForwardSpec] | None = None
+    """The feed-forward layer, or a repeating list. By default `mlp`, or with experts `moe`."""
+    block: _PerLayer[BlockSpec] | None = None
+    """The kind of block that holds those two, or a repeating list. By default `pre_norm`."""
 
-    init_method: InitMethod = "normal"
-    """How the embeddings, QKV, the first MLP matrix and the output layer are drawn."""
-    output_layer_init_method: InitMethod = "scaled_normal"
-    """How the two matrices that write to the residual stream are drawn."""
-    init_method_std: NonNegativeFloat = 0.02
+    init_method: Annotated[InitMethod, NOT_IN_FINGERPRINT] = "normal"
+    """How the embeddings, QKV, the first MLP matrix and the output layer are initialised."""
+    output_layer_init_method: Annotated[InitMethod, NOT_IN_FINGERPRINT] = "scaled_normal"
+    """How the two matrices that write to the residual stream are initialised."""
+    init_method_std: Annotated[NonNegativeFloat, NOT_IN_FINGERPRINT] = 0.02
     """Standard deviation of `normal`, and of the scaled normals before scaling."""
 
+    def block_spec(self, index: int) -> BlockSpec:
+        """The spec of one layer's block, with its mixer and feed-forward layer filled in."""
+        default = _MOE if self.moe_num_experts > 1 else _MLP
+        feed_forward = _at(self.feed_forward or [default], index)
+        is_dense = index % self.moe_expert_interval or index in self.moe_dense_layers
+        branches = {
+            "mixer": _at(self.mixer or [_ATTENTION], index),
+            "feed_forward": _MLP if feed_forward.has_experts and is_dense else feed_forward,
+        }
+        return _at(self.block or [_PRE_NORM], index).model_copy(update=branches)
+
+    @property
+    def block_specs(self) -> list[BlockSpec]:
+        return [self.block_spec(index) for index in range(self.num_layers)]
+
+    @property
+    def specs(self) -> list[LayerSpec]:
+        """Each distinct block, mixer and feed-forward spec that the model uses."""
+        blocks = dict.fromkeys(self.block_specs)
+        return list(dict.fromkeys(spec for block in blocks for spec in (block, *block.branches)))
+
+    def supports(self, feature: Feature) -> bool:
+        return all(feature in spec.supports for spec in self.specs)
+
+    @property
+    def has_attention(self) -> bool:
+        return any(isinstance(spec, AttentionSpec) for spec in self.specs)
+
+    def has_experts(self, index: int) -> bool:
+        return self.block_spec(index).has_experts
+
+    @property
+    def is_moe(self) -> bool:
+        return any(map(self.has_experts, range(self.num_layers)))
+
+    @property
+    def dense_layers(self) -> list[int]:
+        """The layers without experts."""
+        return [index for index in range(self.num_layers) if not self.has_experts(index)]
+
     def block_weights(self, index: int, active: bool = False) -> int:
-        """The size of a block's matrices: all, or those that one token is multiplied by."""
-        rows = 2 * (self.num_attention_heads + self.kv_heads) * self.head_width
-        if self.has_experts(index):
-            experts = self.moe_top_k if active else self.moe_num_experts
-            rows += self.moe_num_experts  # the router's
-            rows += experts * (2 + self.moe_gated_experts) * self.expert_width
-        else:
-            rows += (2 + self.gated) * self.ffn_width
-        return rows * self.hidden_size
+        """The size of a block's matrices: all of them, or those that one token is multiplied by."""
+        cost = self.block_spec(index).cost(self, Workload(self.max_position_embeddings))
+        return cost.active_weights + cost.idle_weights * (not active)
+
+    def check_layout(self, layout: LayerLayout) -> None:
+        """Raise `ValueError` if some layer cannot be split like this."""
+        require(
+            layout.expert == 1 or self.is_moe,
+            "expert_parallel_size needs blocks with moe_num_experts above 1",
+        )
+        for spec in self.specs:
+            spec.check(self, layout)
+
+    def check_expert_split(self, tensor: int, expert: int) -> None:
+        self.check_layout(LayerLayout(tensor, expert=expert))
 
     def fingerprint(self) -> dict[str, Any]:
-        """What weights are tied to, by key: equal for two configs that spell one model."""
-        rotary, sparse = self.pos_emb == "rotary", self.is_sparse
-        rpe, learned = self.pos_emb == "rpe", self.pos_emb == "learned"
-        return {
-            "num_layers": self.num_layers,
-            "hidden_size": self.hidden_size,
-            "num_attention_heads": self.num_attention_heads,
-            "num_kv_heads": self.kv_heads,
-            "head_dim": self.head_width,
-            "no_weight_tying": self.no_weight_tying,
-            "activation": "silu" if self.activation == "swish" else self.activation,
-            "bias_gelu_fusion": self.activation_function == "gelu_tanh",
-            **self._mlp_fingerprint(),
-            "norm": self.norm_kind,
-            self._epsilon_key: self.norm_epsilon,
-            "use_qk_layernorm": self.use_qk_layernorm,
-            "qk_layernorm_groups": self.qk_layernorm_groups,
-            "use_qk_head_norm": self.use_qk_head_norm,
-            "gpt_j_residual": self.gpt_j_residual,
-            "gpt_j_tied": self.gpt_j_residual and self.gpt_j_tied,
-            "use_bias_in_norms": self.norm_bias,
-            "use_bias_in_attn_linear": self.use_bias_in_attn_linear,
-            "use_bias_in_qkv": self.qkv_bias,
-            "pos_emb": self.pos_emb,
-            "max_position_embeddings": self.max_position_embeddings if learned else None,
-            "opt_pos_emb_offset": self.opt_pos_emb_offset if learned else None,
-            "rotary_pct": self.rotary_width / self.head_width if rotary else None,
-            "rotary_emb_base": self.rotary_emb_base if rotary else None,
-            "rope_scaling": self.rope_scaling and self.rope_scaling.model_dump(),
-            "rpe_num_buckets": self.rpe_num_buckets if rpe else None,
-            "rpe_max_distance": self.rpe_max_distance if rpe else None,
-            "attention_config": self.attention_types if sparse else None,
-            "sparsity_config": self.sparsity_config.pattern() if sparse else None,
-            "sparsity_seed": self.sparsity_seed if sparse else None,
-            "sparsity_seq_length": self.sparsity_seq_length if sparse else None,
-            "sliding_window_width": self.sliding_window_width,
-        }
-
-    def _mlp_fingerprint(self) -> dict[str, Any]:
-        """The keys of the plain MLPs and of the experts, where the model has any."""
-        plain = {"mlp_width": self.ffn_width, "use_bias_in_mlp": self.use_bias_in_mlp}
-        if not self.is_moe:
-            return plain | {"moe_num_experts": 1}
-        return (plain if self.dense_layers else {}) | {
-            "moe_num_experts": self.moe_num_experts,
-            "moe_dense_layers": self.dense_layers,
+        blocks, dense = self.block_specs, self.dense_layers
+        feed_forwards = [block.feed_forward for block in blocks]
+        values = without(super().fingerprint(), "moe_expert_interval") | {
+            "mixer": _pattern([block.mixer for block in blocks]),
+            # `moe_dense_layers` already tells the two built-in ones apart.
+            "feed_forward": _pattern(feed_forwards)
+            if set(feed_forwards) - {_MLP, _MOE}
+            else "mlp or moe",
+            "block": _pattern(blocks),
+            "moe_dense_layers": dense,
             "moe_expert_width": self.expert_width,
-            "moe_gated_experts": self.moe_gated_experts,
-            "moe_top_k": self.moe_top_k,
-            "moe_router_type": self.moe_router_type,
-            "moe_normalize_top_k": self.moe_normalize_top_k,
         }
+        if len(dense) == self.num_layers:
+            expert_keys = ExpertKeys.model_fields.keys() - MlpKeys.model_fields.keys()
+            return without(values, *expert_keys) | {"moe_num_experts": 1}
+        is_all_moe = set(feed_forwards) == {_MOE}
+        return without(values, "mlp_width", "use_bias_in_mlp") if is_all_moe else values
+
+    @model_validator(mode="after")
+    def _check_layers(self) -> "ModelConfig":
+        for key in ("mixer", "feed_forward", "block"):
+            count = len(getattr(self, key) or ())
+            require(
+                count <= self.num_layers,
+                f"{key} lists {count} layers, but num_layers is {self.num_layers}",
+            )
+        require(
+            not any(block.mixer or block.feed_forward for block in self.block or ()),
+            "mixer and feed_forward are top-level keys; move them out of block",
+        )
+        require(
+            self.moe_num_experts == 1 or any(s.has_experts for s in self.feed_forward or [_MOE]),
+            "moe_num_experts is above 1, but feed_forward names no layer with experts",
+        )
+        self.check_layout(LayerLayout())
+        return self
+
+
+def _at(pattern: list[_SpecT], index: int) -> _SpecT:
+    return pattern[index % len(pattern)]
+
+
+def _pattern(specs: list[_SpecT]) -> Any:
+    """The specs' fingerprints as the shortest list that repeats, or as one value if all agree."""
+    values = [spec.fingerprint() for spec in specs]
+    period = next(n for n in range(1, len(values) + 1) if values[n:] == values[:-n])
+    return values[:period] if period > 1 else values[0]

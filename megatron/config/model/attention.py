@@ -1,6 +1,8 @@
-"""Attention: its biases, and which tokens each layer sees."""
+"""Attention: its keys, and the default mixer that reads them."""
 
-from typing import Any
+import math
+import pkgutil
+from typing import Annotated, Any
 
 from pydantic import PositiveInt, ValidationInfo, field_validator, model_validator
 
@@ -10,10 +12,24 @@ from megatron.config.model.attention_types import (
     SparsityConfig,
     expand_attention_config,
 )
-from megatron.config.model.shape import ShapeKeys
+from megatron.config.model.cost import (
+    FP32_BYTES,
+    ActivationBytes,
+    Cost,
+    LayerLayout,
+    Traffic,
+    Workload,
+)
+from megatron.config.model.fingerprint import NOT_IN_FINGERPRINT
+from megatron.config.model.norms import NormKeys
+from megatron.config.model.positions import PositionKeys
+from megatron.config.model.specs import EVERY_FEATURE, MixerSpec
+from megatron.config.registry import register
+from megatron.config.section import Probability, require
+from megatron.runtime.trainium.cores import FLASH_LENGTH
 
 
-class AttentionKeys(ShapeKeys):
+class AttentionKeys(PositionKeys, NormKeys):
     use_bias_in_attn_linear: bool = True
     """The QKV and attention output projections have biases."""
     use_bias_in_qkv: bool | None = None
@@ -28,6 +44,8 @@ class AttentionKeys(ShapeKeys):
     """The length at which the patterns are laid out: the checkpoint's, or else `seq_length`."""
     sliding_window_width: PositiveInt | None = None
     """A token attends to itself and to this many tokens before it."""
+    attention_dropout: Annotated[Probability, NOT_IN_FINGERPRINT] = 0.0
+    """Dropout on the attention probabilities."""
 
     @property
     def qkv_bias(self) -> bool:
@@ -43,10 +61,25 @@ class AttentionKeys(ShapeKeys):
     def is_sparse(self) -> bool:
         return not SPARSE_TYPES.isdisjoint(self.attention_types)
 
+    def ulysses_size(self, tensor: int, context: int) -> int:
+        """The number of context ranks that split a tensor rank's heads among themselves."""
+        heads, kv_heads = self.num_attention_heads // tensor, max(self.kv_heads // tensor, 1)
+        # Ranks that share a key/value head save no traffic. That pays only if one group of all
+        # ranks results, which can use the plain kernel.
+        is_one_group = heads % context == 0 and context % kv_heads == 0
+        return context if is_one_group else math.gcd(context, kv_heads)
+
+    def fingerprint(self) -> dict[str, Any]:
+        values = super().fingerprint() | {"use_bias_in_qkv": self.qkv_bias}
+        if self.is_sparse:
+            return values | {"attention_config": self.attention_types}
+        patterns = ("attention_config", "sparsity_config", "sparsity_seed", "sparsity_seq_length")
+        return values | dict.fromkeys(patterns)
+
     @field_validator("attention_config")
     @classmethod
     def _check_types(cls, entries: list[Any] | None, info: ValidationInfo) -> list[Any] | None:
-        """Ahead of the checks across keys, which a model that is no transformer may fail."""
+        """Runs before the checks across keys, so that GPT-NeoX's Mamba is refused by name."""
         if layers := info.data.get("num_layers"):
             expand_attention_config(entries, layers)
         return entries
@@ -55,3 +88,63 @@ class AttentionKeys(ShapeKeys):
     def _check_sparsity(self) -> "AttentionKeys":
         self.sparsity_config.check(self.attention_types)
         return self
+
+
+@register("attention")
+class AttentionSpec(MixerSpec):
+    """Causal self-attention. Block-sparse layers are costed as dense ones."""
+
+    supports = EVERY_FEATURE
+
+    def build(self, args: Any) -> Any:
+        return pkgutil.resolve_name("megatron.model.mixers.attention.layer:Attention")(args)
+
+    def check(self, model: AttentionKeys, layout: LayerLayout) -> None:
+        tensor, heads, kv_heads = layout.tensor, model.num_attention_heads, model.kv_heads
+        divide = f"model_parallel_size ({tensor}) must divide"
+        require(heads % tensor == 0, f"{divide} num_attention_heads ({heads})")
+        require(
+            kv_heads % tensor == 0 or tensor % kv_heads == 0,
+            f"{divide} num_kv_heads ({kv_heads}) or be a multiple of it",
+        )
+
+    def cost(self, model: AttentionKeys, workload: Workload) -> Cost:
+        hidden, width, heads = model.hidden_size, model.head_width, model.num_attention_heads
+        window = min(model.sliding_window_width or math.inf, workload.length)
+        mean_keys_seen = window - window**2 / (2 * workload.length)
+        scores = 4 * heads * width * mean_keys_seen
+        flops = 4 * (heads + model.kv_heads) * width * hidden + scores
+
+        # One rank's channels. Context ranks exchange their tokens of all heads for whole rows.
+        (tensor, context, *_), size = workload.layout, workload.value_bytes
+        kv_heads = max(model.kv_heads // tensor, 1)
+        query, key = heads // tensor * width, kv_heads * width
+        exchanged_key = context * max(kv_heads // model.ulysses_size(tensor, context), 1) * width
+        qkv, exchanged = query + 2 * key, 2 * (query + exchanged_key) * (context > 1)
+        # The kernel saves its inputs and output, and a view of the QKV projection holds all of it.
+        is_normed = model.use_qk_layernorm or model.use_qk_head_norm
+        is_rotary = model.pos_emb == "rotary"
+        if context > 1:  # The output is exchanged back, and the next matmul saves that copy.
+            saved = exchanged + query + qkv * is_normed
+        elif is_rotary and key < query and not is_normed:
+            saved = qkv + query  # The value is copied, which frees the projection.
+        else:
+            saved = qkv + (query + key) * (is_normed or is_rotary) + query
+        softmax = heads // tensor * _scores_saved(model, workload) * FP32_BYTES
+        memory = ActivationBytes(
+            saved=hidden * (1 if workload.fp8 else size) + saved * size + softmax,
+            selective=(qkv + exchanged + query) * size,
+            temporary=qkv * size,
+            deferred=(2 * hidden + qkv + query) * size,
+        )
+        traffic = Traffic(tensor=2 * hidden * size, context=exchanged * size)
+        return Cost(flops, weightless_flops=scores, memory=memory, traffic=traffic)
+
+
+def _scores_saved(model: AttentionKeys, workload: Workload) -> int:
+    """The fp32 values saved for each query and head. A fused kernel saves one log-sum-exp."""
+    length = workload.length
+    if model.attention_dropout and workload.device != "cuda":
+        return 3 * length  # the probabilities, the mask and their product
+    has_no_kernel = length % FLASH_LENGTH or workload.value_bytes == FP32_BYTES
+    return length if workload.device in ("xla", "neuron") and has_no_kernel else 1

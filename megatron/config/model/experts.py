@@ -1,11 +1,24 @@
-"""Mixtures of experts, which take the place of some blocks' MLPs."""
+"""The mixture of experts (MoE): its keys, and the feed-forward layer that reads them."""
 
-from typing import Annotated, Literal
+import math
+import pkgutil
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
-from megatron.config.model.mlp import MlpKeys
+from megatron.config.model.cost import (
+    FP32_BYTES,
+    ActivationBytes,
+    Cost,
+    LayerLayout,
+    Traffic,
+    Workload,
+)
+from megatron.config.model.fingerprint import NOT_IN_FINGERPRINT
+from megatron.config.model.mlp import MlpKeys, saves_gate
 from megatron.config.model.shape import round_up
+from megatron.config.model.specs import EVERY_FEATURE, FeedForwardSpec
+from megatron.config.registry import register
 from megatron.config.section import Probability, require
 
 MAX_EXPERTS = 16384
@@ -28,43 +41,17 @@ class ExpertKeys(MlpKeys):
     """`sinkhorn` evens out each micro-batch in training. `topk` takes the likeliest experts."""
     moe_normalize_top_k: bool = False
     """Scale the weights of a token's experts so that they sum to 1 (Mixtral)."""
-    moe_jitter_eps: Probability = 0.0
+    moe_jitter_eps: Annotated[Probability, NOT_IN_FINGERPRINT] = 0.0
     """In training, the `topk` router's input is multiplied by noise this far around 1."""
-    moe_aux_loss_coeff: NonNegativeFloat = 0.0
+    moe_aux_loss_coeff: Annotated[NonNegativeFloat, NOT_IN_FINGERPRINT] = 0.0
     """Weight of each block's balancing loss, which is taken sample by sample."""
-    moe_z_loss_coeff: NonNegativeFloat = 0.0
+    moe_z_loss_coeff: Annotated[NonNegativeFloat, NOT_IN_FINGERPRINT] = 0.0
     """Weight of each block's mean squared log-sum-exp of the router's logits."""
 
     @property
     def expert_width(self) -> int:
         given = self.moe_expert_width or self.mlp_width or self.intermediate_size
         return given or round_up(4 * self.hidden_size, 256)
-
-    def has_experts(self, index: int) -> bool:
-        is_due = index % self.moe_expert_interval == 0 and index not in self.moe_dense_layers
-        return self.moe_num_experts > 1 and is_due
-
-    @property
-    def is_moe(self) -> bool:
-        return any(map(self.has_experts, range(self.num_layers)))
-
-    @property
-    def dense_layers(self) -> list[int]:
-        return [index for index in range(self.num_layers) if not self.has_experts(index)]
-
-    def check_expert_split(self, tensor: int, expert: int) -> None:
-        """`tensor` and `expert` are the ranks along those axes."""
-        if not self.is_moe:
-            require(expert == 1, "expert_parallel_size needs blocks with moe_num_experts above 1")
-            return
-        require(
-            self.moe_num_experts % expert == 0,
-            f"expert_parallel_size ({expert}) must divide moe_num_experts ({self.moe_num_experts})",
-        )
-        require(
-            tensor <= self.expert_width,
-            f"model_parallel_size ({tensor}) exceeds moe_expert_width ({self.expert_width})",
-        )
 
     @model_validator(mode="after")
     def _check_experts(self) -> "ExpertKeys":
@@ -83,3 +70,49 @@ class ExpertKeys(MlpKeys):
             f"moe_gated_experts needs a gated activation such as swiglu, not {self.activation}",
         )
         return self
+
+
+@register("moe")
+class MoESpec(FeedForwardSpec):
+    """A router and its experts. The cost assumes that the experts get equal shares of tokens."""
+
+    # These three need fixed shapes, and the experts' shapes follow the routing.
+    supports = EVERY_FEATURE - {"xla", "neuron", "cuda_graphs"}
+    has_experts = True
+
+    def build(self, args: Any) -> Any:
+        return pkgutil.resolve_name("megatron.model.ffn.moe.layer:MoE")(args)
+
+    def check(self, model: ExpertKeys, layout: LayerLayout) -> None:
+        count, width = model.moe_num_experts, model.expert_width
+        require(count > 1, "feed_forward: moe needs moe_num_experts above 1")
+        require(
+            count % layout.expert == 0,
+            f"expert_parallel_size ({layout.expert}) must divide moe_num_experts ({count})",
+        )
+        require(
+            layout.tensor <= width,
+            f"model_parallel_size ({layout.tensor}) exceeds moe_expert_width ({width})",
+        )
+
+    def cost(self, model: ExpertKeys, workload: Workload) -> Cost:
+        hidden, size, gated = model.hidden_size, workload.value_bytes, model.moe_gated_experts
+        count, top_k = model.moe_num_experts, model.moe_top_k
+        expert_weights = (2 + gated) * model.expert_width * hidden
+        features = top_k * math.ceil(model.expert_width / workload.layout.tensor)
+        inner, routed = features * (1 + gated), top_k * hidden
+        # The experts' matmuls lie outside what is recomputed, so their inputs are always saved.
+        always = routed + inner + features
+        unfused = features * ((not workload.compiled) + saves_gate(gated, workload))
+        memory = ActivationBytes(
+            saved=(always + unfused) * size + (hidden + 2 * count) * FP32_BYTES,  # and the router's
+            selective=(always + workload.residual_width(hidden)) * size,
+            temporary=(routed + inner) * size,
+            deferred=(always + hidden) * size,
+        )
+        return Cost(
+            flops=2 * (count * hidden + top_k * expert_weights),
+            idle_weights=(count - top_k) * expert_weights,
+            memory=memory,
+            traffic=Traffic(tensor=2 * hidden * size, expert=2 * routed * size),
+        )

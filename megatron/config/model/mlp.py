@@ -1,11 +1,17 @@
-"""The plain MLP: its nonlinearity and its width."""
+"""The MLP: its keys, and the default feed-forward layer that reads them."""
 
 import math
+import pkgutil
+from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from megatron.config.model.activations import GATE_FUNCTIONS, Activation
+from megatron.config.model.cost import ActivationBytes, Cost, LayerLayout, Workload
+from megatron.config.model.fingerprint import without
 from megatron.config.model.shape import ShapeKeys, round_up
+from megatron.config.model.specs import EVERY_FEATURE, FeedForwardSpec
+from megatron.config.registry import register
 from megatron.config.section import require
 
 
@@ -48,10 +54,13 @@ class MlpKeys(ShapeKeys):
     def _nominal_width(self) -> int:
         return self.intermediate_size or int((self.expansion_factor or 4) * self.hidden_size)
 
-    @property
-    def dense_layers(self) -> list[int]:
-        """The blocks that have this MLP."""
-        return list(range(self.num_layers))
+    def fingerprint(self) -> dict[str, Any]:
+        spellings_of_width = ("intermediate_size", "expansion_factor", "mlp_multiple_of")
+        return without(super().fingerprint(), *spellings_of_width) | {
+            "activation": "silu" if self.activation == "swish" else self.activation,
+            "bias_gelu_fusion": self.activation_function == "gelu_tanh",
+            "mlp_width": self.ffn_width,
+        }
 
     @model_validator(mode="after")
     def _check_mlp(self) -> "MlpKeys":
@@ -59,15 +68,49 @@ class MlpKeys(ShapeKeys):
         given = [key for key in width_keys if getattr(self, key)]
         require(len(given) < 2, f"{' and '.join(given)} each set the MLP's width; keep one")
         require(self.ffn_width > 0, "intermediate_size is too small to give the MLP any width")
-        if self.gated and self.intermediate_size and self.dense_layers:
-            # GPT-NeoX sizes the second matrix by rounding up where it rounds the first down.
-            other_width = round_up(
-                math.ceil(self._nominal_width * 2 // 3 / 2), self.mlp_multiple_of
-            )
-            require(
-                other_width == self.ffn_width,
-                f"with activation: {self.activation}, intermediate_size is three times the MLP's "
-                f"width, and {self.intermediate_size} gives no whole width. If that is the true "
-                f"width, write mlp_width: {self.intermediate_size} in its place",
-            )
         return self
+
+
+@register("mlp")
+class MlpSpec(FeedForwardSpec):
+    """Two matrices with a nonlinearity between them, which may be gated."""
+
+    supports = EVERY_FEATURE
+
+    def build(self, args: Any) -> Any:
+        return pkgutil.resolve_name("megatron.model.ffn.mlp:Mlp")(args)
+
+    def check(self, model: MlpKeys, layout: LayerLayout) -> None:
+        width, nominal = model.ffn_width, model.intermediate_size
+        require(
+            layout.tensor <= width,
+            f"model_parallel_size ({layout.tensor}) exceeds mlp_width ({width})",
+        )
+        if model.gated and nominal:
+            # GPT-NeoX sizes the second matrix by rounding up where it rounds the first down.
+            require(
+                round_up(math.ceil(nominal * 2 // 3 / 2), model.mlp_multiple_of) == width,
+                f"with activation: {model.activation}, intermediate_size is three times the MLP's "
+                f"width, and {nominal} gives no whole width. If that is the true "
+                f"width, write mlp_width: {nominal} in its place",
+            )
+
+    def cost(self, model: MlpKeys, workload: Workload) -> Cost:
+        hidden, size = model.hidden_size, workload.value_bytes
+        features = math.ceil(model.ffn_width / workload.layout.tensor)  # into the second matrix
+        inner = features * (1 + model.gated)  # out of the first
+        residual = workload.residual_width(hidden)
+        memory = ActivationBytes(
+            saved=(hidden + features) * (1 if workload.fp8 else size)
+            + (inner + features * saves_gate(model.gated, workload)) * size,
+            # The compiler saves the branches' sum with the residual, and not each one's output.
+            selective=(inner + (residual if workload.compiled else 2 * hidden)) * size,
+            temporary=(inner + hidden * (residual < hidden)) * size,
+            deferred=(2 * hidden + inner + features) * size,
+        )
+        return Cost(2 * (2 + model.gated) * model.ffn_width * hidden, memory=memory)
+
+
+def saves_gate(gated: bool, workload: Workload) -> bool:
+    """Whether the activated gate is saved, because no kernel fuses it with the multiplication."""
+    return gated and workload.device == "cpu" and not workload.compiled

@@ -1,10 +1,15 @@
-"""The normalisation layers, and where they stand in a block."""
+"""The keys of the normalisation layers, and the pre-norm block."""
 
-from typing import Literal
+import pkgutil
+from typing import Any, Literal
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
+from megatron.config.model.cost import FP32_BYTES, Cost, Workload
+from megatron.config.model.fingerprint import without
 from megatron.config.model.shape import ShapeKeys
+from megatron.config.model.specs import EVERY_FEATURE, BlockSpec
+from megatron.config.registry import register
 from megatron.config.section import require
 
 
@@ -55,6 +60,22 @@ class NormKeys(ShapeKeys):
     def norm_bias(self) -> bool:
         return self.use_bias_in_norms and self.norm_kind == "layernorm"
 
+    def norm_bytes(self, workload: Workload) -> float:
+        """The bytes per token that a norm saves: its input, or if unfused two fp32 tensors."""
+        kind, on_cpu = self.norm_kind, workload.device == "cpu"
+        unfused = not workload.compiled and (kind == "scalenorm" or (kind == "rmsnorm" and on_cpu))
+        size = 2 * FP32_BYTES if unfused else workload.value_bytes
+        return workload.residual_width(self.hidden_size) * size
+
+    def fingerprint(self) -> dict[str, Any]:
+        epsilons = ("layernorm_epsilon", "rms_norm_epsilon", "scalenorm_epsilon")
+        return without(super().fingerprint(), *epsilons) | {
+            "norm": self.norm_kind,
+            self._epsilon_key: self.norm_epsilon,
+            "gpt_j_tied": self.gpt_j_residual and self.gpt_j_tied,
+            "use_bias_in_norms": self.norm_bias,
+        }
+
     @model_validator(mode="after")
     def _check_qk_norm(self) -> "NormKeys":
         heads = self.num_attention_heads
@@ -68,3 +89,30 @@ class NormKeys(ShapeKeys):
             f"qk_layernorm_groups must divide num_attention_heads ({heads})",
         )
         return self
+
+
+@register("pre_norm")
+class PreNormBlockSpec(BlockSpec):
+    """A norm before each branch. The branches run in turn, or with `gpt_j_residual` in parallel."""
+
+    supports = EVERY_FEATURE
+
+    def build(self, args: Any) -> Any:
+        return pkgutil.resolve_name("megatron.model.block:TransformerBlock")(self, args)
+
+    def cost(self, model: Any, workload: Workload) -> Cost:
+        cost = super().cost(model, workload)
+        if not model.gpt_j_residual:
+            return cost
+        hidden = model.hidden_size
+        memory = cost.memory_or_default(hidden, workload)
+        traffic = cost.traffic_or_default(hidden, workload)
+        # Both norms save one input. Tied, they have one output too, unless each branch copies it.
+        is_copied = self.has_experts or workload.residual_width(hidden) < hidden
+        whole = hidden * workload.value_bytes
+        shared = model.norm_bytes(workload) + whole * (model.gpt_j_tied and not is_copied)
+        # Without dropout, the branches' outputs are added before one reduction.
+        return cost._replace(
+            memory=memory._replace(saved=memory.saved - shared),
+            traffic=traffic._replace(tensor=traffic.tensor - whole * (not model.hidden_dropout)),
+        )

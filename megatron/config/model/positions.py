@@ -1,6 +1,6 @@
-"""How the model learns where a token stands."""
+"""The keys of the position embeddings."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -8,10 +8,16 @@ from megatron.config.model.attention_types import RopeScaling
 from megatron.config.model.shape import ShapeKeys
 from megatron.config.section import require
 
+_KEYS_OF_KIND = {
+    "learned": ("max_position_embeddings", "opt_pos_emb_offset"),
+    "rotary": ("rotary_pct", "rotary_emb_base"),
+    "rpe": ("rpe_num_buckets", "rpe_max_distance"),
+}
+
 
 class PositionKeys(ShapeKeys):
     pos_emb: Literal["learned", "rotary", "sinusoidal", "rpe", "alibi", "none"] = "learned"
-    """How the model learns where a token stands."""
+    """The kind of position embedding."""
     opt_pos_emb_offset: NonNegativeInt = 0
     """Added to a position before the learned table is read."""
     rotary_pct: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -28,6 +34,11 @@ class PositionKeys(ShapeKeys):
     @property
     def rotary_width(self) -> int:
         return int(self.head_width * self.rotary_pct) if self.pos_emb == "rotary" else 0
+
+    def fingerprint(self) -> dict[str, Any]:
+        values = super().fingerprint() | {"rotary_pct": self.rotary_width / self.head_width}
+        unused = (keys for kind, keys in _KEYS_OF_KIND.items() if kind != self.pos_emb)
+        return values | {key: None for keys in unused for key in keys}
 
     @model_validator(mode="after")
     def _check_positions(self) -> "PositionKeys":

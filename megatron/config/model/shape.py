@@ -1,9 +1,11 @@
 """The sizes that every other part of the model builds on."""
 
 import math
+from typing import Annotated, Any
 
 from pydantic import PositiveInt, model_validator
 
+from megatron.config.model.fingerprint import NOT_IN_FINGERPRINT, fingerprint_of
 from megatron.config.section import Section, require
 
 
@@ -24,7 +26,7 @@ class ShapeKeys(Section):
     """Number of key/value heads. Fewer than the query heads is grouped-query attention."""
     head_dim: PositiveInt | None = None
     """Width of one head. By default `hidden_size / num_attention_heads`."""
-    make_vocab_size_divisible_by: PositiveInt = 128
+    make_vocab_size_divisible_by: Annotated[PositiveInt, NOT_IN_FINGERPRINT] = 128
     """The vocabulary is padded to a multiple of this, on every layout."""
     no_weight_tying: bool = False
     """Give the output layer its own matrix instead of the embedding's."""
@@ -39,6 +41,13 @@ class ShapeKeys(Section):
 
     def padded_vocab_size(self, tokenizer_size: int) -> int:
         return round_up(tokenizer_size, self.make_vocab_size_divisible_by)
+
+    def fingerprint(self) -> dict[str, Any]:
+        """Every key that is not marked `NOT_IN_FINGERPRINT`, with its value.
+
+        Subclasses rewrite the keys that have several spellings, so that equal models compare equal.
+        """
+        return fingerprint_of(self) | {"num_kv_heads": self.kv_heads, "head_dim": self.head_width}
 
     @model_validator(mode="after")
     def _check_heads(self) -> "ShapeKeys":

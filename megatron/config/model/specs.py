@@ -1,0 +1,101 @@
+"""The base classes of mixers, feed-forward layers and blocks. A plugin subclasses one of them."""
+
+from abc import abstractmethod
+from typing import Annotated, Any, ClassVar, get_args
+
+from pydantic import Field
+
+from megatron.config.model.cost import ActivationBytes, Cost, LayerLayout, Traffic, Workload
+from megatron.config.model.fingerprint import NOT_IN_FINGERPRINT, fingerprint_of
+from megatron.config.registry import Feature, Spec
+
+EVERY_FEATURE: frozenset[Feature] = frozenset(get_args(Feature))
+
+
+class LayerSpec(Spec):
+    """A layer's config keys, its limits, its cost and how to build it.
+
+    Each `model` below is the `ModelConfig`. Layers with equal specs must have equal shapes.
+    """
+
+    def check(self, model: Any, layout: LayerLayout) -> None:
+        """Raise `ValueError`, naming the keys, if the layer cannot be built or split like this."""
+
+    @abstractmethod
+    def cost(self, model: Any, workload: Workload) -> Cost:
+        """The layer's cost per token. `Cost(flops=2 * weights)` is enough for a plain one."""
+
+    @abstractmethod
+    def build(self, args: Any) -> Any:
+        """One rank's module for one layer. `args` is a `megatron.model.LayerArgs`."""
+
+    def fingerprint(self) -> Any:
+        """The keys that are not marked `NOT_IN_FINGERPRINT`, or the name if there are no others."""
+        keys = fingerprint_of(self)
+        return keys if len(keys) > 1 else self.type
+
+    def __hash__(self) -> int:
+        return hash(self.type)  # A key may hold a list, which has no hash.
+
+
+class MixerSpec(LayerSpec):
+    """A layer that mixes tokens, such as attention. The key `mixer` selects one."""
+
+    kind = "mixer"
+    registry: ClassVar[dict[str, type[Spec]]] = {}
+
+
+class FeedForwardSpec(LayerSpec):
+    """A layer that transforms each token alone, as an MLP does. `feed_forward` selects one."""
+
+    kind = "feed_forward"
+    registry: ClassVar[dict[str, type[Spec]]] = {}
+    has_experts: ClassVar[bool] = False
+    """The layer is a mixture of experts: it reads the `moe_` keys, and expert ranks split it."""
+
+
+class BlockSpec(LayerSpec):
+    """The way that a block joins its branches, norms and residual stream. `block` selects one.
+
+    `ModelConfig.block_spec` fills in `mixer` and `feed_forward` from the keys of those names,
+    which are in the fingerprint themselves.
+    """
+
+    kind = "block"
+    registry: ClassVar[dict[str, type[Spec]]] = {}
+
+    mixer: Annotated[Any, NOT_IN_FINGERPRINT] = Field(None, exclude=True)
+    """The block's `MixerSpec`."""
+    feed_forward: Annotated[Any, NOT_IN_FINGERPRINT] = Field(None, exclude=True)
+    """The block's `FeedForwardSpec`."""
+
+    @property
+    def branches(self) -> tuple[LayerSpec, ...]:
+        """The layers that the block builds. Override this in a block that leaves one out."""
+        return self.mixer, self.feed_forward
+
+    @property
+    def has_experts(self) -> bool:
+        return self.feed_forward.has_experts and self.feed_forward in self.branches
+
+    def cost(self, model: Any, workload: Workload) -> Cost:
+        """The sum over the branches, each with one norm and one dropout mask."""
+        hidden = model.hidden_size
+        costs = [branch.cost(model, workload) for branch in self.branches]
+        memories = (cost.memory_or_default(hidden, workload) for cost in costs)
+        traffics = (cost.traffic_or_default(hidden, workload) for cost in costs)
+        saved, selective, temporary, deferred = zip(*memories, strict=True)
+        width = workload.residual_width(hidden)
+        around = model.norm_bytes(workload) + width * bool(model.hidden_dropout)
+        return Cost(
+            flops=sum(cost.flops for cost in costs),
+            weightless_flops=sum(cost.weightless_flops for cost in costs),
+            idle_weights=sum(cost.idle_weights for cost in costs),
+            memory=ActivationBytes(
+                saved=sum(saved) + around * len(costs),
+                selective=sum(selective) + width * workload.value_bytes,
+                temporary=max(temporary) + width * workload.value_bytes,
+                deferred=sum(deferred),
+            ),
+            traffic=Traffic(*map(sum, zip(*traffics, strict=True))),
+        )
