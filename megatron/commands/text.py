@@ -7,11 +7,10 @@ from megatron.config import ParallelConfig, Settings, build_section
 from megatron.errors import UserError
 from megatron.launch.cluster.hosts import planned_world_size
 from megatron.training.run import Run, plan_run
-from megatron.training.step_text import samples_of_step
 
 
 def print_step(settings: Settings, step: int, world_size: int | None, as_json: bool) -> None:
-    samples = list(samples_of_step(_plan(settings, world_size), step))
+    samples = list(_plan(settings, world_size).show_step(step))
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # so that `| head` ends it quietly
     for number, sample in enumerate(samples, 1):
         if as_json:

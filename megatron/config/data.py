@@ -1,14 +1,26 @@
-"""Settings of the tokenizer and of the token files."""
+"""Settings of the tokenizer and the training data, and the base class of data sources."""
 
 import re
 from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    SerializeAsAny,
+    model_validator,
+)
 
+from megatron.config.registry import Spec, register
 from megatron.config.section import LocalPath, Section, require
+
+if TYPE_CHECKING:
+    from numpy.random import Generator
+    from numpy.typing import ArrayLike
 
 TokenizerType = Literal[
     "GPT2BPETokenizer",
@@ -40,6 +52,75 @@ class TokenizerConfig(Section):
         return self.model_copy(
             update={key: str(folder.absolute() / name) for key, name in files.items() if name}
         )
+
+
+class SampleRequest(NamedTuple):
+    """The sample that a `DataSource` is asked for."""
+
+    split: SplitName
+    number: int
+    """The sample's index in its split, from 0. It is the same on every layout."""
+    rng: "Generator"
+    """Seeded from the run's `seed`, `split` and `number`."""
+    seq_length: int
+    vocab_size: int
+    """The model's vocabulary size, with its padding."""
+    tokenizer: Any
+    """The run's `megatron.tokenizer.Tokenizer`."""
+
+
+class Sample(NamedTuple):
+    """One training sequence. The model predicts each token from those before it."""
+
+    tokens: "ArrayLike"
+    """`seq_length + 1` token ids."""
+    loss_mask: "ArrayLike | None" = None
+    """For each token, whether its prediction counts in the loss. By default all count."""
+
+
+class DataSource(Spec):
+    """The base class of data sources. A subclass declares its keys and implements `sample`."""
+
+    kind = "data source"
+    registry: ClassVar[dict[str, type[Spec]]] = {}
+    splits: ClassVar[tuple[SplitName, ...]] = SPLITS
+    """The splits that `sample` can provide."""
+    gives: ClassVar[str] = "tokens"
+    """The kind of sample, which must be the kind that the task trains on."""
+    run_data: ClassVar[str] = "megatron.training.run_data.GeneratedData"
+    """The `RunData` class that plans and reads the source. The default one calls `sample`."""
+
+    def sample(self, request: SampleRequest) -> Sample:
+        """Make one sample, as a pure function of the source's keys and the request.
+
+        Draw random numbers from `request.rng` only. Calls come in any order, from a background
+        thread, and several ranks can ask for the same sample.
+        """
+        raise NotImplementedError("a data source must implement sample(request)")
+
+
+@register("token_files")
+class TokenFiles(DataSource):
+    """The `.bin`/`.idx` files in `data_path` or `train_data_paths`."""
+
+    run_data = "megatron.training.run_data.TokenData"
+
+
+@register("example_files")
+class ExampleFiles(DataSource):
+    """The JSON Lines or Parquet files in `train_data_paths`."""
+
+    gives = "examples"
+    run_data = "megatron.training.example_data.ExampleData"
+
+
+@register("synthetic")
+class Synthetic(DataSource):
+    """Random ids with Zipf's frequencies, so that the loss can fall without a corpus."""
+
+    def sample(self, request: SampleRequest) -> Sample:
+        draws = request.vocab_size ** request.rng.random(request.seq_length + 1)
+        return Sample(draws.astype("int64") - 1)
 
 
 def _check_labels(split: SplitName, paths: list[str] | None, labels: list[str] | None) -> None:
@@ -88,6 +169,8 @@ class DataPhase(Section):
 class DataConfig(Section):
     """Data"""
 
+    data_source: SerializeAsAny[DataSource] | None = None
+    """`synthetic`, or a plugin's source. By default the task reads the files named below."""
     data_path: LocalPath | None = None
     """Prefix of one `.bin`/`.idx` pair, which `split` divides."""
     split: str = "969, 30, 1"
@@ -132,6 +215,10 @@ class DataConfig(Section):
     """Either value works: each file system that lacks the sample order gets its own copy."""
     data_cache_path: LocalPath | None = None
     """Folder for cached sample orders. By default `index_cache` beside the token files."""
+
+    @property
+    def names_data(self) -> bool:
+        return bool(self.data_source or self.data_path or self.train_data_paths)
 
     def paths(self, split: SplitName) -> list[str]:
         return getattr(self, f"{split}_data_paths") or []

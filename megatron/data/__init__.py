@@ -1,5 +1,7 @@
-"""Token files, and the order in which a run reads them."""
+"""Data sources, token files, and the order in which a run reads them."""
 
+from megatron.config.data import DataSource, Sample, SampleRequest
+from megatron.config.registry import register
 from megatron.data.files.labels import IGNORED_LABEL
 from megatron.data.files.token_file import TokenFile, write_token_file
 from megatron.data.plan import DataPlan, Stage
@@ -11,13 +13,17 @@ from megatron.data.summary import describe_data
 __all__ = [
     "IGNORED_LABEL",
     "DataPlan",
+    "DataSource",
     "Rows",
+    "Sample",
+    "SampleRequest",
     "Samples",
     "Stage",
     "TokenFile",
     "describe_data",
     "phases_to_follow",
     "plan_data",
+    "register",
     "resume_plan",
     "write_token_file",
 ]

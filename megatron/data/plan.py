@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
@@ -107,6 +108,8 @@ class DataPlan(_Frozen):
     data_cache_path: str | None
     checksums: dict[str, int] = {}
     """By each file's size and times, so that a resume need not read a file that is untouched."""
+    data_source: dict[str, Any] = {}
+    """The type and keys of a source that generates its samples. Empty for files."""
 
     @property
     def sample_order(self) -> SampleOrder:
@@ -133,6 +136,10 @@ class DataPlan(_Frozen):
 
 def stage_at(stages: Sequence[Stage], step: int) -> Stage:
     return stages[bisect_right(stages, step, key=lambda stage: stage.steps.start) - 1]
+
+
+def stage_of_sample(stages: Sequence[Stage], number: int) -> Stage:
+    return stages[bisect_right(stages, number, key=lambda stage: stage.first_sample) - 1]
 
 
 def last_stages(stages: Sequence[Stage]) -> list[Stage]:

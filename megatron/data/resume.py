@@ -30,6 +30,7 @@ def phases_to_follow(stored: DataPlan, asked: list[DataPhase] | None, step: int)
 def resume_plan(stored: DataPlan, wanted: DataPlan, step: int) -> DataPlan:
     """`wanted`, in the order of `stored`. Files may have moved, and the run may be longer."""
     past = [phase for phase in stored.phases if phase.change.step <= step]
+    _refuse_another_source(stored, wanted)
     _refuse_rewritten_files(stored, past, wanted)
     changes = [
         f"{key} ({getattr(wanted, key)}, was {getattr(stored, key)})"
@@ -84,6 +85,27 @@ def blend_changes(
         shares = ", ".join(f"{was.weight:.6g}" for was in old)
         changes.append(f"{weights_key} (the shares were {shares})")
     return changes
+
+
+def _refuse_another_source(stored: DataPlan, wanted: DataPlan) -> None:
+    """A key that only one plan has may differ: the source's fingerprint covers its effect."""
+    old, new = stored.data_source, wanted.data_source
+    changes = [
+        f"data_source.{key} ({value}, was {old[key]})"
+        for key, value in new.items()
+        if old.get(key, value) != value
+    ]
+    if old.get("type") != new.get("type"):
+        changes = [f"data_source ({new.get('type', 'files')}, was {old.get('type', 'files')})"]
+    splits = stored.sets.keys() & wanted.sets.keys()
+    if new and not changes and any(_set_changes(stored, wanted, split) for split in splits):
+        changes = [f"the samples of data_source {new['type']} (its code or its input changed)"]
+    if changes:
+        raise UserError(
+            f"the training data differs from the checkpoint's in {', '.join(changes)}. Restore "
+            "that to resume, or start a new run from its weights with finetune and another save "
+            "folder"
+        )
 
 
 def _refuse_rewritten_files(stored: DataPlan, past: list[PhasePlan], wanted: DataPlan) -> None:

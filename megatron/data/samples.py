@@ -1,6 +1,5 @@
 """A set's samples by number, as the tokens and labels that a model trains on."""
 
-from bisect import bisect_right
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +9,7 @@ from megatron.data.files.labels import IGNORED_LABEL, LabelledFile
 from megatron.data.files.token_record import check_ids
 from megatron.data.mixture import Mixture
 from megatron.data.packing import Passage
-from megatron.data.plan import DataPlan, Stage, last_stages
+from megatron.data.plan import DataPlan, Stage, last_stages, stage_of_sample
 from megatron.data.prefetch import prefetch
 from megatron.data.source import SamplePosition
 
@@ -44,13 +43,13 @@ class Samples:
 
     def prepare(self, index: int) -> None:
         """Build or load the orders that reading from sample `index` on begins with."""
-        self._mixture(self._stage(index)).prepare()
+        self._mixture(stage_of_sample(self._stages, index)).prepare()
 
     def locate(self, indices: np.ndarray) -> list[SamplePosition]:
         """Samples that are asked for together belong to one stage, as those of a step do."""
         indices = np.asarray(indices, np.int64)
-        stage = self._stage(indices.min())
-        assert stage is self._stage(indices.max())
+        stage = stage_of_sample(self._stages, indices.min())
+        assert stage is stage_of_sample(self._stages, indices.max())
         return self._mixture(stage).locate(indices - stage.first_sample + stage.position)
 
     def read(self, indices: np.ndarray) -> Rows:
@@ -112,9 +111,6 @@ class Samples:
         targets = np.concatenate(parts)
         check_ids(file.labels, 0, targets.max(initial=0).item(), self._vocab_size)
         return np.where(targets < 0, IGNORED_LABEL, targets)
-
-    def _stage(self, index: int) -> Stage:
-        return self._stages[bisect_right(self._stages, index, key=lambda s: s.first_sample) - 1]
 
     def _mixture(self, stage: Stage) -> Mixture:
         while (known := len(self._mixtures)) <= stage.blend:

@@ -12,19 +12,17 @@ from megatron.data.plan import (
     last_stages,
 )
 
-_TITLES = {"train": "training", "valid": "validation", "test": "test"}
+SPLIT_TITLES = {"train": "training", "valid": "validation", "test": "test"}
 
 
 def describe_data(plan: DataPlan) -> Iterator[str]:
     for split in plan.sets:
         yield from _tables(plan, split)
-    for phase in plan.phases:
-        late = ", which is past train_iters" * (phase.change.step > plan.train_iters)
-        yield f"from step {phase.change.step:,}{late}: {_changes(phase)}"
+    yield from describe_phases(plan)
     for split, planned in plan.sets.items():
         if planned.since:
             yield (
-                f"the {_TITLES[split]} data was replaced after step {planned.since:,}: "
+                f"the {SPLIT_TITLES[split]} data was replaced after step {planned.since:,}: "
                 "earlier losses are not comparable"
             )
     if plan.sample_order == "neox" and plan.pack_impl != "best_fit":
@@ -42,13 +40,19 @@ def describe_data(plan: DataPlan) -> Iterator[str]:
         )
 
 
+def describe_phases(plan: DataPlan) -> Iterator[str]:
+    for phase in plan.phases:
+        late = ", which is past train_iters" * (phase.change.step > plan.train_iters)
+        yield f"from step {phase.change.step:,}{late}: {_changes(phase)}"
+
+
 def _tables(plan: DataPlan, split: SplitName) -> Iterator[str]:
     """One for each blend. Epochs count from the start of the run to the end of that blend."""
     stages = plan.stages(split)
     blends = last_stages(stages)
     for stage, epochs in zip(blends, expected_epochs(stages), strict=True):
         until = f", up to step {stage.steps.stop - 1:,}" * (len(blends) > 1)
-        yield f"{'tokens':>19} {'share':>9} {'epochs':>9}  {_TITLES[split]} data{until}"
+        yield f"{'tokens':>19} {'share':>9} {'epochs':>9}  {SPLIT_TITLES[split]} data{until}"
         for key, source in zip(corpus_keys(stage.sources), stage.sources, strict=True):
             yield f"{source.tokens:19,} {source.weight:9.3%} {epochs[key]:9,.2f}  {source.prefix}"
             if any(source.losses) or (source.labels and plan.pack_impl != "packed"):

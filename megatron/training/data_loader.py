@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -18,7 +18,6 @@ from megatron.engines.packed_batch import MicroBatch, PackedBatch
 from megatron.model.packing import Packed
 from megatron.mpu import Axis
 from megatron.tasks.examples import ExampleOrder
-from megatron.training.run import Run
 
 _BatchT = TypeVar("_BatchT", bound=StepBatch)
 _SamplesT = TypeVar("_SamplesT")
@@ -64,7 +63,7 @@ class Batches(DataLoader[SampleSource, Batch]):
 
     @classmethod
     def of(
-        cls, run: Run, split: SplitName, model: ShardedModel, plan: DataPlan | None = None
+        cls, run: Any, split: SplitName, model: ShardedModel, plan: DataPlan | None = None
     ) -> "Batches":
         samples = run.samples(split, plan)
         assert not isinstance(samples, ExampleOrder)
@@ -130,7 +129,7 @@ def batches_of(
 
 
 def training_batches(
-    run: Run, samples: SampleSource | ExampleOrder, model: ShardedModel
+    run: Any, samples: SampleSource | ExampleOrder, model: ShardedModel
 ) -> Iterator[StepBatch]:
     """The batch of every step that is left, through all the phases."""
     curriculum = run.config.training.curriculum_learning

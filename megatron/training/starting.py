@@ -11,6 +11,7 @@ from megatron.checkpoint.native.lock import unless_unreachable
 from megatron.checkpoint.native.upload import check_upload
 from megatron.checkpoint.object_collectives import failing_together
 from megatron.config import Settings
+from megatron.data import DataPlan
 from megatron.engines import ShardedModel, TorchEngine, engine_for
 from megatron.errors import UserError
 from megatron.mpu.consistency_checks import check_shared_folder, first_difference
@@ -22,7 +23,6 @@ from megatron.training.logging.log_folder import LogFolder
 from megatron.training.out_of_memory import explaining_out_of_memory
 from megatron.training.probe import check_probe_loss
 from megatron.training.run import Run, plan_run
-from megatron.training.run_data import check_ranks_agree
 
 
 class _OtherFaultsError(Exception):
@@ -71,7 +71,7 @@ def _join_with_model(run: Run, model: ShardedModel | None) -> ShardedModel:
         check_shared_folder(folder, "save")
     if difference := first_difference(run.faults):
         raise _OtherFaultsError(difference[2] | difference[1])
-    check_ranks_agree(run.data_plan, run.start.counters.step)
+    _check_ranks_agree(run.data_plan, run.start.counters.step)
     if not run.is_rerun:
         check_same_commit(run.config)
     if model and model.zero:
@@ -79,6 +79,26 @@ def _join_with_model(run: Run, model: ShardedModel | None) -> ShardedModel:
         return model
     config = fit_zero_stage(run.config, run.vocab_size, run.batching, mesh, device)
     return ShardedModel(config, run.vocab_size, mesh, device, training=True)
+
+
+def _check_ranks_agree(plan: DataPlan, step: int) -> None:
+    """Compare the step and the data of all ranks, since hosts can see different files."""
+    blends = [planned.sources for planned in plan.sets.values()]
+    sources = [s for blend in blends + [p.sources or () for p in plan.phases] for s in blend]
+    difference = first_difference((step, [(s.fingerprint, s.checksum) for s in sources]))
+    if difference is None:
+        return
+    other, (first_step, ours), (other_step, theirs) = difference
+    if first_step != other_step:
+        raise UserError(
+            f"rank 0 starts at step {first_step}, and rank {other} at step {other_step}. "
+            "All hosts must see the same checkpoints in save and load"
+        )
+    differing = (s.prefix for s, a, b in zip(sources, ours, theirs, strict=False) if a != b)
+    raise UserError(
+        f"{next(differing, 'the data')} holds other tokens for rank {other} than for rank 0. "
+        "Give every host a copy of the same files"
+    )
 
 
 def _check_folders_are_free(run: Run) -> None:

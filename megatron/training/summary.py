@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from megatron import print_rank_0
-from megatron.checkpoint.new_head import WithNewHead
 from megatron.config import Batching, Config, Layout
 from megatron.engines import ShardedModel
 from megatron.errors import UserError
@@ -12,7 +11,6 @@ from megatron.model.lora import count_trained_parameters
 from megatron.model.partition import stage_blocks
 from megatron.model.size import count_active_parameters
 from megatron.tokenizer import build_tokenizer
-from megatron.training.rerun import ADJUSTABLE_KEYS, changes_since
 from megatron.training.run import Run
 
 _GPT2_TOKENS = 50257
@@ -77,24 +75,12 @@ def describe(
 
 
 def opening_lines(run: Run, model: ShardedModel) -> Iterator[str]:
-    step = run.start.counters.step
-    stage = run.stage_at(step + 1)
+    stage = run.stage_at(run.start.counters.step + 1)
     present = run.config.updated(seq_length=stage.seq_length)
     yield from describe(present, run.vocab_size, run.layout, run.batching_of(stage))
     yield f"device: {model.description}"
     yield from run.data.describe(run.data_plan)
-    if run.source is None:
-        yield "starting from scratch"
-        if run.config.lora.lora_rank:
-            yield "warning: load is not set, so lora_rank freezes a model of random weights"
-    elif step == 0:
-        head = ", with a new head" if isinstance(run.source, WithNewHead) else ""
-        yield f"starting from the weights of {run.source.location}{head}"
-    else:
-        fresh = "" if run.start.optimizer_steps else ", with a fresh optimizer"
-        yield f"resuming from {run.source.location} at step {step}{fresh}"
-        if changes := changes_since(run.source, run.config, ADJUSTABLE_KEYS):
-            yield f"changed since the checkpoint: {'; '.join(changes)}"
+    yield from run.start_point.describe(run.config, run.start)
     asked = run.config.training.gradient_accumulation_steps
     if asked not in (None, run.batching.accumulation):
         yield (

@@ -11,7 +11,6 @@ from megatron.config import Config, Settings
 from megatron.diagnostics import assembly
 from megatron.mpu.sharding import whole
 from megatron.training.run import plan_run
-from megatron.training.step_text import samples_of_step
 from tests.checkpoint.huggingface.helpers import random_model
 from tests.data.helpers import write
 from tests.data.test_labels import write_labels
@@ -112,5 +111,5 @@ def test_a_run_validates_on_the_answers_and_resumes_to_the_same_losses(case, tmp
     harness.train(broken | {"exit_interval": 2})
     assert harness.column(harness.train(broken), "loss") == losses
 
-    shown = list(samples_of_step(plan_run(Settings().updated(values, "the test"), 1), 1))
+    shown = list(plan_run(Settings().updated(values, "the test"), 1).show_step(1))
     assert sum(len(sample["answers"]) for sample in shown) == len(LENGTHS)

@@ -9,7 +9,6 @@ from megatron.commands.text import print_step
 from megatron.config import Batching, Settings
 from megatron.data import TokenFile, write_token_file
 from megatron.errors import UserError
-from megatron.training.step_text import samples_of_step
 from tests.support.checkpoints import named, plan
 from tests.support.harness import column, run_ranks, run_script, train, write_config
 from tests.support.probes import layout
@@ -97,11 +96,10 @@ def test_a_phases_micro_batch_holds_no_more_tokens(size, growth, micro, accumula
 
 
 def _trained_on(values):
-    from megatron.training.data_loader import training_batches
     from megatron.training.starting import build_engine
 
     run = plan(values)
-    batches = training_batches(run, run.samples("train"), build_engine(run).model)
+    batches = run.training_batches(build_engine(run).model)
     fields = ("tokens", "labels", "positions")
     return [{key: getattr(b, key).flatten(0, 1).tolist() for key in fields} for b in batches]
 
@@ -114,10 +112,10 @@ def test_the_text_of_a_step_is_what_the_loop_trains_on(base, phases):
     [batches], run = run_ranks(1, _trained_on, values), plan(values)
     assert [len(batch["tokens"][0]) for batch in batches] == [4] * 2 + [8] * 5 + [16] * 3
     for step, batch in enumerate(batches, 1):
-        samples = list(samples_of_step(run, step))
+        samples = list(run.show_step(step))
         assert {key: [sample[key] for sample in samples] for key in batch} == batch
     with pytest.raises(UserError, match="--step is 11, and the run has the steps 1 to 10"):
-        list(samples_of_step(run, 11))
+        list(run.show_step(11))
 
 
 def test_the_text_command(tiny, tmp_path):
