@@ -123,8 +123,13 @@ class Backend(ABC):
         else:
             total.add_(left @ right)
 
-    def causal_attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor | None:
-        """The device's own kernel on [batch, heads, length, width], if it has one for the shape."""
+    def causal_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None = None
+    ) -> Tensor | None:
+        """The device's own kernel on [batch, heads, length, width], if it has one for the shape.
+
+        `scale` multiplies the scores, and defaults to 1 / sqrt(width).
+        """
         return None
 
     def recompute(self, function: Callable[..., Any], *inputs: Tensor) -> Any:

@@ -1,6 +1,7 @@
 """Trainium behind torch-xla, with AWS's neuronx-distributed. It is the only way for trn1."""
 
 import importlib
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -66,13 +67,17 @@ class TrainiumXlaBackend(TrainiumBackend, XlaBackend):
 
         return NeuronZero1Optimizer
 
-    def causal_attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor | None:
+    def causal_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None = None
+    ) -> Tensor | None:
         _, heads, length, width = query.shape
         # The kernel multiplies in bf16, whatever it is given.
         if query.dtype != torch.bfloat16 or length % FLASH_LENGTH or width > _FLASH_WIDEST_HEAD:
             return None
         from neuronx_distributed.kernels.flash_attn import nki_flash_attn_func
 
+        if scale is not None and not math.isclose(scale, width**-0.5):
+            query = query * (scale * width**0.5)
         # Its backward pass takes no grouped heads.
         copies = heads // key.shape[1]
         key, value = (
