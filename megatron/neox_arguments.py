@@ -10,7 +10,7 @@ from megatron.config import Batching, CheckpointConfig, Config, Settings, build_
 from megatron.config.launch import RankInfo
 from megatron.config.parsing.command_line import changed_by_script, parse_settings
 from megatron.config.parsing.neox_keys import REFUSED, WITHOUT_EFFECT
-from megatron.config.root import SECTION_OF_KEY
+from megatron.config.schema import SECTION_OF_KEY
 from megatron.mpu.startup import join_job, world_size
 from megatron.tokenizer import Tokenizer, build_tokenizer
 
@@ -35,7 +35,8 @@ class NeoXArgs:
     def from_ymls(
         cls, paths_to_yml_files: Iterable[str | Path], overwrite_values: _Values = None
     ) -> "NeoXArgs":
-        return cls(read_files(paths_to_yml_files), overwrite_values)
+        changes = changed_by_script(Settings(), overwrite_values)
+        return cls(read_files(paths_to_yml_files, overriding=changes))
 
     @classmethod
     def from_dict(cls, args_dict: Mapping[str, Any]) -> "NeoXArgs":

@@ -9,7 +9,8 @@ from megatron.config.lora import LoraConfig
 from megatron.config.model import ModelConfig
 from megatron.config.optim import OptimConfig, Schedule
 from megatron.config.parallel import Layout, ParallelConfig
-from megatron.config.parsing.reader import Settings, read_files
+from megatron.config.parsing.reader import read_files
+from megatron.config.parsing.settings import Settings
 from megatron.config.precision import PrecisionConfig
 from megatron.config.reporting import ReportingConfig
 from megatron.config.root import Config, build_section

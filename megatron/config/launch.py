@@ -14,7 +14,7 @@ _WEEK = 7 * 86400
 # It may hold a webhook's token, so no checkpoint or tracker is given it.
 _Command = Annotated[str, PlainSerializer(lambda _: None, return_type=None)]
 # A host may mount a folder elsewhere, or put the time in a run's name.
-_NAMES_A_PLACE = re.compile(r"save|load|.*_(paths?|dir|file|cache|output)|(wandb|comet)_.*")
+_NAMES_A_PLACE = re.compile(r"save|load|plugins|.*_(paths?|dir|file|cache|output)|(wandb|comet)_.*")
 PLACE_VARIABLES = [
     ("RANK", "LOCAL_RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_SIZE"),

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from megatron.config.parsing.as_typed import OVERRIDES
 from megatron.config.parsing.neox_keys import REFUSED, WITHOUT_EFFECT
-from megatron.config.parsing.reader import OVERRIDES
-from megatron.config.root import SECTIONS
+from megatron.config.schema import SECTIONS
 
 
 def json_schema() -> dict[str, Any]:

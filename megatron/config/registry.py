@@ -4,12 +4,13 @@ Built-in components and plugins register alike. A config selects one as `name`, 
 keys as `{type: name, key: value}`.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Literal, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, Literal, TypeVar, get_args
 
 from pydantic import ValidatorFunctionWrapHandler, model_validator
 
 from megatron.config.section import Section, require
+from megatron.errors import UserError
 
 Feature = Literal[
     "tensor",
@@ -27,6 +28,7 @@ Feature = Literal[
     "offload",
     "lora",
 ]
+ALL_FEATURES: frozenset[Feature] = frozenset(get_args(Feature))
 _SpecT = TypeVar("_SpecT", bound="Spec")
 
 
@@ -42,9 +44,26 @@ class Spec(Section):
     registry: ClassVar[dict[str, type["Spec"]]]
     supports: ClassVar[frozenset[Feature]] = frozenset()
     """The features that the component works with. A config that adds any other is refused."""
+    checked_features: ClassVar[frozenset[Feature]] = ALL_FEATURES
+    """The features that matter to a seam's components. The others need no claim in `supports`."""
+    remedies: ClassVar[Mapping[Feature, str]] = {}
+    """What to tell a user who adds a feature that is not in `supports`."""
 
     type: str
     """The registered name."""
+
+    @property
+    def label(self) -> str:
+        """How messages name the component."""
+        return f"the {self.kind} {self.type}"
+
+    def works_with(self, feature: Feature) -> bool:
+        """Override this where the answer depends on the component's own keys."""
+        return feature in self.supports or feature not in self.checked_features
+
+    def specs(self) -> Iterator[Any]:
+        yield self
+        yield from super().specs()
 
     @model_validator(mode="wrap")
     @classmethod
@@ -65,8 +84,31 @@ def register(name: str) -> Callable[[type[_SpecT]], type[_SpecT]]:
     """A class decorator that lets configs select a `Spec` by `name`."""
 
     def add(spec: type[_SpecT]) -> type[_SpecT]:
-        taken = spec.registry.setdefault(name.lower(), spec)
-        require(taken is spec, f"{taken.__module__} has already registered the {spec.kind} {name}")
+        if not hasattr(spec, "registry") or "registry" in vars(spec):
+            raise UserError(f"{spec.__name__} must subclass a seam's spec, such as MixerSpec")
+        if unknown := set(spec.supports) - ALL_FEATURES:
+            raise UserError(
+                f"{spec.__name__}.supports has {min(unknown)!r}. "
+                f"Choose from {', '.join(get_args(Feature))}."
+            )
+        taken = spec.registry.get(name.lower(), spec)
+        # Running a notebook's cell again defines its class again.
+        if taken is not spec and not taken.__module__ == spec.__module__ == "__main__":
+            raise UserError(
+                f"the {spec.kind} {name} is already registered, as "
+                f"{taken.__module__}.{taken.__name__}. Choose another name."
+            )
+        spec.registry[name.lower()] = spec
         return spec
 
     return add
+
+
+def registries() -> dict[str, dict[str, type[Spec]]]:
+    """The registry of every seam that has been imported, by kind."""
+    found, classes = {}, [Spec]
+    for spec in classes:
+        classes += spec.__subclasses__()
+        if "registry" in vars(spec):
+            found[spec.kind] = spec.registry
+    return found

@@ -5,31 +5,21 @@ import re
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from megatron.config.checkpoint import CheckpointConfig
-from megatron.config.commands.bench import BenchConfig
-from megatron.config.commands.inference import InferenceConfig
-from megatron.config.data import DataConfig, TokenizerConfig
-from megatron.config.engine_limits import check_engine
-from megatron.config.guards import GuardConfig
-from megatron.config.kernels import KernelConfig
-from megatron.config.launch import LaunchConfig
-from megatron.config.lora import LoraConfig, check_lora
-from megatron.config.model import ModelConfig
-from megatron.config.optim import OptimConfig
-from megatron.config.parallel import ParallelConfig
+from megatron.config.limits import check_limits, unsupported
+from megatron.config.lora import check_lora
 from megatron.config.parsing import neox_keys
 from megatron.config.parsing.hints import advice_for
-from megatron.config.parsing.reader import Settings
 from megatron.config.parsing.secrets import FREE_FORM_KEYS, as_stored, without_secrets
-from megatron.config.precision import PrecisionConfig, short_name
-from megatron.config.reporting import ReportingConfig
-from megatron.config.section import Section, admitted, require
-from megatron.config.task import TaskConfig
-from megatron.config.training import TrainingConfig
+from megatron.config.parsing.settings import Settings
+from megatron.config.plugins import PLUGINS, plugins_of
+from megatron.config.precision import short_name
+from megatron.config.registry import Feature
+from megatron.config.schema import SECTION_OF_KEY, SECTIONS, Sections
+from megatron.config.section import Section, require
 from megatron.errors import UserError
 
 _MOST_PROBLEMS = 50
@@ -37,29 +27,14 @@ _SectionT = TypeVar("_SectionT", bound=Section)
 
 
 @dataclass(frozen=True)
-class Config:
-    model: ModelConfig
-    tokenizer: TokenizerConfig
-    data: DataConfig
-    task: TaskConfig
-    training: TrainingConfig
-    lora: LoraConfig
-    optim: OptimConfig
-    precision: PrecisionConfig
-    parallel: ParallelConfig
-    kernels: KernelConfig
-    checkpoint: CheckpointConfig
-    guards: GuardConfig
-    reporting: ReportingConfig
-    inference: InferenceConfig
-    bench: BenchConfig
-    launch: LaunchConfig
+class Config(Sections):
+    """A whole config, typed and checked."""
+
     settings: Settings
     """What the sections were built from."""
 
     @classmethod
     def from_settings(cls, settings: Settings) -> "Config":
-        settings = lift_nested_aliases(settings)
         config = cls(**_build_sections(settings, SECTIONS), settings=settings)
         try:
             config._check_across_sections()
@@ -79,12 +54,26 @@ class Config:
         return self.training.seq_length or self.model.max_position_embeddings
 
     def resolved(self) -> dict[str, Any]:
-        """Every key that has an effect, with its value or default, as JSON types. No secrets."""
+        """Every key that has an effect, with its value or default, as JSON types.
+
+        Secrets are left out, and so is `plugins`: a stored config names no code to import.
+        """
         return {
             key: as_stored(section, key, value)
             for name, section in SECTIONS.items()
             for key, value in getattr(self, name).model_dump(mode="json").items()
+            if key != PLUGINS
         } | {"seq_length": self.seq_length}
+
+    def needed_plugins(self) -> dict[str, dict[str, str]]:
+        """For a checkpoint: the components that come from plugins, and their files, by section."""
+        needed = {name: plugins_of(getattr(self, name).specs()) for name in SECTIONS}
+        return {name: plugins for name, plugins in needed.items() if plugins}
+
+    def require_support(self, feature: Feature, user: str) -> None:
+        """Raise unless every component works with a feature that `user`, a command, adds."""
+        if clashes := unsupported(self, feature):
+            raise UserError(f"{user} does not work with {', '.join(clashes)}.")
 
     def keys_without_effect(self) -> list[str]:
         given = {key: value for key, value in self.settings.values.items() if value is not None}
@@ -103,7 +92,7 @@ class Config:
     def _check_across_sections(self) -> None:
         model, parallel = self.model, self.parallel
         parallel.check_fits(model)
-        check_engine(self)
+        check_limits(self)
         check_lora(self)
         require(
             not self.guards.spike_threshold
@@ -131,24 +120,13 @@ class Config:
         )
 
 
-SECTIONS: dict[str, type[Section]] = {
-    name: kind for name, kind in get_type_hints(Config).items() if issubclass(kind, Section)
-}
-SECTION_OF_KEY = {key: name for name, kind in SECTIONS.items() for key in kind.model_fields}
-TEXT_KEYS = {
-    key
-    for kind in SECTIONS.values()
-    for key, field in kind.model_fields.items()
-    if str in admitted(field.annotation)
-}
-
-
 def check_before_loading(settings: Settings) -> None:
     """All that can be checked before a checkpoint has supplied the model."""
-    _build_sections(lift_nested_aliases(settings), SECTIONS.keys() - {"model", "task", "lora"})
+    _build_sections(settings, SECTIONS.keys() - {"model", "task", "lora"})
 
 
 def _build_sections(settings: Settings, names: Container[str]) -> dict[str, Any]:
+    settings.load_plugins()
     problems = list(islice(_key_problems(settings), _MOST_PROBLEMS))
     sections = {}
     for name in () if problems else filter(names.__contains__, SECTIONS):
@@ -174,12 +152,6 @@ def build_section(section: type[_SectionT], settings: Settings) -> _SectionT:
 
 
 def lift_nested_aliases(settings: Settings) -> Settings:
-    """Move them out of their blocks, so that a later override of the top-level key holds."""
-    for (block, entry), key in neox_keys.NESTED_ALIASES.items():
-        nested = settings.values.get(block)
-        if isinstance(nested, dict) and entry in nested:
-            rest = {name: value for name, value in nested.items() if name != entry}
-            settings = settings.updated({key: nested[entry], block: rest}, settings.origins[block])
     return settings
 
 

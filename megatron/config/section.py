@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import (
@@ -48,6 +48,15 @@ class Section(BaseModel):
         protected_namespaces=(),
         defer_build=True,
     )
+
+    def specs(self) -> Iterator[Any]:
+        """Every `Spec` that this section selects. Override it to add those that flat keys imply."""
+        values = [value for _, value in self]
+        for value in values:
+            if isinstance(value, Section):
+                yield from value.specs()
+            elif isinstance(value, list | tuple | dict):
+                values += value.values() if isinstance(value, dict) else value
 
     @model_validator(mode="before")
     @classmethod

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from megatron.config import Config, Settings
+from megatron.config.parsing.reader import with_assignments
 from megatron.engines import ShardedModel
 from megatron.errors import UserError
 from megatron.mpu import Mesh
@@ -64,7 +65,7 @@ def test_the_override_for_an_fp16_block_gives_bf16(more):
     with pytest.raises(UserError) as refusal:
         Config.from_values(values)
     assignments = re.search(r"--set ([^)]+)", str(refusal.value))[1].split()
-    settings = Settings().updated(values, "the test").with_assignments(assignments, ())
+    settings = with_assignments(Settings().updated(values, "the test"), assignments)
     assert Config.from_settings(settings).precision.compute == "bf16"
 
 

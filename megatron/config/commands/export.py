@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from megatron.config.parsing.reader import Settings
+from megatron.config.parsing.settings import Settings
 from megatron.config.precision import DType
 
 LoraPart = Literal["merged", "adapter", "base"]

@@ -12,51 +12,95 @@ from typing import Any, NamedTuple, get_args, get_origin
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
-from megatron.config.parsing.reader import MERGE_TAG, OVERRIDES, Loader, normalise
-from megatron.config.root import SECTION_OF_KEY, SECTIONS
-from megatron.config.section import LocalPath, Section
+from megatron.config.parsing.settings import as_block, normalise
+from megatron.config.registry import Spec
+from megatron.config.schema import SECTION_OF_KEY, SECTIONS
+from megatron.config.section import LocalPath, Section, admitted
 from megatron.errors import UserError
 
+OVERRIDES = "overrides"
+MERGE_TAG = "tag:yaml.org,2002:merge"
 _TEXT_TAG = "tag:yaml.org,2002:str"
 _NUMBER_TAGS = ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float")
 _LOCATION_KEYS = ("save", "load", "s3_path", "eval_results_prefix")  # not typed as `LocalPath`
 _VARIABLE = re.compile(r"\$(?:(?P<bare>[A-Za-z_]\w*)|\{(?P<braced>[A-Za-z_]\w*)\}|(?P<sign>[${(]))")
 
 
+class Loader(yaml.CSafeLoader):
+    """YAML 1.1 as its writers mean it: `1e-4` is a number, `010` ten, `None` null, a date text."""
+
+    def construct_integer(self, node: yaml.ScalarNode) -> int:
+        return int(node.value) if node.value.isdigit() else self.construct_yaml_int(node)
+
+
+Loader.add_constructor("tag:yaml.org,2002:int", Loader.construct_integer)
+Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float",
+    re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
+    list("-+.0123456789"),
+)
+Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("None$"), ["N"])
+
+
 class Key(NamedTuple):
     """The key that a value belongs to. The items of a list belong to the list's key."""
 
     name: str = ""
-    annotation: Any = None
+    annotations: tuple[Any, ...] = ()
+    """Its type: none if it is unknown, several in a block whose component is not known yet."""
 
     @classmethod
-    def at(cls, path: Sequence[str]) -> "Key":
+    def at(cls, path: Sequence[str], values: Any = None) -> "Key":
+        """The key at a dotted path. `values` are the settings so far, which select components."""
         key = cls()
         for name in path:
-            key = key.entry(name)
+            block = as_block(values)
+            values = block.get(name if key.name else normalise(name))
+            key = key.entry(name, block.get("type"))
         return key
 
-    def entry(self, name: str) -> "Key":
+    def entry(self, name: str, component: object = None) -> "Key":
+        """The key `name` in this block, whose `type` entry is `component`."""
         if self.name:
-            blocks = (part for part in _parts(self.annotation) if _is_section(part))
-            section, whole_name = next(blocks, None), f"{self.name}.{name}"
+            sections, whole_name = self.blocks(component), f"{self.name}.{name}"
         elif "." in name:
             return Key.at(name.split("."))
         elif (name := normalise(name)) == OVERRIDES:
             return self
         else:
-            section, whole_name = SECTIONS.get(SECTION_OF_KEY.get(name, "")), name
-        field = section.model_fields.get(name) if section else None
-        return Key(whole_name, field.rebuild_annotation() if field else None)
+            sections = [SECTIONS[SECTION_OF_KEY[name]]] if name in SECTION_OF_KEY else []
+            whole_name = name
+        fields = [
+            section.model_fields[name] for section in sections if name in section.model_fields
+        ]
+        return Key(whole_name, tuple(field.rebuild_annotation() for field in fields))
+
+    def blocks(self, component: object = None) -> list[type[Section]]:
+        """The sections that may hold this key's entries."""
+        found: list[type[Section]] = []
+        for section in filter(_is_section, self._parts):
+            registry = section.registry if issubclass(section, Spec) else {}
+            chosen = registry.get(str(component).lower())
+            found += [chosen] if chosen else [section, *registry.values()]
+        return found
+
+    @property
+    def _parts(self) -> list[Any]:
+        return [part for annotation in self.annotations for part in _parts(annotation)]
+
+    @property
+    def takes_raw_text(self) -> bool:
+        return any(str in admitted(annotation) for annotation in self.annotations)
 
     @property
     def is_text(self) -> bool:
-        parts = list(_parts(self.annotation))
+        parts = self._parts
         return str in parts and int not in parts and float not in parts
 
     @property
     def is_path(self) -> bool:
-        return self.name in _LOCATION_KEYS or LocalPath in _parts(self.annotation)
+        return self.name in _LOCATION_KEYS or LocalPath in self._parts
 
 
 def as_typed(node: Node, key: Key, source: str) -> Node:
@@ -68,13 +112,11 @@ def as_typed(node: Node, key: Key, source: str) -> Node:
             _refuse_split_items(node.value, key, source)
         return SequenceNode(node.tag, [as_typed(item, key, source) for item in node.value])
     _refuse_split_entries(node.value, key, source)
-    entries = [
-        (
-            name,
-            as_typed(value, key if name.tag == MERGE_TAG else key.entry(str(name.value)), source),
-        )
-        for name, value in node.value
-    ]
+    component = next((value.value for name, value in node.value if name.value == "type"), None)
+    entries = []
+    for name, value in node.value:
+        inner = key if name.tag == MERGE_TAG else key.entry(str(name.value), component)
+        entries.append((name, as_typed(value, inner, source)))
     return MappingNode(node.tag, entries)
 
 
@@ -111,7 +153,7 @@ def expanded(path: str, key: Key, origin: str) -> str:
 def _scalar(node: ScalarNode, key: Key, source: str) -> ScalarNode:
     text, origin = node.value, _origin(node, source)
     if not key.is_text or node.tag not in (_TEXT_TAG, *_NUMBER_TAGS):
-        if key.annotation and not node.style and re.fullmatch(r"\d{1,3}(,\d{3})+", text):
+        if key.annotations and not node.style and re.fullmatch(r"\d{1,3}(,\d{3})+", text):
             raise _comma_error(text, key, origin)
         return node
     if key.is_path and node.tag != _TEXT_TAG and not _exists(text):

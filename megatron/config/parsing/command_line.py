@@ -8,14 +8,16 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from megatron.config.parsing.reader import Settings, normalise, read_files
-from megatron.config.root import TEXT_KEYS
+from megatron.config.parsing.reader import read_files, with_assignments
+from megatron.config.parsing.settings import Settings, normalise
+from megatron.config.plugins import PLUGINS
 from megatron.errors import UserError
 from megatron.installation import shipped_configs
 from megatron.runtime import launch_arguments
 
 _ENDINGS = (".yml", ".yaml", ".json")
 _FLAGS: dict[str, tuple[list[str], dict[str, Any]]] = {
+    PLUGINS: (["--plugins"], {"nargs": "+"}),
     "hostfile": (["-H", "--hostfile"], {}),
     "wandb_group": (["--wandb_group"], {}),
     "wandb_run_name": (["--wandb_run_name"], {}),
@@ -63,21 +65,28 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
     assignments = [word for word in words if not _is_file_name(word)]
     names = [*arguments.configs, *filter(_is_file_name, words)]
     flags = {key: value for key in _FLAGS if (value := getattr(arguments, key)) is not None}
-    settings = read_files(_config_path(arguments.conf_dir, name) for name in names)
-    return settings.updated(flags, "the command line").with_assignments(assignments, TEXT_KEYS)
+    # The plugins come first, since their keys' types decide how the other values are read.
+    plugins = [word for word in assignments if normalise(word).startswith(f"{PLUGINS}=")]
+    first = with_assignments(Settings().updated(flags, "the command line"), plugins)
+    paths = [_config_path(arguments.conf_dir, name) for name in names]
+    return with_assignments(read_files(paths, overriding=first), assignments)
 
 
 def parse_settings(argv: Sequence[str] | None) -> Settings:
     words, given = list(sys.argv[1:] if argv is None else argv), launch_arguments.received
     if given and words == given.arguments:
-        return Settings(given.values, given.origins)
+        settings = Settings(given.values, given.origins)
+        settings.load_plugins()
+        return settings
     return settings_from(config_parser().parse_intermixed_args(words))
 
 
 def changed_by_script(settings: Settings, values: Mapping[str, Any] | None) -> Settings:
     """A script has the last word, except over what `--debug` forces."""
     forced = launch_arguments.received.forced if launch_arguments.received else {}
-    return settings.updated(values or {}, "the script").updated(forced, "--debug")
+    settings = settings.updated(values or {}, "the script").updated(forced, "--debug")
+    settings.load_plugins()
+    return settings
 
 
 def _refuse_repeated_keys(words: Sequence[str]) -> None:

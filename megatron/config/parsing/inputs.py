@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from megatron.config.parsing.reader import Settings
+from megatron.config.parsing.settings import Settings
 
-_FILE_KEYS = ("vocab_file", "merge_file", "hostfile", "sample_input_file")
+_FILE_KEYS = ("vocab_file", "merge_file", "hostfile", "sample_input_file", "plugins")
 _DATA_KEY = re.compile(r"data_path|\w+_data_paths")
 _TOKEN_FILE_ENDINGS = ("", ".bin", ".idx", ".meta.json")
 

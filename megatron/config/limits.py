@@ -1,0 +1,156 @@
+"""Which features of a config cannot be combined.
+
+Each component lists the features that it supports, and one check compares those lists with the
+config. The tables here are only about engines and devices against layouts.
+"""
+
+from collections.abc import Mapping
+
+from megatron.config.precision import PrecisionConfig, short_name
+from megatron.config.registry import Feature
+from megatron.config.schema import Sections
+from megatron.config.section import require
+
+_Limits = Mapping[str, tuple[object, str]]
+"""By the name of a setting: whether the config has it, and the remedy."""
+_CHANGING = "its shapes change, and each is compiled anew"
+
+
+def check_limits(config: Sections) -> None:
+    require(
+        not config.precision.xla_autocast or config.precision.compute == "bf16",
+        "xla_autocast needs precision: bf16",
+    )
+    for feature, key in features_in_use(config).items():
+        limits = _ENGINE_LIMITS[feature](config) if feature in _ENGINE_LIMITS else {}
+        clashes = [f"{name} ({why})" if why else name for name, (on, why) in limits.items() if on]
+        clashes += unsupported(config, feature)
+        advice = "" if all(c.endswith(")") for c in clashes) else " Remove one or the other."
+        require(not clashes, f"{key} does not work with {', '.join(clashes)}.{advice}")
+
+
+def features_in_use(config: Sections) -> dict[Feature, str]:
+    """The features that a config switches on, each with the key that does so."""
+    parallel = config.parallel
+    features: dict[Feature, tuple[object, str]] = {
+        "xla": (parallel.device == "xla", "device: xla"),
+        "neuron": (parallel.device == "neuron", "device: neuron"),
+        "offload": (parallel.zero_optimization.offloads, "the offload in zero_optimization"),
+        "deepspeed": (parallel.engine == "deepspeed", "engine: deepspeed"),
+        "cuda_graphs": (parallel.cuda_graphs, "cuda_graphs"),
+        "tensor": (parallel.tensor > 1, "model_parallel_size"),
+        "sequence": (parallel.tensor > 1 and parallel.sequence_parallel, "sequence_parallel"),
+        "pipeline": (parallel.pipe > 1, "pipe_parallel_size"),
+        "context": (parallel.context_parallel_size > 1, "context_parallel_size"),
+        "expert": (parallel.expert_parallel_size > 1, "expert_parallel_size"),
+        "fp8": (config.precision.fp8, "FP8"),
+        "lora": (config.lora.lora_rank, "lora_rank"),
+        "documents": (config.data.document_masking, "document_masking"),
+    }
+    if not config.task.is_lm:
+        features["documents"] = (True, f"task: {config.task.task}, which packs examples,")
+    return {feature: key for feature, (is_on, key) in features.items() if is_on}
+
+
+def unsupported(config: Sections, feature: Feature) -> list[str]:
+    """The components that do not work with a feature, each with its remedy."""
+    clashes = []
+    for spec in config.specs():
+        if not spec.works_with(feature):
+            is_plugin = not type(spec).__module__.startswith("megatron.")
+            claim = f'remove one, or make it work and add "{feature}" to its supports'
+            remedy = spec.remedies.get(feature) or (claim if is_plugin else "")
+            clashes.append(f"{spec.label} ({remedy})" if remedy else spec.label)
+    return list(dict.fromkeys(clashes))
+
+
+def _xla_limits(config: Sections) -> _Limits:
+    parallel, precision = config.parallel, config.precision
+    zero = parallel.zero_optimization
+    return {
+        "engine: deepspeed": (parallel.engine == "deepspeed", "remove it"),
+        f"zero_optimization at stage {zero.stage}": (zero.stage > 1, "use stage 1"),
+        "the offload in zero_optimization": (zero.offloads, "remove it"),
+        "fp16": (precision.compute == "fp16", f"train in bf16 with {_bf16_override(precision)}"),
+        "FP8": (precision.fp8, "use precision: bf16"),
+        f"optimizer.type {config.optim.optimizer_name}": (
+            config.optim.optimizer_name != "adamw",
+            "use Adam",
+        ),
+        "context_parallel_size": (parallel.context_parallel_size > 1, "use sequence_parallel"),
+        f"pipeline_schedule {parallel.pipeline_schedule}": (
+            parallel.stages.splits_backward,
+            "use 1f1b, gpipe or interleaved",
+        ),
+        "selective_recompute": (
+            parallel.selective_recompute and not parallel.checkpoint_activations,
+            "use checkpoint_activations",
+        ),
+        "checkpoint_in_cpu": (parallel.checkpoint_in_cpu, "remove it"),
+        "cuda_graphs": (parallel.cuda_graphs, "remove it"),
+        "moe_num_experts": (config.model.is_moe, _CHANGING),
+        "curriculum_learning": (config.training.curriculum_learning.enabled, _CHANGING),
+        "eval_tasks": (config.inference.eval_tasks, f"{_CHANGING}; run eval.py on a checkpoint"),
+        f"task: {config.task.task}": (not config.task.is_lm, _CHANGING),
+    }
+
+
+def _neuron_limits(config: Sections) -> _Limits:
+    return {
+        "engine: deepspeed": (config.parallel.engine == "deepspeed", "remove it"),
+        "FP8": (config.precision.fp8, "use precision: bf16"),
+        "8-bit Adam": (config.optim.optimizer_name == "adam8bit", "use Adam"),
+        "moe_num_experts": (config.model.is_moe, _CHANGING),
+        f"task: {config.task.task}": (not config.task.is_lm, _CHANGING),
+    }
+
+
+def _deepspeed_limits(config: Sections) -> _Limits:
+    parallel, zero = config.parallel, config.parallel.zero_optimization
+    limits = {
+        "optimizer.type Muon": config.optim.optimizer_name == "muon",
+        "zero_optimization at stage 0": zero.stage == 0,
+        "zero_shard_size": parallel.zero_shard_size,
+        "an offload ratio": getattr(zero.offload_optimizer, "ratio", 1) != 1,
+        "fp16": config.precision.compute == "fp16",
+        "cuda_graphs": parallel.cuda_graphs,
+    }
+    return _with_model_parallelism(config, limits)
+
+
+def _cuda_graph_limits(config: Sections) -> _Limits:
+    """Each of these makes the host decide something anew for every micro-batch."""
+    limits = {
+        "zero_optimization at stage 2 or 3": config.parallel.zero_optimization.stage > 1,
+        "hidden_dropout": config.model.hidden_dropout,
+        "attention_dropout": config.model.attention_dropout,
+        "moe_num_experts": config.model.moe_num_experts > 1,
+        "document_masking": config.data.document_masking,
+        "checkpoint_in_cpu": config.parallel.checkpoint_in_cpu,
+    }
+    return _with_model_parallelism(config, limits)
+
+
+def _with_model_parallelism(config: Sections, limits: Mapping[str, object]) -> _Limits:
+    used = features_in_use(config)
+    axes = {used[axis]: True for axis in used if axis in _MODEL_AXES}
+    return {name: (is_on, "") for name, is_on in {**axes, **limits}.items()}
+
+
+def _bf16_override(precision: PrecisionConfig) -> str:
+    dtypes = {
+        "data_types": precision.data_types.grad_accum_dtype,
+        "communication_data_type": precision.communication_data_type,
+    }
+    in_fp16 = [key for key, name in dtypes.items() if name and short_name(name) == "fp16"]
+    return "--set precision=bf16" + "".join(f" {key}=null" for key in ["fp16", *in_fp16])
+
+
+_MODEL_AXES = ("tensor", "pipeline", "context", "expert")
+_ENGINE_LIMITS = {
+    "xla": _xla_limits,
+    "neuron": _neuron_limits,
+    "offload": lambda c: {"optimizer.type Muon": (c.optim.optimizer_name == "muon", "")},
+    "deepspeed": _deepspeed_limits,
+    "cuda_graphs": _cuda_graph_limits,
+}

@@ -1,0 +1,72 @@
+"""`Settings`: the top-level keys as the user wrote them, with the place where each was set."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from megatron.config.parsing.neox_keys import NESTED_ALIASES
+from megatron.config.plugins import PLUGINS, load_plugins
+from megatron.errors import UserError
+
+MAX_NESTING = 32
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Unchecked keys and values. An alias in a DeepSpeed block moves to its top-level key."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    origins: dict[str, str] = field(default_factory=dict)
+    """Where each key was set, for messages: a file and line, or a flag."""
+
+    @property
+    def describes_model(self) -> bool:
+        """Whether the keys define a model. If not, it is taken from the checkpoint."""
+        return self.values.get("num_layers") is not None
+
+    def updated(self, values: Mapping[str, Any], origin: str) -> "Settings":
+        changes = {normalise(key): value for key, value in values.items()}
+        return self.overridden(Settings(changes, dict.fromkeys(changes, origin)))
+
+    def overridden(self, other: "Settings") -> "Settings":
+        """These settings with those of `other` on top."""
+        values, origins = self.values | other.values, self.origins | other.origins
+        for (block, entry), key in NESTED_ALIASES.items():
+            if isinstance(values.get(block), dict) and entry in values[block]:
+                values[block] = dict(values[block])
+                values[key], origins[key] = values[block].pop(entry), origins[block]
+        return Settings(values, origins)
+
+    def with_defaults(self, stored: Mapping[str, Any], origin: str) -> "Settings":
+        """Fill unset keys from a checkpoint, which may never add a plugin."""
+        unset = {key: value for key, value in stored.items() if self.values.get(key) is None}
+        return self.updated({k: v for k, v in unset.items() if normalise(k) != PLUGINS}, origin)
+
+    def with_entry(self, path: Sequence[str], value: Any, origin: str) -> "Settings":
+        """Change a key, or with a longer `path` one entry of its block."""
+        if len(path) > MAX_NESTING:
+            raise UserError(f"{origin}: {path[0]} nests deeper than {MAX_NESTING} levels")
+        key, *rest = normalise(path[0]), *path[1:]
+        if rest and (key, rest[0]) in NESTED_ALIASES:
+            key = NESTED_ALIASES[key, rest.pop(0)]
+        return self.updated({key: _with_entry(self.values.get(key), rest, value)}, origin)
+
+    def load_plugins(self) -> None:
+        if self.values.get(PLUGINS) is not None:
+            load_plugins(self.values[PLUGINS], self.origins[PLUGINS])
+
+
+def normalise(key: object) -> str:
+    return str(key).replace("-", "_").lower()
+
+
+def as_block(value: Any) -> dict[str, Any]:
+    """A key's value as a block of entries. A component's bare name means `{type: name}`."""
+    return value if isinstance(value, dict) else {"type": value} if isinstance(value, str) else {}
+
+
+def _with_entry(block: Any, path: list[str], value: Any) -> Any:
+    if not path:
+        return value
+    block = as_block(block)
+    return block | {path[0]: _with_entry(block.get(path[0]), path[1:], value)}
