@@ -1,5 +1,6 @@
 """YAML files to typed, frozen sections. Nothing here imports PyTorch, so faults show at once."""
 
+from megatron.config.callbacks import CallbackConfig
 from megatron.config.checkpoint import CheckpointConfig
 from megatron.config.commands.inference import InferenceConfig
 from megatron.config.data import DataConfig, TokenizerConfig
@@ -18,6 +19,7 @@ from megatron.config.training import Batching, TrainingConfig
 
 __all__ = [
     "Batching",
+    "CallbackConfig",
     "CheckpointConfig",
     "Config",
     "DataConfig",

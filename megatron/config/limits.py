@@ -55,7 +55,7 @@ def features_in_use(config: Sections) -> dict[Feature, str]:
 def unsupported(config: Sections, feature: Feature) -> list[str]:
     """The components that do not work with a feature, each with its remedy."""
     clashes = []
-    for spec in config.specs():
+    for spec in config.components():
         if not spec.works_with(feature):
             is_plugin = not type(spec).__module__.startswith("megatron.")
             claim = f'remove one, or make it work and add "{feature}" to its supports'

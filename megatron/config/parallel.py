@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from megatron.config.model import ModelConfig
+from megatron.config.model import LayerLayout, ModelConfig
 from megatron.config.pipeline import PipelineConfig
 from megatron.config.section import DeepSpeedBlock, LocalPath, require
 from megatron.errors import UserError
@@ -143,6 +143,11 @@ class ParallelConfig(PipelineConfig):
         return max(self.model_parallel_size, 1)
 
     @property
+    def layer_layout(self) -> LayerLayout:
+        context, expert = self.context_parallel_size, self.expert_parallel_size
+        return LayerLayout(self.tensor, context, expert, self.sequence_parallel)
+
+    @property
     def ranks_per_model(self) -> int:
         """The fewest ranks that the layout runs on. Any multiple serves too."""
         replicas = (
@@ -173,17 +178,7 @@ class ParallelConfig(PipelineConfig):
         return layout.tensor > 1 or layout.expert > 1 or zero_splits
 
     def check_fits(self, model: ModelConfig) -> None:
-        tensor = f"model_parallel_size ({self.tensor})"
-        require(
-            model.num_attention_heads % self.tensor == 0,
-            f"{tensor} must divide num_attention_heads ({model.num_attention_heads})",
-        )
-        require(
-            model.kv_heads % self.tensor == 0 or self.tensor % model.kv_heads == 0,
-            f"{tensor} must divide num_kv_heads ({model.kv_heads}) or be a multiple of it",
-        )
-        require(self.tensor <= model.ffn_width, f"{tensor} exceeds mlp_width ({model.ffn_width})")
-        model.check_expert_split(self.tensor, self.expert_parallel_size)
+        model.check_layout(self.layer_layout)
         self.check_stages(model)
         require(
             self.zero_optimization.stage < 2 or not self.stages.splits_backward,

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, TypeVar, get_args
 
 from pydantic import ValidatorFunctionWrapHandler, model_validator
 
-from megatron.config.section import Section, require
+from megatron.config.section import Section
 from megatron.errors import UserError
 
 Feature = Literal[
@@ -61,9 +61,9 @@ class Spec(Section):
         """Override this where the answer depends on the component's own keys."""
         return feature in self.supports or feature not in self.checked_features
 
-    def specs(self) -> Iterator[Any]:
+    def components(self) -> Iterator[Any]:
         yield self
-        yield from super().specs()
+        yield from super().components()
 
     @model_validator(mode="wrap")
     @classmethod
@@ -72,11 +72,12 @@ class Spec(Section):
             return build(value)
         keys = dict(value) if isinstance(value, Mapping) else {"type": value}
         name = str(keys.get("type")).lower()
-        require(
-            name in cls.registry,
-            f"unknown {cls.kind} {keys.get('type')}. Choose from {', '.join(sorted(cls.registry))}"
-            ", or list the file that defines it under plugins.",
-        )
+        if name not in cls.registry:
+            choices = f"Choose from {', '.join(sorted(cls.registry))}, or list"
+            raise ValueError(
+                f"unknown {cls.kind} {keys.get('type')}. {choices if cls.registry else 'List'} "
+                "the file that defines it under plugins."
+            )
         return cls.registry[name].model_validate(keys | {"type": name})
 
 
@@ -86,6 +87,8 @@ def register(name: str) -> Callable[[type[_SpecT]], type[_SpecT]]:
     def add(spec: type[_SpecT]) -> type[_SpecT]:
         if not hasattr(spec, "registry") or "registry" in vars(spec):
             raise UserError(f"{spec.__name__} must subclass a seam's spec, such as MixerSpec")
+        if missing := sorted(spec.__abstractmethods__):
+            raise UserError(f"{spec.__name__} must define {' and '.join(missing)}")
         if unknown := set(spec.supports) - ALL_FEATURES:
             raise UserError(
                 f"{spec.__name__}.supports has {min(unknown)!r}. "

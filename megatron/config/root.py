@@ -67,7 +67,7 @@ class Config(Sections):
 
     def needed_plugins(self) -> dict[str, dict[str, str]]:
         """For a checkpoint: the components that come from plugins, and their files, by section."""
-        needed = {name: plugins_of(getattr(self, name).specs()) for name in SECTIONS}
+        needed = {name: plugins_of(getattr(self, name).components()) for name in SECTIONS}
         return {name: plugins for name, plugins in needed.items() if plugins}
 
     def require_support(self, feature: Feature, user: str) -> None:

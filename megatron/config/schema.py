@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import get_type_hints
 
+from megatron.config.callbacks import CallbackConfig
 from megatron.config.checkpoint import CheckpointConfig
 from megatron.config.commands.bench import BenchConfig
 from megatron.config.commands.inference import InferenceConfig
@@ -40,16 +41,17 @@ class Sections:
     kernels: KernelConfig
     checkpoint: CheckpointConfig
     guards: GuardConfig
+    callbacks: CallbackConfig
     reporting: ReportingConfig
     inference: InferenceConfig
     bench: BenchConfig
     launch: LaunchConfig
     plugins: PluginConfig
 
-    def specs(self) -> Iterator[Spec]:
+    def components(self) -> Iterator[Spec]:
         """Every layer, objective, optimizer, data source and callback that the config selects."""
         for name in SECTIONS:
-            yield from getattr(self, name).specs()
+            yield from getattr(self, name).components()
 
 
 SECTIONS: dict[str, type[Section]] = get_type_hints(Sections)

@@ -49,12 +49,12 @@ class Section(BaseModel):
         defer_build=True,
     )
 
-    def specs(self) -> Iterator[Any]:
+    def components(self) -> Iterator[Any]:
         """Every `Spec` that this section selects. Override it to add those that flat keys imply."""
         values = [value for _, value in self]
         for value in values:
             if isinstance(value, Section):
-                yield from value.specs()
+                yield from value.components()
             elif isinstance(value, list | tuple | dict):
                 values += value.values() if isinstance(value, dict) else value
 

@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from megatron.config.optim import OptimizerConfig
+from megatron.config.registry import Spec
 from megatron.config.section import Section, admitted
 from megatron.storage.credentials import HIDDEN, SECRET_NAME, without_credentials
 
@@ -33,7 +34,8 @@ def as_stored(section: type[Section], key: str, value: Any) -> Any:
     if section is OptimizerConfig:
         return {k: v if k in _OPTIMIZER_ARGUMENTS else _digest(v) for k, v in value.items()}
     for kind in admitted(section.model_fields[key].annotation):
-        if isinstance(kind, type) and issubclass(kind, Section):
+        # A component has no unknown entries: it refuses them.
+        if isinstance(kind, type) and issubclass(kind, Section) and not issubclass(kind, Spec):
             return {name: as_stored(kind, name, entry) for name, entry in value.items()}
     return value
 
