@@ -82,6 +82,7 @@ class DataSource(Spec):
     """The base class of data sources. A subclass declares its keys and implements `sample`."""
 
     kind = "data source"
+    checked_features = frozenset()
     registry: ClassVar[dict[str, type[Spec]]] = {}
     splits: ClassVar[tuple[SplitName, ...]] = SPLITS
     """The splits that `sample` can provide."""

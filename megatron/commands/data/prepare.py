@@ -7,7 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 
-from megatron.commands import arguments
+from megatron.commands.arguments import (
+    add_reading_flags,
+    add_workers_flag,
+    corpus_of,
+    tokenizer_of,
+    writing_output,
+)
 from megatron.config.data import TokenizerType
 from megatron.errors import UserError
 from megatron.preprocessing import download
@@ -36,8 +42,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--url", default=download.ENWIK8_URL, help="where enwik8.zip is")
     add("--subset", help="the configuration of a Hugging Face data set")
     add("--split", default="train", help="its split (default: %(default)s)")
-    arguments.add_reading_flags(parser)
-    arguments.add_workers_flag(parser)
+    add_reading_flags(parser)
+    add_workers_flag(parser)
     add_overwrite_flag(parser)
     return parser
 
@@ -61,7 +67,7 @@ def _output_name(arguments: argparse.Namespace) -> str:
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = _parser().parse_args(argv)
     data, force = arguments.data_dir, arguments.force_redownload
-    with arguments.writing_output(data):
+    with writing_output(data):
         name = _output_name(arguments)
         folder = data / name
         if folder.resolve().is_relative_to(Path(arguments.dataset).resolve()) and name != "enwik8":
@@ -69,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if arguments.tokenizer_type == "GPT2BPETokenizer":
             arguments.vocab_file = arguments.vocab_file or download.gpt2_file("vocab.json", data)
             arguments.merge_file = arguments.merge_file or download.gpt2_file("merges.txt", data)
-        tokenizer = arguments.tokenizer_of(arguments)
+        tokenizer = tokenizer_of(arguments)
         _ = build_tokenizer(tokenizer).eod  # fails before the download, if at all
         if arguments.dataset == "enwik8":
             paths = [download.enwik8(folder, arguments.url, force, arguments.overwrite)]
@@ -77,7 +83,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             paths = download.hugging_face(
                 arguments.dataset, arguments.subset, arguments.split, folder, force
             )
-        corpus = arguments.corpus_of(arguments, list_inputs(map(str, paths)))
+        corpus = corpus_of(arguments, list_inputs(map(str, paths)))
         options = {"append_eod": True, "ftfy": False, "workers": arguments.workers}
         run_job(
             PreprocessingJob(

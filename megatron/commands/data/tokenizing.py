@@ -3,8 +3,7 @@
 import argparse
 from dataclasses import replace
 
-from megatron.commands import arguments
-from megatron.commands.arguments import positive_int
+from megatron.commands.arguments import add_workers_flag, corpus_of, corpus_parser, positive_int
 from megatron.config.data import TokenizerConfig
 from megatron.preprocessing.console import run_job
 from megatron.preprocessing.files import list_inputs
@@ -14,13 +13,13 @@ from megatron.preprocessing.shards import CorpusShard, listing_digest
 
 
 def job_parser(description: str | None, key: str = "text") -> argparse.ArgumentParser:
-    parser = arguments.corpus_parser(description, key)
+    parser = corpus_parser(description, key)
     add = parser.add_argument
     add("--output-prefix", required=True, help="writes PREFIX_<key>_document.bin and .idx")
     add("--append-eod", action="store_true", help="end each document with the EOD token")
     add("--ftfy", action="store_true", help="mend garbled text with ftfy first")
     add("--dataset-impl", choices=["mmap"], default="mmap", help="lazy and cached are not written")
-    arguments.add_workers_flag(parser)
+    add_workers_flag(parser)
     add("--shard", metavar="I/N", help="do part I, from 0, of N; deepy merge-data joins them")
     add("--num-docs", type=positive_int, help="the total that the progress bar shows")
     add("--log-interval", type=positive_int, default=100, help="documents between its updates")
@@ -31,7 +30,7 @@ def tokenize(
     arguments: argparse.Namespace, tokenizer: TokenizerConfig, labelling: Labelling | None = None
 ) -> None:
     prefix, cut_from = arguments.output_prefix, None
-    corpus = arguments.corpus_of(arguments, list_inputs(arguments.input))
+    corpus = corpus_of(arguments, list_inputs(arguments.input))
     if labelling:
         corpus = replace(corpus, optional_keys=labelling.optional_keys)
     if arguments.shard is not None:
