@@ -14,7 +14,7 @@ from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
 
 from megatron.backends import DTYPES, select_backend
 from megatron.config import ModelConfig
-from megatron.model import Context
+from megatron.model import Context, LayerArgs
 from megatron.model.ffn.moe import MoE
 from megatron.mpu import Mesh, TensorParallel
 
@@ -50,7 +50,7 @@ def ours(args: argparse.Namespace, source: MixtralSparseMoeBlock, compiles: bool
         moe_router_type="topk",
         moe_normalize_top_k=True,
     )
-    mixture = MoE(config, TensorParallel(), Mesh())
+    mixture = MoE(LayerArgs(config, 0, TensorParallel(), Mesh()))
     weights = {
         "router.weight": source.gate.weight,
         "experts.w1": source.experts.gate_up_proj.roll(args.width, dims=1).flatten(0, 1),
@@ -63,8 +63,7 @@ def ours(args: argparse.Namespace, source: MixtralSparseMoeBlock, compiles: bool
     context = Context(torch.zeros(1, args.tokens))
 
     def run(x: Tensor) -> Tensor:
-        routed = route(x, context, None)
-        return combine(mixture.run_experts(routed, context), routed.placement)
+        return combine(mixture.run_experts(route(x, context), context))
 
     return mixture, run
 

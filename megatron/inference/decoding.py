@@ -44,7 +44,12 @@ def continue_prompts(
     size = min(settings.inference_batch_size, -(-len(prompts) // model.mesh.data.size) or 1)
     batches = [order[start : start + size] for start in range(0, len(order), size)]
     work = partial(_continue_batch, model, sampling, keep_logits)
-    return model.map_batches(work, prompts, batches, use_cache=not settings.recompute)
+    return model.map_batches(work, prompts, batches, use_cache=_uses_cache(model))
+
+
+def _uses_cache(model: LanguageModel) -> bool:
+    """Without a cache, each step runs the whole text again."""
+    return not model.config.inference.recompute and model.config.model.supports("decoding")
 
 
 def _continue_batch(
@@ -102,6 +107,7 @@ class _Decoder:
     def __init__(self, model: LanguageModel, sampling: Sampling, prompts: list[Prompt]) -> None:
         self._model = model
         self._sampling = sampling
+        self._uses_cache = _uses_cache(model)
         self._steps = 0
         self._longest = max(len(prompt.tokens) for prompt in prompts)
         width = max(len(prompt.tokens) + prompt.room for prompt in prompts)
@@ -132,11 +138,12 @@ class _Decoder:
 
     def _context(self) -> Context:
         positions = self._positions
-        if self._steps and not self._model.config.inference.recompute:
+        if self._steps and self._uses_cache:
             return Context(self._tokens.gather(1, positions), positions=positions)
         tokens = self._tokens[:, : self._longest + self._steps]
         row_starts = torch.arange(len(tokens), device=tokens.device) * tokens.shape[1]
-        return Context(tokens, select=row_starts + positions.flatten())
+        newest = positions.flatten()
+        return Context(tokens, lengths=newest + 1, select=row_starts + newest)
 
     def _over_tokenizer(self, own_logits: Tensor) -> Tensor:
         """All tensor ranks' logits, without those of the embedding's padding rows."""

@@ -1,102 +1,145 @@
-"""A transformer block."""
+"""The base class of blocks, and the pre-norm transformer block."""
 
-from collections.abc import Callable
+import copy
+from typing import Any
 
 from torch import Tensor
 
-from megatron.config import ModelConfig
+from megatron.config.model import BlockSpec
+from megatron.errors import UserError
+from megatron.model.branch import (
+    Branch,
+    FeedForward,
+    LayerArgs,
+    Mixer,
+    RoutedFeedForward,
+    Wrapper,
+)
 from megatron.model.context import Context, Layer
 from megatron.model.dropout import dropout
-from megatron.model.ffn.mlp import Mlp
-from megatron.model.ffn.moe import MoE, Permutation, Routed
-from megatron.model.mixers.attention.layer import Attention
 from megatron.model.norms import Norm
-from megatron.mpu import Mesh, TensorParallel
 
 
 class Block(Layer):
-    def __init__(
-        self,
-        config: ModelConfig,
-        index: int,
-        seed: int,
-        parallel: TensorParallel,
-        mesh: Mesh,
-        seq_length: int | None = None,
-    ) -> None:
-        super().__init__()
-        self.index = index
-        self.parallel = parallel
-        self.parallel_residual = config.gpt_j_residual
-        self.hidden_dropout = config.hidden_dropout
-        shares_norm = config.gpt_j_residual and config.gpt_j_tied
-        self.input_layernorm = Norm(config, config.hidden_size, parallel.axis)
-        self.attention = Attention(config, index, seed, parallel, mesh, seq_length)
-        self.post_attention_layernorm = (
-            None if shares_norm else Norm(config, config.hidden_size, parallel.axis)
-        )
-        self.mlp: Mlp | MoE = (
-            MoE(config, parallel, mesh) if config.has_experts(index) else Mlp(config, parallel)
-        )
+    """A mixer and a feed-forward layer, joined by the residual stream.
 
-    def wrap_parts(self, wrap: Callable[[Callable], Callable]) -> None:
-        """Wrap each method that can be one graph. Experts run between two such parts."""
-        if isinstance(self.mlp, MoE):
-            self.mlp.wrap_parts(wrap)
+    A subclass builds its norms, `self.attention = spec.mixer.build(args)` and `self.mlp =
+    spec.feed_forward.build(args)`, and defines `before_mlp`. It may leave out either branch. A
+    block is the unit of compilation, activation checkpointing, ZeRO 3 and pipeline partitioning.
+    """
+
+    def __init__(self, args: LayerArgs) -> None:
+        super().__init__()
+        self.index = args.index
+        self.parallel = args.parallel
+        self.hidden_dropout = args.config.hidden_dropout
+        self.attention: Any = None
+        self.mlp: Any = None
+
+    def before_mlp(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        """Call `self.attention(..., context)`. Return the residual stream and the MLP's input."""
+        raise NotImplementedError(f"{type(self).__name__} must define before_mlp(x, context)")
+
+    def after_mlp(self, x: Tensor, output: Tensor, context: Context) -> Tensor:
+        """Add the MLP's `output` to the residual stream `x`."""
+        return x + self.dropout(output, context, 1)
+
+    def dropout(self, output: Tensor, context: Context, branch: int) -> Tensor:
+        """Apply `hidden_dropout` to the output of the mixer (`branch` 0) or of the MLP (1)."""
+        return dropout(output, context.dropout_keys, branch, self.hidden_dropout)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        """Run what differs between blocks, then the compiled parts that those of a kind share."""
+        if context.dropout_keys is not None:
+            context, keys = copy.copy(context), context.dropout_keys
+            context.dropout_keys = keys[:, self.index]
+        mixer, mlp = self.attention, self.mlp
+        mixer_context = context if mixer is None else mixer.own_context(context)
+        mlp_context = context if mlp is None else mlp.own_context(context)
+        if not isinstance(mlp, RoutedFeedForward):
+            return self.compute(x, mixer_context, mlp_context)
+        x, routed = self.before_experts(x, mixer_context, mlp_context)
+        return self.after_experts(x, mlp.run_experts(routed, mlp_context), mlp_context)
+
+    def compute(self, x: Tensor, mixer_context: Context, mlp_context: Context) -> Tensor:
+        x, mlp_input = self.before_mlp(x, mixer_context)
+        if self.mlp is None:
+            return x
+        return self.after_mlp(x, self.mlp(mlp_input, mlp_context), mlp_context)
+
+    def before_experts(
+        self, x: Tensor, mixer_context: Context, mlp_context: Context
+    ) -> tuple[Tensor, Any]:
+        x, mlp_input = self.before_mlp(x, mixer_context)
+        return x, self.mlp.route(mlp_input, mlp_context)
+
+    def after_experts(self, x: Tensor, outputs: Any, context: Context) -> Tensor:
+        return self.after_mlp(x, self.mlp.combine(outputs), context)
+
+    def wrap_parts(self, wrap: Wrapper) -> None:
+        """Wrap each method that can be one compiled graph."""
+        for branch in (self.attention, self.mlp):
+            if branch is not None:
+                branch.wrap_parts(wrap)
         for name in ("compute", "before_experts", "after_experts"):
             setattr(self, name, wrap(getattr(self, name)))
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        """Does what differs from block to block, so that all share the compiled parts."""
-        dropout_keys = None if context.dropout_keys is None else context.dropout_keys[:, self.index]
-        context = self.attention.prepare(context)
-        if not isinstance(self.mlp, MoE):
-            return self.compute(x, context, dropout_keys)
-        attended, routed = self.before_experts(
-            x, context, dropout_keys, self.mlp.jitter_keys(dropout_keys)
+
+class TransformerBlock(Block):
+    """A norm before each branch. Under `gpt_j_residual` both branches read the block's input."""
+
+    def __init__(self, spec: BlockSpec, args: LayerArgs) -> None:
+        super().__init__(args)
+        config, axis = args.config, args.parallel.axis
+        self.parallel_residual = config.gpt_j_residual
+        shares_norm = config.gpt_j_residual and config.gpt_j_tied
+        self.input_layernorm = Norm(config, config.hidden_size, axis)
+        self.attention = spec.mixer.build(args)
+        self.post_attention_layernorm = (
+            None if shares_norm else Norm(config, config.hidden_size, axis)
         )
-        outputs = self.mlp.run_experts(routed, context)
-        return self.after_experts(attended, outputs, routed.placement, dropout_keys)
+        self.mlp = spec.feed_forward.build(args)
+        # One all-reduce for both branches skips these methods, so none may be overridden.
+        self.shares_all_reduce = (
+            self.parallel_residual
+            and type(self) is TransformerBlock
+            and type(self.attention).forward is type(self.mlp).forward is Branch.forward
+        )
 
-    def compute(self, x: Tensor, context: Context, dropout_keys: Tensor | None) -> Tensor:
-        if self.parallel_residual and dropout_keys is None:
-            return x + self._both_branches_in_one_sum(x, context)
-        attended, mlp_input = self._attend(x, context, dropout_keys)
-        return attended + dropout(self.mlp(mlp_input), dropout_keys, 1, self.hidden_dropout)
-
-    def before_experts(
-        self, x: Tensor, context: Context, dropout_keys: Tensor | None, jitter_keys: Tensor | None
-    ) -> tuple[Tensor, Routed]:
-        assert isinstance(self.mlp, MoE)
-        attended, mlp_input = self._attend(x, context, dropout_keys)
-        return attended, self.mlp.route(mlp_input, context, jitter_keys)
-
-    def after_experts(
-        self, attended: Tensor, outputs: Tensor, placement: Permutation, dropout_keys: Tensor | None
-    ) -> Tensor:
-        assert isinstance(self.mlp, MoE)
-        branch = self.mlp.combine(outputs, placement)
-        return attended + dropout(branch, dropout_keys, 1, self.hidden_dropout)
-
-    def _attend(
-        self, x: Tensor, context: Context, dropout_keys: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """The residual stream with attention added, and the MLP's input."""
+    def before_mlp(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         normed = self.input_layernorm(x)
-        branch = dropout(self.attention(normed, context), dropout_keys, 0, self.hidden_dropout)
+        output = self.dropout(self.attention(normed, context), context, 0)
         if self.parallel_residual or self.post_attention_layernorm is None:
-            return x + branch, self._mlp_input(x, normed)
-        return self.post_attention_layernorm.of_sum(x, branch)
+            return x + output, self._mlp_input(x, normed)
+        return self.post_attention_layernorm.of_sum(x, output)
+
+    def compute(self, x: Tensor, mixer_context: Context, mlp_context: Context) -> Tensor:
+        if not self.shares_all_reduce or mixer_context.dropout_keys is not None:
+            return super().compute(x, mixer_context, mlp_context)
+        normed = self.input_layernorm(x)
+        first, second = self.attention.output_layer, self.mlp.output_layer
+        partial = first.matmul(self.attention.features(normed, mixer_context))
+        features = self.mlp.features(self._mlp_input(x, normed), mlp_context)
+        both = second.reduced_matmul(features, partial)
+        # Added first, the biases share one gradient. Two equal ones break Inductor's bf16 C++.
+        biases = [bias for bias in (first.bias, second.bias) if bias is not None]
+        return x + (both + sum(biases))
 
     def _mlp_input(self, x: Tensor, normed: Tensor) -> Tensor:
         return normed if self.post_attention_layernorm is None else self.post_attention_layernorm(x)
 
-    def _both_branches_in_one_sum(self, x: Tensor, context: Context) -> Tensor:
-        assert isinstance(self.mlp, Mlp)
-        normed = self.input_layernorm(x)
-        dense, linear2 = self.attention.dense, self.mlp.linear2
-        attention = dense.matmul(self.attention.features(normed, context))
-        both = linear2.reduced_matmul(self.mlp.features(self._mlp_input(x, normed)), attention)
-        # Added first, the biases share one gradient. Two equal ones break Inductor's bf16 C++.
-        biases = [bias for bias in (dense.bias, linear2.bias) if bias is not None]
-        return both + sum(biases)
+
+def build_block(spec: BlockSpec, args: LayerArgs) -> Block:
+    """Build a block, and refuse a plugin whose `build` returned the wrong class."""
+    block = spec.build(args)
+    for part, module, base in (
+        (spec, block, Block),
+        (spec.mixer, getattr(block, "attention", None), Mixer),
+        (spec.feed_forward, getattr(block, "mlp", None), FeedForward),
+    ):
+        if part in (spec, *spec.branches) and not isinstance(module, base):
+            raise UserError(
+                f"the {part.kind} {part.type} of block {args.index} must be built as a subclass "
+                f"of megatron.model.{base.__name__}, but is {type(module).__name__}"
+            )
+    return block

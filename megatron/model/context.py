@@ -1,18 +1,21 @@
 """What the layers of one forward pass share besides the activations."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from megatron.backends.host_to_device import Indices, to_device
-from megatron.model.context_parallel.ulysses import Ulysses
 from megatron.model.context_parallel.zigzag import own_places, zigzag_split
-from megatron.model.mixers.attention.masked import MaskMetadata, MaskMetadataCache
 from megatron.mpu import ALONE, Axis
+
+_T = TypeVar("_T")
 
 
 class Context:
-    """One micro-batch on its way through the layers.
+    """One micro-batch's tokens, labels and positions, which every layer is given.
 
     A plain class on purpose: FSDP searches tuples and dataclasses for tensors to cast and hook.
     """
@@ -26,6 +29,7 @@ class Context:
         samples: Tensor | None = None,
         gradient_scale: Tensor | None = None,
         positions: Tensor | None = None,
+        lengths: Tensor | None = None,
         select: Tensor | None = None,
         documents: Tensor | Indices | None = None,
         cut_over: Axis = ALONE,
@@ -37,43 +41,86 @@ class Context:
         self.first_sample = first_sample
         """The number of the first row among all the samples of the run. It seeds dropout."""
         self.samples = samples
-        """Like `tokens`, where a row holds several samples: the number of each token's own."""
+        """Each token's sample number, shaped like `tokens`, where a row holds several samples."""
         self.objective: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None
         """From a sequence head's outputs to what is differentiated, and to the summed loss."""
         self.gradient_scale = gradient_scale
         """The factor that the loss will be multiplied by before the backward pass."""
         self.cut_over = cut_over
-        """The context ranks that share the rows. `tokens` and `labels` are this one's stripes."""
+        """The context ranks that share the rows. `tokens` and `labels` are this rank's chunks."""
         self.row_length = tokens.shape[1] * cut_over.size
         self.places = own_places(self.row_length, cut_over, tokens.device)
-        """[length]: where in their rows the tokens stand."""
+        """[length]: each token's index in its whole row."""
         self.documents = documents.cpu().numpy() if isinstance(documents, Tensor) else documents
-        """The uncut rows' positions, which restart from 0 with each document. Kept on the host."""
+        """The whole rows' positions, on the host, where the rows hold several documents."""
         self.continues = positions is not None
-        """These tokens follow those in the key/value cache, each row at its own positions."""
+        """Whether these tokens follow those in the decoding state."""
         if self.documents is not None:
             positions = zigzag_split(to_device(self.documents, tokens.device), cut_over).long()
         elif positions is None:
             positions = self.places.unsqueeze(0)
         self.positions = positions
-        """[batch or 1, length]."""
+        """[batch or 1, length]. They restart from 0 with each document."""
+        self._lengths = lengths
         self.select = select
-        """Indices into the flattened uncut rows. When given, only these tokens get outputs."""
+        """Indices into the flattened whole rows. When given, only these tokens get outputs."""
 
         self.cross_entropies: list[Tensor] = []
         """The head adds the summed loss here, without any penalty."""
         self.moe_losses: list[Tensor] = []
+        """The auxiliary losses, for a caller that gave no `gradient_scale`."""
 
         # The model fills these in on a copy, which lives no longer than the activations.
-        self.rotary: tuple[Tensor, Tensor] | None = None
+        self.cache: dict[Hashable, Any] = {}
+        """Values that outlive a layer's call, but not the pass."""
         self.bias_table: Tensor | None = None
         self.dropout_keys: Tensor | None = None
-        self.exchange: Ulysses | None = None
-        self.plans: MaskMetadataCache | None = None
-        self.expert_splits: dict[nn.Module, list] = {}
-        """By block with expert ranks: the sizes of its all-to-alls in this pass."""
-        # And each layer's attention this, on a copy of its own.
-        self.plan: MaskMetadata | None = None
+        # Each mixer and feed-forward layer gets these on a copy of its own.
+        self.prepared: Any = None
+        """What the layer's `prepare` returned."""
+        self.state: Any = None
+        """What the layer's `new_state` returned, when decoding with a cache."""
+
+    @property
+    def lengths(self) -> Tensor:
+        """[batch]: the tokens in each row before its padding. Only prompts are padded."""
+        if self._lengths is not None:
+            return self._lengths
+        return torch.full(self.tokens.shape[:1], self.row_length, device=self.tokens.device)
+
+    def for_new_pass(self) -> "Context":
+        own = copy.copy(self)
+        own.cache = {}
+        return own
+
+    def shared(self, make: Callable[..., _T], *args: Hashable) -> _T:
+        """`make(context, *args)`, computed once for all layers of the pass. Use it in `prepare`."""
+        key = (make, *args)
+        if key not in self.cache:
+            self.cache[key] = make(self, *args)
+        return self.cache[key]
+
+    def with_auxiliary_loss(self, x: Tensor, loss: Tensor) -> Tensor:
+        """Return `x`, and also train on `loss` when the backward pass reaches the result.
+
+        `loss` is summed over tokens, and the ranks' values add up. It works on any pipeline stage,
+        and is no part of the logged loss.
+        """
+        if self.gradient_scale is not None:
+            return _AuxiliaryLoss.apply(x, loss, self.gradient_scale)
+        self.moe_losses.append(loss)
+        return x
+
+
+class _AuxiliaryLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, loss: Tensor, scale: Tensor) -> Tensor:
+        ctx.scale = scale.to(loss).view_as(loss)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        return gradient, ctx.scale.clone(), None
 
 
 class Layer(nn.Module):

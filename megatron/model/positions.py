@@ -2,12 +2,15 @@
 
 import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from megatron.config import ModelConfig
 from megatron.config.model.attention_types import RopeScaling
 from megatron.fused_kernels import rotate
+from megatron.model.context import Context
 
 
 @functools.lru_cache(maxsize=16)
@@ -34,9 +37,23 @@ def _llama3_frequencies(frequencies: Tensor, scaling: RopeScaling) -> Tensor:
 
 
 class Rotary(nn.Module):
-    def __init__(self) -> None:
+    """The config's rotary position embedding, on [batch, length, heads, width] tensors."""
+
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
+        self.width = config.rotary_width
+        base, scaling = config.rotary_emb_base, config.rope_scaling
+        self.settings = (config.max_position_embeddings, self.width, base, scaling)
         self.fused = False
+
+    def angles(self, context: Context) -> tuple[Tensor, Tensor] | None:
+        """The `cos` and `sin` for `forward`, or None without `pos_emb: rotary`."""
+        return context.shared(_token_angles, *self.settings) if self.width else None
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         return rotate(x, cos, sin, self.fused)
+
+
+def _token_angles(context: Context, *settings: Any) -> tuple[Tensor, Tensor]:
+    cos, sin = angle_tables(*settings, context.tokens.device)
+    return cos[context.positions, None], sin[context.positions, None]

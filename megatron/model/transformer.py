@@ -1,11 +1,11 @@
 """The model: an embedding, blocks and a head, of which a pipeline rank builds its own runs."""
 
-import copy
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from megatron.backends import backend_of
@@ -13,14 +13,15 @@ from megatron.backends.base import allow_many_graphs
 from megatron.config import Config
 from megatron.config.pipeline import Stages
 from megatron.model.activation_checkpointing import ActivationCheckpointing
-from megatron.model.block import Block
+from megatron.model.block import Block, build_block
+from megatron.model.branch import LayerArgs
 from megatron.model.context import Context
+from megatron.model.dropout import token_keys
 from megatron.model.dynamic_shapes import for_any_length
 from megatron.model.embedding import Embedding
 from megatron.model.head import LanguageModelHead
 from megatron.model.partition import stage_blocks
 from megatron.model.sequence_head import SequenceHead
-from megatron.model.shared_inputs import add_shared_inputs
 from megatron.model.utils import (
     SequentialWrapper,
     mark_norms_for_sequence_parallel_grad_sync,
@@ -63,9 +64,8 @@ class Transformer(SequentialWrapper):
                 embedding = Embedding(model, vocab_size, parallel, tied_stages)
                 layers["embedding"], words = embedding, embedding.word_embeddings
             for index in blocks[stage]:
-                layers[f"block{index}"] = Block(
-                    model, index, seed, parallel, mesh, config.seq_length
-                )
+                args = LayerArgs(model, index, parallel, mesh, seed, config.seq_length)
+                layers[f"block{index}"] = build_block(model.block_spec(index), args)
             if stage == stages.count - 1 and not config.task.is_lm:
                 layers["head"] = SequenceHead(model, task_of(config.task), parallel)
             elif stage == stages.count - 1:
@@ -85,7 +85,7 @@ class Transformer(SequentialWrapper):
         self._packs = not config.task.is_lm
         self.parallel = self._training_parallel = parallel
         self.rpe = None
-        if model.pos_emb == "rpe":
+        if model.pos_emb == "rpe" and model.has_attention:
             self.rpe = RelativePositionTable(model.rpe_num_buckets, model.num_attention_heads, mesh)
         mark_norms_for_sequence_parallel_grad_sync(self, memory)
 
@@ -133,9 +133,18 @@ class Transformer(SequentialWrapper):
     def begin(self, x: Any, labels: Tensor | None, context: Context | None) -> tuple[Any, Context]:
         if isinstance(x, tuple):  # GPT-NeoX's (tokens, positions, mask); the last two follow
             x = x[0]
-        context = copy.copy(context) if context else Context(x, labels)
-        context.expert_splits = {}
+        context = context.for_new_pass() if context else Context(x, labels)
         if self.rpe is not None:
             context.bias_table = self.rpe.weight
-        add_shared_inputs(context, self.config, self.seed, self.parallel, self.training)
+        if self.training and (self.config.hidden_dropout or self.config.moe_jitter_eps):
+            context.dropout_keys = self.parallel.own_tokens(self._dropout_keys(context))
         return x, context
+
+    def _dropout_keys(self, context: Context) -> Tensor:
+        layers = self.config.num_layers + 1  # the last keys are the embedding's
+        if context.samples is not None:
+            return token_keys(self.seed, context.samples, context.positions, layers)
+        rows, device = len(context.tokens), context.tokens.device
+        first = backend_of(device.type).operand(context.first_sample, device)
+        samples = torch.arange(rows, device=device) + first
+        return token_keys(self.seed, samples[:, None], context.places, layers)

@@ -143,9 +143,10 @@ def test_initial_weights(method, std):
 def test_rotary_tables_keep_their_precision_in_a_bf16_model():
     _, model = build({"pos_emb": "rotary", "max_position_embeddings": 2048, "precision": "bf16"})
     _, context = model.module.begin(torch.zeros(1, 2048, dtype=torch.int64), None, None)
+    cos, sin = model.module.blocks[0].attention.rotary.angles(context)
     angles = torch.arange(2048).double()[:, None] * 10000 ** -(torch.arange(4).double() / 4)
-    assert (context.rotary[0][0, :, 0] - angles.cos()).abs().max() < 1e-6
-    assert (context.rotary[1][0, :, 0] - angles.sin()).abs().max() < 1e-6
+    assert (cos[0, :, 0] - angles.cos()).abs().max() < 1e-6
+    assert (sin[0, :, 0] - angles.sin()).abs().max() < 1e-6
 
 
 def test_dropout_masks_are_independent_and_keep_the_mean():

@@ -48,7 +48,7 @@ def operations_of(model: ModelConfig, tensor_ranks: int) -> dict[str, Operation]
     if model.norm_kind != "scalenorm":
         count = (model.norm_kind != "non_parametric_layernorm") + model.norm_bias
         found["norm"] = Operation(norm, [(hidden,), (hidden,)], [hidden] * count)
-    if model.pos_emb == "rotary":
+    if model.pos_emb == "rotary" and model.has_attention:
         heads, half = model.num_attention_heads // tensor_ranks, model.rotary_width // 2
         found["rotary"] = Operation(rotate, [(heads, model.head_width)], [], (half, half))
     if function in FUSED_ACTIVATIONS:

@@ -32,7 +32,9 @@ def select_kernels(
     Returns the choices for `attention_backend` and `fused_kernels`.
     """
     on_gpu = device.type == "cuda" and torch.cuda.is_available()
-    attention = choose_attention_backend(config, mesh, device, training) if on_gpu else None
+    attention = None
+    if on_gpu and config.model.has_attention:
+        attention = choose_attention_backend(config, mesh, device, training)
     varlen = runs_varlen(attention, config, mesh, training)
     recursive_setattr(model, "varlen", varlen, type_filter=MaskedAttention)
     names: tuple[str, ...] = ()

@@ -6,7 +6,6 @@ ordinary attention on whole rows. More teams lift the cap that the number of hea
 """
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,11 +21,7 @@ from megatron.mpu import Axis
 
 def ulysses_group_of(config: ModelConfig, tensor_ranks: int, context: Axis) -> Axis:
     """This rank's place in its team, which has no process group of its own."""
-    heads = config.num_attention_heads // tensor_ranks
-    kv_heads, ranks = max(config.kv_heads // tensor_ranks, 1), context.size
-    one_team = heads % ranks == 0 and ranks % kv_heads == 0
-    # Members that share a key/value head save no traffic. That pays only for the plain kernel.
-    size = ranks if one_team else math.gcd(ranks, kv_heads)
+    size = config.ulysses_size(tensor_ranks, context.size)
     return Axis(context.rank % size, size)
 
 

@@ -1,10 +1,12 @@
-"""The feed-forward branch of a block."""
+"""The dense MLP, and its activation function."""
 
 from torch import Tensor, nn
 
 from megatron.config import ModelConfig
 from megatron.fused_kernels import FUSED_ACTIVATIONS, activate
-from megatron.mpu import ColumnParallelLinear, Piece, RowParallelLinear, TensorParallel
+from megatron.model.branch import FeedForward, LayerArgs
+from megatron.model.context import Context
+from megatron.mpu import ColumnParallelLinear, Piece, RowParallelLinear
 
 
 class Activation(nn.Module):
@@ -24,11 +26,12 @@ class Activation(nn.Module):
         return activate(x, bias, self.function, self.gated, self.runs_kernel)
 
 
-class Mlp(nn.Module):
-    """When gated, the global rows of `linear1` are all the values and then all the gates."""
+class Mlp(FeedForward):
+    """Two linear layers. When gated, `linear1`'s global rows are all values, then all gates."""
 
-    def __init__(self, config: ModelConfig, parallel: TensorParallel) -> None:
-        super().__init__()
+    def __init__(self, args: LayerArgs) -> None:
+        super().__init__(args)
+        config, parallel = args.config, args.parallel
         self.activation = Activation(config)
         width, hidden, bias = config.ffn_width, config.hidden_size, config.use_bias_in_mlp
         own = parallel.axis.share(width)
@@ -37,11 +40,11 @@ class Mlp(nn.Module):
         self.linear1 = ColumnParallelLinear(hidden, width * len(starts), parallel, bias, pieces)
         self.linear2 = RowParallelLinear(width, hidden, parallel, bias)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.linear2(self.features(x))
+    @property
+    def output_layer(self) -> RowParallelLinear:
+        return self.linear2
 
-    def features(self, x: Tensor) -> Tensor:
-        """This rank's inputs to `linear2`."""
+    def features(self, x: Tensor, context: Context) -> Tensor:
         if self.activation.runs_kernel:
             return self.activation(self.linear1(x, with_bias=False), self.linear1.bias)
         return self.activation(self.linear1(x))

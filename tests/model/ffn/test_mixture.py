@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron.config import Config
 from megatron.errors import UserError
-from megatron.model import Context, count_parameters, flops_per_token
+from megatron.model import Context, LayerArgs, count_parameters, flops_per_token
 from megatron.model.ffn.moe import MoE, grouped
 from megatron.model.ffn.moe.router import sinkhorn
 from megatron.model.init import initial_values
@@ -24,16 +24,14 @@ TOP_2 = {"moe_num_experts": 4, "moe_top_k": 2, "moe_router_type": "topk", "moe_e
 
 def build(keys, seed=0):
     torch.manual_seed(seed)
-    mixture = MoE(Config.from_values(SIZES | keys).model, TensorParallel(), Mesh())
+    mixture = MoE(LayerArgs(Config.from_values(SIZES | keys).model, 0, TensorParallel(), Mesh()))
     for parameter in mixture.parameters():
         parameter.data.normal_(std=0.5)
     return mixture
 
 
-def run(mixture, x, context=None, noise=None):
-    context = context or Context(torch.zeros(1, len(x)))
-    routed = mixture.route(x, context, mixture.jitter_keys(noise))
-    return mixture.combine(mixture.run_experts(routed, context), routed.placement)
+def run(mixture, x, context=None):
+    return mixture(x, context or Context(torch.zeros(1, len(x))))
 
 
 @st.composite
@@ -128,8 +126,9 @@ def test_a_pass_is_six_grouped_products_and_reads_no_value(router):
 def test_jitter_is_uniform_and_reaches_the_router_alone():
     mixture = build(TOP_2 | {"moe_num_experts": 2, "moe_top_k": 2, "moe_jitter_eps": 0.25})
     mixture.router.weight.data.zero_()[0, 3] = 1
-    x, noise = torch.ones(4000, 8), torch.randint(2**32, (4000, 2))
-    routed = mixture.route(x, Context(torch.zeros(1, 4000)), mixture.jitter_keys(noise))
+    x, context = torch.ones(4000, 8), Context(torch.zeros(1, 4000))
+    context.dropout_keys = torch.randint(2**32, (4000, 2))
+    routed = mixture.route(x, mixture.own_context(context))
     factors = routed.weights[:4000].logit().sort().values
     assert (factors - torch.linspace(0.75, 1.25, 4000)).abs().max() < 0.02
     assert (routed.rows == 1).all()

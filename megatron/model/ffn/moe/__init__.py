@@ -1,6 +1,5 @@
-"""Mixture of experts: a router sends each token to a few of many MLPs. No token is dropped."""
+"""Mixture of experts: a router sends each token to a few of many MLPs."""
 
-from megatron.model.ffn.moe.dispatch import Permutation
-from megatron.model.ffn.moe.layer import MoE, Routed
+from megatron.model.ffn.moe.layer import MoE
 
-__all__ = ["MoE", "Permutation", "Routed"]
+__all__ = ["MoE"]

@@ -1,66 +1,61 @@
-"""The feed-forward branch of a block with experts."""
+"""The mixture-of-experts layer."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from megatron.config import ModelConfig
+from megatron.model.branch import LayerArgs, RoutedFeedForward, Wrapper
 from megatron.model.context import Context
 from megatron.model.dropout import fold
 from megatron.model.ffn.moe.dispatch import Permutation
 from megatron.model.ffn.moe.exchange import sort_keys, start_counting
 from megatron.model.ffn.moe.experts import Experts
 from megatron.model.ffn.moe.router import Router
-from megatron.mpu import Mesh, TensorParallel
 
 
 class Routed(NamedTuple):
     """A micro-batch's tokens, each once for every expert that it chose, in the experts' order."""
 
     rows: Tensor
-    """With expert ranks these are still the tokens, which `run_experts` sorts."""
+    """Under expert parallelism these are still the tokens, which `run_experts` sorts."""
     weights: Tensor
-    placement: Permutation
+    permutation: Permutation
     counts: Tensor
-    """Rows for each expert, or with expert ranks for each of `sort_keys`, spare ones included."""
-    tally: Tensor
+    """Rows for each expert, or for each of `sort_keys` under expert parallelism, with spares."""
+    statistics: Tensor
     """Tokens for each expert, and then the router's `loss_sums` where it has them."""
     loss: Tensor | None
-    """This rank's share of the weighted auxiliary losses, summed over the scored tokens."""
+    """This rank's share of the weighted auxiliary losses, summed over the loss tokens."""
 
 
-class MoE(nn.Module):
-    """A pass is `route`, `run_experts` and `combine`.
+class MoE(RoutedFeedForward):
+    """A router, and the experts that it sends each token to. No token is dropped."""
 
-    Shapes in the first and the last do not depend on the routing, so each joins a compiled graph.
-    """
-
-    def __init__(self, config: ModelConfig, parallel: TensorParallel, mesh: Mesh) -> None:
-        super().__init__()
-        self.parallel = parallel
-        self.expert_axis = mesh.expert
-        self.balance_weight = config.moe_aux_loss_coeff
-        self.z_weight = config.moe_z_loss_coeff
-        self.router = Router(config, mesh)
-        self.experts = Experts(config, mesh)
+    def __init__(self, args: LayerArgs) -> None:
+        super().__init__(args)
+        self.expert_axis = args.mesh.expert
+        self.balance_weight = args.config.moe_aux_loss_coeff
+        self.z_weight = args.config.moe_z_loss_coeff
+        self.router = Router(args.config, args.mesh)
+        self.experts = Experts(args.config, args.mesh)
         self.tally: Tensor | None = None
-        """Summed over training passes until it is reset. Recomputation counts them all twice."""
+        """`Routed.statistics`, summed until it is reset. Activation checkpointing doubles it."""
 
-    def wrap_parts(self, wrap: Callable[[Callable], Callable]) -> None:
+    def wrap_parts(self, wrap: Wrapper) -> None:
         self.experts.wrap_parts(wrap)
         self.to_rows = wrap(self.to_rows)  # type: ignore[method-assign]
 
-    def jitter_keys(self, dropout_keys: Tensor | None) -> Tensor | None:
-        """A key for every token, from the block's dropout keys."""
-        if dropout_keys is None or not self.router.jitter:
+    def prepare(self, context: Context) -> Tensor | None:
+        """Return a key for each token's jitter, from the block's dropout keys."""
+        keys = context.dropout_keys
+        if keys is None or not self.router.jitter:
             return None
-        return self.parallel.spread(fold(dropout_keys[:, 0], dropout_keys[:, 1]))
+        return self.parallel.spread(fold(keys[:, 0], keys[:, 1]))
 
-    def route(self, x: Tensor, context: Context, jitter_keys: Tensor | None) -> Routed:
+    def route(self, x: Tensor, context: Context) -> Routed:
         x = self.parallel.enter(x)
-        experts, weights, counts, loss_sums = self.router(x, context, jitter_keys)
+        experts, weights, counts, loss_sums = self.router(x, context, context.prepared)
         keys, rows_by_key = experts, counts
         if self.expert_axis.size > 1:
             keys, key_count = sort_keys(experts, len(counts), self.expert_axis.size)
@@ -69,53 +64,36 @@ class MoE(nn.Module):
         # Some grouped kernels leave the gradient of an expert without rows unwritten. So where
         # there will be gradients, every expert gets a spare row of weight zero.
         has_spares = torch.is_grad_enabled()
-        placement = Permutation.sorting(keys, spares=len(rows_by_key) * has_spares)
-        row_weights = x.new_zeros(len(placement.sources))
-        row_weights = row_weights.scatter(0, placement.places.flatten(), weights.flatten().to(x))
-        tally, loss = counts.float(), None
+        order = Permutation.sorting(keys, spares=len(rows_by_key) * has_spares)
+        row_weights = x.new_zeros(len(order.sources))
+        row_weights = row_weights.scatter(0, order.places.flatten(), weights.flatten().to(x))
+        statistics, loss = counts.float(), None
         if loss_sums is not None:
-            tally = torch.cat([tally, loss_sums.detach()])
+            statistics = torch.cat([statistics, loss_sums.detach()])
             loss = self.balance_weight * loss_sums[0] + self.z_weight * loss_sums[1]
             loss = loss / self.parallel.axis.size
-        rows = x if self.expert_axis.size > 1 else placement.to_rows(x)
-        return Routed(rows, row_weights, placement, rows_by_key + int(has_spares), tally, loss)
+        rows = x if self.expert_axis.size > 1 else order.to_rows(x)
+        return Routed(rows, row_weights, order, rows_by_key + int(has_spares), statistics, loss)
 
-    def run_experts(self, routed: Routed, context: Context) -> Tensor:
+    def run_experts(self, routed: Routed, context: Context) -> tuple[Tensor, Permutation]:
         weights = routed.weights
         if self.training:
-            self.tally = routed.tally + (0 if self.tally is None else self.tally)
-        if routed.loss is not None and context.gradient_scale is not None:
-            weights = _Carry.apply(weights, routed.loss, context.gradient_scale)
-        elif routed.loss is not None:
-            context.moe_losses.append(routed.loss)
+            self.tally = routed.statistics + (0 if self.tally is None else self.tally)
+        if routed.loss is not None:
+            weights = context.with_auxiliary_loss(weights, routed.loss)
         if self.expert_axis.size == 1:
-            return self.experts(routed.rows, weights, routed.counts)
+            return self.experts(routed.rows, weights, routed.counts), routed.permutation
         # Activation checkpointing routes the same way again, and need not wait a second time.
-        splits = context.expert_splits.get(self)
+        splits = context.cache.get(self)
         wait = None if splits else start_counting(routed.counts, self.expert_axis)
-        rows = self.to_rows(routed.rows, routed.placement)  # the device works while the host waits
+        rows = self.to_rows(routed.rows, routed.permutation)  # overlaps the host's wait
         if wait:
-            splits = context.expert_splits[self] = wait()
-        return self.experts(rows, weights, splits)
+            splits = context.cache[self] = wait()
+        return self.experts(rows, weights, splits), routed.permutation
 
-    def to_rows(self, x: Tensor, placement: Permutation) -> Tensor:
-        return placement.to_rows(x)
+    def to_rows(self, x: Tensor, permutation: Permutation) -> Tensor:
+        return permutation.to_rows(x)
 
-    def combine(self, outputs: Tensor, placement: Permutation) -> Tensor:
-        return self.parallel.leave(placement.to_tokens(outputs))
-
-
-class _Carry(torch.autograd.Function):
-    """Passes `x` on, and gives `loss` the gradient `scale` when the backward pass reaches `x`.
-
-    So the loss acts on any pipeline stage, and is no part of the one that is logged.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, loss: Tensor, scale: Tensor) -> Tensor:
-        ctx.scale = scale.to(loss).view_as(loss)
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        return gradient, ctx.scale.clone(), None
+    def combine(self, outputs: tuple[Tensor, Permutation]) -> Tensor:
+        rows, permutation = outputs
+        return self.parallel.leave(permutation.to_tokens(rows))
