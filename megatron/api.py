@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.config import ParallelConfig
+from megatron.config import ParallelConfig, Settings
 from megatron.config.parsing.reader import read_files
-from megatron.config.root import lift_nested_aliases
 from megatron.errors import UserError
 from megatron.inference.embedding import embeddings
 from megatron.inference.generation import Sample, generate_samples, samples_after
@@ -36,7 +35,7 @@ def load(checkpoint: str | Path, configs: Iterable[str | Path] = (), **keys: Any
     they describe is ignored.
     """
     files = [configs] if isinstance(configs, str | Path) else configs
-    settings = lift_nested_aliases(read_files(map(Path, files)).updated(keys, "load()"))
+    settings = read_files(map(Path, files), overriding=Settings().updated(keys, "load()"))
     own = ParallelConfig.ONE_PROCESS | {"load": str(checkpoint), "save": None}
     return Model(StoredModel.find(settings.updated(own, "load()"), any_task=True).load_alone())
 

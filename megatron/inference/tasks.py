@@ -11,6 +11,7 @@ import numpy as np
 from megatron.config import InferenceConfig
 from megatron.errors import UserError, import_optional
 from megatron.inference.leader import Leader
+from megatron.runtime import heartbeat
 
 # GPT-NeoX's, without pubmedqa: its data set is a loading script, which `datasets` 4 and 5 refuse.
 DEFAULT_TASKS = ("lambada", "piqa", "hellaswag", "winogrande", "mathqa", "triviaqa")
@@ -38,6 +39,7 @@ class Tasks:
             # A task that says 0 has its examples in the prompt already, or cannot take any.
             task.set_config("num_fewshot", (own or 0) if own == 0 or asked is None else asked)
 
+    @heartbeat.phase("evaluating")
     def run(self, leader: Leader, with_errors: bool = True) -> dict[str, Any]:
         """lm-eval's result dict. Some standard errors take long to estimate."""
         from lm_eval.evaluator import evaluate

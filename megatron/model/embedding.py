@@ -8,7 +8,7 @@ from megatron.config import ModelConfig
 from megatron.model.context import Context, Layer
 from megatron.model.dropout import dropout
 from megatron.model.positions import angle_tables
-from megatron.mpu import Axis, ShardedModule, Sharding, TensorParallel, VocabParallelEmbedding
+from megatron.mpu import Axis, ParamSpec, ShardedModule, TensorParallel, VocabParallelEmbedding
 
 _SINUSOID_BASE = 10000.0
 
@@ -20,9 +20,10 @@ class LearnedPositions(ShardedModule):
         super().__init__()
         self.offset = config.opt_pos_emb_offset
         shape = (config.max_position_embeddings + self.offset, config.hidden_size)
-        self.declare(
-            "weight", Sharding.replicated(shape, "input", parallel.axis, parallel.sequence)
+        spec = ParamSpec.replicated(
+            shape, "input", parallel.axis, parallel.sequence, role="position"
         )
+        self.declare("weight", spec)
 
     def forward(self, positions: Tensor) -> Tensor:
         return F.embedding(positions + self.offset, self.weight)

@@ -1,6 +1,7 @@
 """Normalisation layers."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from megatron.config import ModelConfig
 from megatron.fused_kernels import add_and_norm
-from megatron.mpu import Axis, ShardedModule, Sharding, TensorParallel
+from megatron.mpu import Axis, ParamSpec, ShardedModule, TensorParallel
 
 
 class Norm(ShardedModule):
@@ -24,17 +25,15 @@ class Norm(ShardedModule):
         self.axis = axis
         self.fused = False
         shape = (1,) if self.kind == "scalenorm" else (width,)
-        has_gain = self.kind != "non_parametric_layernorm"
-        self.declare("weight", Sharding.replicated(shape, "ones", axis) if has_gain else None)
-        self.declare(
-            "bias", Sharding.replicated(shape, "zeros", axis) if config.norm_bias else None
-        )
+        spec = partial(ParamSpec.replicated, shape, axis=axis, role="norm")
+        self.declare("weight", None if self.kind == "non_parametric_layernorm" else spec("ones"))
+        self.declare("bias", spec("zeros") if config.norm_bias else None)
 
     def sum_gradients_over_tensor_ranks(self) -> None:
         """Declare that each tensor rank passes different tokens or heads through this norm."""
-        for name, sharding in self.shardings.items():
-            pieces = tuple(replace(piece, partial=True) for piece in sharding.pieces)
-            self.shardings[name] = replace(sharding, pieces=pieces)
+        for name, spec in self.param_specs.items():
+            pieces = tuple(replace(piece, partial=True) for piece in spec.pieces)
+            self.param_specs[name] = replace(spec, pieces=pieces)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.of_sum(x, None)[1]
@@ -65,8 +64,9 @@ class AllHeadsNorm(Norm):
         if self.kind == "scalenorm":
             self.sum_gradients_over_tensor_ranks()
             return
-        for name, sharding in list(self.shardings.items()):
-            self.declare(name, Sharding.split((self.heads, config.head_width), sharding.init, axis))
+        shape = (self.heads, config.head_width)
+        for name, spec in list(self.param_specs.items()):
+            self.declare(name, ParamSpec.split(shape, spec.init, axis, role="norm"))
 
     def forward(self, x: Tensor) -> Tensor:
         if self.kind == "scalenorm":

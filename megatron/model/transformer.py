@@ -27,7 +27,7 @@ from megatron.model.utils import (
     mark_norms_for_sequence_parallel_grad_sync,
     recursive_setattr,
 )
-from megatron.mpu import ALONE, Mesh, ShardedModule, Sharding, TensorParallel
+from megatron.mpu import ALONE, Mesh, ParamSpec, ShardedModule, TensorParallel
 from megatron.tasks import task_of
 
 
@@ -38,8 +38,8 @@ class RelativePositionTable(ShardedModule):
 
     def __init__(self, buckets: int, heads: int, mesh: Mesh) -> None:
         super().__init__()
-        sharding = Sharding.split((buckets, heads), "xavier_normal", mesh.tensor, dim=1)
-        self.declare("weight", replace(sharding, stages=mesh.pipe))
+        spec = ParamSpec.split((buckets, heads), "xavier_normal", mesh.tensor, 1, role="position")
+        self.declare("weight", replace(spec, stages=mesh.pipe))
 
 
 class Transformer(SequentialWrapper):
@@ -93,11 +93,11 @@ class Transformer(SequentialWrapper):
     def blocks(self) -> list[Block]:
         return [layer for layer in self.sequential if isinstance(layer, Block)]
 
-    def declared_parameters(self) -> Iterator[tuple[str, nn.Module, str, Sharding]]:
+    def declared_parameters(self) -> Iterator[tuple[str, nn.Module, str, ParamSpec]]:
         """Each parameter's global name, its module and attribute there, and its sharding."""
         for path, module in self.named_modules():
             if isinstance(module, ShardedModule):
-                for attribute, sharding in module.shardings.items():
+                for attribute, sharding in module.param_specs.items():
                     own_name = f"{path.removeprefix('sequential.')}.{attribute}"
                     yield sharding.tied_to or own_name, module, attribute, sharding
 

@@ -14,7 +14,7 @@ from megatron.engines import ShardedModel
 from megatron.model import Context
 from megatron.model.dropout import dropout, token_keys
 from megatron.model.init import initial_values
-from megatron.mpu import ALONE, Mesh, Sharding
+from megatron.mpu import ALONE, Mesh, ParamSpec
 from megatron.mpu.sharding import whole
 from tests.model.reference import GATES, PLAIN, reference_logits
 from tests.support.harness import run_ranks
@@ -128,7 +128,7 @@ def test_an_odd_vocabulary_gains_no_row_by_being_split(tiny):
 )
 def test_initial_weights(method, std):
     config = Config.from_values(SIZES | {"num_layers": 3, "init_method": method}).model
-    sharding = Sharding.split((300, 1100), "input", ALONE)
+    sharding = ParamSpec.split((300, 1100), "input", ALONE)
     box = (slice(250, 270), slice(1000, 1100))
     values = initial_values(config, 1, "a", sharding, whole(sharding.shape))
     assert values.std().item() == pytest.approx(std, rel=0.01)

@@ -160,7 +160,7 @@ def _expert_bytes(values):
     engine, [batch] = start(values)
     engine.accumulate(batch)
     engine.update()
-    shards = [shard.values for shard in engine.model.shards if shard.sharding.is_expert]
+    shards = [shard.values for shard in engine.model.shards if shard.spec.is_expert]
     state = [tensor for shard in shards for tensor in engine.optimizer.state_of(shard).values()]
     computed = []
     for block in engine.model.module.blocks:
@@ -211,7 +211,7 @@ def _errors_against_pytorchs_muon(values):
     engine, [batch] = start(values)
     engine.accumulate(batch)
     triples = []
-    for shard in filter(lambda shard: shard.sharding.is_expert, engine.model.shards):
+    for shard in filter(lambda shard: shard.spec.is_expert, engine.model.shards):
         # Orthogonalised together, the experts with small gradients would barely move.
         shard.values.grad.normal_().view(4, -1).mul_(10.0 ** torch.arange(4)[:, None])
         for own, gradient in zip(shard.values.chunk(4), shard.values.grad.chunk(4), strict=True):

@@ -137,7 +137,7 @@ def test_jitter_is_uniform_and_reaches_the_router_alone():
 @pytest.mark.parametrize("method", ["orthogonal", "xavier_normal"])
 def test_each_expert_is_drawn_as_a_matrix_of_its_own(method):
     keys = TOP_2 | {"hidden_size": 64, "moe_expert_width": 32, "init_method": method}
-    config, sharding = Config.from_values(SIZES | keys).model, build(keys).experts.shardings["w1"]
+    config, sharding = Config.from_values(SIZES | keys).model, build(keys).experts.param_specs["w1"]
     regions = sharding.regions(range(sharding.shape[0]))
     first, second, *_ = (initial_values(config, 1, "a", sharding, r.box) for r in regions)
     assert not torch.equal(first, second)

@@ -10,11 +10,10 @@ from megatron.config import ModelConfig
 from megatron.model.ffn.mlp import Activation
 from megatron.model.ffn.moe import exchange
 from megatron.model.ffn.moe.grouped import MAX_GROUPS, Matrices, grouped_linear, has_grouped_fp8
-from megatron.mpu import Mesh, Piece, Sharding
+from megatron.mpu import Mesh, ParamSpec, Piece
 from megatron.mpu.fp8 import cast_rows, fits_fp8
 from megatron.mpu.layers import WeightedLayer
 from megatron.mpu.matmul import Operand
-from megatron.mpu.sharding import InitRole
 
 
 class Experts(WeightedLayer):
@@ -47,7 +46,7 @@ class Experts(WeightedLayer):
 
     @property
     def uses_fp8(self) -> bool:
-        rows, hidden = self.shardings["w2"].local_shape  # ZeRO may have split the weight itself
+        rows, hidden = self.param_specs["w2"].local_shape  # ZeRO may have split the weight itself
         fits = fits_fp8(rows // self.count, hidden) and self.count <= MAX_GROUPS
         return self.fp8 and fits and has_grouped_fp8(self.w1.device)
 
@@ -114,10 +113,10 @@ class Experts(WeightedLayer):
         return matrices if name == "w1" else matrices.mT
 
 
-def _stacked(config: ModelConfig, mesh: Mesh, init: InitRole, parts: int) -> Sharding:
+def _stacked(config: ModelConfig, mesh: Mesh, init: str, parts: int) -> ParamSpec:
     count, width = config.moe_num_experts, config.expert_width
     experts, own = mesh.expert.share(count), mesh.tensor.share(width)
     starts = range(experts.start * parts * width, experts.stop * parts * width, width)
     pieces = tuple(Piece(range(start + own.start, start + own.stop)) for start in starts)
     shape = (count * parts * width, config.hidden_size)
-    return Sharding(shape, init, pieces, is_expert=True, matrices=count)
+    return ParamSpec(shape, init, pieces, role="matrix", is_expert=True, matrices=count)

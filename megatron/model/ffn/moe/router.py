@@ -9,7 +9,7 @@ from torch import Tensor
 from megatron.config import ModelConfig
 from megatron.model.context import Context
 from megatron.model.dropout import random_words
-from megatron.mpu import Axis, Mesh, ShardedModule, Sharding
+from megatron.mpu import Axis, Mesh, ParamSpec, ShardedModule
 
 _SINKHORN_ROUNDS = 3
 _SINKHORN_TOLERANCE = 1e-4
@@ -45,7 +45,8 @@ class Router(ShardedModule):
         self.tensor_axis = mesh.tensor
         self.context_axis = mesh.context
         shape = (config.moe_num_experts, config.hidden_size)
-        self.declare("weight", Sharding.replicated(shape, "input", mesh.tensor, partial=True))
+        spec = ParamSpec.replicated(shape, "input", mesh.tensor, partial=True, role="matrix")
+        self.declare("weight", spec)
 
     def forward(self, x: Tensor, context: Context, jitter_keys: Tensor | None) -> Choices:
         x = x.float()
