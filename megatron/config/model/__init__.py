@@ -1,5 +1,8 @@
 """The keys that define the model's function and its initial weights, and the specs of layers."""
 
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import cycle
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
@@ -82,43 +85,42 @@ class ModelConfig(AttentionKeys, ExpertKeys):
 
     def block_spec(self, index: int) -> BlockSpec:
         """The spec of one layer's block, with its mixer and feed-forward layer filled in."""
-        default = _MOE if self.moe_num_experts > 1 else _MLP
-        feed_forward = _at(self.feed_forward or [default], index)
-        is_dense = index % self.moe_expert_interval or index in self.moe_dense_layers
-        branches = {
-            "mixer": _at(self.mixer or [_ATTENTION], index),
-            "feed_forward": _MLP if feed_forward.has_experts and is_dense else feed_forward,
-        }
-        return _at(self.block or [_PRE_NORM], index).model_copy(update=branches)
+        return self.block_specs[index]
 
     @property
-    def block_specs(self) -> list[BlockSpec]:
-        return [self.block_spec(index) for index in range(self.num_layers)]
+    def block_specs(self) -> tuple[BlockSpec, ...]:
+        return _block_specs(
+            self.num_layers,
+            tuple(self.block or [_PRE_NORM]),
+            tuple(self.mixer or [_ATTENTION]),
+            tuple(self.feed_forward or [_MOE if self.moe_num_experts > 1 else _MLP]),
+            self.moe_expert_interval,
+            tuple(self.moe_dense_layers),
+        )
 
-    @property
-    def specs(self) -> list[LayerSpec]:
+    def specs(self) -> Iterator[LayerSpec]:
         """Each distinct block, mixer and feed-forward spec that the model uses."""
         blocks = dict.fromkeys(self.block_specs)
-        return list(dict.fromkeys(spec for block in blocks for spec in (block, *block.branches)))
+        return iter(dict.fromkeys(spec for block in blocks for spec in (block, *block.branches)))
 
     def supports(self, feature: Feature) -> bool:
-        return all(feature in spec.supports for spec in self.specs)
+        return all(feature in spec.supports for spec in self.specs())
 
     @property
     def has_attention(self) -> bool:
-        return any(isinstance(spec, AttentionSpec) for spec in self.specs)
+        return any(isinstance(spec, AttentionSpec) for spec in self.specs())
 
     def has_experts(self, index: int) -> bool:
         return self.block_spec(index).has_experts
 
     @property
     def is_moe(self) -> bool:
-        return any(map(self.has_experts, range(self.num_layers)))
+        return any(block.has_experts for block in set(self.block_specs))
 
     @property
     def dense_layers(self) -> list[int]:
         """The layers without experts."""
-        return [index for index in range(self.num_layers) if not self.has_experts(index)]
+        return [index for index, block in enumerate(self.block_specs) if not block.has_experts]
 
     def block_weights(self, index: int, active: bool = False) -> int:
         """The size of a block's matrices: all of them, or those that one token is multiplied by."""
@@ -131,7 +133,7 @@ class ModelConfig(AttentionKeys, ExpertKeys):
             layout.expert == 1 or self.is_moe,
             "expert_parallel_size needs blocks with moe_num_experts above 1",
         )
-        for spec in self.specs:
+        for spec in self.specs():
             spec.check(self, layout)
 
     def check_expert_split(self, tensor: int, expert: int) -> None:
@@ -176,11 +178,26 @@ class ModelConfig(AttentionKeys, ExpertKeys):
         return self
 
 
-def _at(pattern: list[_SpecT], index: int) -> _SpecT:
-    return pattern[index % len(pattern)]
+@lru_cache  # The planner asks for every layout that it tries.
+def _block_specs(
+    num_layers: int,
+    blocks: tuple[BlockSpec, ...],
+    mixers: tuple[MixerSpec, ...],
+    feed_forwards: tuple[FeedForwardSpec, ...],
+    expert_interval: int,
+    dense_layers: tuple[int, ...],
+) -> tuple[BlockSpec, ...]:
+    """Each layer's spec. Equal specs are one object, which makes look-ups quick."""
+    specs, layers = [], zip(range(num_layers), cycle(blocks), cycle(mixers), cycle(feed_forwards))
+    for index, block, mixer, feed_forward in layers:
+        if feed_forward.has_experts and (index % expert_interval or index in dense_layers):
+            feed_forward = _MLP
+        specs.append(block.model_copy(update={"mixer": mixer, "feed_forward": feed_forward}))
+    distinct = {spec: spec for spec in specs}
+    return tuple(distinct[spec] for spec in specs)
 
 
-def _pattern(specs: list[_SpecT]) -> Any:
+def _pattern(specs: Sequence[LayerSpec]) -> Any:
     """The specs' fingerprints as the shortest list that repeats, or as one value if all agree."""
     values = [spec.fingerprint() for spec in specs]
     period = next(n for n in range(1, len(values) + 1) if values[n:] == values[:-n])

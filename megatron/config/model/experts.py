@@ -2,7 +2,7 @@
 
 import math
 import pkgutil
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
@@ -76,9 +76,15 @@ class ExpertKeys(MlpKeys):
 class MoESpec(FeedForwardSpec):
     """A router and its experts. The cost assumes that the experts get equal shares of tokens."""
 
-    # These three need fixed shapes, and the experts' shapes follow the routing.
     supports = EVERY_FEATURE - {"xla", "neuron", "cuda_graphs"}
+    remedies: ClassVar = dict.fromkeys(
+        ("xla", "neuron"), "its shapes change, and each is compiled anew"
+    )
     has_experts = True
+
+    @property
+    def label(self) -> str:
+        return "moe_num_experts"
 
     def build(self, args: Any) -> Any:
         return pkgutil.resolve_name("megatron.model.ffn.moe.layer:MoE")(args)

@@ -78,6 +78,9 @@ class BlockSpec(LayerSpec):
     def has_experts(self) -> bool:
         return self.feed_forward.has_experts and self.feed_forward in self.branches
 
+    def __hash__(self) -> int:
+        return hash((self.type, self.mixer, self.feed_forward))
+
     def cost(self, model: Any, workload: Workload) -> Cost:
         """The sum over the branches, each with one norm and one dropout mask."""
         hidden = model.hidden_size
