@@ -7,8 +7,8 @@ import yaml
 
 from megatron.checkpoint import config_with, open_checkpoint
 from megatron.config import CheckpointConfig, Config, Settings, build_section
+from megatron.config.parsing.as_typed import OVERRIDES
 from megatron.config.parsing.inputs import config_inputs
-from megatron.config.parsing.reader import OVERRIDES
 from megatron.errors import UserError
 from megatron.launch.cluster.hosts import planned_world_size
 from megatron.model import count_parameters

@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise, product
 from typing import NamedTuple
 
 from megatron.config import Config
+from megatron.config.model import Workload
 from megatron.config.pipeline import Stages, fewest_blocks_at_an_end, layers_matching
 
 _NEARLY_EQUAL = 1.01
@@ -32,11 +33,10 @@ def _layer_costs(config: Config, vocab_size: int) -> LayerCosts:
     layers, matrix = range(model.num_layers), vocab_size * model.hidden_size
     head = matrix if config.task.is_lm else 0
     if method == "cost":
-        # Multiplications for a token. A weight is used thrice, and once more if it is recomputed.
-        uses = 3 + config.parallel.checkpoint_activations
-        attention = model.num_attention_heads * model.head_width * config.seq_length
-        blocks = (uses * (model.block_weights(index, active=True) + attention) for index in layers)
-        return LayerCosts(0, tuple(blocks), 3 * head)
+        # The backward pass costs two forward passes, and activation checkpointing adds one.
+        passes, workload = 3 + config.parallel.checkpoint_activations, Workload(config.seq_length)
+        blocks = (round(passes * block.cost(model, workload).flops) for block in model.block_specs)
+        return LayerCosts(0, tuple(blocks), 3 * 2 * head)
     if method == "parameters":
         is_shared = config.parallel.stages.folded and not model.no_weight_tying
         sizes = tuple(map(model.block_weights, layers))

@@ -1,19 +1,21 @@
-"""How large a config's model is, in parameters and in arithmetic."""
+"""The size of a config's model, in parameters and in FLOPs."""
 
 import math
+from collections import Counter
 
 import torch
 
 from megatron.config import Config
+from megatron.config.model import Workload
 from megatron.model.transformer import Transformer
-from megatron.mpu import Mesh, Sharding
+from megatron.mpu import Mesh, ParamSpec, declared_tensors
 
 
-def parameter_shardings(config: Config, vocab_size: int) -> dict[str, Sharding]:
-    """The whole model's parameters, by global name."""
+def parameter_shardings(config: Config, vocab_size: int) -> dict[str, ParamSpec]:
+    """The whole model's parameters and saved state, by global name."""
     with torch.device("meta"):
         model = Transformer(config, vocab_size, Mesh())
-    return {name: sharding for name, _, _, sharding in model.declared_parameters()}
+    return {each.name: each.spec for each in declared_tensors(model)}
 
 
 def parameter_shapes(config: Config, vocab_size: int) -> dict[str, tuple[int, ...]]:
@@ -21,21 +23,25 @@ def parameter_shapes(config: Config, vocab_size: int) -> dict[str, tuple[int, ..
 
 
 def count_parameters(config: Config, vocab_size: int) -> int:
-    return sum(map(math.prod, parameter_shapes(config, vocab_size).values()))
+    specs = parameter_shardings(config, vocab_size).values()
+    return sum(math.prod(spec.shape) for spec in specs if spec.role != "state")
 
 
 def count_active_parameters(config: Config, vocab_size: int) -> int:
-    """Without the experts that a token does not go to."""
-    weights = config.model.block_weights
-    idle = (weights(i) - weights(i, active=True) for i in range(config.model.num_layers))
-    return count_parameters(config, vocab_size) - sum(idle)
+    """The parameter count without the experts that a token skips."""
+    model, workload = config.model, Workload(config.seq_length)
+    idle = sum(block.cost(model, workload).idle_weights for block in model.block_specs)
+    return count_parameters(config, vocab_size) - idle
 
 
 def flops_per_token(config: Config, vocab_size: int, length: int) -> int:
-    """Of a forward and a backward pass, with causal attention as half, and no recomputation."""
+    """The FLOPs of a forward and a backward pass, as MFU counts them: without recomputation."""
     model = config.model
-    attention_width = model.num_attention_heads * model.head_width
-    blocks = sum(model.block_weights(index, active=True) for index in range(model.num_layers))
-    weights = blocks + (vocab_size * model.hidden_size if config.task.is_lm else 0)
-    products = 2 if config.lora.lora_rank else 3  # frozen weights get no gradient
-    return 2 * products * weights + 6 * model.num_layers * attention_width * length
+    weights = vocab_size * model.hidden_size if config.task.is_lm else 0
+    weightless = 0.0
+    for block, count in Counter(model.block_specs).items():
+        cost = block.cost(model, Workload(length))
+        weights += count * cost.active_weights
+        weightless += count * cost.weightless_flops
+    matmuls = 2 if config.lora.lora_rank else 3  # frozen weights get no gradient
+    return round(2 * matmuls * weights + 3 * weightless)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from megatron.backends import DTYPES, backend_of
 from megatron.config import Batching, Config, Layout
+from megatron.config.model import BlockSpec, Cost, Workload
 from megatron.model.partition import stage_blocks
 from megatron.planner.collectives import Group
 from megatron.planner.devices import Device
@@ -19,8 +20,7 @@ class Chunk(NamedTuple):
     """One stage of a pipeline rank."""
 
     has_embedding: bool
-    blocks: Counter[bool]
-    """How many, by whether they have experts."""
+    blocks: Counter[BlockSpec]
     has_head: bool
 
 
@@ -29,7 +29,7 @@ class Part(NamedTuple):
 
     chunks: list[Chunk]
     weights: Weights
-    blocks: Counter[bool]
+    blocks: Counter[BlockSpec]
     has_embedding: bool
     has_head: bool
 
@@ -39,13 +39,13 @@ def parts_of(config: Config, vocab_size: int, layers: LayerWeights) -> list[Part
     stages, model = config.parallel.stages, config.model
     chunks: list[list[Chunk]] = [[] for _ in range(stages.ranks)]
     for stage, blocks in enumerate(stage_blocks(config, vocab_size)):
-        kinds = Counter(map(model.has_experts, blocks))
+        kinds = Counter(model.block_specs[blocks.start : blocks.stop])
         chunks[stages.rank_of(stage)].append(Chunk(stage == 0, kinds, stage == stages.count - 1))
     return [_part(own, layers, is_tied=not model.no_weight_tying) for own in chunks]
 
 
 def _part(chunks: list[Chunk], layers: LayerWeights, is_tied: bool) -> Part:
-    blocks = sum((chunk.blocks for chunk in chunks), Counter[bool]())
+    blocks = sum((chunk.blocks for chunk in chunks), Counter[BlockSpec]())
     has_embedding, has_head = chunks[0].has_embedding, chunks[-1].has_head
     held = [layers.blocks[kind] for kind in blocks.elements()]
     held += [layers.embedding] * has_embedding + [layers.head] * has_head
@@ -134,8 +134,19 @@ class Job:
     @cached_property
     def stream_bytes(self) -> float:
         """Of a micro-batch between two blocks."""
-        sharers = self.layout.tensor if self.config.parallel.sequence_parallel else 1
-        return self.tokens * self.config.model.hidden_size * self.placement.value_bytes / sharers
+        width = self.workload.residual_width(self.config.model.hidden_size)
+        return self.tokens * width * self.placement.value_bytes
+
+    @cached_property
+    def workload(self) -> Workload:
+        config, size, device = self.config, self.placement.value_bytes, self.device.backend
+        layout, fp8 = config.parallel.layer_layout, config.precision.fp8
+        return Workload(config.seq_length, layout, size, device, self.compiled, fp8)
+
+    @cached_property
+    def block_costs(self) -> dict[BlockSpec, Cost]:
+        blocks = self.placement.layers.blocks
+        return {block: block.cost(self.config.model, self.workload) for block in blocks}
 
     @property
     def on_cpu(self) -> bool:

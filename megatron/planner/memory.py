@@ -5,19 +5,20 @@ from collections.abc import Iterator
 from operator import mul
 from typing import NamedTuple
 
+from megatron.config.model import BlockSpec
+from megatron.config.model.cost import FP32_BYTES
 from megatron.optim.muon_batches import VALUES_PER_RANK
 from megatron.planner.activations import (
     Activations,
     block_activations,
+    checkpointed_input_bytes,
     head_activations,
-    kept_input_bytes,
 )
 from megatron.planner.devices import GIB
 from megatron.planner.job import Chunk, Job, Part
 from megatron.planner.pipelines import Live, fullest_moments
 from megatron.planner.weights import Weights
 
-_FP32 = 4
 _STATE_BYTES = {"adam8bit": 2 + 1 / 32, "lion": 4}
 """For each weight. Any other optimizer is taken to keep Adam's two moments."""
 _COPIES_IN_AN_UPDATE = {"adam8bit": 6, "lion": 1, "muon": 3}
@@ -73,7 +74,7 @@ def memory_by_rank(job: Job) -> Iterator[Memory]:
 def host_memory(job: Job) -> tuple[float, float]:
     """The most bytes that a rank offloads to its host, and that it copies there for a save."""
     part = max(job.placement.parts, key=lambda part: part.weights.total)
-    masters = _FP32 * job.placement.own_share(part.weights)
+    masters = FP32_BYTES * job.placement.own_share(part.weights)
     saved = masters + _optimizer_state(job, part)
     parallel = job.config.parallel
     # The masters and their gradients. DeepSpeed gets both from PyTorch's pinned allocator.
@@ -93,7 +94,9 @@ def _offloaded_inputs(job: Job) -> float:
         for part, lives in zip(job.placement.parts, moments, strict=True)
         for live in lives
     )
-    return math.ceil(blocks / parallel.checkpoint_num_layers) * _as_pinned(kept_input_bytes(job))
+    return math.ceil(blocks / parallel.checkpoint_num_layers) * _as_pinned(
+        checkpointed_input_bytes(job)
+    )
 
 
 def _as_pinned(size: float) -> float:
@@ -102,13 +105,13 @@ def _as_pinned(size: float) -> float:
 
 
 def _candidates(
-    job: Job, part: Part, lives: list[Live], blocks: dict[bool, Activations], head: Activations
+    job: Job, part: Part, lives: list[Live], blocks: dict[BlockSpec, Activations], head: Activations
 ) -> Iterator[Memory]:
     placement = job.placement
     state, buffers = _state(job, part), _buffers(job, part)
-    kept = [_sum(chunk, blocks, "kept") + head.kept * chunk.has_head for chunk in part.chunks]
+    saved = [_sum(chunk, blocks, "saved") + head.saved * chunk.has_head for chunk in part.chunks]
     deferred = [_sum(chunk, blocks, "deferred") for chunk in part.chunks]
-    working = max((blocks[kind].working for kind in part.blocks), default=0)
+    temporary = max((blocks[kind].temporary for kind in part.blocks), default=0)
     defers = job.config.parallel.stages.splits_backward
     messages = _MESSAGES * job.stream_bytes * (job.layout.pipe > 1)
     # FSDP makes room for a gradient when it first has one.
@@ -121,31 +124,31 @@ def _candidates(
         return Memory(*moment[:3], activations, moment.buffers + passing, moment.runtime)
 
     for live in lives:
-        held = messages + sum(map(mul, kept, live.forwarded))
+        held = messages + sum(map(mul, saved, live.forwarded))
         held += sum(map(mul, deferred, live.deferred))
         has_head = part.chunks[live.chunk].has_head
         if has_head:
-            yield at(early, held + head.working, buffers.forward)
-        yield at(early, held - head.kept * has_head + working, buffers.backward)
-        held += deferred[live.chunk] * defers - kept[live.chunk]
-        yield at(late, held + working * defers, buffers.ending)
+            yield at(early, held + head.temporary, buffers.forward)
+        yield at(early, held - head.saved * has_head + temporary, buffers.backward)
+        held += deferred[live.chunk] * defers - saved[live.chunk]
+        yield at(late, held + temporary * defers, buffers.ending)
     yield at(state._replace(weights=_stored_weights(job, part)), 0, _update_buffers(job, part))
 
 
 def _update_buffers(job: Job, part: Part) -> float:
     placement, name = job.placement, job.config.optim.optimizer_name
     own = placement.own_share(part.weights)
-    widened = own * (placement.zero_stage < 2 and placement.gradient_bytes < _FP32)
+    widened = own * (placement.zero_stage < 2 and placement.gradient_bytes < FP32_BYTES)
     largest = part.weights.largest * own / max(part.weights.total, 1)
     if name == "muon":  # It works on whole matrices.
         matrices = (placement.layers.blocks[kind].largest for kind in part.blocks)
         largest = max(matrices, default=0) * job.layout.tensor
         # A rank's part of a batch of equal ones.
         largest = max(largest, min(own * _SHARE_OF_ONE_SHAPE, VALUES_PER_RANK))
-    return _FP32 * (widened + _COPIES_IN_AN_UPDATE.get(name, 0) * largest)
+    return FP32_BYTES * (widened + _COPIES_IN_AN_UPDATE.get(name, 0) * largest)
 
 
-def _sum(chunk: Chunk, blocks: dict[bool, Activations], field: str) -> float:
+def _sum(chunk: Chunk, blocks: dict[BlockSpec, Activations], field: str) -> float:
     return sum(getattr(blocks[kind], field) * count for kind, count in chunk.blocks.items())
 
 
@@ -155,17 +158,17 @@ def _state(job: Job, part: Part) -> Memory:
     count, own = part.weights.total, placement.own_share(part.weights)
     offloads, uses_fsdp = config.parallel.zero_optimization.offloads, placement.zero_stage >= 2
     moments = _optimizer_state(job, part)
-    has_masters = offloads or (placement.value_bytes < _FP32 and not uses_fsdp)
-    optimizer = own * _FP32 * has_masters + moments
+    has_masters = offloads or (placement.value_bytes < FP32_BYTES and not uses_fsdp)
+    optimizer = own * FP32_BYTES * has_masters + moments
     gathered = {2: count, 3: _root(job, part).with_frozen.total}.get(placement.zero_stage, 0)
     # A CPU rank's host memory is all that it has, and training goes on during a save.
-    saved = own * _FP32 + moments + placement.frozen_bytes(part.weights)
+    saved = own * FP32_BYTES + moments + placement.frozen_bytes(part.weights)
     saved *= job.on_cpu and bool(config.checkpoint.save)
     return Memory(
         weights=_stored_weights(job, part)
         + gathered * placement.value_bytes
         + _fp8_copies(job, part),
-        gradients=own * _FP32 if uses_fsdp else count * placement.gradient_bytes,
+        gradients=own * FP32_BYTES if uses_fsdp else count * placement.gradient_bytes,
         optimizer=optimizer if job.on_cpu or not offloads else 0,
         buffers=saved,
         runtime=(device.runtime_gib + device.compiler_gib * job.compiled) * GIB,
@@ -184,7 +187,7 @@ def _stored_weights(job: Job, part: Part) -> float:
     """FSDP stores its share in fp32, and gathers from that."""
     placement, frozen = job.placement, job.placement.frozen_bytes(part.weights)
     if placement.zero_stage >= 2:
-        return frozen + _FP32 * placement.own_share(part.weights)
+        return frozen + FP32_BYTES * placement.own_share(part.weights)
     return frozen + placement.value_bytes * part.weights.total
 
 
@@ -192,11 +195,11 @@ def _optimizer_state(job: Job, part: Part) -> float:
     placement, optim = job.placement, job.config.optim
     own = placement.own_share(part.weights)
     if optim.optimizer_name == "sgd":
-        return own * _FP32 * bool(optim.optimizer.params.get("momentum"))
+        return own * FP32_BYTES * bool(optim.optimizer.params.get("momentum"))
     if optim.optimizer_name == "muon":  # The blocks have one moment, and the rest Adam's two.
         blocks = Weights.joined(placement.layers.blocks[kind] for kind in part.blocks.elements())
-        return _FP32 * (2 * own - placement.own_share(blocks))
-    return own * _STATE_BYTES.get(optim.optimizer_name, 2 * _FP32)
+        return FP32_BYTES * (2 * own - placement.own_share(blocks))
+    return own * _STATE_BYTES.get(optim.optimizer_name, 2 * FP32_BYTES)
 
 
 def _root(job: Job, part: Part) -> Weights:
@@ -216,7 +219,7 @@ def _buffers(job: Job, part: Part) -> _Buffers:
     edge = max(root, layers.embedding.total * part.has_embedding)
     if placement.zero_stage < 2:
         # Half-precision gradients pass through a tensor of their own, which under FP8 is fp32.
-        temporary = _FP32 if job.config.precision.fp8 else value * (gradient < _FP32)
+        temporary = FP32_BYTES if job.config.precision.fp8 else value * (gradient < FP32_BYTES)
         passing = temporary * part.weights.largest
         # Gloo copies what it is to scatter, and about two blocks' sums are under way at once.
         copied = gradient * (job.device.copies_to_scatter and placement.zero_stage == 1)

@@ -1,10 +1,9 @@
 """A step's traffic and time. The shares and delays below are assumed, and not measured."""
 
-import math
 from collections import Counter
 from typing import NamedTuple
 
-from megatron.planner.activations import Widths, block_activations
+from megatron.config.model import BlockSpec
 from megatron.planner.collectives import Group, Transfer, achieved, all_to_all, message, ring, tree
 from megatron.planner.job import Job, Part
 from megatron.planner.pipelines import idle_share
@@ -81,35 +80,31 @@ def least_seconds(job: Job) -> float:
     return job.batching.accumulation * seconds / job.layout.pipe
 
 
-def _block_pass(job: Job, has_experts: bool) -> _Pass:
-    model, parallel, layout = job.config.model, job.config.parallel, job.layout
-    widths, size = Widths.of(job, has_experts), job.placement.value_bytes
+def _block_pass(job: Job, block: BlockSpec) -> _Pass:
+    parallel, layout, device = job.config.parallel, job.layout, job.device
+    cost, weights = job.block_costs[block], job.placement.layers.blocks[block]
+    hidden, size = job.config.model.hidden_size, job.placement.value_bytes
     forwards = 1 + parallel.checkpoint_activations
     is_selective = parallel.selective_recompute and not parallel.checkpoint_activations
-    multiplied = widths.hidden * (widths.fused + widths.query + widths.inner + widths.features)
-    rate = _kernel_rate(job) * (2 * _FP8_MATMULS if job.config.precision.fp8 else _MATMULS)
-    products = 2 * job.tokens * multiplied / rate
-    seen = min(job.config.seq_length / 2, model.sliding_window_width or math.inf)
-    attention = 4 * job.tokens * widths.query * seen / (_kernel_rate(job) * _ATTENTION)
-    # Between the products, tensors are read and written: about twice as often without the compiler.
-    touched = block_activations(job, has_experts).written * (1 if job.compiled else 2)
-    touched *= forwards + 2 + is_selective
-    # A small micro-batch waits for the weights, and for their gradients' sums.
-    weights = job.placement.layers.blocks[has_experts]
+    seconds_a_flop = job.tokens / layout.tensor / _kernel_rate(job)
+    efficiency = 2 * _FP8_MATMULS if job.config.precision.fp8 else _MATMULS
+    matmuls = (cost.flops - cost.weightless_flops) * seconds_a_flop / efficiency
+    attention = cost.weightless_flops * seconds_a_flop / _ATTENTION
+    # Between the matmuls, tensors are read and written: about twice as often without the compiler.
+    touched = job.tokens * cost.memory_or_default(hidden, job.workload).saved
+    touched *= (1 if job.compiled else 2) * (forwards + 2 + is_selective)
+    # A small micro-batch is bound by reading the weights and accumulating their gradients.
     touched += weights.with_frozen.total * size * (forwards + 1) + weights.total * 8
-    compute = (forwards + 2) * (products + attention) + _in_memory(job, touched)
-    compute -= products * weights.frozen.total / weights.with_frozen.total
+    compute = (forwards + 2) * (matmuls + attention) + _in_memory(job, touched)
+    compute -= matmuls * weights.frozen.total / max(weights.with_frozen.total, 1)
 
-    column, device = job.tokens * size, job.device
-    sums = 1 if model.gpt_j_residual and not model.hidden_dropout else 2
-    traded = 2 * column * (widths.query + widths.exchanged_key)
-    routed = 2 * column * widths.routes * widths.hidden * has_experts
+    traffic, passes = cost.traffic_or_default(hidden, job.workload), forwards + 1
     context, expert = Group(layout.context, layout.tensor), Group(layout.expert, layout.tensor)
-    regathers = parallel.sequence_parallel and is_selective
+    regathers = len(block.branches) * (parallel.sequence_parallel and is_selective)
     transfers = {
-        "tensor": _states(job).times((forwards + 1) * (2 + sums) + 2 * regathers),
-        "context": all_to_all(device, context, traded).times(forwards + 1),
-        "expert": all_to_all(device, expert, routed).times(forwards + 1),
+        "tensor": _states(job).times(passes * traffic.tensor / (hidden * size) + regathers),
+        "context": all_to_all(device, context, job.tokens * traffic.context).times(passes),
+        "expert": all_to_all(device, expert, job.tokens * traffic.expert).times(passes),
     }
     return _Pass(max(compute, _LAUNCH_SECONDS), transfers)
 

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import torch
 
 from megatron.config import Config
+from megatron.config.model import BlockSpec
 from megatron.model import Transformer
 from megatron.model.head import EMBEDDING_NAME
 from megatron.model.lora import add_adapters
-from megatron.mpu import Axis, Mesh, Sharding
+from megatron.mpu import Axis, Mesh, ParamSpec, declared_parameters
 
 
 class Weights(NamedTuple):
@@ -45,8 +46,8 @@ class Weights(NamedTuple):
 
 class LayerWeights(NamedTuple):
     embedding: Weights
-    blocks: dict[bool, Weights]
-    """One block of each kind that the model has, by whether it has experts."""
+    blocks: dict[BlockSpec, Weights]
+    """The weights of one block, for each spec that the model has."""
     head: Weights
     """Without the output matrix, which may be the embedding's."""
     output_matrix: Weights
@@ -59,14 +60,14 @@ def layer_weights(config: Config, vocab_size: int, tensor: int, expert: int) -> 
         model = Transformer(config, vocab_size, mesh)
         add_adapters(model, config.lora)
     parameters = {
-        name: _weights(sharding, getattr(owner, attribute).requires_grad)
-        for name, owner, attribute, sharding in model.declared_parameters()
+        each.name: _weights(each.spec, each.tensor.requires_grad)
+        for each in declared_parameters(model)
     }
     parameters.pop("head.weight", None)
     layers: dict[str, list[Weights]] = defaultdict(list)
     for name, weights in parameters.items():
         layers[name.partition(".")[0]].append(weights)
-    examples = {config.model.has_experts(index): index for index in range(config.model.num_layers)}
+    examples = {block: index for index, block in enumerate(config.model.block_specs)}
     return LayerWeights(
         Weights.joined(layers["embedding"]),
         {kind: Weights.joined(layers[f"block{index}"]) for kind, index in examples.items()},
@@ -75,7 +76,7 @@ def layer_weights(config: Config, vocab_size: int, tensor: int, expert: int) -> 
     )
 
 
-def _weights(sharding: Sharding, is_trained: bool) -> Weights:
-    count = math.prod(sharding.local_shape)
-    counts = (0, count) if sharding.is_expert else (count, 0)
+def _weights(spec: ParamSpec, is_trained: bool) -> Weights:
+    count = math.prod(spec.local_shape)
+    counts = (0, count) if spec.is_expert else (count, 0)
     return Weights(*counts, count) if is_trained else Weights(0, 0, 0, *counts)

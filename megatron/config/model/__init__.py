@@ -98,17 +98,17 @@ class ModelConfig(AttentionKeys, ExpertKeys):
             tuple(self.moe_dense_layers),
         )
 
-    def specs(self) -> Iterator[LayerSpec]:
+    def components(self) -> Iterator[LayerSpec]:
         """Each distinct block, mixer and feed-forward spec that the model uses."""
         blocks = dict.fromkeys(self.block_specs)
         return iter(dict.fromkeys(spec for block in blocks for spec in (block, *block.branches)))
 
     def supports(self, feature: Feature) -> bool:
-        return all(feature in spec.supports for spec in self.specs())
+        return all(spec.works_with(feature) for spec in self.components())
 
     @property
     def has_attention(self) -> bool:
-        return any(isinstance(spec, AttentionSpec) for spec in self.specs())
+        return any(isinstance(spec, AttentionSpec) for spec in self.components())
 
     def has_experts(self, index: int) -> bool:
         return self.block_spec(index).has_experts
@@ -133,11 +133,8 @@ class ModelConfig(AttentionKeys, ExpertKeys):
             layout.expert == 1 or self.is_moe,
             "expert_parallel_size needs blocks with moe_num_experts above 1",
         )
-        for spec in self.specs():
+        for spec in self.components():
             spec.check(self, layout)
-
-    def check_expert_split(self, tensor: int, expert: int) -> None:
-        self.check_layout(LayerLayout(tensor, expert=expert))
 
     def fingerprint(self) -> dict[str, Any]:
         blocks, dense = self.block_specs, self.dense_layers

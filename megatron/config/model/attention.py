@@ -23,8 +23,8 @@ from megatron.config.model.cost import (
 from megatron.config.model.fingerprint import NOT_IN_FINGERPRINT
 from megatron.config.model.norms import NormKeys
 from megatron.config.model.positions import PositionKeys
-from megatron.config.model.specs import EVERY_FEATURE, MixerSpec
-from megatron.config.registry import register
+from megatron.config.model.specs import MixerSpec
+from megatron.config.registry import ALL_FEATURES, register
 from megatron.config.section import Probability, require
 from megatron.runtime.trainium.cores import FLASH_LENGTH
 
@@ -94,7 +94,7 @@ class AttentionKeys(PositionKeys, NormKeys):
 class AttentionSpec(MixerSpec):
     """Causal self-attention. Block-sparse layers are costed as dense ones."""
 
-    supports = EVERY_FEATURE
+    supports = ALL_FEATURES
 
     def build(self, args: Any) -> Any:
         return pkgutil.resolve_name("megatron.model.mixers.attention.layer:Attention")(args)

@@ -17,8 +17,8 @@ from megatron.config.model.cost import (
 from megatron.config.model.fingerprint import NOT_IN_FINGERPRINT
 from megatron.config.model.mlp import MlpKeys, saves_gate
 from megatron.config.model.shape import round_up
-from megatron.config.model.specs import EVERY_FEATURE, FeedForwardSpec
-from megatron.config.registry import register
+from megatron.config.model.specs import FeedForwardSpec
+from megatron.config.registry import ALL_FEATURES, register
 from megatron.config.section import Probability, require
 
 MAX_EXPERTS = 16384
@@ -76,7 +76,7 @@ class ExpertKeys(MlpKeys):
 class MoESpec(FeedForwardSpec):
     """A router and its experts. The cost assumes that the experts get equal shares of tokens."""
 
-    supports = EVERY_FEATURE - {"xla", "neuron", "cuda_graphs"}
+    supports = ALL_FEATURES - {"xla", "neuron", "cuda_graphs"}
     remedies: ClassVar = dict.fromkeys(
         ("xla", "neuron"), "its shapes change, and each is compiled anew"
     )

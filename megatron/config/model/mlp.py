@@ -10,8 +10,8 @@ from megatron.config.model.activations import GATE_FUNCTIONS, Activation
 from megatron.config.model.cost import ActivationBytes, Cost, LayerLayout, Workload
 from megatron.config.model.fingerprint import without
 from megatron.config.model.shape import ShapeKeys, round_up
-from megatron.config.model.specs import EVERY_FEATURE, FeedForwardSpec
-from megatron.config.registry import register
+from megatron.config.model.specs import FeedForwardSpec
+from megatron.config.registry import ALL_FEATURES, register
 from megatron.config.section import require
 
 
@@ -75,7 +75,7 @@ class MlpKeys(ShapeKeys):
 class MlpSpec(FeedForwardSpec):
     """Two matrices with a nonlinearity between them, which may be gated."""
 
-    supports = EVERY_FEATURE
+    supports = ALL_FEATURES
 
     def build(self, args: Any) -> Any:
         return pkgutil.resolve_name("megatron.model.ffn.mlp:Mlp")(args)

@@ -8,8 +8,8 @@ from pydantic import PositiveFloat, PositiveInt, model_validator
 from megatron.config.model.cost import FP32_BYTES, Cost, Workload
 from megatron.config.model.fingerprint import without
 from megatron.config.model.shape import ShapeKeys
-from megatron.config.model.specs import EVERY_FEATURE, BlockSpec
-from megatron.config.registry import register
+from megatron.config.model.specs import BlockSpec
+from megatron.config.registry import ALL_FEATURES, register
 from megatron.config.section import require
 
 
@@ -95,7 +95,7 @@ class NormKeys(ShapeKeys):
 class PreNormBlockSpec(BlockSpec):
     """A norm before each branch. The branches run in turn, or with `gpt_j_residual` in parallel."""
 
-    supports = EVERY_FEATURE
+    supports = ALL_FEATURES
 
     def build(self, args: Any) -> Any:
         return pkgutil.resolve_name("megatron.model.block:TransformerBlock")(self, args)

@@ -1,15 +1,13 @@
 """The base classes of mixers, feed-forward layers and blocks. A plugin subclasses one of them."""
 
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar, get_args
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
 from megatron.config.model.cost import ActivationBytes, Cost, LayerLayout, Traffic, Workload
 from megatron.config.model.fingerprint import NOT_IN_FINGERPRINT, fingerprint_of
-from megatron.config.registry import Feature, Spec
-
-EVERY_FEATURE: frozenset[Feature] = frozenset(get_args(Feature))
+from megatron.config.registry import Spec
 
 
 class LayerSpec(Spec):
