@@ -26,7 +26,7 @@ from megatron.training.summary import describe
 
 
 @dataclass(frozen=True)
-class Result:
+class BenchmarkResult:
     steps: int
     median_step_seconds: float
     p90_step_seconds: float
@@ -85,7 +85,7 @@ def _measure(
     batches: Iterator[StepBatch],
     batching: Batching,
     after_warmup: Callable[[], object] | None,
-) -> Result:
+) -> BenchmarkResult:
     model, config = engine.model, engine.model.config
     bench, backend, ranks = config.bench, backend_of(model.device.type), model.mesh.host
     seconds: list[float] = []
@@ -121,7 +121,7 @@ def _measure(
     tokens_per_second = batching.size * length / statistics.median(seconds)
     flops = flops_per_token(config, model.vocab_size, round(length))
     tflops = tokens_per_second * flops / ranks.size / 1e12
-    return Result(
+    return BenchmarkResult(
         steps=len(seconds),
         median_step_seconds=statistics.median(seconds),
         p90_step_seconds=float(np.percentile(seconds, 90)),

@@ -38,7 +38,7 @@ _PACKAGES = (
     *("torch", "triton", "deepspeed", "numpy", "tokenizers", "safetensors", "torch-xla"),
     *("torch-neuronx", "neuronx-cc", "neuronx-distributed"),
 )
-_OLDEST_SOUND_KERNEL = (5, 5)
+_OLDEST_SAFE_KERNEL = (5, 5)
 _LITTLE_SPACE = 5 * 2**30
 _SLOW = 1.25
 _REPEATS = 5
@@ -73,7 +73,7 @@ def doctor(settings: Settings) -> None:
             for name, path in folders.items()
             if path and not is_url(path)
         },
-        _matrix_rate(backend, device),
+        _matmul_flops(backend, device),
     )
     reports = [own] * ranks if dist.get_rank() == 0 else None
     dist.gather_object(own, reports)
@@ -158,7 +158,7 @@ def _versions() -> Iterator[str]:
 
 def _is_old_linux(system: str) -> bool:
     match = re.match(r"Linux (\d+)\.(\d+)", system)
-    return match is not None and (int(match[1]), int(match[2])) < _OLDEST_SOUND_KERNEL
+    return match is not None and (int(match[1]), int(match[2])) < _OLDEST_SAFE_KERNEL
 
 
 def _free_bytes(path: Path) -> int:
@@ -187,7 +187,7 @@ def _all_reduce(backend: Backend, device: torch.device) -> str:
     )
 
 
-def _matrix_rate(backend: Backend, device: torch.device) -> float:
+def _matmul_flops(backend: Backend, device: torch.device) -> float:
     side, dtype = (8192, torch.float16) if backend.device_count() else (1024, torch.float32)
     matrix = torch.randn(side, side, dtype=dtype, device=device)
     return 2 * side**3 / _fastest(lambda: matrix @ matrix, backend)

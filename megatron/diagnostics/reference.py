@@ -37,7 +37,7 @@ class Comparison:
     def worst_gradient(self) -> tuple[str, float]:
         return max(self.gradient_differences.items(), key=lambda entry: entry[1])
 
-    def departure(self, tolerance: float) -> str | None:
+    def mismatch(self, tolerance: float) -> str | None:
         """NaN departs too."""
         for name, difference in self.gradient_differences.items():
             if name in self.unequal_copies:

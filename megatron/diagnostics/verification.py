@@ -23,7 +23,7 @@ from megatron.mpu.startup import join_job, world_size
 from megatron.training.summary import describe
 
 _TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1, "fp8": 3e-1}
-_MOST_OVERFLOWS = 50
+_MAX_OVERFLOWS = 50
 _TIMEOUT = timedelta(days=1)  # one rank does the whole job's step
 
 
@@ -54,7 +54,7 @@ def verify(
 
 def _comparable(config: Config, steps: int) -> dict[str, Any]:
     """Full-sized updates from step 1, and nothing whose maths depends on the layout."""
-    changes: dict[str, Any] = {"train_iters": steps + _MOST_OVERFLOWS, "train_epochs": None}
+    changes: dict[str, Any] = {"train_iters": steps + _MAX_OVERFLOWS, "train_epochs": None}
     changes |= {"warmup": 0, "eval_iters": 0, "eval_iters_per_dataset": None}
     if config.model.attention_dropout:
         print_rank_0("note: attention_dropout is off, since its masks depend on the layout")
@@ -67,12 +67,12 @@ def _comparable(config: Config, steps: int) -> dict[str, Any]:
 
 
 def _tolerance(config: Config) -> float:
-    name = _coarsest_format(config)
+    name = _coarsest_dtype(config)
     # Rounding sends the tokens of a near tie to another expert.
     return _TOLERANCES[name] * (3 if config.model.is_moe and name in ("fp16", "bf16") else 1)
 
 
-def _coarsest_format(config: Config) -> str:
+def _coarsest_dtype(config: Config) -> str:
     precision = config.precision
     formats = [precision.compute, precision.gradients(config.parallel.zero_optimization.stage)]
     formats += ["fp16"] * precision.allow_tf32  # as many bits
@@ -94,7 +94,7 @@ def _compare(workload: Workload, steps: int, tolerance: float) -> list[Compariso
     print_rank_0("step  loss      one process  difference  largest gradient difference")
     comparisons: list[Comparison] = []
     batches = workload.batches(engine.model, workload.batching)
-    for step in range(1, steps + _MOST_OVERFLOWS + 1):
+    for step in range(1, steps + _MAX_OVERFLOWS + 1):
         engine.accumulate(next(batches))
         blocks = _gradient_blocks(engine)
         result = engine.update()
@@ -110,10 +110,10 @@ def _compare(workload: Workload, steps: int, tolerance: float) -> list[Compariso
                 reference.follow(layout, float(result.loss), float(result.grad_norm))
             )
             print(_row(step, comparisons[-1]), flush=True)
-        is_over = len(comparisons) == steps or any(c.departure(tolerance) for c in comparisons)
+        is_over = len(comparisons) == steps or any(c.mismatch(tolerance) for c in comparisons)
         if _any(ranks, is_over):
             return comparisons
-    raise UserError(f"over {_MOST_OVERFLOWS} steps overflowed fp16. Try --fp32, or bf16.")
+    raise UserError(f"over {_MAX_OVERFLOWS} steps overflowed fp16. Try --fp32, or bf16.")
 
 
 def _gradient_blocks(engine: TorchEngine) -> list[TensorPart]:
@@ -127,9 +127,9 @@ def _from_all_ranks(own: list[TensorPart], ranks: Axis) -> Iterator[TensorPart]:
     """One rank's at a time."""
     yield from own
     for rank in range(1, ranks.size):
-        parcel: list[Any] = [None]
-        dist.recv_object_list(parcel, group=ranks.group, group_src=rank)
-        yield from parcel[0]
+        received: list[Any] = [None]
+        dist.recv_object_list(received, group=ranks.group, group_src=rank)
+        yield from received[0]
 
 
 def _any(ranks: Axis, condition: bool) -> bool:
@@ -151,9 +151,9 @@ def _conclude(comparisons: list[Comparison], tolerance: float, config: Config) -
         f"\nlargest differences: loss {losses:.1e}, gradient {gradients:.1e}; "
         f"tolerance {tolerance:.0e}"
     )
-    if departure := comparisons[-1].departure(tolerance):
+    if mismatch := comparisons[-1].mismatch(tolerance):
         advice = "Switch the layout's keys off one by one to find the one at fault."
-        if _coarsest_format(config) != "fp32":
+        if _coarsest_dtype(config) != "fp32":
             advice = "Run it again with --fp32, to tell a fault from rounding."
-        raise UserError(f"the layout does not match one process: {departure}. {advice}")
+        raise UserError(f"the layout does not match one process: {mismatch}. {advice}")
     print("the layout matches one process", flush=True)

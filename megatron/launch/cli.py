@@ -29,10 +29,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         elif rest and not rest[0].startswith("-"):
             _run_with_config(rest[0], rest[1:], is_debugging)
         else:
-            _introduce(rest)
+            _print_usage(rest)
 
 
-def _introduce(words: list[str]) -> None:
+def _print_usage(words: list[str]) -> None:
     scripts = {_NAMES[name]: command for name, command in COMMANDS.items()}
     parser = argparse.ArgumentParser(
         "deepy",

@@ -7,17 +7,17 @@ from typing import TypeVar
 
 from megatron.config import LaunchConfig
 from megatron.errors import USER_ERROR_STATUS
-from megatron.launch.cluster.agent_listener import JobFailed, Link
+from megatron.launch.cluster.agent_listener import AgentLink, JobFailed
 from megatron.launch.cluster.agent_pool import AgentPool
 from megatron.launch.cluster.hosts import Host
 from megatron.launch.cluster.placement import RankPlacement
 from megatron.launch.fault_tolerance.alerts import Alerts
 from megatron.launch.fault_tolerance.attempt import Attempt
-from megatron.launch.fault_tolerance.bad_hosts import HostRecord, hardware_error
+from megatron.launch.fault_tolerance.bad_hosts import HostFailures, hardware_error
 from megatron.launch.fault_tolerance.restarts import Restarts
 from megatron.launch.ipc import messages
-from megatron.launch.ipc.messages import Failure, Message, Verdict
-from megatron.launch.ipc.signals import signals_to
+from megatron.launch.ipc.messages import Failure, JobResult, Message
+from megatron.launch.ipc.signals import forward_signals
 from megatron.runtime import network
 
 _Answer = TypeVar("_Answer", bound=Message)
@@ -40,25 +40,25 @@ class Coordinator:
         self._placement = placement
         self._restarts = restarts
         self._alerts = alerts
-        self._hosts_at_work = 0
-        self._record = HostRecord()
+        self._active_hosts = 0
+        self._record = HostFailures()
 
     @property
     def has_started(self) -> bool:
-        return self._hosts_at_work > 0
+        return self._active_hosts > 0
 
-    def run(self, links: list[Link], hang_timeout: float, spares: int) -> Verdict:
+    def run(self, links: list[AgentLink], hang_timeout: float, spares: int) -> JobResult:
         """Raises `JobFailed` or `Regroup`. No rank is left on any host that still answers."""
-        self._agents = agents = AgentPool(links, self._alerts.console, self._hear)
+        self._agents = agents = AgentPool(links, self._alerts.console, self._on_message)
         self._devices: list[int | None] = []
-        with signals_to(agents.interrupt):
+        with forward_signals(agents.interrupt):
             while True:
                 self._attempt = attempt = Attempt(self._alerts)
                 failure = self._run_ranks(hang_timeout)
                 if (halted := attempt.halted) and (halted.status or not failure):
-                    return Verdict(halted.status, halted.text, True, halted.wants_requeue)
+                    return JobResult(halted.status, halted.text, True, halted.wants_requeue)
                 if not failure:
-                    return Verdict()
+                    return JobResult()
                 if halted:
                     raise JobFailed(failure)
                 bad, why = self._bad_host(failure, spares) or (None, "")
@@ -66,13 +66,13 @@ class Coordinator:
                 if bad:
                     why = f"{bad.host.name} is left out: {why}"
                     self._alerts.restarting(failure.status, f"{text}\n{why}.")
-                    bad.channel.send(Verdict(1, why))
+                    bad.channel.send(JobResult(1, why))
                     raise Regroup([link.host for link in agents.lost], bad.host)
                 self._alerts.restarting(failure.status, text)
                 if agents.lost or not self._devices:
                     raise Regroup([link.host for link in agents.lost])
 
-    def _bad_host(self, failure: Failure, spares: int) -> tuple[Link, str] | None:
+    def _bad_host(self, failure: Failure, spares: int) -> tuple[AgentLink, str] | None:
         """The host to leave out and the reason, if the job can go on without it."""
         links = self._agents.links
         if failure.host is None or self._agents.lost or not self._devices:
@@ -86,7 +86,7 @@ class Coordinator:
             others = [index for index in range(len(links)) if index != failure.host]
             hosts, devices = [links[i].host for i in others], [self._devices[i] for i in others]
             try:
-                self._placement.settle(hosts, devices, self._restarts.plan)
+                self._placement.assign(hosts, devices, self._restarts.plan)
             except JobFailed:
                 return None
         return link, why
@@ -105,7 +105,7 @@ class Coordinator:
         agents.stop_ranks(at_once=False)
         return None
 
-    def _answers(self, kind: type[_Answer], links: list[Link]) -> list[_Answer]:
+    def _answers(self, kind: type[_Answer], links: list[AgentLink]) -> list[_Answer]:
         """No watchdog runs yet, and a broken GPU can hang whatever asks its driver."""
         seconds = max(self._launch.launch_timeout, self._launch.hang_timeout)
         answers = self._agents.answers(kind, links, seconds)
@@ -123,37 +123,39 @@ class Coordinator:
     def _cause(self, failures: list[Failure]) -> Failure:
         if own := [failure for failure in failures if failure.signal and not failure.is_relayed]:
             return own[0]
-        cause, asked = min(failures, key=_doubt), self._attempt.signalled
+        cause, asked = min(failures, key=_cause_rank), self._attempt.signalled
         if not cause.signal and (broken := [f for f in failures if hardware_error(f.text)]):
             cause = broken[0]
-        elif any(each.host != cause.host and _doubt(each) <= _doubt(cause) for each in failures):
+        elif any(
+            each.host != cause.host and _cause_rank(each) <= _cause_rank(cause) for each in failures
+        ):
             cause = replace(cause, host=None)  # what strikes several hosts alike is none's fault
         if self._agents.lost:  # it may have taken the others' agents with it, by a signal
-            cause = self._agents.give_up(self._agents.lost[0])
+            cause = self._agents.mark_lost(self._agents.lost[0])
         if not asked or cause.signal or (asked.is_relayed and self._agents.lost):
             return cause
         text = f"{asked.text}, but not saved: {cause.text}"
         return replace(cause, text=text, is_final=True, signal=asked.signal)
 
-    def _hear(self, message: Message) -> None:
-        self._restarts.hear(message)
-        self._attempt.hear(message)
+    def _on_message(self, message: Message) -> None:
+        self._restarts.on_message(message)
+        self._attempt.on_message(message)
 
-    def _start_ranks(self) -> list[Link]:
+    def _start_ranks(self) -> list[AgentLink]:
         """Returns those of the agents that have ranks."""
         hosts = [link.host for link in self._agents.links]
-        slots, changes = self._placement.settle(hosts, self._devices, self._restarts.plan)
+        slots, changes = self._placement.assign(hosts, self._devices, self._restarts.plan)
         links = self._agents.links[: len(slots)]
         first_ranks = list(accumulate(map(len, slots), initial=0))
-        if self._hosts_at_work not in (0, len(links)):
-            self._alerts.say(f"carrying on with {first_ranks[-1]} ranks on {len(links)} hosts")
-        self._hosts_at_work = len(links)
+        if self._active_hosts not in (0, len(links)):
+            self._alerts.log(f"carrying on with {first_ranks[-1]} ranks on {len(links)} hosts")
+        self._active_hosts = len(links)
         address = self._store_address(links)
         only_address = address if address == network.LOOPBACK else None
         links[0].channel.send(messages.OpenStore(only_address, self._launch.master_port or 0))
         [store] = self._answers(messages.StoreIsOpen, links[:1])
         for index, link in enumerate(links):
-            start = messages.Start(
+            start = messages.StartRanks(
                 slots=slots[index],
                 on_gpus=self._devices[index] is not None,
                 first_rank=first_ranks[index],
@@ -169,13 +171,13 @@ class Coordinator:
             link.channel.send(start)
         return links
 
-    def _store_address(self, links: list[Link]) -> str:
+    def _store_address(self, links: list[AgentLink]) -> str:
         """The first host's, as the others reach it. Loopback if all ranks share one machine."""
         first = links[0]
         distant = [link for link in links if not network.is_loopback(link.hello.address)]
         if len(links) == 1 or not distant:
             return network.LOOPBACK
-        own = first.hello.address if first in distant else distant[0].dialled_address
+        own = first.hello.address if first in distant else distant[0].launcher_address
         return self._launch.master_addr or own
 
     def forget_master_addr(self) -> None:
@@ -183,6 +185,6 @@ class Coordinator:
         self._launch = self._launch.model_copy(update={"master_addr": None})
 
 
-def _doubt(failure: Failure) -> tuple[bool, ...]:
+def _cause_rank(failure: Failure) -> tuple[bool, ...]:
     """The least is the cause. A rank's death can also show as an exception, or a failed save."""
-    return not failure.signal, failure.may_be_echo, failure.status == USER_ERROR_STATUS
+    return not failure.signal, failure.may_be_secondary, failure.status == USER_ERROR_STATUS

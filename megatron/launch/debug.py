@@ -28,7 +28,7 @@ from megatron.mpu.startup import leave_job
 from megatron.runtime.launch_arguments import LaunchArguments
 
 _UNLESS_SET = {"device": None, "compile": False, "cuda_graphs": None, "attention_backend": None}
-_WRITERS = (
+_OUTPUT_KEYS = (
     *("s3_path", "log_dir", "tensorboard_dir", "use_wandb", "use_comet"),
     *("profile", "memory_profiling"),
 )
@@ -38,7 +38,7 @@ def debug(
     command: str, arguments: list[str], settings: Settings, options: Mapping[str, Any]
 ) -> None:
     settings = lift_nested_aliases(settings)
-    forced = ParallelConfig.ONE_PROCESS | dict.fromkeys([*LaunchConfig.model_fields, *_WRITERS])
+    forced = ParallelConfig.ONE_PROCESS | dict.fromkeys([*LaunchConfig.model_fields, *_OUTPUT_KEYS])
     forced |= {k: v for k, v in _UNLESS_SET.items() if settings.origins.get(k) != "--set"}
     if COMMANDS.get(command, USERS_SCRIPT).trains:
         forced |= _same_run_unsaved(settings, forced)

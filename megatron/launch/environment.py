@@ -8,7 +8,7 @@ from pathlib import Path
 
 from megatron.errors import UserError
 from megatron.launch.entry import PACKAGE_PARENT
-from megatron.launch.ipc.messages import Start
+from megatron.launch.ipc.messages import StartRanks
 from megatron.runtime import network
 from megatron.runtime.trainium.host import has_trainium, visible_cores
 
@@ -23,7 +23,7 @@ _FORWARDED = (
 )
 RANKS_ON_ONE_GPU = "DEEPY_RANKS_ON_ONE_GPU"
 """For testing a layout where there is one GPU: this many ranks may share it."""
-_OF_ONE_HOST = ("NEURON_RT_VISIBLE_CORES", "NCCL_HOSTID", "AWS_CONTAINER_")
+_HOST_LOCAL_PREFIXES = ("NEURON_RT_VISIBLE_CORES", "NCCL_HOSTID", "AWS_CONTAINER_")
 """Beginnings of names that stay on their host."""
 _ASSIGNMENT = re.compile(r"(?:export\s+)?(\w+)\s*=\s*(?P<quote>['\"]?)([^\0]*)(?P=quote)")
 
@@ -33,7 +33,8 @@ def forwarded(more_patterns: Iterable[str]) -> dict[str, str]:
     return {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(_OF_ONE_HOST) and any(fnmatchcase(name, each) for each in patterns)
+        if not name.startswith(_HOST_LOCAL_PREFIXES)
+        and any(fnmatchcase(name, each) for each in patterns)
     } | _from_files()
 
 
@@ -70,7 +71,7 @@ def host_environment(sent: dict[str, str]) -> dict[str, str]:
     return environment | {"PYTHONPATH": os.pathsep.join(search_path)}
 
 
-def rank_environments(host: dict[str, str], start: Start) -> list[dict[str, str]]:
+def rank_environments(host: dict[str, str], start: StartRanks) -> list[dict[str, str]]:
     """With the names that `torchrun` sets."""
     count = len(start.slots)
     defaults = {"OMP_NUM_THREADS": str(max(_physical_cores() // count, 1))}

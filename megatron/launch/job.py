@@ -14,7 +14,7 @@ from megatron.config import LaunchConfig, ParallelConfig, ReportingConfig, Setti
 from megatron.config.launch import RankInfo
 from megatron.errors import USER_ERROR_STATUS, UserError
 from megatron.launch.cluster import rendezvous
-from megatron.launch.cluster.agent_listener import AgentListener, HostsAbsent, JobFailed
+from megatron.launch.cluster.agent_listener import AgentListener, HostsMissing, JobFailed
 from megatron.launch.cluster.external import with_schedulers_hosts
 from megatron.launch.cluster.hosts import Host, available_hosts, chosen, this_host
 from megatron.launch.cluster.job_keys import JobKeys
@@ -27,8 +27,8 @@ from megatron.launch.fault_tolerance.alerts import Alerts
 from megatron.launch.fault_tolerance.requeueing import Requeuer
 from megatron.launch.fault_tolerance.restarts import Restarts
 from megatron.launch.ipc.channel import Channel
-from megatron.launch.ipc.messages import Failure, Job, Verdict
-from megatron.launch.ipc.signals import signals_to
+from megatron.launch.ipc.messages import Failure, JobRequest, JobResult
+from megatron.launch.ipc.signals import forward_signals
 from megatron.launch.missing_files import check_training_files
 from megatron.launch.node import worker
 from megatron.launch.node.agent import Agent
@@ -42,36 +42,36 @@ def launch(
     command: str, arguments: list[str], settings: Settings, options: Mapping[str, Any]
 ) -> int:
     """Run a built-in command, or the script at an absolute path, on every rank."""
-    handover = LaunchArguments(arguments, settings.values, settings.origins)
-    launcher = Launcher(command, handover, options)
+    given = LaunchArguments(arguments, settings.values, settings.origins)
+    launcher = Launcher(command, given, options)
     if RankInfo.from_environment().world_size > 1 and launcher.keys.launcher != "rendezvous":
         with worker.as_rank():  # `srun deepy.py`: this is a rank already
-            worker.run(command, handover, options)
+            worker.run(command, given, options)
         return 0
     try:
-        verdict = launcher.run()
+        result = launcher.run()
     except KeyboardInterrupt:  # while no agent is at work
-        verdict = Verdict(128 + signal.SIGINT, "stopped by SIGINT")
+        result = JobResult(128 + signal.SIGINT, "stopped by SIGINT")
     except UserError as error:
-        verdict = Verdict(USER_ERROR_STATUS, str(error))
+        result = JobResult(USER_ERROR_STATUS, str(error))
     except JobFailed as failed:
-        verdict = failed.failure.verdict()
-    launcher.conclude(verdict)
-    return verdict.status
+        result = failed.failure.result()
+    launcher.finish(result)
+    return result.status
 
 
 class Launcher:
-    def __init__(self, command: str, handover: LaunchArguments, options: Mapping[str, Any]) -> None:
+    def __init__(self, command: str, given: LaunchArguments, options: Mapping[str, Any]) -> None:
         self._command = COMMANDS.get(command, USERS_SCRIPT)
-        self._settings = settings = Settings(handover.values, handover.origins)
+        self._settings = settings = Settings(given.values, given.origins)
         self._parallel = build_section(ParallelConfig, settings)
         self._reporting = build_section(ReportingConfig, settings)
         self.keys = with_schedulers_hosts(build_section(LaunchConfig, settings))
         functions = (self._command.function, self._command.checked_by)
-        self.job = Job(
+        self.job = JobRequest(
             command=command,
             options=dict(options),
-            handover=asdict(handover),
+            launch_arguments=asdict(given),
             folder=str(Path.cwd()),
             environment={},
             device=self._parallel.device,
@@ -87,7 +87,7 @@ class Launcher:
         self._job_keys: JobKeys | None = None
         self._stray_signals: list[Failure] = []
 
-    def run(self) -> Verdict:
+    def run(self) -> JobResult:
         hosts = None if self.keys.launcher == "rendezvous" else available_hosts(self.keys)
         if hosts is None and self.keys.num_nodes > 1:
             return self._rendezvous()
@@ -95,21 +95,21 @@ class Launcher:
             check_training_files(self._settings)
         return self._lead_hosts(hosts or chosen([this_host()], self.keys))
 
-    def conclude(self, verdict: Verdict) -> None:
+    def finish(self, result: JobResult) -> None:
         def interrupt(failure: Failure) -> None:
             """Slurm's SIGTERM must not cost an alert."""
             if failure.signal in (signal.SIGINT, signal.SIGQUIT) or not self._command.trains:
                 raise KeyboardInterrupt
 
-        with suppress(KeyboardInterrupt), signals_to(interrupt):
-            self._alerts.ended(verdict, self._leads)
+        with suppress(KeyboardInterrupt), forward_signals(interrupt):
+            self._alerts.ended(result, self._leads)
             if self._requeuer:
-                self._requeuer.conclude(verdict)
+                self._requeuer.finish(result)
                 self._alerts.flush()
 
-    def _lead_hosts(self, hosts: list[Host]) -> Verdict:
+    def _lead_hosts(self, hosts: list[Host]) -> JobResult:
         """A lost host is tried again. If it stays away, a spare one takes its place, or none."""
-        coordinator, first = self._take_the_lead(), hosts[0]
+        coordinator, first = self._new_coordinator(), hosts[0]
         wanted = self.keys.num_nodes if self.keys.num_nodes > 0 else None
         suspects: list[Host] | None = None
         while True:
@@ -124,26 +124,26 @@ class Launcher:
             except Regroup as regroup:
                 suspects = regroup.lost[:1]
                 hosts = [host for host in hosts if host != regroup.bad]
-            except HostsAbsent as absent:
+            except HostsMissing as missing:
                 if suspects is None:
                     raise
                 # srun and mpirun fail for all hosts at once.
-                gone = absent.hosts if len(absent.hosts) < len(route.hosts) else suspects
-                hosts, suspects = self._without(gone, hosts, absent), []
+                gone = missing.hosts if len(missing.hosts) < len(route.hosts) else suspects
+                hosts, suspects = self._without(gone, hosts, missing), []
             if first not in hosts:
                 coordinator.forget_master_addr()
 
-    def _without(self, gone: Sequence[Host], hosts: list[Host], why: HostsAbsent) -> list[Host]:
+    def _without(self, gone: Sequence[Host], hosts: list[Host], why: HostsMissing) -> list[Host]:
         left = [host for host in hosts if host not in gone]
         if not (gone and left):
             raise JobFailed(Failure(str(why), 1))
         names = ", ".join(host.name for host in gone)
-        self._alerts.say(f"warning: going on without {names}: {why}")
+        self._alerts.log(f"warning: going on without {names}: {why}")
         return left
 
-    def _take_the_lead(self) -> Coordinator:
+    def _new_coordinator(self) -> Coordinator:
         if self._command.trains and self.keys.requeue and (job := slurm.job_id()):
-            self._requeuer = Requeuer(job, self._restarts, self._alerts.say)
+            self._requeuer = Requeuer(job, self._restarts, self._alerts.log)
         placement = RankPlacement(self.keys, self._parallel, self._command.cpu_ranks)
         return Coordinator(self.keys, placement, self._restarts, self._alerts)
 
@@ -152,7 +152,7 @@ class Launcher:
         patterns = [*self.keys.forward_env, *filter(trackers.get, trackers)]
         self.job = replace(self.job, environment=forwarded(patterns))
 
-    def _rendezvous(self) -> Verdict:
+    def _rendezvous(self) -> JobResult:
         if self.keys.include or self.keys.exclude:
             raise UserError(
                 "include and exclude need a hostfile or a Slurm allocation. In a rendezvous, "
@@ -164,23 +164,23 @@ class Launcher:
         while isinstance(met, Channel):
             self._leads = False
             lost = "lost the first host: it is down or cut off, or its launcher was killed"
-            verdict = Agent(met, self.job).serve() or Verdict(1, lost)
-            if not verdict.is_regrouping:
-                return verdict
+            result = Agent(met, self.job).serve() or JobResult(1, lost)
+            if not result.is_regrouping:
+                return result
             met = rendezvous.meet(self.keys, self._job_keys, may_lead=False)
-        return self._lead_guests(met)
+        return self._lead_peers(met)
 
-    def _lead_guests(self, listener: socket.socket) -> Verdict:
+    def _lead_peers(self, listener: socket.socket) -> JobResult:
         """A lost host has `launch_timeout` to call again."""
         bound, port = network.local_address(listener), listener.getsockname()[1]
         own = bound if network.is_loopback(bound) else None
         # The address may be a service's, which leads to this one port. The store takes another.
         self.keys = self.keys.model_copy(update={"master_addr": None, "master_port": None})
-        coordinator, route = self._take_the_lead(), Route([this_host()])
-        guests = self.keys.num_nodes - 1
+        coordinator, route = self._new_coordinator(), Route([this_host()])
+        peers = self.keys.num_nodes - 1
         while True:
             try:
-                return self._lead(coordinator, route, listener, own or network.LOOPBACK, guests)
+                return self._lead(coordinator, route, listener, own or network.LOOPBACK, peers)
             except Regroup:
                 listener = network.listen_or_explain(own, port)
 
@@ -190,38 +190,36 @@ class Launcher:
         route: Route,
         listener: socket.socket,
         address: str,
-        guests: int = 0,
+        peers: int = 0,
         spares: int = 0,
-    ) -> Verdict:
+    ) -> JobResult:
         """With one set of agents."""
-        hosts = len(route.hosts) + guests
+        hosts = len(route.hosts) + peers
         network.allow_open_files(_FILES_PER_HOST * hosts, f"a job on {hosts} hosts")
-        is_dialogue = str(self._settings.values.get("text_gen_type")).lower() == "interactive"
+        is_interactive = str(self._settings.values.get("text_gen_type")).lower() == "interactive"
         admitting = ExitStack()
         keys = admitting.enter_context(self._job_keys.offered()) if self._job_keys else []
         agent_listener = AgentListener(listener, address, self.job, keys)
-        verdict = Verdict(1, "the launcher failed")
+        result = JobResult(1, "the launcher failed")
         try:
-            with signals_to(agent_listener.events.put), admitting:
+            with forward_signals(agent_listener.events.put), admitting:
                 if self._stray_signals:
                     raise JobFailed(self._stray_signals[0])
                 for starter in route.starters(self.keys):
                     has_rank_0 = route.hosts[0] in starter.hosts
-                    agent_listener.start(starter, is_dialogue and has_rank_0)
+                    agent_listener.start(starter, is_interactive and has_rank_0)
                 seconds, is_first = self.keys.launch_timeout, not coordinator.has_started
-                links = agent_listener.gather(
-                    route.hosts, guests, seconds, needs_all_guests=is_first
-                )
-            verdict = coordinator.run(links, self.keys.hang_timeout * self._command.trains, spares)
+                links = agent_listener.gather(route.hosts, peers, seconds, needs_all_peers=is_first)
+            result = coordinator.run(links, self.keys.hang_timeout * self._command.trains, spares)
         except Regroup:
-            verdict = Verdict(is_regrouping=True)
+            result = JobResult(is_regrouping=True)
             raise
         except UserError as error:
-            verdict = Verdict(USER_ERROR_STATUS, str(error))
+            result = JobResult(USER_ERROR_STATUS, str(error))
             raise
         except JobFailed as failed:
-            verdict = failed.failure.verdict()
+            result = failed.failure.result()
         finally:
-            with signals_to(self._stray_signals.append):
-                agent_listener.close(verdict)
-        return verdict
+            with forward_signals(self._stray_signals.append):
+                agent_listener.close(result)
+        return result

@@ -31,13 +31,13 @@ _OPENING_BYTES = 4096
 class OtherWorkError(UserError):
     """An output's name is taken by something that this command would not write again."""
 
-    def __init__(self, key: str, path: object, fault: str = "holds other work") -> None:
-        super().__init__(key, path, fault)  # as they came, so that it can be pickled
+    def __init__(self, key: str, path: object, problem: str = "holds other work") -> None:
+        super().__init__(key, path, problem)  # as they came, so that it can be pickled
 
     def __str__(self) -> str:
-        key, path, fault = self.args
+        key, path, problem = self.args
         return (
-            f"{key}: {path} {fault}. Name another output, or pass {OVERWRITE_FLAG} to replace it."
+            f"{key}: {path} {problem}. Name another output, or pass {OVERWRITE_FLAG} to replace it."
         )
 
 

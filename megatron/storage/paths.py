@@ -19,7 +19,7 @@ from megatron.storage.credentials import NO_CREDENTIALS, holds_credential, witho
 _BYTES_IN_A_REQUEST = 32 * 2**20
 _REQUESTS_AT_ONCE = 16
 # What NFS, Lustre and FUSE report while a server is away. Object stores' clients retry themselves.
-_MAY_PASS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ESHUTDOWN, errno.ENOTCONN)
+_TRANSIENT_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ESHUTDOWN, errno.ENOTCONN)
 _SECONDS_BETWEEN_TRIES = (1, 2, 4, 8, 15)
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -59,19 +59,19 @@ class RemotePath:
 
     def mkdir(self, parents: bool = True, exist_ok: bool = True) -> None:
         if "s3" not in self.store.protocol:  # there it would try to create the bucket
-            with self.asking() as store:
+            with self.client() as store:
                 store.makedirs(self.key, exist_ok=True)
 
     def read_bytes(self) -> bytes:
-        with self.asking() as store:
+        with self.client() as store:
             return store.cat_file(self.key)
 
     def write_bytes(self, content: bytes) -> None:
-        with self.asking() as store:
+        with self.client() as store:
             store.pipe_file(self.key, content)
 
     def unlink(self, missing_ok: bool = True) -> None:
-        with suppress(FileNotFoundError), self.asking() as store:
+        with suppress(FileNotFoundError), self.client() as store:
             store.rm_file(self.key)
 
     def copy_tree(self, target: "RemotePath") -> None:
@@ -79,20 +79,20 @@ class RemotePath:
 
         def copy(name: str) -> None:
             (target / name).parent.mkdir()
-            with self.asking() as store:
+            with self.client() as store:
                 store.cp_file((self / name).key, (target / name).key)
 
         self._for_each_file(copy)
 
     def remove_tree(self) -> None:
         self._for_each_file(lambda name: (self / name).unlink())
-        with self.asking() as store:  # some stores have real folders
+        with self.client() as store:  # some stores have real folders
             for folder, _, _ in reversed(list(store.walk(self.key))):
                 with suppress(OSError):
                     store.rmdir(folder)
 
     @contextmanager
-    def asking(self) -> Iterator[Any]:
+    def client(self) -> Iterator[Any]:
         """A store that does not answer must never be taken for one that lacks the file."""
         try:
             with heartbeat.phase("storage"):
@@ -107,7 +107,7 @@ class RemotePath:
             ) from None
 
     def _for_each_file(self, action: Callable[[str], None]) -> None:
-        with self.asking() as store:
+        with self.client() as store:
             names = [key.removeprefix(f"{self.key}/") for key in store.find(self.key)]
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
             list(pool.map(action, names))
@@ -130,7 +130,7 @@ def locate(text: str) -> Location:
     return Path(key) if "file" in store.protocol else RemotePath(store, key, text.rstrip("/"))
 
 
-def _patient(read: Callable[_P, _T]) -> Callable[_P, _T]:
+def _with_retries(read: Callable[_P, _T]) -> Callable[_P, _T]:
     """The outage that made a job restart is often not quite over."""
 
     @wraps(read)
@@ -140,7 +140,7 @@ def _patient(read: Callable[_P, _T]) -> Callable[_P, _T]:
             try:
                 return read(*args, **kwargs)
             except OSError as error:
-                if error.errno not in _MAY_PASS:
+                if error.errno not in _TRANSIENT_ERRORS:
                     raise
             time.sleep(pause)
         return read(*args, **kwargs)
@@ -153,7 +153,7 @@ def names_in(folder: Location) -> set[str]:
     try:
         if isinstance(folder, Path):
             return _names_on_disk(folder)
-        with folder.asking() as store:
+        with folder.client() as store:
             keys = {key.rstrip("/") for key in store.ls(folder.key, detail=False)}
         return {key.rpartition("/")[2] for key in keys - {folder.key}}
     except (FileNotFoundError, NotADirectoryError):
@@ -162,25 +162,25 @@ def names_in(folder: Location) -> set[str]:
         raise UserError(f"cannot list {folder}: {error.strerror}") from None
 
 
-@_patient
+@_with_retries
 def _names_on_disk(folder: Path) -> set[str]:
     return {path.name for path in folder.iterdir()}
 
 
-@_patient
+@_with_retries
 def content_of(path: Location) -> bytes:
     return path.read_bytes()
 
 
-@_patient
+@_with_retries
 def size_of(path: Location) -> int:
     if isinstance(path, Path):
         return path.stat().st_size
-    with path.asking() as store:
+    with path.client() as store:
         return store.size(path.key)
 
 
-@_patient
+@_with_retries
 def read_into(path: Location, start: int, target: memoryview) -> None:
     """Plain reads: on a failing disk, a mapped file would end the process with SIGBUS."""
     if isinstance(path, Path):
@@ -191,7 +191,7 @@ def read_into(path: Location, start: int, target: memoryview) -> None:
         filled = 0
         for at in range(0, len(target), _BYTES_IN_A_REQUEST):
             stop = min(at + _BYTES_IN_A_REQUEST, len(target))
-            with path.asking() as store:
+            with path.client() as store:
                 content = store.cat_file(path.key, start=start + at, end=start + stop)
             target[at : at + len(content)] = content
             filled += len(content)
@@ -207,7 +207,7 @@ def write_durably(path: Location, parts: Iterable[bytes | memoryview]) -> None:
             file.writelines(parts)
         sync(path)
         return
-    with path.asking() as store, store.open(path.key, "wb") as upload:
+    with path.client() as store, store.open(path.key, "wb") as upload:
         for part in parts:
             for at in range(0, len(part), _BYTES_IN_A_REQUEST):  # it copies what it is given
                 chunk = part[at : at + _BYTES_IN_A_REQUEST]

@@ -11,7 +11,7 @@ from tests.support.harness import ROOT
 
 _ACT = """
 import os, signal, subprocess, sys, time
-from megatron import news
+from megatron.runtime import launcher_events
 from megatron.errors import UserError
 rank = int(os.environ["RANK"])
 with open(f"starts{{rank}}", "a") as file:
@@ -21,11 +21,12 @@ with open(f"starts{{rank}}", "a") as file:
 counts = [f"starts{{peer}}" for peer in range(int(os.environ["WORLD_SIZE"]))]
 while not (start or all(os.path.exists(count) and os.path.getsize(count) for count in counts)):
     time.sleep(0.01)
-saved, stay = lambda step: news.tell(news.Saved(step)), lambda: time.sleep(1000)
+saved = lambda step: launcher_events.tell(launcher_events.Saved(step))
+stay = lambda: time.sleep(1000)
 if {saves} is not None:
-    news.activity.is_watched = True
-    news.tell(news.Planned({saves}, 0, 12, 12, 3))
-    news.tell(news.Stepping(True))
+    launcher_events.activity.is_watched = True
+    launcher_events.tell(launcher_events.Planned({saves}, 0, 12, 12, 3))
+    launcher_events.tell(launcher_events.Stepping(True))
 {code}
 """
 

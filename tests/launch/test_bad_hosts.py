@@ -11,7 +11,7 @@ ECC = "CUDA error: uncorrectable ECC error encountered"
 ON_NODE2 = """
 import socket
 host = socket.gethostname()
-time.sleep(0.5)  # for rank 0's news to arrive
+time.sleep(0.5)  # for rank 0's event to arrive
 if host == "node2":
     {fault}
 stay() if start < {failures} else print(host, os.environ["WORLD_SIZE"])
@@ -69,7 +69,7 @@ def test_the_only_host_is_kept(job, tmp_path):
 
 @slow
 @through("rendezvous")
-def test_a_bad_guest_is_sent_away_and_another_may_call(running, job):
+def test_a_bad_peer_is_sent_away_and_another_may_call(running, job):
     script = acting(ON_NODE2.format(fault=f"raise RuntimeError({ECC!r})", failures=1))
     arguments = job(script, num_nodes=2, num_gpus=1, master_addr="head")
     first, bad = (running.start(arguments, host) for host in ("head", "node2"))

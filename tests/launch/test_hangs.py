@@ -10,7 +10,7 @@ import subprocess
 import pytest
 
 from megatron.launch.fault_tolerance.watchdog import describe_hang
-from megatron.launch.ipc.messages import Collectives
+from megatron.launch.ipc.messages import CollectiveRecord
 from tests.launch.cluster import PATH, need, wait_until
 from tests.launch.processes import acting, family_of, is_gone, launched
 from tests.support.harness import TIMEOUT, column, read_metrics, run_script
@@ -64,10 +64,10 @@ def test_a_rank_that_spins_in_the_first_step_or_an_evaluation(faulty, tmp_path, 
 def test_a_rank_that_waits_in_another_group_is_not_blamed():
     """Rank 0 waits for 1, which waits for 3. Rank 3's stack is the commonest."""
     records = {
-        0: Collectives({"a": 5}, {"a": (5, "nccl:all_reduce")}),
-        1: Collectives({"a": 4, "b": 9}, {"b": (9, "nccl:recv")}),
-        2: Collectives({"c": 1}, {}),
-        3: Collectives({"b": 8}, {}),
+        0: CollectiveRecord({"a": 5}, {"a": (5, "nccl:all_reduce")}),
+        1: CollectiveRecord({"a": 4, "b": 9}, {"b": (9, "nccl:recv")}),
+        2: CollectiveRecord({"c": 1}, {}),
+        3: CollectiveRecord({"b": 8}, {}),
     }
     dumps = {n: (f"rank {n}", f'Thread:\n  File "{name}"') for n, name in enumerate("xyzz")}
     text, suspects = describe_hang(600, [], dumps, records)
@@ -133,7 +133,7 @@ def test_a_frozen_disk_gives_an_alert_and_the_job_carries_on_or_stops(
 
 
 def test_an_object_store_that_never_answers_gives_an_alert(job, tmp_path):
-    code = "from megatron import heartbeat\nwith heartbeat.phase('storage'): stay()"
+    code = "from megatron.runtime import heartbeat\nwith heartbeat.phase('storage'): stay()"
     script = acting(f"signal.signal(signal.SIGTERM, signal.SIG_IGN)\n{code}")
     with launched(job(script, num_gpus=1, hang_timeout=1, on_failure=ALERT), tmp_path) as launcher:
         assert "rank 0 has waited for a file system or an object" in launcher.stderr.readline()

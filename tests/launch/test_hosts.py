@@ -16,7 +16,7 @@ from megatron.launch.cluster.hosts import (
 )
 from megatron.launch.cluster.starters import Route
 from megatron.launch.environment import forwarded, rank_environments, usable_devices
-from megatron.launch.ipc.messages import Start
+from megatron.launch.ipc.messages import StartRanks
 
 THREE = "# ours\r\n\r\na  slots=4 # new\r\nB SLOTS = 4\r\nme@c slots=2\r\n"
 
@@ -131,7 +131,7 @@ def test_cpu_hosts_get_the_fewest_ranks_that_keep_tensor_groups_whole(count, ten
 
 
 def test_slots_are_counted_among_the_gpus_that_a_host_was_given():
-    start = Start([0, 2], True, 4, 8, "b", 1, 2, "127.0.0.1", 1)
+    start = StartRanks([0, 2], True, 4, 8, "b", 1, 2, "127.0.0.1", 1)
     for host, visible in [({}, "0,2"), ({"CUDA_VISIBLE_DEVICES": "7,5,GPU-3f"}, "7,GPU-3f")]:
         ranks = rank_environments(host, start)
         seen = [(r["RANK"], r["LOCAL_RANK"], r["CUDA_VISIBLE_DEVICES"]) for r in ranks]
@@ -141,7 +141,7 @@ def test_slots_are_counted_among_the_gpus_that_a_host_was_given():
 def test_ranks_that_share_a_gpu_look_like_hosts_to_nccl(monkeypatch):
     monkeypatch.setenv("DEEPY_RANKS_ON_ONE_GPU", "3")
     assert (usable_devices(1), usable_devices(None)) == (3, None)
-    start = Start([0, 1, 2], True, 0, 3, "a", 0, 1, "127.0.0.1", 1)
+    start = StartRanks([0, 1, 2], True, 0, 3, "a", 0, 1, "127.0.0.1", 1)
     ranks = rank_environments(os.environ | {"CUDA_VISIBLE_DEVICES": "5,6"}, start)
     assert [rank["CUDA_VISIBLE_DEVICES"] for rank in ranks] == ["5"] * 3
     assert len({rank["NCCL_HOSTID"] for rank in ranks}) == 3

@@ -12,16 +12,16 @@ LOSES_A_HOST = """
 if not start:
     while not os.path.exists("starts0"):
         time.sleep(0.05)
-    time.sleep(1)  # for rank 0's news to arrive
+    time.sleep(1)  # for rank 0's event to arrive
     if rank == int(os.environ["WORLD_SIZE"]) - 1:
         import psutil
         {before}
         psutil.Process().parents()[1].kill()
     stay()
 if rank == 0:
-    from megatron import handover
+    from megatron.runtime import launch_arguments
     keys = ("train_batch_size", "train_micro_batch_size_per_gpu")
-    print(os.environ["WORLD_SIZE"], *map(handover.received.values.get, keys))
+    print(os.environ["WORLD_SIZE"], *map(launch_arguments.received.values.get, keys))
 """
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from megatron.launch import entry
 from megatron.launch.ipc.channel import Channel, sized
-from megatron.launch.ipc.messages import Briefing, Challenge, Hello, Job, Refusal, Welcome
+from megatron.launch.ipc.messages import Challenge, ConnectInfo, Hello, JobRequest, Refusal, Welcome
 from tests.launch.cluster import wait_until
 from tests.launch.processes import family_of, is_gone, launched
 from tests.support.harness import TIMEOUT, run_script
@@ -130,18 +130,18 @@ def test_a_host_that_waits_for_the_others_can_be_stopped(job, tmp_path):
     arguments = job("", num_nodes=3, **keys)
     with launched(arguments, tmp_path) as first:
         wait_until(lambda: psutil.Process(first.pid).net_connections())
-        with launched(arguments, tmp_path) as guest:
-            wait_until(lambda: psutil.Process(guest.pid).net_connections())
-            guest.terminate()
-            assert guest.wait(TIMEOUT) in (143, -signal.SIGTERM)
+        with launched(arguments, tmp_path) as peer:
+            wait_until(lambda: psutil.Process(peer.pid).net_connections())
+            peer.terminate()
+            assert peer.wait(TIMEOUT) in (143, -signal.SIGTERM)
 
 
 def test_an_agent_obeys_no_launcher_that_lacks_its_key(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        briefing = Briefing("127.0.0.1", listener.getsockname()[1], "the-key")
+        briefing = ConnectInfo("127.0.0.1", listener.getsockname()[1], "the-key")
         pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
         with subprocess.Popen(entry.command("agent", "host"), **pipes) as agent:
-            task = Job("train", {}, {}, str(tmp_path), {}, "cpu", None, None)
+            task = JobRequest("train", {}, {}, str(tmp_path), {}, "cpu", None, None)
             agent.stdin.write(sized(briefing) + sized(task))
             agent.stdin.flush()
             channel = Channel(listener.accept()[0])

@@ -14,7 +14,7 @@ from megatron.launch.cluster.agent_listener import JobFailed
 from megatron.launch.cluster.hosts import Host
 from megatron.launch.cluster.placement import RankPlacement
 from megatron.launch.fault_tolerance.restarts import Restarts
-from megatron.launch.ipc.messages import Failure, Job
+from megatron.launch.ipc.messages import Failure, JobRequest
 from megatron.launch.node import children
 from megatron.launch.node.fork_server import ForkServer
 from megatron.runtime.launcher_events import Planned, Stepping
@@ -66,7 +66,13 @@ def test_training_survives_a_kill_an_exception_and_a_hang(faulty, unbroken, tiny
         (f"saved(1); {KILL}", True, 4, 1, "restarts have led to no new checkpoint"),
         (KILL, False, 1, 1, "Not restarted: save is not set"),
         (KILL, None, 1, 1, r"killed by SIGKILL\n$"),
-        (f"news.tell(news.Stepping(False)); {KILL}", True, 1, 1, r"killed by SIGKILL\n$"),
+        (
+            f"launcher_events.tell(launcher_events.Stepping(False)); {KILL}",
+            True,
+            1,
+            1,
+            r"killed by SIGKILL\n$",
+        ),
         ("raise UserError('bad data')", True, 1, 2, r"^error: bad data\n$"),
         ("undefined_name", True, 1, 1, r"NameError: name 'undefined_name' is not defined\n$"),
         ("1 / 0", True, 2, 1, "by zero\nNot restarted: it failed in just this way the last time"),
@@ -127,7 +133,7 @@ def test_a_restart_waits_for_a_missing_mount_and_never_starts_afresh(
 @pytest.mark.parametrize("failure", [Failure("lock", 2), Failure("net", 1, True, fingerprint="a")])
 def test_a_restart_is_patient_with_what_ends_a_first_start(failure):
     restarts, pauses = Restarts(3, saves=True), []
-    restarts.hear(Stepping(True))
+    restarts.on_message(Stepping(True))
     for each in (Failure("killed", 1), failure, failure):
         restarts.allow(each)
         pauses.append(restarts.pause)
@@ -154,11 +160,13 @@ def test_a_kill_for_memory_says_what_to_change(monkeypatch, tmp_path):
     """The kernel's count is simulated."""
     monkeypatch.setattr(children, "out_of_memory_kills", iter([4, 5]).__next__)
     (tmp_path / "a.py").write_text(f"import os; {KILL}")
-    handover = {"arguments": [], "values": {}, "origins": {}}
-    task = Job(str(tmp_path / "a.py"), {}, handover, str(tmp_path), {}, "cpu", None, None)
+    launch_arguments = {"arguments": [], "values": {}, "origins": {}}
+    task = JobRequest(
+        str(tmp_path / "a.py"), {}, launch_arguments, str(tmp_path), {}, "cpu", None, None
+    )
     environment, heard = os.environ | {"RANK": "0"}, SimpleQueue()
     fork_server = ForkServer(environment, [], print)
-    rank = children.Child(task, children.Role("rank 0"), environment, fork_server, heard.put)
+    rank = children.Child(task, children.ChildRole("rank 0"), environment, fork_server, heard.put)
     wait_until(lambda: rank.poll() or rank.has_ended)
     fork_server.close()
     assert "ran out of memory. Lower train_micro_batch_size_per_gpu" in heard.get_nowait().text
@@ -190,11 +198,11 @@ def test_fewer_hosts_keep_the_batch(count, slots, micro, accumulation, data):
     hosts, left = [Host(f"n{i}", slots) for i in range(count)], data.draw(st.integers(1, count - 1))
     size = count * slots * micro * accumulation
     placement = RankPlacement(LaunchConfig(), ParallelConfig(), 1)
-    placement.settle(hosts, [slots] * count, None)
+    placement.assign(hosts, [slots] * count, None)
     with pytest.raises(JobFailed):
-        placement.settle(hosts[:left], [slots] * left, None)
+        placement.assign(hosts[:left], [slots] * left, None)
     plan = Planned(True, 0, size, size, micro)
-    kept, changes = placement.settle(hosts[:left], [slots] * left, plan)
+    kept, changes = placement.assign(hosts[:left], [slots] * left, plan)
     assert len(kept) == max(n for n in range(1, left + 1) if size % (n * slots) == 0)
     keys = {key: value for key, value in changes.items() if key in TrainingConfig.model_fields}
     batching = TrainingConfig(**keys).batching(len(kept) * slots)

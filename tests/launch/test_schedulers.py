@@ -67,7 +67,7 @@ def test_one_task_on_each_host_runs_all_of_that_hosts_ranks(running, job):
 @through("slurm")
 def test_a_command_typed_in_an_srun_shell_waits_for_no_other_task(running, job):
     """The tasks of an srun that is given there are ranks as usual."""
-    code = "from megatron.config.launch import *; print('node', Place.from_environment().rank)"
+    code = "from megatron.config.launch import *; print('node', RankInfo.from_environment().rank)"
     typed = [
         [sys.executable, ROOT / "deepy.py", *job(PLACE)],
         ["srun", "--overlap", "--ntasks=2", "env", "-C", ROOT, sys.executable, "-c", code],

@@ -113,13 +113,13 @@ def test_a_job_that_hangs_up_to_its_limit_is_requeued_too(running, job):
 
 
 SAVES_ON_SIGTERM = """
-from megatron import handover
+from megatron.runtime import launch_arguments
 def save(*_):
     saved(7)
-    news.tell(news.Halted(75, "saved"))
+    launcher_events.tell(launcher_events.Halted(75, "saved"))
     sys.exit()
 signal.signal(signal.SIGTERM, save)
-print("up, with step", handover.received.saved_step)
+print("up, with step", launch_arguments.received.saved_step)
 if not start:
     stay()
 """

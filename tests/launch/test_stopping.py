@@ -75,7 +75,7 @@ def save(*_):
     print("saving")
     while not os.path.exists("go"):
         time.sleep(0.05)
-    news.tell(news.Halted(75, "saved"))
+    launcher_events.tell(launcher_events.Halted(75, "saved"))
     sys.exit()
 for number in (signal.SIGINT, signal.SIGHUP):
     signal.signal(number, save)

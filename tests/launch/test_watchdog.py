@@ -23,7 +23,7 @@ from tests.support.harness import run_ranks, run_script, write_config
 # Each lasts twice the timeout, while rank 1 waits.
 LONG_WORK = """
 import hashlib, re, threading
-from megatron import heartbeat
+from megatron.runtime import heartbeat
 def for_a_while(work):
     end = time.monotonic() + 4
     while time.monotonic() < end:
@@ -33,14 +33,14 @@ def finish(*_):
 def evaluate():
     for_a_while(lambda: time.sleep(0.01))
 def index():
-    news.tell(news.Stepping(False))
+    launcher_events.tell(launcher_events.Stepping(False))
     signal.signal(signal.SIGALRM, finish)
     signal.alarm(4)
     try:
         re.match("(a*)*b", "a" * 99)  # holds the interpreter
     except StopIteration:
         pass
-    news.tell(news.Stepping(True))
+    launcher_events.tell(launcher_events.Stepping(True))
 def save():
     def write():
         with open("file", "wb") as file:
@@ -71,7 +71,7 @@ def prepare():
 def compile_here():
     exec("evaluate()", {"__name__": "torch._dynamo.convert_frame", "evaluate": evaluate})
 def leave_training():
-    news.activity.is_watched = False
+    launcher_events.activity.is_watched = False
     time.sleep(4)
 if rank == 0:
     for work in (evaluate, index, save, upload, compile_elsewhere):
@@ -105,7 +105,7 @@ def test_compiling_and_evaluating_are_no_hang(tiny, tmp_path):
     [
         ("time.sleep(1000)", "rank 1 seems to hang: no rank has done any work"),
         (
-            "from megatron import heartbeat; heartbeat.expect_every(0)\n    while 1: pass",
+            "from megatron.runtime import heartbeat; heartbeat.expect_every(0)\n    while 1: pass",
             "rank 1 seems to hang",
         ),
         ("os.kill(os.getpid(), signal.SIGSTOP); time.sleep(1000)", "rank 1 has been stopped"),

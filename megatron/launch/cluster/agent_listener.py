@@ -16,9 +16,9 @@ from queue import Empty, SimpleQueue
 from megatron.errors import USER_ERROR_STATUS, UserError
 from megatron.launch.cluster.hosts import Host
 from megatron.launch.cluster.starters import Starter
-from megatron.launch.ipc import admission
+from megatron.launch.ipc import handshake
 from megatron.launch.ipc.channel import Channel, in_background, sized
-from megatron.launch.ipc.messages import Briefing, Failure, Hello, Job, Verdict
+from megatron.launch.ipc.messages import ConnectInfo, Failure, Hello, JobRequest, JobResult
 from megatron.launch.ipc.signals import GRACE_SECONDS, signal_group
 from megatron.runtime import network
 
@@ -27,7 +27,7 @@ _INPUT_CHUNK = 2**16
 
 
 @dataclass(frozen=True, eq=False)
-class Link:
+class AgentLink:
     """To one host's agent."""
 
     host: Host
@@ -35,18 +35,18 @@ class Link:
     channel: Channel
 
     @property
-    def dialled_address(self) -> str:
+    def launcher_address(self) -> str:
         return network.local_address(self.channel.socket)
 
 
 @dataclass(frozen=True)
-class _Called:
+class _AgentConnected:
     hello: Hello
     channel: Channel
 
 
 @dataclass(frozen=True)
-class _Ended:
+class _StarterExited:
     hosts: Sequence[Host]
     account: str
 
@@ -56,7 +56,7 @@ class JobFailed(Exception):
         self.failure = failure
 
 
-class HostsAbsent(UserError):
+class HostsMissing(UserError):
     def __init__(self, text: str, hosts: Sequence[Host]) -> None:
         super().__init__(text)
         self.hosts = hosts
@@ -66,15 +66,15 @@ class AgentListener:
     """Starts the agents and admits them. A guest of a rendezvous brings its own job."""
 
     def __init__(
-        self, listener: socket.socket, address: str, job: Job, guest_keys: Sequence[str]
+        self, listener: socket.socket, address: str, job: JobRequest, peer_keys: Sequence[str]
     ) -> None:
-        self.events: SimpleQueue[_Called | _Ended | Failure] = SimpleQueue()
+        self.events: SimpleQueue[_AgentConnected | _StarterExited | Failure] = SimpleQueue()
         self._listener = listener
-        self._key, self._guest_keys = admission.new_key(), guest_keys
-        self._input = sized(Briefing(address, listener.getsockname()[1], self._key)) + sized(job)
+        self._key, self._peer_keys = handshake.new_key(), peer_keys
+        self._input = sized(ConnectInfo(address, listener.getsockname()[1], self._key)) + sized(job)
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._started: dict[Host, Link] = {}
-        self._guests: list[Link] = []
+        self._started: dict[Host, AgentLink] = {}
+        self._peers: list[AgentLink] = []
         self._is_complete = False
         in_background(self._accept)
 
@@ -97,40 +97,44 @@ class AgentListener:
         finally:
             os.close(source)
         self._processes.append(process)
-        in_background(self._feed, sink, reads_input and not starter.is_local)
-        in_background(self._follow, starter, process)
+        in_background(self._write_input, sink, reads_input and not starter.is_local)
+        in_background(self._await_exit, starter, process)
 
     def gather(
-        self, hosts: Sequence[Host], guests: int, seconds: float, needs_all_guests: bool
-    ) -> list[Link]:
+        self, hosts: Sequence[Host], peers: int, seconds: float, needs_all_peers: bool
+    ) -> list[AgentLink]:
         """In the order of the ranks."""
         deadline = time.monotonic() + seconds
         by_name = {host.machine.lower(): host for host in hosts}
-        while len(self._started) < len(hosts) or len(self._guests) < guests:
+        while len(self._started) < len(hosts) or len(self._peers) < peers:
             try:
                 event = self.events.get(timeout=max(deadline - time.monotonic(), 0))
             except Empty:
-                absent = [host for host in hosts if host not in self._started]
-                if absent or needs_all_guests:
-                    raise HostsAbsent(self._absentees(hosts, guests, seconds), absent) from None
+                missing = [host for host in hosts if host not in self._started]
+                if missing or needs_all_peers:
+                    raise HostsMissing(
+                        self._describe_missing(hosts, peers, seconds), missing
+                    ) from None
                 break
             match event:
                 case Failure():
                     raise JobFailed(event)
-                case _Ended() if not self._started.keys() >= set(event.hosts):
-                    raise HostsAbsent(event.account, event.hosts)
-                case _Called(Hello(host=None)):
-                    self._admit_guest(event, guests)
-                case _Called(hello, channel) if host := by_name.get(str(hello.host).lower()):
-                    self._started.setdefault(host, Link(host, hello, channel))
+                case _StarterExited() if not self._started.keys() >= set(event.hosts):
+                    raise HostsMissing(event.account, event.hosts)
+                case _AgentConnected(Hello(host=None)):
+                    self._admit_peer(event, peers)
+                case _AgentConnected(hello, channel) if host := by_name.get(
+                    str(hello.host).lower()
+                ):
+                    self._started.setdefault(host, AgentLink(host, hello, channel))
         self._is_complete = True
         self._stop_listening()
-        return [self._started[host] for host in hosts] + sorted(self._guests, key=_guest_order)
+        return [self._started[host] for host in hosts] + sorted(self._peers, key=_peer_order)
 
-    def close(self, verdict: Verdict) -> None:
+    def close(self, result: JobResult) -> None:
         self._stop_listening()
-        for link in [*self._started.values(), *self._guests]:
-            link.channel.send(verdict)
+        for link in [*self._started.values(), *self._peers]:
+            link.channel.send(result)
             link.channel.shut(socket.SHUT_WR)
         # A starter ends with its agents, unless it is still trying to reach one.
         for number in [None] * self._is_complete + [signal.SIGTERM, signal.SIGKILL]:
@@ -142,22 +146,22 @@ class AgentListener:
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(max(deadline - time.monotonic(), 0))
 
-    def _admit_guest(self, call: _Called, guests: int) -> None:
-        if len(self._guests) < guests:
-            self._guests.append(Link(Host(call.hello.name), call.hello, call.channel))
+    def _admit_peer(self, event: _AgentConnected, peers: int) -> None:
+        if len(self._peers) < peers:
+            self._peers.append(AgentLink(Host(event.hello.name), event.hello, event.channel))
         else:
-            call.channel.send(Verdict(USER_ERROR_STATUS, "the job there has all its num_nodes"))
+            event.channel.send(JobResult(USER_ERROR_STATUS, "the job there has all its num_nodes"))
 
-    def _absentees(self, hosts: Sequence[Host], guests: int, seconds: float) -> str:
-        if guests:
-            names = [link.host.name for link in [*self._started.values(), *self._guests]]
-            fault = f"only {len(names)} of num_nodes ({guests + 1}) hosts joined"
+    def _describe_missing(self, hosts: Sequence[Host], peers: int, seconds: float) -> str:
+        if peers:
+            names = [link.host.name for link in [*self._started.values(), *self._peers]]
+            problem = f"only {len(names)} of num_nodes ({peers + 1}) hosts joined"
         else:
             names = [host.name for host in hosts if host not in self._started]
-            fault = "some hosts did not join"
+            problem = "some hosts did not join"
         listing = ", ".join(names[:_NAMES_SHOWN]) + ", ..." * (len(names) > _NAMES_SHOWN)
         return (
-            f"{fault} within launch_timeout ({seconds:g} s): {listing}. Check that every host is "
+            f"{problem} within launch_timeout ({seconds:g} s): {listing}. Check that every host is "
             f"up and can reach port {self._listener.getsockname()[1]} here, or raise that key."
         )
 
@@ -170,17 +174,17 @@ class AgentListener:
         with suppress(OSError):
             while True:
                 with suppress(ConnectionError):
-                    in_background(self._greet, self._listener.accept()[0])
+                    in_background(self._handshake, self._listener.accept()[0])
 
-    def _greet(self, connection: socket.socket) -> None:
+    def _handshake(self, connection: socket.socket) -> None:
         with suppress(OSError):
             channel = Channel(connection)
-            if hello := admission.answer(channel, self._key, self._guest_keys):
-                self.events.put(_Called(hello, channel))
+            if hello := handshake.accept(channel, self._key, self._peer_keys):
+                self.events.put(_AgentConnected(hello, channel))
             else:
                 channel.close()
 
-    def _feed(self, descriptor: int, reads_input: bool) -> None:
+    def _write_input(self, descriptor: int, reads_input: bool) -> None:
         with suppress(OSError), open(descriptor, "wb") as pipe:
             data = self._input
             while data:
@@ -188,7 +192,7 @@ class AgentListener:
                 pipe.flush()
                 data = os.read(0, _INPUT_CHUNK) if reads_input else b""
 
-    def _follow(self, starter: Starter, process: subprocess.Popen[bytes]) -> None:
+    def _await_exit(self, starter: Starter, process: subprocess.Popen[bytes]) -> None:
         lines = (raw.decode(errors="replace").strip() for raw in process.stdout or ())
         last_lines = deque((line for line in lines if line.strip("-")), _LINES_KEPT)
         where = starter.hosts[0].name if len(starter.hosts) == 1 else "every host"
@@ -196,10 +200,10 @@ class AgentListener:
             f"{Path(starter.command[0]).name} could not start deepy on {where}. Each host "
             "needs a login without a prompt, and Python and deepy at this host's paths."
         )
-        self.events.put(_Ended(starter.hosts, "\n  ".join([account, *last_lines])))
+        self.events.put(_StarterExited(starter.hosts, "\n  ".join([account, *last_lines])))
 
 
-def _guest_order(link: Link) -> tuple[bool, int, str]:
+def _peer_order(link: AgentLink) -> tuple[bool, int, str]:
     """By `node_rank`, then by name, with node10 after node9."""
     padded = re.sub(r"\d+", lambda digits: digits[0].zfill(20), link.hello.name)
     return link.hello.node_rank is None, link.hello.node_rank or 0, padded

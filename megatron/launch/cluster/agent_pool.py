@@ -8,32 +8,32 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
-from megatron.launch.cluster.agent_listener import JobFailed, Link
-from megatron.launch.ipc.messages import Failure, Message, Output, Stop, Stopped
-from megatron.launch.ipc.output import Outlet, write_all
+from megatron.launch.cluster.agent_listener import AgentLink, JobFailed
+from megatron.launch.ipc.messages import ConsoleOutput, Failure, Message, Stopped, StopRanks
+from megatron.launch.ipc.output import AsyncWriter, write_all
 from megatron.launch.ipc.signals import GRACE_SECONDS
 
 _Answer = TypeVar("_Answer", bound=Message)
-Event = tuple[Link | None, Message]
+Event = tuple[AgentLink | None, Message]
 """Without a link, it is a signal to the launcher itself."""
 
 
 class AgentPool:
     def __init__(
-        self, links: list[Link], console: Outlet, overhear: Callable[[Message], None]
+        self, links: list[AgentLink], console: AsyncWriter, observer: Callable[[Message], None]
     ) -> None:
         self.links = links
-        self.lost: list[Link] = []
+        self.lost: list[AgentLink] = []
         self._console = console
-        self._overhear = overhear
-        self._events: SimpleQueue[tuple[Link | None, Message | None]] = SimpleQueue()
+        self._observer = observer
+        self._events: SimpleQueue[tuple[AgentLink | None, Message | None]] = SimpleQueue()
         for link in links:
-            link.channel.deliver_to(partial(self._hear, link))
+            link.channel.deliver_to(partial(self._on_message, link))
 
     def interrupt(self, failure: Failure) -> None:
         self._events.put((None, failure))
 
-    def send(self, message: Message, links: Iterable[Link]) -> None:
+    def send(self, message: Message, links: Iterable[AgentLink]) -> None:
         for link in links:
             link.channel.send(message)
 
@@ -46,18 +46,18 @@ class AgentPool:
             return None
         if message is None:
             assert link is not None
-            return link, self.give_up(link)
+            return link, self.mark_lost(link)
         if link and isinstance(message, Failure):
             message = replace(message, host=self.links.index(link))
-        self._overhear(message)
+        self._observer(message)
         return link, message
 
     def answers(
-        self, kind: type[_Answer], links: Sequence[Link], seconds: float
-    ) -> dict[Link, _Answer]:
+        self, kind: type[_Answer], links: Sequence[AgentLink], seconds: float
+    ) -> dict[AgentLink, _Answer]:
         """Those that come in time. Raises `JobFailed` if a failure comes first."""
         deadline = time.monotonic() + seconds
-        answers: dict[Link | None, _Answer] = {}
+        answers: dict[AgentLink | None, _Answer] = {}
         while len(answers) < len(links) and (event := self.next(deadline)):
             link, message = event
             if isinstance(message, Failure):
@@ -69,30 +69,30 @@ class AgentPool:
     def stop_ranks(self, at_once: bool) -> list[Failure]:
         """And hear of the other failures. A signal now ends the wait."""
         waiting = [link for link in self.links if link not in self.lost]
-        self.send(Stop(at_once), waiting)
+        self.send(StopRanks(at_once), waiting)
         failures: list[Failure] = []
-        unheard, deadline = set(waiting), time.monotonic() + 3 * GRACE_SECONDS
-        while unheard:
+        unanswered, deadline = set(waiting), time.monotonic() + 3 * GRACE_SECONDS
+        while unanswered:
             if not (event := self.next(deadline)):
-                return failures + [self.give_up(link) for link in waiting if link in unheard]
+                return failures + [self.mark_lost(link) for link in waiting if link in unanswered]
             link, message = event
             if isinstance(message, Failure):
                 failures.append(message)
             if link is None:
                 break
             if message == Stopped() or link in self.lost:
-                unheard.discard(link)
+                unanswered.discard(link)
         return failures
 
-    def give_up(self, link: Link) -> Failure:
+    def mark_lost(self, link: AgentLink) -> Failure:
         if link not in self.lost:
             self.lost.append(link)
             link.channel.shut()
         text = f"lost the host {link.host.name}: it is down or cut off, or its agent was killed"
         return Failure(text, 1)
 
-    def _hear(self, link: Link, message: Message | None) -> None:
-        if isinstance(message, Output):
+    def _on_message(self, link: AgentLink, message: Message | None) -> None:
+        if isinstance(message, ConsoleOutput):
             self._console.put(partial(write_all, message.stream), message.text.encode("latin-1"))
         else:
             self._events.put((link, message))

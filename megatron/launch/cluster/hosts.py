@@ -177,8 +177,8 @@ def _selection(key: str, text: str | None, hosts: Sequence[Host]) -> dict[Host, 
             raise UserError(f"{key} is {text!r:.200}; write it as host1@host2:0,1")
         host = by_name.get(match[1].lower()) or (ours if Host(match[1]).has_our_name else None)
         if host is None or host in named:
-            fault = "twice" if host else "but the hostfile or the Slurm allocation does not"
-            raise UserError(f"{key} names {match[1]}, {fault}. Correct the name.")
+            problem = "twice" if host else "but the hostfile or the Slurm allocation does not"
+            raise UserError(f"{key} names {match[1]}, {problem}. Correct the name.")
         named[host] = tuple(sorted(set(map(int, match[2].split(","))))) if match[2] else ()
         if host.slots and max(named[host], default=0) >= host.slots:
             raise UserError(

@@ -13,7 +13,7 @@ from megatron.config.launch import without_places
 from megatron.config.parsing.neox_keys import WITHOUT_EFFECT
 from megatron.config.root import SECTIONS, lift_nested_aliases
 from megatron.errors import UserError
-from megatron.launch.ipc.admission import new_key
+from megatron.launch.ipc.handshake import new_key
 
 SECRET_VARIABLE = "DEEPY_JOB_SECRET"
 _TOKEN_FILE = ".rendezvous"

@@ -20,7 +20,7 @@ class RankPlacement:
         self._launch, self._parallel, self._cpu_ranks = launch, parallel, cpu_ranks
         self._first: tuple[int, int] | None = None
 
-    def settle(
+    def assign(
         self, hosts: Sequence[Host], devices: Sequence[int | None], plan: Planned | None
     ) -> tuple[_Slots, dict[str, Any]]:
         """The slots on as many of the first hosts as can carry the batch, and keys to change."""

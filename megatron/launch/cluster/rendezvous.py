@@ -9,7 +9,7 @@ from megatron.config import LaunchConfig
 from megatron.config.launch import DEFAULT_PORT
 from megatron.errors import UserError
 from megatron.launch.cluster.job_keys import SECRET_VARIABLE, JobKeys
-from megatron.launch.ipc import admission
+from megatron.launch.ipc import handshake
 from megatron.launch.ipc.channel import Channel
 from megatron.runtime import network
 
@@ -41,7 +41,7 @@ def meet(launch: LaunchConfig, keys: JobKeys, may_lead: bool = True) -> socket.s
             with suppress(OSError):  # of several commands on that machine, the first listens
                 return network.listen(bound, port)
         with suppress(OSError):
-            return _call(address, port, keys, node_rank)
+            return _connect(address, port, keys, node_rank)
         if time.monotonic() > deadline:
             raise UserError(
                 f"nothing answered at master_addr ({address}), port {port}, within launch_timeout "
@@ -51,10 +51,10 @@ def meet(launch: LaunchConfig, keys: JobKeys, may_lead: bool = True) -> socket.s
         time.sleep(_RETRY_SECONDS)
 
 
-def _call(address: str, port: int, keys: JobKeys, node_rank: int | None) -> Channel:
+def _connect(address: str, port: int, keys: JobKeys, node_rank: int | None) -> Channel:
     for key in keys.to_try():
-        with suppress(admission.TurnedAway):
-            return admission.call(address, port, key, node_rank=node_rank)
+        with suppress(handshake.HandshakeRefused):
+            return handshake.connect(address, port, key, node_rank=node_rank)
     raise UserError(
         f"the job at master_addr ({address}), port {port}, is another one: its command, script, "
         f"config, save folder or {SECRET_VARIABLE} differs from this host's. Give each job a "

@@ -82,8 +82,10 @@ class Route:
     def _real_name(self, host: Host) -> str:
         """A name may be an alias in ssh's config."""
         if self.method != "slurm" and shutil.which("ssh"):
-            told = subprocess.run(["ssh", "-G", "--", host.name], capture_output=True, text=True)
-            for line in told.stdout.splitlines():
+            resolved = subprocess.run(
+                ["ssh", "-G", "--", host.name], capture_output=True, text=True
+            )
+            for line in resolved.stdout.splitlines():
                 if line.startswith("hostname "):
                     return line.split()[1]
         return host.machine

@@ -10,48 +10,48 @@ from pathlib import Path
 
 from megatron.config import LaunchConfig
 from megatron.launch.ipc.channel import in_background
-from megatron.launch.ipc.messages import Verdict
-from megatron.launch.ipc.output import Outlet, write_all
+from megatron.launch.ipc.messages import JobResult
+from megatron.launch.ipc.output import AsyncWriter, write_all
 from megatron.launch.ipc.signals import signal_group
 
 COMMAND_SECONDS = 60
-_LONGEST_MESSAGE = 16_000
+_MAX_MESSAGE_BYTES = 16_000
 # The command may hold a token, so it reaches the shell in a variable, unseen in a process list.
 _SHELL = ["/bin/sh", "-c", 'line=$DEEPY_COMMAND; unset DEEPY_COMMAND; eval "$line"']
 
 
 class Alerts:
     def __init__(self, launch: LaunchConfig, trains: bool, log_dir: str | None) -> None:
-        self.console = Outlet(may_drop=trains)
+        self.console = AsyncWriter(may_drop=trains)
         """For the ranks' output. That of other commands is their result, so none is dropped."""
         self._commands = {k: getattr(launch, k) for k in ("on_failure", "on_finish") if trains}
         self._copy = log_dir and Path(log_dir, f"{socket.gethostname()}_stderr.txt")
-        self._screen, self._file = Outlet(), Outlet()
+        self._screen, self._file = AsyncWriter(), AsyncWriter()
         self._running: list[threading.Thread] = []
 
-    def say(self, line: str) -> None:
+    def log(self, line: str) -> None:
         data = f"{line}\n".encode(errors="replace")
         self._screen.put(self._print, data)
         self._file.put(self._append, data)
 
     def restarting(self, status: int, text: str) -> None:
-        self.say(f"warning: {text}")
+        self.log(f"warning: {text}")
         self._run("on_failure", "restarted", status, text)
 
     def stalled(self, text: str) -> None:
-        self.say(f"warning: {text}")
+        self.log(f"warning: {text}")
         self._run("on_failure", "stalled", 0, text)
 
-    def ended(self, verdict: Verdict, leads: bool) -> None:
+    def ended(self, result: JobResult, leads: bool) -> None:
         """Of a rendezvous's hosts, only the one that `leads` runs the commands."""
-        status, text = verdict.status, verdict.text
-        if status and not verdict.is_halt:
-            self.say(f"error: {text}")
+        status, text = result.status, result.text
+        if status and not result.is_halt:
+            self.log(f"error: {text}")
             key, event = "on_failure", "failed"
         else:
             if status:
-                self.say(text)
-            key, event = "on_finish", "stopped" if verdict.is_halt else "finished"
+                self.log(text)
+            key, event = "on_finish", "stopped" if result.is_halt else "finished"
         if leads:
             self._run(key, event, status, text or "finished")
         for thread in self._running:
@@ -80,7 +80,7 @@ class Alerts:
                 "DEEPY_COMMAND": command,
                 "DEEPY_EVENT": event,
                 "DEEPY_STATUS": str(status),
-                "DEEPY_MESSAGE": text[:_LONGEST_MESSAGE].encode(errors="replace").decode(),
+                "DEEPY_MESSAGE": text[:_MAX_MESSAGE_BYTES].encode(errors="replace").decode(),
             }
             self._running.append(in_background(self._execute, key, facts))
 
@@ -92,12 +92,12 @@ class Alerts:
                 _SHELL, env=environment, stdin=subprocess.DEVNULL, start_new_session=True
             )
         except (OSError, ValueError) as error:
-            self.say(f"warning: {key} did not start: {error}")
+            self.log(f"warning: {key} did not start: {error}")
             return
         with suppress(subprocess.TimeoutExpired):
             if status := process.wait(COMMAND_SECONDS):
-                self.say(f"warning: {key} exited with status {status}")
+                self.log(f"warning: {key} exited with status {status}")
             return
         signal_group(process.pid, signal.SIGKILL)
         process.wait()
-        self.say(f"warning: {key} was ended after {COMMAND_SECONDS} s")
+        self.log(f"warning: {key} was ended after {COMMAND_SECONDS} s")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from megatron.errors import SAVING_SIGNALS
-from megatron.launch.cluster.agent_listener import JobFailed, Link
+from megatron.launch.cluster.agent_listener import AgentLink, JobFailed
 from megatron.launch.cluster.agent_pool import AgentPool
 from megatron.launch.fault_tolerance.alerts import Alerts
 from megatron.launch.fault_tolerance.watchdog import Watchdog
@@ -28,9 +28,9 @@ class Attempt:
         """The signal that the ranks were given time to save for."""
         self._alerts = alerts
         self._give_up_at = math.inf
-        self._interrupted_at: dict[Link | None, float] = {}
+        self._interrupted_at: dict[AgentLink | None, float] = {}
 
-    def hear(self, message: Message) -> None:
+    def on_message(self, message: Message) -> None:
         if isinstance(message, launcher_events.Halted):
             self.halted = message
         elif isinstance(message, launcher_events.Stepping):
@@ -40,34 +40,34 @@ class Attempt:
             if self.signalled and not self.is_stepping:  # a script may go on to other work
                 self._give_up_at = time.monotonic() + GRACE_SECONDS
 
-    def follow(self, agents: AgentPool, hosts: Sequence[Link], hang_timeout: float) -> None:
+    def follow(self, agents: AgentPool, hosts: Sequence[AgentLink], hang_timeout: float) -> None:
         """Until every rank has ended by itself. Raises `JobFailed`."""
         watchdog = Watchdog(agents, hosts, hang_timeout, self._alerts.stalled)
         links, running = set(hosts), set(hosts)
         while running:
             match agents.next(min(watchdog.due_at, self._give_up_at)):
-                case Link() as link, _ if link not in links:
+                case AgentLink() as link, _ if link not in links:
                     pass  # a spare host
                 case link, Failure() as failure:
                     if not self._can_save_first(link, failure):
                         raise JobFailed(failure)
                     if not self.signalled:
                         agents.send(messages.Signal(failure.signal), links)
-                        self._alerts.say("stopping after this step; a second Ctrl-C exits at once")
+                        self._alerts.log("stopping after this step; a second Ctrl-C exits at once")
                     if not (self.signalled and link):
                         self.signalled = failure
-                case Link() as link, messages.Finished():
+                case AgentLink() as link, messages.Finished():
                     running.discard(link)
-                case Link() as link, messages.HostHeartbeat() as pulse:
-                    watchdog.hear(link, pulse)
+                case AgentLink() as link, messages.HostHeartbeat() as heartbeat:
+                    watchdog.on_message(link, heartbeat)
             if self.signalled and time.monotonic() >= self._give_up_at:
                 raise JobFailed(self.signalled)
             if self.signalled and watchdog.stall:
                 text = f"{self.signalled.text}, but not saved: {watchdog.stall}"
                 raise JobFailed(replace(self.signalled, text=text))
-            watchdog.look()
+            watchdog.check()
 
-    def _can_save_first(self, source: Link | None, failure: Failure) -> bool:
+    def _can_save_first(self, source: AgentLink | None, failure: Failure) -> bool:
         """Slurm signals the launcher and every agent, so only a second SIGINT is a second word."""
         if failure.signal == signal.SIGINT:
             now = time.monotonic()

@@ -20,7 +20,7 @@ def hardware_error(text: str) -> str | None:
     return match[0] if match else None
 
 
-class HostRecord:
+class HostFailures:
     """Counts each host's failures over the whole job."""
 
     def __init__(self) -> None:

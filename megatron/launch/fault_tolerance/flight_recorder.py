@@ -8,13 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megatron.launch.ipc.messages import Collectives
+from megatron.launch.ipc.messages import CollectiveRecord
 from megatron.runtime.launcher_events import BACKGROUND_GROUP
 
 _FOLDER = "flight_recorder"
 
 
-class Absence(NamedTuple):
+class StuckCollective(NamedTuple):
     """A collective that some members of its group have entered, and others have not."""
 
     operation: str
@@ -23,7 +23,7 @@ class Absence(NamedTuple):
     missing: list[int]
 
 
-def report(send: Callable[[Collectives], None], rank: int, log_dir: str | None) -> None:
+def report(send: Callable[[CollectiveRecord], None], rank: int, log_dir: str | None) -> None:
     """In a rank: tell the agent, then write the dumps, since the log's disk may be what hangs."""
     dumps = _dumps()
     entries = [entry for dump in dumps.values() for entry in pickle.loads(dump).get("entries", ())]
@@ -35,7 +35,7 @@ def report(send: Callable[[Collectives], None], rank: int, log_dir: str | None) 
             (folder / f"rank_{rank}").write_bytes(dump)
 
 
-def absences(ranks: Mapping[int, Collectives]) -> list[Absence]:
+def stuck_collectives(ranks: Mapping[int, CollectiveRecord]) -> list[StuckCollective]:
     """For each group, the earliest unfinished collective, if a member has not entered it."""
     pending = defaultdict(list)
     for rank, record in ranks.items():
@@ -49,7 +49,9 @@ def absences(ranks: Mapping[int, Collectives]) -> list[Absence]:
     for group, waits in pending.items():
         number, operation, _ = min(waits)
         if missing := [rank for rank, latest in members[group] if latest < number]:
-            found.append(Absence(operation, number, sorted(wait[2] for wait in waits), missing))
+            found.append(
+                StuckCollective(operation, number, sorted(wait[2] for wait in waits), missing)
+            )
     return found
 
 
@@ -68,7 +70,7 @@ def _dumps() -> dict[str, bytes]:
     return dumps
 
 
-def _summary(entries: list[dict[str, Any]]) -> Collectives:
+def _summary(entries: list[dict[str, Any]]) -> CollectiveRecord:
     c10d = sys.modules.get("torch.distributed.distributed_c10d")
     entered = dict.fromkeys(list(c10d._world.pg_names.values()) if c10d else (), 0)
     pending: dict[str, tuple[int, str]] = {}
@@ -81,4 +83,4 @@ def _summary(entries: list[dict[str, Any]]) -> Collectives:
         entered[group] = max(number, entered.get(group, 0))
         if not (entry["retired"] or entry["state"] == "completed"):
             pending.setdefault(group, (number, entry["profiling_name"]))
-    return Collectives(entered, pending)
+    return CollectiveRecord(entered, pending)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from megatron.errors import USER_ERROR_STATUS
 from megatron.launch.fault_tolerance.restarts import Restarts
 from megatron.launch.ipc.channel import in_background
-from megatron.launch.ipc.messages import Verdict
+from megatron.launch.ipc.messages import JobResult
 from megatron.runtime import slurm
 from megatron.storage.atomic import replacing, user_cache
 
@@ -19,8 +19,8 @@ _LAST_SECONDS, _LAST_SHARE = 30, 0.05
 class Requeuer:
     """Unasked, it acts only if this job has saved, so that a chain cannot go on in vain."""
 
-    def __init__(self, job: str, restarts: Restarts, say: Callable[[str], None]) -> None:
-        self._job, self._restarts, self._say = job, restarts, say
+    def __init__(self, job: str, restarts: Restarts, log: Callable[[str], None]) -> None:
+        self._job, self._restarts, self._log = job, restarts, log
         self._is_done = False
         # Tells the next of the chain that `save` cannot be empty, so it has to lie elsewhere.
         self._note = user_cache() / "slurm" / f"{os.environ.get('SLURM_CLUSTER_NAME')}-{job}"
@@ -29,18 +29,18 @@ class Requeuer:
                 restarts.saved_step = int(self._note.read_text())
         in_background(self._await_limit)
 
-    def conclude(self, verdict: Verdict) -> None:
-        self._leave_note(self._restarts.saved_step if verdict.status else 0)
-        was_warned = verdict.signal == signal.SIGUSR1 and verdict.status != USER_ERROR_STATUS
-        was_stopped = verdict.status and (verdict.is_halt or verdict.signal)
+    def finish(self, result: JobResult) -> None:
+        self._record_saved_step(self._restarts.saved_step if result.status else 0)
+        was_warned = result.signal == signal.SIGUSR1 and result.status != USER_ERROR_STATUS
+        was_stopped = result.status and (result.is_halt or result.signal)
         if (
-            verdict.wants_requeue
+            result.wants_requeue
             or (was_warned and self._restarts.has_saved)
             or (was_stopped and slurm.is_being_preempted(self._job))
         ):
             self._requeue()
 
-    def _leave_note(self, step: int) -> None:
+    def _record_saved_step(self, step: int) -> None:
         with suppress(OSError):
             if not step:
                 self._note.unlink()
@@ -56,7 +56,7 @@ class Requeuer:
             if times := slurm.time_left_and_limit(self._job):
                 left, limit = times
                 seconds = min(seconds, left - min(_LAST_SECONDS, _LAST_SHARE * limit))
-            self._leave_note(self._restarts.saved_step)
+            self._record_saved_step(self._restarts.saved_step)
             if seconds <= 0:
                 break
             time.sleep(seconds)
@@ -66,4 +66,4 @@ class Requeuer:
     def _requeue(self) -> None:
         if not self._is_done:
             self._is_done = True
-            slurm.requeue(self._job, self._say)
+            slurm.requeue(self._job, self._log)

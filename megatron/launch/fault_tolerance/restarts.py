@@ -7,7 +7,7 @@ from megatron.launch.cluster.agent_listener import JobFailed
 from megatron.launch.ipc.messages import Failure, Message
 from megatron.runtime import launcher_events
 
-_PAUSE_SECONDS, _LONGEST_PAUSE = 5, 60
+_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 5, 60
 
 
 class Restarts:
@@ -26,7 +26,7 @@ class Restarts:
         self._count = self._counted_from = 0
         self._fingerprint = ""
 
-    def hear(self, message: Message) -> None:
+    def on_message(self, message: Message) -> None:
         match message:
             case launcher_events.Planned(saves, step):
                 self.plan, self._saves, self.saved_step = message, saves, step
@@ -50,21 +50,21 @@ class Restarts:
             self._fingerprint = ""
         was_starting, self._is_stepping = not self._is_stepping, False
         # What has trained has a sound config. Its mount, its lock or its network may come back.
-        may_pass = was_starting and self._has_trained
-        is_refusal = failure.status == USER_ERROR_STATUS
-        is_final = failure.is_final or (is_refusal and not may_pass)
+        may_be_transient = was_starting and self._has_trained
+        is_user_error = failure.status == USER_ERROR_STATUS
+        is_final = failure.is_final or (is_user_error and not may_be_transient)
         if is_final or self._saves is None or not self._limit:
             raise JobFailed(failure)
-        if obstacle := self._obstacle(failure):
-            raise JobFailed(replace(failure, text=f"{failure.text}\nNot restarted: {obstacle}."))
+        if reason := self._reason_not_to(failure):
+            raise JobFailed(replace(failure, text=f"{failure.text}\nNot restarted: {reason}."))
         self._count += 1
-        waits = was_starting and (failure.may_be_echo or is_refusal)
-        self.pause = min(_PAUSE_SECONDS * self._count**2, _LONGEST_PAUSE) if waits else 0
-        self._fingerprint = "" if waits and may_pass else failure.fingerprint
+        waits = was_starting and (failure.may_be_secondary or is_user_error)
+        self.pause = min(_PAUSE_SECONDS * self._count**2, _MAX_PAUSE_SECONDS) if waits else 0
+        self._fingerprint = "" if waits and may_be_transient else failure.fingerprint
         source = f"step {self.saved_step}" if self.saved_step else "the newest checkpoint, if any"
         return f"{failure.text}\nRestart {self._count} of {self._limit}, from {source}."
 
-    def _obstacle(self, failure: Failure) -> str | None:
+    def _reason_not_to(self, failure: Failure) -> str | None:
         if not self._saves:
             return "save is not set, so there is no checkpoint to carry on from"
         if failure.fingerprint and failure.fingerprint == self._fingerprint:

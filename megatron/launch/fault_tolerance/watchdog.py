@@ -10,11 +10,11 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 
-from megatron.launch.cluster.agent_listener import JobFailed, Link
+from megatron.launch.cluster.agent_listener import AgentLink, JobFailed
 from megatron.launch.cluster.agent_pool import AgentPool
-from megatron.launch.fault_tolerance.flight_recorder import absences
+from megatron.launch.fault_tolerance.flight_recorder import stuck_collectives
 from megatron.launch.ipc.messages import (
-    Collectives,
+    CollectiveRecord,
     DumpCollectives,
     DumpStacks,
     Failure,
@@ -24,8 +24,8 @@ from megatron.launch.ipc.messages import (
 )
 from megatron.launch.ipc.signals import GRACE_SECONDS
 
-_FEWEST_ROUNDS, _LONGEST_ROUND = 10, 10.0
-_LONGEST_SILENCE = 120
+_MIN_ROUNDS, _MAX_ROUND_SECONDS = 10, 10.0
+_MAX_SILENCE_SECONDS = 120
 # Read early: a thread's collectives would soon push the stuck one out of gloo's recorder.
 _ROUNDS_BEFORE_RECORDERS = 8
 _FRAMES_SHOWN, _STACKS_SHOWN = 15, 16
@@ -36,22 +36,26 @@ class Watchdog:
     """It counts rounds and not seconds, so a job that was suspended as a whole has not hung."""
 
     def __init__(
-        self, agents: AgentPool, links: Sequence[Link], timeout: float, alert: Callable[[str], None]
+        self,
+        agents: AgentPool,
+        links: Sequence[AgentLink],
+        timeout: float,
+        alert: Callable[[str], None],
     ) -> None:
         self.stall: str | None = None
         """What the job has stalled on, for as long as it has."""
         self._alert = alert
         self._agents, self._links, self._timeout = agents, links, timeout
-        self._interval = min(timeout / _FEWEST_ROUNDS, _LONGEST_ROUND)
+        self._interval = min(timeout / _MIN_ROUNDS, _MAX_ROUND_SECONDS)
         self.due_at = time.monotonic() + self._interval if timeout else math.inf
-        self._heartbeats: dict[Link, HostHeartbeat] | None = None
+        self._heartbeats: dict[AgentLink, HostHeartbeat] | None = None
         self._silent_rounds = self._idle_rounds = self._stopped_rounds = self._storage_rounds = 0
 
-    def hear(self, link: Link, pulse: HostHeartbeat) -> None:
+    def on_message(self, link: AgentLink, heartbeat: HostHeartbeat) -> None:
         if self._heartbeats is not None:
-            self._heartbeats[link] = pulse
+            self._heartbeats[link] = heartbeat
 
-    def look(self) -> None:
+    def check(self) -> None:
         """Raises `JobFailed`."""
         if time.monotonic() < self.due_at:
             return
@@ -59,20 +63,20 @@ class Watchdog:
         if self._heartbeats is not None:
             if silent := [link for link in self._links if link not in self._heartbeats]:
                 self._silent_rounds += 1
-                limit = min(self._timeout + GRACE_SECONDS, _LONGEST_SILENCE)
+                limit = min(self._timeout + GRACE_SECONDS, _MAX_SILENCE_SECONDS)
                 if self._silent_rounds * self._interval >= limit:
-                    losses = [self._agents.give_up(link) for link in silent]
+                    losses = [self._agents.mark_lost(link) for link in silent]
                     raise JobFailed(losses[0])
                 return
-            self._judge(list(self._heartbeats.values()))
+            self._evaluate_round(list(self._heartbeats.values()))
         self._heartbeats, self._silent_rounds = {}, 0
         self._agents.send(RequestHeartbeat(), self._links)
 
-    def _judge(self, heartbeats: list[HostHeartbeat]) -> None:
-        stopped = [name for pulse in heartbeats for name in pulse.stopped]
-        waiting = [name for pulse in heartbeats for name in pulse.waiting_for_storage]
+    def _evaluate_round(self, heartbeats: list[HostHeartbeat]) -> None:
+        stopped = [name for heartbeat in heartbeats for name in heartbeat.stopped]
+        waiting = [name for heartbeat in heartbeats for name in heartbeat.waiting_for_storage]
         self._stopped_rounds = self._stopped_rounds + 1 if stopped else 0
-        if any(pulse.has_worked for pulse in heartbeats):
+        if any(heartbeat.has_worked for heartbeat in heartbeats):
             self._idle_rounds, self._storage_rounds, self.stall = 0, 0, None
         elif waiting:
             self._storage_rounds += 1
@@ -100,7 +104,7 @@ class Watchdog:
             for rank, name, stacks, record in answer.ranks:
                 dumps[rank], hosts[rank] = (name, stacks), self._agents.links.index(link)
                 if record:
-                    records[rank] = Collectives(**record)
+                    records[rank] = CollectiveRecord(**record)
         text, suspects = describe_hang(self._timeout, stopped, dumps, records)
         blamed = {hosts[rank] for rank in suspects}
         return Failure(text, 1, host=blamed.pop() if len(blamed) == 1 else None)
@@ -110,7 +114,7 @@ def describe_hang(
     seconds: float,
     stopped: list[str],
     dumps: Mapping[int, tuple[str, str]],
-    records: Mapping[int, Collectives],
+    records: Mapping[int, CollectiveRecord],
 ) -> tuple[str, list[int]]:
     """The message, and the ranks that seem to be the cause.
 
@@ -121,7 +125,7 @@ def describe_hang(
         main_thread = dump.strip().rpartition("\n\n")[2].splitlines()[1:]
         places["\n".join(main_thread[:_FRAMES_SHOWN]) or "  (it gave no stack)"].append(rank)
 
-    found = absences(records)
+    found = stuck_collectives(records)
     # A rank that is missing because it waits in another group is not the cause.
     missing = {rank for each in found for rank in each.missing if not records[rank].pending}
     silent = dumps.keys() - records.keys() if records else set()

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from megatron.launch.ipc.messages import Message
 
-_LONGEST_MESSAGE = 2**26
+_MAX_MESSAGE_BYTES = 2**26
 _SIZE_DIGITS = 10
 # A host that has lost its power sends no goodbye. It is given up after two silent minutes.
 _KEEPALIVE = {
@@ -37,7 +37,7 @@ class Channel:
         with self._sending, suppress(OSError):
             self.socket.sendall(line)
 
-    def receive(self, longest: int = _LONGEST_MESSAGE) -> Message | None:
+    def receive(self, longest: int = _MAX_MESSAGE_BYTES) -> Message | None:
         """None at the end, and for whatever is not one of our messages."""
         try:
             return decode(self._lines.readline(longest))

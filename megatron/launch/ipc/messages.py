@@ -10,7 +10,7 @@ OUT_OF_MEMORY = "out of memory"
 
 
 @dataclass(frozen=True)
-class Briefing(Message):
+class ConnectInfo(Message):
     """An agent's first input. It comes by the ssh, Slurm or MPI channel that started the agent,
     as does the `Job` after it, so that no secret is on a command line or on our own connection."""
 
@@ -50,11 +50,11 @@ class Refusal(Message):
 
 
 @dataclass(frozen=True)
-class Job(Message):
+class JobRequest(Message):
     command: str
     """A built-in command's name, or the absolute path of a script."""
     options: dict[str, Any]
-    handover: dict[str, Any]
+    launch_arguments: dict[str, Any]
     folder: str
     environment: dict[str, str]
     device: str
@@ -117,7 +117,7 @@ class StoreIsOpen(Message):
 
 
 @dataclass(frozen=True)
-class Start(Message):
+class StartRanks(Message):
     slots: list[int]
     on_gpus: bool
     first_rank: int
@@ -134,7 +134,7 @@ class Start(Message):
 
 
 @dataclass(frozen=True)
-class Output(Message):
+class ConsoleOutput(Message):
     stream: str
     text: str
     """One character for each byte."""
@@ -150,7 +150,7 @@ class Heartbeat(Message):
     """A rank's answer to its agent."""
 
     is_watched: bool = False
-    has_moved: bool = False
+    has_progressed: bool = False
     """Its main thread has run Python, and is not overdue."""
     cpu_is_work: bool = True
     io_is_work: bool = True
@@ -176,7 +176,7 @@ class DumpCollectives(Message):
 
 
 @dataclass(frozen=True)
-class Collectives(Message):
+class CollectiveRecord(Message):
     """A summary of a rank's flight recorder, by the names of its process groups."""
 
     entered: dict[str, int]
@@ -207,7 +207,7 @@ class Signal(Message):
 class Failure(Message):
     text: str
     status: int
-    may_be_echo: bool = False
+    may_be_secondary: bool = False
     """An exception may be only a broken connection to a rank that died."""
     is_final: bool = False
     """A restart would not help."""
@@ -219,8 +219,8 @@ class Failure(Message):
     host: int | None = None
     """Which of the job's hosts it is blamed on, if on one."""
 
-    def verdict(self) -> "Verdict":
-        return Verdict(self.status, self.text, signal=self.signal)
+    def result(self) -> "JobResult":
+        return JobResult(self.status, self.text, signal=self.signal)
 
 
 @dataclass(frozen=True)
@@ -229,7 +229,7 @@ class Finished(Message):
 
 
 @dataclass(frozen=True)
-class Stop(Message):
+class StopRanks(Message):
     """Every `Start` ends with one. The agent can then be given another."""
 
     at_once: bool = False
@@ -241,7 +241,7 @@ class Stopped(Message):
 
 
 @dataclass(frozen=True)
-class Verdict(Message):
+class JobResult(Message):
     """How the job ended. The last message."""
 
     status: int = 0

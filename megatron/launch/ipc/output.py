@@ -23,10 +23,10 @@ _CHUNK = 2**16
 _CHUNKS_IN_A_FULL_PIPE = 64
 _PAUSE_SECONDS = 0.1
 _TERMINAL_CODES = re.compile(rb"\x1b\[[\d;?]*[A-Za-z]|\r")
-_MOST_BYTES_HELD = 2**25
+_MAX_BUFFERED_BYTES = 2**25
 
 
-class Outlet:
+class AsyncWriter:
     """Writes from a thread, so that a full, hung or unread file costs lines and never the run."""
 
     def __init__(self, may_drop: bool = True) -> None:
@@ -39,8 +39,8 @@ class Outlet:
 
     def put(self, write: Callable[[bytes], object], data: bytes) -> None:
         with self._change:
-            self._change.wait_for(lambda: self._may_drop or self._size < _MOST_BYTES_HELD)
-            if self._size < _MOST_BYTES_HELD:
+            self._change.wait_for(lambda: self._may_drop or self._size < _MAX_BUFFERED_BYTES)
+            if self._size < _MAX_BUFFERED_BYTES:
                 self._held.append((write, data))
                 self._size += len(data)
                 self._change.notify_all()
@@ -71,7 +71,7 @@ def write_all(stream: str, data: bytes) -> None:
         data = data[os.write(descriptor, data) :]
 
 
-class Log:
+class RankLog:
     """Appended to."""
 
     def __init__(self, path: Path) -> None:
@@ -80,20 +80,20 @@ class Log:
             self._file = path.open("ab", buffering=0)
         except OSError as error:
             raise UserError(f"log_dir: cannot write {path}: {error.strerror}") from None
-        self.outlet = Outlet()
+        self.writer = AsyncWriter()
 
     def write(self, data: bytes) -> None:
-        self.outlet.put(self._file.write, _TERMINAL_CODES.sub(b"", data))
+        self.writer.put(self._file.write, _TERMINAL_CODES.sub(b"", data))
 
 
-class Pump:
+class OutputReader:
     """Passes on what a child writes to `inlet`: whole lines, and after a pause a prompt too."""
 
     def __init__(self, receiver: Callable[[bytes], None], terminal: list[int] | None) -> None:
-        self._outlet, self.inlet = pty.openpty() if terminal else os.pipe()
+        self._read_fd, self.write_fd = pty.openpty() if terminal else os.pipe()
         if terminal:
-            tty.setraw(self.inlet)
-            ioctl(self.inlet, termios.TIOCSWINSZ, struct.pack("4H", *reversed(terminal), 0, 0))
+            tty.setraw(self.write_fd)
+            ioctl(self.write_fd, termios.TIOCSWINSZ, struct.pack("4H", *reversed(terminal), 0, 0))
         self._receiver = receiver
         self._child_is_gone = threading.Event()
         self._thread = in_background(self._run)
@@ -120,13 +120,13 @@ class Pump:
                 held = held[cut:]
         if held:
             self._receiver(held)
-        os.close(self._outlet)
+        os.close(self._read_fd)
 
     def _read(self) -> bytes | None:
         """None after a pause."""
-        if not select.select([self._outlet], [], [], _PAUSE_SECONDS)[0]:
+        if not select.select([self._read_fd], [], [], _PAUSE_SECONDS)[0]:
             return None
         try:
-            return os.read(self._outlet, _CHUNK)
+            return os.read(self._read_fd, _CHUNK)
         except OSError:  # how a terminal ends
             return b""

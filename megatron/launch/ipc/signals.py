@@ -10,19 +10,19 @@ from megatron.launch.ipc.messages import Failure
 
 GRACE_SECONDS = 10
 """From SIGTERM to SIGKILL."""
-ENDING = (*SAVING_SIGNALS, signal.SIGQUIT)
+STOP_SIGNALS = (*SAVING_SIGNALS, signal.SIGQUIT)
 
 
 @contextmanager
-def signals_to(receiver: Callable[[Failure], object], agent: str = "") -> Iterator[None]:
+def forward_signals(receiver: Callable[[Failure], object], agent: str = "") -> Iterator[None]:
     """One that is being ignored, as under `nohup`, stays so."""
 
     def handle(number: int, _: object) -> None:
         text = f"the agent on {agent} was " * bool(agent) + f"stopped by {signal_name(number)}"
         receiver(Failure(text, 128 + number, is_final=True, signal=number, is_relayed=bool(agent)))
 
-    heeded = [number for number in ENDING if signal.getsignal(number) != signal.SIG_IGN]
-    earlier = {number: signal.signal(number, handle) for number in heeded}
+    handled = [number for number in STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+    earlier = {number: signal.signal(number, handle) for number in handled}
     try:
         yield
     finally:

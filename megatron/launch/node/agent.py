@@ -16,12 +16,12 @@ from queue import Empty, SimpleQueue
 
 from megatron.errors import USER_ERROR_STATUS, UserError
 from megatron.launch.environment import host_environment, rank_environments
-from megatron.launch.ipc import admission, messages
+from megatron.launch.ipc import handshake, messages
 from megatron.launch.ipc.channel import Channel, read_sized
-from megatron.launch.ipc.messages import Failure, Job, Message, Verdict
-from megatron.launch.ipc.output import Log
-from megatron.launch.ipc.signals import signals_to
-from megatron.launch.node.children import Child, Role, describe_end, dump_stacks, stop_all
+from megatron.launch.ipc.messages import Failure, JobRequest, JobResult, Message
+from megatron.launch.ipc.output import RankLog
+from megatron.launch.ipc.signals import forward_signals
+from megatron.launch.node.children import Child, ChildRole, describe_end, dump_stacks, stop_all
 from megatron.launch.node.fork_server import ForkServer
 from megatron.launch.node.process_monitor import ticks_by_session
 from megatron.runtime import network
@@ -31,56 +31,56 @@ _POLL_SECONDS = 0.05
 
 def main(host: str = "", descriptor: str = "0") -> None:
     """Started by a launcher, which writes the briefing and the job to `descriptor`."""
-    briefing, job = read_sized(int(descriptor)), read_sized(int(descriptor))
-    if not (isinstance(briefing, messages.Briefing) and isinstance(job, Job)):
+    info, job = read_sized(int(descriptor)), read_sized(int(descriptor))
+    if not (isinstance(info, messages.ConnectInfo) and isinstance(job, JobRequest)):
         sys.exit("the job did not arrive: the launcher must pass standard input on to this host")
     host = host or os.environ["SLURMD_NODENAME"]
-    where = f"{briefing.address}, port {briefing.port}"
+    where = f"{info.address}, port {info.port}"
     try:
-        channel = admission.call(briefing.address, briefing.port, briefing.key, host)
+        channel = handshake.connect(info.address, info.port, info.key, host)
     except OSError as error:
         sys.exit(f"cannot connect back to the launcher at {where}: {error}")
-    except admission.TurnedAway:
+    except handshake.HandshakeRefused:
         sys.exit(f"what answers at {where} is not the launcher that started this agent")
     Agent(channel, job).serve()
 
 
 class Agent:
-    def __init__(self, channel: Channel, job: Job) -> None:
+    def __init__(self, channel: Channel, job: JobRequest) -> None:
         self._channel = channel
         self._job = job
         self._name = socket.gethostname()
         self._environment = host_environment(job.environment)
         self._helpers: list[Child] = []
         self._ranks: list[Child] = []
-        self._logs: dict[int, Log] = {}
+        self._logs: dict[int, RankLog] = {}
         self._fork_server: ForkServer | None = None
         self._listener: socket.socket | None = None
-        self._waiting: Job | messages.Start | None = None
+        self._waiting: JobRequest | messages.StartRanks | None = None
         """What is to be done once the nursery is ready."""
 
-    def serve(self) -> Verdict | None:
+    def serve(self) -> JobResult | None:
         """None if the launcher was lost. No child outlives this call."""
-        orders: SimpleQueue[Message | None] = SimpleQueue()
-        orders.put(self._job)
-        self._channel.deliver_to(orders.put)
-        with signals_to(orders.put, self._name):
+        requests: SimpleQueue[Message | None] = SimpleQueue()
+        requests.put(self._job)
+        self._channel.deliver_to(requests.put)
+        with forward_signals(requests.put, self._name):
             try:
                 while True:
                     with suppress(Empty):
-                        order = orders.get(timeout=_POLL_SECONDS)
-                        if order is None or isinstance(order, Verdict):
-                            return order
-                        if isinstance(order, Failure) and not self._ranks:
-                            self._channel.send(order)  # the launcher may not be listening yet
-                            return order.verdict()
-                        self._reporting_errors(partial(self._obey, order))
+                        request = requests.get(timeout=_POLL_SECONDS)
+                        if request is None or isinstance(request, JobResult):
+                            return request
+                        if isinstance(request, Failure) and not self._ranks:
+                            self._channel.send(request)  # the launcher may not be listening yet
+                            return request.result()
+                        self._reporting_errors(partial(self._handle, request))
                     self._reporting_errors(self._watch)
             finally:
                 self._stop(at_once=False)
                 self._close_fork_server()
                 for log in self._logs.values():
-                    log.outlet.flush()
+                    log.writer.flush()
 
     def _reporting_errors(self, action: Callable[[], None]) -> None:
         try:
@@ -91,15 +91,15 @@ class Agent:
             text = f"the agent on {self._name} failed:\n{traceback.format_exc().rstrip()}"
             self._channel.send(Failure(text, 1))
 
-    def _obey(self, order: Message) -> None:
-        match order:
-            case Job():
+    def _handle(self, request: Message) -> None:
+        match request:
+            case JobRequest():
                 self._prepare()
             case messages.OpenStore():
-                self._open_store(order)
-            case messages.Start():
-                environment = rank_environments(self._environment, order)[0]
-                self._once_ready(order, environment, self._job.modules, order.first_rank == 0)
+                self._open_store(request)
+            case messages.StartRanks():
+                environment = rank_environments(self._environment, request)[0]
+                self._once_ready(request, environment, self._job.modules, request.first_rank == 0)
             case messages.RequestHeartbeat():
                 self._request_heartbeats()
             case messages.DumpCollectives():
@@ -110,11 +110,11 @@ class Agent:
             case messages.Signal(number):
                 for rank in self._ranks:
                     rank.send_signals(number)
-            case messages.Stop(at_once):
+            case messages.StopRanks(at_once):
                 self._stop(at_once)
                 self._channel.send(messages.Stopped())
             case Failure():  # a signal: the launcher decides for the whole job
-                self._channel.send(order)
+                self._channel.send(request)
 
     def _prepare(self) -> None:
         try:
@@ -129,14 +129,14 @@ class Agent:
         else:
             self._once_ready(self._job, self._environment, [], is_shown=True)
 
-    def _open_store(self, order: messages.OpenStore) -> None:
+    def _open_store(self, request: messages.OpenStore) -> None:
         """On our own socket, since PyTorch's store would listen on every interface."""
-        self._listener = network.listen_or_explain(order.address, order.port)
+        self._listener = network.listen_or_explain(request.address, request.port)
         self._channel.send(messages.StoreIsOpen(self._listener.getsockname()[1]))
 
     def _once_ready(
         self,
-        order: Job | messages.Start,
+        request: JobRequest | messages.StartRanks,
         environment: dict[str, str],
         modules: list[str],
         is_shown: bool,
@@ -145,35 +145,37 @@ class Agent:
 
         def show(data: bytes) -> None:
             if is_shown:
-                self._channel.send(messages.Output("stderr", data.decode("latin-1")))
+                self._channel.send(messages.ConsoleOutput("stderr", data.decode("latin-1")))
 
         if self._fork_server and self._fork_server.modules != modules:
             stop_all(self._helpers, at_once=True)
             self._close_fork_server()
         self._fork_server = self._fork_server or ForkServer(environment, modules, show)
-        self._waiting = order
+        self._waiting = request
 
-    def _help(self, task: Message, name: str, listener: socket.socket | None = None) -> None:
+    def _start_helper(
+        self, task: Message, name: str, listener: socket.socket | None = None
+    ) -> None:
         assert self._fork_server is not None
-        role, send = Role(f"{name} on {self._name}", among_hosts=True), self._channel.send
+        role, send = ChildRole(f"{name} on {self._name}", among_hosts=True), self._channel.send
         self._helpers.append(
             Child(task, role, self._environment, self._fork_server, send, listener)
         )
 
-    def _start(self, start: messages.Start, fork_server: ForkServer) -> None:
+    def _start(self, start: messages.StartRanks, fork_server: ForkServer) -> None:
         if self._listener:
             task = messages.ServeStore(start.world_size)
             with self._listener:
-                self._help(task, "the ranks' store", self._listener)
+                self._start_helper(task, "the ranks' store", self._listener)
             self._listener = None
-        handover = self._job.handover | {"saved_step": start.saved_step}
-        job = replace(self._job, changes=start.changes, handover=handover)
+        given = self._job.launch_arguments | {"saved_step": start.saved_step}
+        job = replace(self._job, changes=start.changes, launch_arguments=given)
         among_hosts = start.host_count > 1
         environments = rank_environments(self._environment, start)
         for rank, environment in enumerate(environments, start.first_rank):
             if job.log_dir and rank not in self._logs:
-                self._logs[rank] = Log(Path(job.log_dir, f"rank{rank}.log"))
-            role = Role(
+                self._logs[rank] = RankLog(Path(job.log_dir, f"rank{rank}.log"))
+            role = ChildRole(
                 f"rank {rank}" + f" on {start.host_name}" * among_hosts,
                 among_hosts,
                 rank,
@@ -186,9 +188,9 @@ class Agent:
 
     def _request_heartbeats(self) -> None:
         ticks, ranks = ticks_by_session(), [rank for rank in self._ranks if not rank.has_ended]
-        at_work = [rank.monitor.has_worked(ticks[rank.pid]) for rank in ranks]
+        is_working = [rank.monitor.has_worked(ticks[rank.pid]) for rank in ranks]
         stopped = [rank.role.name for rank in ranks if rank.monitor.is_stopped]
-        has_worked = any(at_work) or bool(self._waiting)
+        has_worked = any(is_working) or bool(self._waiting)
         waiting = [r.role.name for r in ranks if not has_worked and r.monitor.waits_for_storage]
         self._channel.send(messages.HostHeartbeat(has_worked, stopped, waiting))
         for rank in ranks:
@@ -212,12 +214,14 @@ class Agent:
         if self._fork_server and self._fork_server.is_gone:
             end = describe_end(self._close_fork_server())
             self._channel.send(Failure(f"the ranks' parent process on {self._name} {end}", 1))
-        if self._fork_server and self._fork_server.is_ready and (order := self._waiting):
+        if self._fork_server and self._fork_server.is_ready and (request := self._waiting):
             self._waiting = None
-            if isinstance(order, Job):
-                self._help(messages.CountDevices(order.device), "the count of the devices")
+            if isinstance(request, JobRequest):
+                self._start_helper(
+                    messages.CountDevices(request.device), "the count of the devices"
+                )
             else:
-                self._start(order, self._fork_server)
+                self._start(request, self._fork_server)
         for child in self._helpers + self._ranks:
             child.poll()
         if self._ranks and all(rank.has_ended for rank in self._ranks):

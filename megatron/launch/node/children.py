@@ -14,22 +14,22 @@ from megatron.launch.fault_tolerance.bad_hosts import hardware_error
 from megatron.launch.ipc.channel import Channel
 from megatron.launch.ipc.messages import (
     OUT_OF_MEMORY,
-    Collectives,
+    CollectiveRecord,
+    ConsoleOutput,
     DumpCollectives,
     Failure,
     Heartbeat,
     Message,
-    Output,
     RequestHeartbeat,
 )
-from megatron.launch.ipc.output import Log, Pump
+from megatron.launch.ipc.output import OutputReader, RankLog
 from megatron.launch.ipc.signals import GRACE_SECONDS, signal_group, signal_name
 from megatron.launch.node.fork_server import ForkServer
 from megatron.launch.node.heartbeat_responder import STACK_SIGNAL
 from megatron.launch.node.process_monitor import ProcessMonitor, out_of_memory_kills
 from megatron.runtime.launcher_events import Stepping
 
-_LAST_WORDS = 2000
+_STDERR_TAIL_BYTES = 2000
 _SECONDS_FOR_STACKS, _SECONDS_TO_WRITE_THEM = 3, 0.3
 _MEMORY_ADVICE = (
     ", since the host ran out of memory. Lower train_micro_batch_size_per_gpu, or set "
@@ -38,12 +38,12 @@ _MEMORY_ADVICE = (
 
 
 @dataclass(frozen=True)
-class Role:
+class ChildRole:
     name: str
     """For messages, such as `rank 3 on node2`."""
     among_hosts: bool = False
     rank: int | None = None
-    log: Log | None = None
+    log: RankLog | None = None
     shown: tuple[str, ...] = ()
     """The streams that reach the console."""
     terminal: list[int] | None = None
@@ -55,7 +55,7 @@ class Child:
     def __init__(
         self,
         task: Message,
-        role: Role,
+        role: ChildRole,
         environment: dict[str, str],
         fork_server: ForkServer,
         send: Callable[[Message], None],
@@ -64,36 +64,36 @@ class Child:
         self.role = role
         self.has_ended = False
         self.stacks = b""
-        self.collectives: Collectives | None = None
+        self.collectives: CollectiveRecord | None = None
         self._hardware_error: str | None = None
         self._fork_server = fork_server
         self._send = send
         self._unshown_errors = b""
         self._is_leaving = self._has_reported = self._was_stopped = False
         self._earlier_kills = out_of_memory_kills()
-        self._pumps = [
-            Pump(partial(self._pass_on, "stdout"), role.terminal),
-            Pump(partial(self._pass_on, "stderr"), None),
-            Pump(self._keep_stacks, None),
+        self._readers = [
+            OutputReader(partial(self._forward, "stdout"), role.terminal),
+            OutputReader(partial(self._forward, "stderr"), None),
+            OutputReader(self._keep_stacks, None),
         ]
         ours, theirs = socket.socketpair()
-        inlets = [pump.inlet for pump in self._pumps]
+        write_fds = [reader.write_fd for reader in self._readers]
         try:
             sockets = [end.fileno() for end in (theirs, listener) if end]
-            self.pid = fork_server.spawn(environment, inlets + sockets)
+            self.pid = fork_server.spawn(environment, write_fds + sockets)
         finally:
             theirs.close()
-            for inlet in inlets:
-                os.close(inlet)
+            for write_fd in write_fds:
+                os.close(write_fd)
         self.monitor = ProcessMonitor(self.pid)
         self._note(f"{time.strftime('%F %T')}: {role.name} is process {self.pid}")
         self._channel = Channel(ours)
-        self._listener = self._channel.deliver_to(self._hear)
+        self._listener = self._channel.deliver_to(self._on_message)
         self._channel.send(task)
 
     def poll(self) -> None:
         if not self.has_ended and (status := self._fork_server.take_status(self.pid)) is not None:
-            self._conclude(status)
+            self._finish(status)
 
     def send_signals(self, *numbers: int) -> None:
         """To the process alone, and not to what it started."""
@@ -106,10 +106,10 @@ class Child:
             self.monitor.is_asked = True
             self._channel.send(RequestHeartbeat())
 
-    def ask_for_collectives(self, order: DumpCollectives) -> None:
+    def ask_for_collectives(self, request: DumpCollectives) -> None:
         if not self.has_ended:
             self.collectives = None
-            self._channel.send(order)
+            self._channel.send(request)
 
     def ask_to_stop(self, at_once: bool) -> None:
         """One that is ending by itself is left to, since its status may be the job's cause."""
@@ -128,17 +128,17 @@ class Child:
     def abandon(self) -> None:
         """It may be stuck in a driver."""
         if not self.has_ended:
-            self._conclude(0)
+            self._finish(0)
 
-    def _conclude(self, status: int) -> None:
+    def _finish(self, status: int) -> None:
         self.has_ended = True
         signal_group(self.pid, signal.SIGKILL)
         self._channel.shut(socket.SHUT_RD)
         self._listener.join()
         self._channel.shut()
         self._channel.close()
-        for pump in self._pumps:
-            pump.drain()
+        for reader in self._readers:
+            reader.drain()
         if status and not (self._was_stopped or self._has_reported):
             self._fail(self._explain(status))
 
@@ -148,16 +148,16 @@ class Child:
             text, fingerprint = text + _MEMORY_ADVICE, OUT_OF_MEMORY
         if self._hardware_error:  # NCCL's watchdog thread prints it, and aborts the process
             text += f", after it had printed: {self._hardware_error}"
-        if last_words := self._unshown_errors.decode(errors="replace").strip():
-            text += f"\nThe end of its standard error:\n{last_words}"
+        if stderr_tail := self._unshown_errors.decode(errors="replace").strip():
+            text += f"\nThe end of its standard error:\n{stderr_tail}"
         return Failure(text, max(status, 1), fingerprint=fingerprint)
 
-    def _hear(self, message: Message | None) -> None:
+    def _on_message(self, message: Message | None) -> None:
         if message is None:
             self._is_leaving = True
         elif isinstance(message, Heartbeat):
-            self.monitor.hear(message)
-        elif isinstance(message, Collectives):
+            self.monitor.on_message(message)
+        elif isinstance(message, CollectiveRecord):
             self.collectives = message
         elif not isinstance(message, Failure):
             if isinstance(message, Stepping):
@@ -184,15 +184,15 @@ class Child:
         if self.role.log:
             self.role.log.write(data)
 
-    def _pass_on(self, stream: str, data: bytes) -> None:
+    def _forward(self, stream: str, data: bytes) -> None:
         if self.role.log:
             self.role.log.write(data)
         if stream == "stderr" and not self._hardware_error:
             self._hardware_error = hardware_error(data.decode("latin-1"))
         if stream in self.role.shown:
-            self._send(Output(stream, data.decode("latin-1")))
+            self._send(ConsoleOutput(stream, data.decode("latin-1")))
         elif stream == "stderr":
-            self._unshown_errors = (self._unshown_errors + data)[-_LAST_WORDS:]
+            self._unshown_errors = (self._unshown_errors + data)[-_STDERR_TAIL_BYTES:]
 
 
 def describe_end(status: int) -> str:

@@ -21,13 +21,13 @@ from queue import SimpleQueue
 from megatron.launch import entry
 from megatron.launch.ipc.channel import Channel, in_background
 from megatron.launch.ipc.messages import Exited, Message, Spawn, Spawned
-from megatron.launch.ipc.output import Pump
-from megatron.launch.ipc.signals import ENDING, signal_group
+from megatron.launch.ipc.output import OutputReader
+from megatron.launch.ipc.signals import STOP_SIGNALS, signal_group
 from megatron.launch.node import worker
 
 _POLL_SECONDS = 0.05
-_SECONDS_BETWEEN_WAKINGS = 1
-_MOST_DESCRIPTORS = 8
+_SECONDS_BETWEEN_SIGCONTS = 1
+_MAX_DESCRIPTORS = 8
 _HARMLESS_DEVICES = ("/dev/null", "/dev/pts/", "/dev/tty", "/dev/console", "/dev/urandom")
 
 
@@ -42,29 +42,29 @@ class ForkServer:
         self._environment = environment
         self._pids: SimpleQueue[int | None] = SimpleQueue()
         self._statuses: dict[int, int] = {}
-        self._output = Pump(show, None)
+        self._output = OutputReader(show, None)
         ours, theirs = socket.socketpair()
-        self._hatch, their_hatch = socket.socketpair(type=socket.SOCK_DGRAM)
-        with theirs, their_hatch:
-            descriptors = [theirs.fileno(), their_hatch.fileno()]
+        self._fd_socket, their_fd_socket = socket.socketpair(type=socket.SOCK_DGRAM)
+        with theirs, their_fd_socket:
+            descriptors = [theirs.fileno(), their_fd_socket.fileno()]
             self._process = subprocess.Popen(
                 entry.command("fork_server", *map(str, descriptors), *modules),
                 env=environment,
-                stdout=self._output.inlet,
-                stderr=self._output.inlet,
+                stdout=self._output.write_fd,
+                stderr=self._output.write_fd,
                 pass_fds=descriptors,
                 start_new_session=True,
             )
-        os.close(self._output.inlet)
+        os.close(self._output.write_fd)
         self._channel = Channel(ours)
-        self._channel.deliver_to(self._hear)
-        in_background(self._keep_awake)
+        self._channel.deliver_to(self._on_message)
+        in_background(self._keep_running)
 
     def spawn(self, environment: dict[str, str], descriptors: Sequence[int]) -> int:
         """A worker's id. `descriptors` are its output, its errors, and those for `worker.main`."""
         changes = {k: v for k, v in environment.items() if self._environment.get(k) != v}
         with suppress(OSError):
-            socket.send_fds(self._hatch, [b"."], descriptors)
+            socket.send_fds(self._fd_socket, [b"."], descriptors)
         self._channel.send(Spawn(changes))
         if self.is_gone or (pid := self._pids.get()) is None:
             raise ChildProcessError("the ranks' parent process has ended")
@@ -79,17 +79,17 @@ class ForkServer:
         """Its own status."""
         self._process.kill()
         self._channel.shut()
-        self._hatch.close()
+        self._fd_socket.close()
         self._output.drain()
         return self._process.wait()
 
-    def _keep_awake(self) -> None:
+    def _keep_running(self) -> None:
         """Stopped by a signal, it would start no rank, and report the end of none."""
         while not self.is_gone:
             self._process.send_signal(signal.SIGCONT)
-            time.sleep(_SECONDS_BETWEEN_WAKINGS)
+            time.sleep(_SECONDS_BETWEEN_SIGCONTS)
 
-    def _hear(self, message: Message | None) -> None:
+    def _on_message(self, message: Message | None) -> None:
         match message:
             case Spawned(None):
                 self.is_ready = True
@@ -102,16 +102,16 @@ class ForkServer:
                 self._pids.put(None)
 
 
-def main(channel_descriptor: str, hatch_descriptor: str, *modules: str) -> None:
+def main(channel_descriptor: str, fd_socket_descriptor: str, *modules: str) -> None:
     # Slurm signals every process of a job, and the ranks need their parent while they save.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, ENDING)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     can_fork = bool(modules) and _import_for_forking(modules)
     agent = Channel(socket.socket(fileno=int(channel_descriptor)))
-    with socket.socket(fileno=int(hatch_descriptor)) as hatch:
-        order, descriptors = _serve(agent, hatch)
+    with socket.socket(fileno=int(fd_socket_descriptor)) as fd_socket:
+        request, descriptors = _serve(agent, fd_socket)
     agent.close()
 
-    os.environ.update(order.environment)
+    os.environ.update(request.environment)
     for stream, descriptor in enumerate(descriptors[:2], 1):
         os.dup2(descriptor, stream)
         os.close(descriptor)
@@ -125,7 +125,7 @@ def main(channel_descriptor: str, hatch_descriptor: str, *modules: str) -> None:
     os.execv(sys.executable, entry.command("worker", *arguments))
 
 
-def _serve(agent: Channel, hatch: socket.socket) -> tuple[Spawn, list[int]]:
+def _serve(agent: Channel, fd_socket: socket.socket) -> tuple[Spawn, list[int]]:
     """It returns in each child, and never in this process."""
     agent.send(Spawned(None))
     children: set[int] = set()
@@ -135,13 +135,13 @@ def _serve(agent: Channel, hatch: socket.socket) -> tuple[Spawn, list[int]]:
             agent.send(Exited(ended[0], os.waitstatus_to_exitcode(ended[1])))
         if not select.select([agent.socket], [], [], _POLL_SECONDS)[0]:
             continue
-        if not isinstance(order := agent.receive(), Spawn):
+        if not isinstance(request := agent.receive(), Spawn):
             for pid in children:
                 signal_group(pid, signal.SIGKILL)
             os._exit(0)
-        descriptors = socket.recv_fds(hatch, 1, _MOST_DESCRIPTORS)[1]
+        descriptors = socket.recv_fds(fd_socket, 1, _MAX_DESCRIPTORS)[1]
         if not (pid := _fork_session()):
-            return order, descriptors
+            return request, descriptors
         children.add(pid)
         for descriptor in descriptors:
             os.close(descriptor)
@@ -150,12 +150,12 @@ def _serve(agent: Channel, hatch: socket.socket) -> tuple[Spawn, list[int]]:
 
 def _fork_session() -> int:
     """`os.fork`, but by the time that it returns, the child leads a group that can be signalled."""
-    outlet, inlet = os.pipe()
+    read_fd, write_fd = os.pipe()
     if not (pid := os.fork()):
         os.setsid()
-    os.close(inlet)
-    os.read(outlet, 1)
-    os.close(outlet)
+    os.close(write_fd)
+    os.read(read_fd, 1)
+    os.close(read_fd)
     return pid
 
 

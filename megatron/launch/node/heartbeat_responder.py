@@ -10,7 +10,7 @@ from megatron.launch.ipc.messages import Heartbeat
 from megatron.runtime import heartbeat, launcher_events
 
 STACK_SIGNAL = signal.SIGUSR2
-_NUDGE = signal.SIGURG
+_PROBE_SIGNAL = signal.SIGURG
 # Our own code states its phase in `heartbeat`. Other libraries cannot, and are found on the stack.
 _COMPILERS = (
     *("torch._dynamo.convert_frame", "torch._inductor.compile_fx", "triton.compiler"),
@@ -26,14 +26,14 @@ class HeartbeatResponder:
         faulthandler.register(STACK_SIGNAL, stacks_descriptor)
         # The main thread takes the nudge away as soon as it runs any Python. The handler is a
         # built-in, so that the compiler finds no frame to trace.
-        self._nudges: dict[int, object] = {}
-        signal.signal(_NUDGE, self._nudges.pop)
+        self._probes: dict[int, object] = {}
+        signal.signal(_PROBE_SIGNAL, self._probes.pop)
 
     def take(self) -> Heartbeat:
         """From another thread. It tells of the time since the last."""
-        runs_python = not self._nudges
-        self._nudges[_NUDGE] = True
-        _thread.interrupt_main(_NUDGE)  # no real signal: it cuts no system call short
+        runs_python = not self._probes
+        self._probes[_PROBE_SIGNAL] = True
+        _thread.interrupt_main(_PROBE_SIGNAL)  # no real signal: it cuts no system call short
         modules = {
             str(frame.f_globals.get("__name__"))
             for top in sys._current_frames().values()
@@ -52,7 +52,7 @@ class HeartbeatResponder:
         is_in_storage = heartbeat.is_in("storage")
         return Heartbeat(
             is_watched=launcher_events.activity.is_watched,
-            has_moved=runs_python and not is_looping,
+            has_progressed=runs_python and not is_looping,
             cpu_is_work=cpu_is_work and not is_looping,
             io_is_work=is_in_storage or not is_looping,
             is_in_storage=is_in_storage,

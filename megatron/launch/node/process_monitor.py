@@ -26,8 +26,8 @@ class ProcessMonitor:
         self._has_answered = False
         self._counts = (time.monotonic(), 0, 0)
 
-    def hear(self, pulse: Heartbeat) -> None:
-        self._latest, self._has_answered, self.is_asked = pulse, True, False
+    def on_message(self, heartbeat: Heartbeat) -> None:
+        self._latest, self._has_answered, self.is_asked = heartbeat, True, False
 
     @property
     def is_stopped(self) -> bool:
@@ -43,8 +43,8 @@ class ProcessMonitor:
 
     def has_worked(self, ticks: int) -> bool:
         """Since the last call. `ticks` is the CPU time of the rank and all that it started."""
-        pulse = self._latest if self._has_answered else self._while_silent()
-        counts = (time.monotonic(), ticks, self._bytes_moved() + pulse.remote_bytes)
+        heartbeat = self._latest if self._has_answered else self._assumed_heartbeat()
+        counts = (time.monotonic(), ticks, self._bytes_moved() + heartbeat.remote_bytes)
         self._has_answered = False
         seconds, used, moved = (now - then for now, then in zip(counts, self._counts, strict=True))
         if seconds >= 1:  # the accounts are too coarse for less
@@ -52,19 +52,19 @@ class ProcessMonitor:
         computes = used >= _BUSY_SHARE * max(seconds, 1) * os.sysconf("SC_CLK_TCK")
         transfers = moved >= _BUSY_BYTES_A_SECOND * max(seconds, 1)
         return (
-            not (pulse.is_watched and _PROC.is_dir())
-            or pulse.has_moved
-            or (pulse.cpu_is_work and computes)
-            or (pulse.io_is_work and transfers)
+            not (heartbeat.is_watched and _PROC.is_dir())
+            or heartbeat.has_progressed
+            or (heartbeat.cpu_is_work and computes)
+            or (heartbeat.io_is_work and transfers)
         )
 
-    def _while_silent(self) -> Heartbeat:
+    def _assumed_heartbeat(self) -> Heartbeat:
         """A native call holds the GIL. In a step, that is a launch spinning on a full GPU queue."""
         latest = self._latest
         return replace(
             latest,
             is_watched=latest.is_watched or self.is_stepping,
-            has_moved=False,
+            has_progressed=False,
             cpu_is_work=latest.compiles_natively or not (self.is_stepping or latest.uses_gpu),
         )
 

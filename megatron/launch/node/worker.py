@@ -21,13 +21,13 @@ from megatron.launch.environment import usable_devices
 from megatron.launch.fault_tolerance import flight_recorder
 from megatron.launch.ipc import messages
 from megatron.launch.ipc.channel import Channel, in_background
-from megatron.launch.ipc.signals import ENDING
+from megatron.launch.ipc.signals import STOP_SIGNALS
 from megatron.launch.node.heartbeat_responder import HeartbeatResponder
 from megatron.runtime import launch_arguments, launcher_events, network
 
 _SECONDS_FOR_FIRST_RANK = 15
 # Faults in the code or the installation, which a restart would meet again.
-_MISTAKES = (SyntaxError, ImportError, NameError, AttributeError, TypeError, NotImplementedError)
+_CODE_ERRORS = (SyntaxError, ImportError, NameError, AttributeError, TypeError, NotImplementedError)
 _agent: Channel | None = None
 
 
@@ -38,9 +38,9 @@ def main(*descriptors: str) -> None:
     for descriptor in (stacks, agent):
         os.set_inheritable(descriptor, False)
     _agent = Channel(socket.socket(fileno=agent))
-    pulse = HeartbeatResponder(stacks)
+    responder = HeartbeatResponder(stacks)
     task = _agent.receive()
-    _agent.deliver_to(partial(_answer, _agent, pulse))
+    _agent.deliver_to(partial(_answer, _agent, responder))
     try:
         with suppress(Preempted), as_rank():  # the launcher has heard of it
             match task:
@@ -51,7 +51,7 @@ def main(*descriptors: str) -> None:
                     _agent.send(messages.Ready(usable_devices(count)))
                 case messages.ServeStore():
                     _serve_store(socket.socket(fileno=listener[0]), task.ranks)
-                case messages.Job():
+                case messages.JobRequest():
                     _name_process(f"rank{os.environ['RANK']}")
                     launcher_events.listener = _agent.send
                     launcher_events.activity.is_watched = task.command == "train"
@@ -60,13 +60,15 @@ def main(*descriptors: str) -> None:
         _agent.shut(socket.SHUT_WR)  # ahead of the connections to the other ranks
 
 
-def _answer(agent: Channel, pulse: HeartbeatResponder, order: messages.Message | None) -> None:
-    if order is None:
+def _answer(
+    agent: Channel, responder: HeartbeatResponder, request: messages.Message | None
+) -> None:
+    if request is None:
         os.killpg(0, signal.SIGKILL)
-    if isinstance(order, messages.DumpCollectives):
-        in_background(flight_recorder.report, agent.send, int(os.environ["RANK"]), order.log_dir)
+    if isinstance(request, messages.DumpCollectives):
+        in_background(flight_recorder.report, agent.send, int(os.environ["RANK"]), request.log_dir)
     else:
-        agent.send(pulse.take())
+        agent.send(responder.take())
 
 
 def _name_process(name: str) -> None:
@@ -75,8 +77,8 @@ def _name_process(name: str) -> None:
         Path("/proc/self/comm").write_text(f"deepy-{name}")
 
 
-def _launch_arguments_of(job: messages.Job) -> launch_arguments.LaunchArguments:
-    given = launch_arguments.LaunchArguments(**job.handover)
+def _launch_arguments_of(job: messages.JobRequest) -> launch_arguments.LaunchArguments:
+    given = launch_arguments.LaunchArguments(**job.launch_arguments)
     if not job.changes:
         return given
     from megatron.config import Settings
@@ -109,7 +111,7 @@ def run(
 def _serve_store(listener: socket.socket, ranks: int) -> None:
     _name_process("store")
     network.allow_open_files(ranks, f"a job of {ranks} ranks")
-    for number in ENDING:  # the ranks may need it while they save
+    for number in STOP_SIGNALS:  # the ranks may need it while they save
         signal.signal(number, signal.SIG_IGN)
     select.select([listener], [], [])  # one rank alone never calls
     from torch.distributed import TCPStore
@@ -162,8 +164,8 @@ def _report(agent: Channel, error: Exception) -> None:
         place = traceback.extract_tb(error.__traceback__)[-1]
         facts = [type(error), place.filename, place.lineno, launcher_events.activity.step]
         fingerprint = "" if isinstance(error, OSError) else repr(facts)
-        is_mistake = isinstance(error, _MISTAKES)
-        agent.send(messages.Failure(text, 1, True, is_final=is_mistake, fingerprint=fingerprint))
+        is_code_error = isinstance(error, _CODE_ERRORS)
+        agent.send(messages.Failure(text, 1, True, is_final=is_code_error, fingerprint=fingerprint))
     threading.Event().wait()
 
 

@@ -115,8 +115,9 @@ def test_credentials_and_settings_travel_inside_ssh_alone(running, job):
 @through(*(pytest.param(way, marks=pytest.mark.slow) for way in ("ssh", "openmpi", "slurm")))
 def test_a_large_config_and_typed_text_reach_a_rank(running, launcher, job):
     script = (
-        "import os; from megatron import handover\n"
-        "if os.environ['RANK'] == '0': print(len(handover.received.values['comet_tags']), input())"
+        "import os; from megatron.runtime import launch_arguments\n"
+        "tags = launch_arguments.received.values['comet_tags']\n"
+        "if os.environ['RANK'] == '0': print(len(tags), input())"
     )
     keys = {"text_gen_type": "interactive", "comet_tags": ["x" * 1000] * 1000, "num_gpus": 1}
     arguments = job(script, hostfile="hosts", launcher=launcher, **keys)

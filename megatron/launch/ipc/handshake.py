@@ -15,7 +15,7 @@ from megatron.runtime import network
 _SECONDS, _BYTES = 30, 4096
 
 
-class TurnedAway(Exception):
+class HandshakeRefused(Exception):
     """The launcher at that address leads another job."""
 
 
@@ -23,7 +23,7 @@ def new_key() -> str:
     return secrets.token_hex(32)
 
 
-def call(
+def connect(
     address: str, port: int, key: str, host: str | None = None, node_rank: int | None = None
 ) -> Channel:
     """The agent's side. Raises `OSError` if no launcher answers."""
@@ -39,7 +39,7 @@ def call(
             raise ConnectionError("the launcher hung up")
         expected = _proof(key, "launcher", challenge.nonce, nonce)
         if not (isinstance(answer, Welcome) and _matches(answer.proof, expected)):
-            raise TurnedAway
+            raise HandshakeRefused
     except BaseException:
         channel.close()
         raise
@@ -47,13 +47,13 @@ def call(
     return channel
 
 
-def answer(channel: Channel, started_key: str, guest_keys: Sequence[str]) -> Hello | None:
+def accept(channel: Channel, started_key: str, peer_keys: Sequence[str]) -> Hello | None:
     """The launcher's side. None for a stranger, which may be a port scanner or a health check."""
     channel.socket.settimeout(_SECONDS)
     channel.send(Challenge(nonce := new_key()))
     if not isinstance(hello := channel.receive(_BYTES), Hello):
         return None
-    for key in guest_keys if hello.host is None else [started_key]:
+    for key in peer_keys if hello.host is None else [started_key]:
         if _matches(hello.proof, _proof(key, "agent", nonce, hello.nonce)):
             channel.send(Welcome(_proof(key, "launcher", nonce, hello.nonce)))
             channel.socket.settimeout(None)
