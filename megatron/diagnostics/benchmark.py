@@ -7,13 +7,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
 
 from megatron.backends import backend_of
-from megatron.config import Batching, Settings
-from megatron.diagnostics.benchmark_file import benchmark_file
+from megatron.config import Batching, Config, Settings
+from megatron.config.parsing.inputs import config_inputs
 from megatron.diagnostics.workload import Workload, fresh_start
 from megatron.engines import TorchEngine
 from megatron.engines.batch import StepBatch
@@ -21,6 +22,7 @@ from megatron.model import flops_per_token
 from megatron.model.lora import count_trained_parameters
 from megatron.mpu.startup import join_job, world_size
 from megatron.planner import fit_micro_batch
+from megatron.storage.outputs import OutputFile, digest
 from megatron.training.callbacks.profiling import Profiler
 from megatron.training.summary import describe
 
@@ -63,7 +65,7 @@ def benchmark(
     settings: Settings, after_warmup: Callable[[], object] | None = None, overwrite: bool = False
 ) -> None:
     config, weights = fresh_start(settings)
-    if output := benchmark_file(config, world_size(), overwrite):
+    if output := _output_file(config, world_size(), overwrite):
         output.check()
     workload = Workload(config, weights, world_size())
     run, vocab_size = workload.run, workload.vocab_size
@@ -78,6 +80,22 @@ def benchmark(
         print(result.table(), flush=True)
         if output:
             output.write([json.dumps(asdict(result), indent=1)])
+
+
+def _output_file(config: Config, ranks: int, overwrite: bool) -> OutputFile | None:
+    """The same config on as many ranks is the same work, though its times differ."""
+    if not config.bench.bench_output:
+        return None
+    return OutputFile(
+        Path(config.bench.bench_output),
+        "bench_output",
+        overwrite,
+        config_inputs(config.settings),
+        command="bench",
+        work=digest("bench", config.resolved() | {"bench_output": None}, ranks),
+        opening=rb'\{\n "steps": ',
+        essence=lambda path: json.loads(path.read_bytes())["losses"],
+    )
 
 
 def _measure(

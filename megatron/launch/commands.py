@@ -1,16 +1,20 @@
 """The subcommands of `deepy`. Each is one entry, and is imported only when it runs."""
 
 import io
+import runpy
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
 from megatron.config import Settings
 from megatron.config.launch import RankInfo
 from megatron.config.parsing.command_line import changed_by_script, parse_settings
-from megatron.launch.node.worker import as_rank
+from megatron.errors import UserError
+from megatron.launch.rank import as_rank
+from megatron.runtime import launch_arguments
 from megatron.storage.outputs import OVERWRITE_FLAG, OVERWRITE_OPTIONS
 
 
@@ -32,15 +36,15 @@ class Command:
     cpu_ranks: int = 1
     """The fewest ranks that it is given by default, where no GPUs set the number."""
 
-    def check(self, settings: Settings, world_size: int) -> None:
+    def check(self, settings: Settings, _world_size: int = 1) -> None:
         if self.checked_by:
-            resolve_name(self.checked_by)(settings, world_size)
+            resolve_name(self.checked_by)(settings)
 
     def run(self, settings: Settings, options: Mapping[str, Any]) -> None:
         if isinstance(sys.stdout, io.TextIOWrapper):  # a model writes what the locale may lack
             sys.stdout.reconfigure(errors="replace")
-        if (place := RankInfo.from_environment()).rank == 0:
-            self.check(settings, place.world_size)
+        if RankInfo.from_environment().rank == 0:
+            self.check(settings)
         resolve_name(self.function)(settings, **options)
 
     def main(
@@ -94,7 +98,7 @@ COMMANDS = {
         "score the model in `load` on lm-eval tasks",
         "megatron.commands.scripts:evaluate_and_log",
         options=_WRITES,
-        checked_by="megatron.commands.scripts:check_tasks",
+        checked_by="megatron.inference.evaluation:check_evaluation",
     ),
     "bench": Command(
         "time the train step, on the config's data or on synthetic tokens",
@@ -149,12 +153,10 @@ TOOLS = {
     "train-tokenizer": Tool("train a tokenizer on your text", f"{_DATA}.train_tokenizer:main"),
     "preprocess": Tool("turn text into token files", f"{_DATA}.preprocess:main"),
     "preprocess-chat": Tool(
-        "turn conversations into token and label files",
-        f"{_DATA}.preprocess_chat:main",
+        "turn conversations into token and label files", f"{_DATA}.preprocess_chat:main"
     ),
     "preprocess-masked": Tool(
-        "turn text into token files, with labels after a marker",
-        f"{_DATA}.preprocess_masked:main",
+        "turn text into token files, with labels after a marker", f"{_DATA}.preprocess_masked:main"
     ),
     "prepare-data": Tool("download and tokenize a corpus", "megatron.commands.data.prepare:main"),
     "merge-data": Tool("join token files into one", f"{_DATA}.merge:main"),
@@ -164,8 +166,21 @@ TOOLS = {
     "checkpoints": Tool(
         "list, verify or average checkpoints", "megatron.commands.checkpoints:main"
     ),
-    "export": Tool(
-        "write a checkpoint as a Hugging Face model",
-        "megatron.commands.export:main",
-    ),
+    "export": Tool("write a checkpoint as a Hugging Face model", "megatron.commands.export:main"),
 }
+
+
+def run_command(
+    command: str, settings: launch_arguments.LaunchArguments, options: Mapping[str, Any]
+) -> None:
+    """A built-in command, or the script at an absolute path."""
+    launch_arguments.received = settings
+    sys.argv = [command, *settings.arguments]
+    sys.path.insert(1, str(Path.cwd()))  # a config may name a class of the user's
+    if not Path(command).is_absolute():
+        COMMANDS[command].run(Settings(settings.values, settings.origins), options)
+    elif Path(command).is_file():
+        sys.path.insert(0, str(Path(command).parent))
+        runpy.run_path(command, run_name="__main__")
+    else:
+        raise UserError(f"there is no script {command}. Every host needs it at that path.")

@@ -22,8 +22,7 @@ from megatron.config.launch import PLACE_VARIABLES
 from megatron.config.root import lift_nested_aliases
 from megatron.errors import USER_ERROR_STATUS, UserError
 from megatron.launch.cluster.hosts import planned_world_size
-from megatron.launch.commands import COMMANDS, USERS_SCRIPT
-from megatron.launch.node import worker
+from megatron.launch.commands import COMMANDS, USERS_SCRIPT, run_command
 from megatron.mpu.startup import leave_job
 from megatron.runtime.launch_arguments import LaunchArguments
 
@@ -46,10 +45,9 @@ def debug(
     for rank_variable, *_ in PLACE_VARIABLES:
         os.environ.pop(rank_variable, None)
     os.environ["TTY_COMPATIBLE"] = "0"  # a live display would draw over the debugger's prompt
+    given = LaunchArguments(arguments, settings.values, settings.origins, forced)
     try:
-        worker.run(
-            command, LaunchArguments(arguments, settings.values, settings.origins, forced), options
-        )
+        run_command(command, given, options)
     except bdb.BdbQuit:
         sys.exit(1)
     except Exception as error:

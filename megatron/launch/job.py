@@ -15,12 +15,11 @@ from megatron.config.launch import RankInfo
 from megatron.errors import USER_ERROR_STATUS, UserError
 from megatron.launch.cluster import rendezvous
 from megatron.launch.cluster.agent_listener import AgentListener, HostsMissing, JobFailed
-from megatron.launch.cluster.external import with_schedulers_hosts
 from megatron.launch.cluster.hosts import Host, available_hosts, chosen, this_host
 from megatron.launch.cluster.job_keys import JobKeys
 from megatron.launch.cluster.placement import RankPlacement
 from megatron.launch.cluster.starters import Route
-from megatron.launch.commands import COMMANDS, USERS_SCRIPT
+from megatron.launch.commands import COMMANDS, USERS_SCRIPT, run_command
 from megatron.launch.coordinator import Coordinator, Regroup
 from megatron.launch.environment import forwarded
 from megatron.launch.fault_tolerance.alerts import Alerts
@@ -30,8 +29,8 @@ from megatron.launch.ipc.channel import Channel
 from megatron.launch.ipc.messages import Failure, JobRequest, JobResult
 from megatron.launch.ipc.signals import forward_signals
 from megatron.launch.missing_files import check_training_files
-from megatron.launch.node import worker
 from megatron.launch.node.agent import Agent
+from megatron.launch.rank import as_rank
 from megatron.runtime import network, slurm
 from megatron.runtime.launch_arguments import LaunchArguments
 
@@ -45,8 +44,8 @@ def launch(
     given = LaunchArguments(arguments, settings.values, settings.origins)
     launcher = Launcher(command, given, options)
     if RankInfo.from_environment().world_size > 1 and launcher.keys.launcher != "rendezvous":
-        with worker.as_rank():  # `srun deepy.py`: this is a rank already
-            worker.run(command, given, options)
+        with as_rank():  # `srun deepy.py`: this is a rank already
+            run_command(command, given, options)
         return 0
     try:
         result = launcher.run()
@@ -66,7 +65,7 @@ class Launcher:
         self._settings = settings = Settings(given.values, given.origins)
         self._parallel = build_section(ParallelConfig, settings)
         self._reporting = build_section(ReportingConfig, settings)
-        self.keys = with_schedulers_hosts(build_section(LaunchConfig, settings))
+        self.keys = rendezvous.with_schedulers_hosts(build_section(LaunchConfig, settings))
         functions = (self._command.function, self._command.checked_by)
         self.job = JobRequest(
             command=command,

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
 
-Phase = Literal["preparing", "storage"]
-"""`preparing` is work on the host that may take any time, such as building a data index.
-`storage` is a call to a file system or an object store, which may wait without any sign of life."""
+Phase = Literal["preparing", "evaluating", "storage"]
+"""`preparing` is CPU work that may take any time, such as building a data index.
+`evaluating` is an evaluation harness, which may run Python for any time between forward passes.
+`storage` is a call to a file system or an object store, which may block and show no activity."""
 
 _OVERDUE_FACTOR = 10
 _open_phases: list[Phase] = []

@@ -2,20 +2,27 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
+
+if TYPE_CHECKING:
+    from typing_extensions import dataclass_transform
+else:  # Python 3.10 lacks it, and an agent has only the standard library
+    dataclass_transform = lambda **_: lambda cls: cls  # noqa: E731
 
 BACKGROUND_GROUP = "background"
 """The description of a process group that a thread uses all the time, also while training hangs."""
 
 
+@dataclass_transform(frozen_default=True)
 class Message:
+    """A message between processes. Each subclass is a frozen dataclass, sent as JSON."""
+
     kinds: ClassVar[dict[str, type["Message"]]] = {}
 
     def __init_subclass__(cls) -> None:
-        Message.kinds[cls.__name__] = cls
+        Message.kinds[cls.__name__] = dataclass(frozen=True)(cls)
 
 
-@dataclass(frozen=True)
 class Planned(Message):
     """What a restart needs to know of the run."""
 
@@ -28,21 +35,18 @@ class Planned(Message):
     """None for `auto`."""
 
 
-@dataclass(frozen=True)
 class Stepping(Message):
     """While they are, the ranks answer a signal by saving."""
 
     is_on: bool
 
 
-@dataclass(frozen=True)
 class Saved(Message):
     """A restart would now begin at this step."""
 
     step: int
 
 
-@dataclass(frozen=True)
 class Halted(Message):
     """Training was asked to stop short of its last step, and has."""
 

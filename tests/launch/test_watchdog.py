@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from megatron.config import Settings
 from megatron.launch.fault_tolerance.watchdog import describe_hang
+from megatron.launch.ipc.messages import CollectiveRecord
 from megatron.model.block import Block
 from megatron.training import loop
 from megatron.training.callbacks import stragglers
@@ -68,6 +69,9 @@ def retry_save():
 def prepare():
     with heartbeat.phase("preparing"):
         evaluate()
+def run_harness():
+    with heartbeat.phase("evaluating"):
+        evaluate()
 def compile_here():
     exec("evaluate()", {"__name__": "torch._dynamo.convert_frame", "evaluate": evaluate})
 def leave_training():
@@ -76,7 +80,7 @@ def leave_training():
 if rank == 0:
     for work in (evaluate, index, save, upload, compile_elsewhere):
         work()
-    for work_while_overdue in (retry_save, prepare, compile_here):
+    for work_while_overdue in (retry_save, prepare, run_harness, compile_here):
         work_while_overdue()
     leave_training()
     open("pipe", "w").close()
@@ -145,6 +149,14 @@ def test_ranks_that_stand_alike_are_shown_once():
         "ranks 0-6, 8-4095, innermost call first:",
         '  File "torch/distributed/c10d.py", line 1 in f',
     ]
+
+
+def test_a_rank_in_a_collective_is_not_blamed_whatever_its_stack():
+    dumps = {n: (f"rank {n}", f'Thread:\n  File "{name}"') for n, name in enumerate("xyy")}
+    idle = CollectiveRecord({}, {})
+    waiting = CollectiveRecord({"a": 5}, {"a": (5, "nccl:all_reduce")})
+    assert describe_hang(600, [], dumps, {0: idle, 1: idle, 2: idle})[1] == [0]
+    assert describe_hang(600, [], dumps, {0: waiting, 1: idle, 2: idle})[1] == [1, 2]
 
 
 def _train_with_a_slow_rank(values):

@@ -29,7 +29,6 @@ _MAX_SILENCE_SECONDS = 120
 # Read early: a thread's collectives would soon push the stuck one out of gloo's recorder.
 _ROUNDS_BEFORE_RECORDERS = 8
 _FRAMES_SHOWN, _STACKS_SHOWN = 15, 16
-_WAITS_FOR_OTHERS = ("torch/distributed/", "megatron/mpu/", "megatron/engines/zero/")
 
 
 class Watchdog:
@@ -131,8 +130,8 @@ def describe_hang(
     silent = dumps.keys() - records.keys() if records else set()
 
     def suspicion(place: str) -> tuple[bool, bool, int]:
-        innermost = place.partition("\n")[0]
-        waits = any(folder in innermost for folder in _WAITS_FOR_OTHERS)
+        in_collective = any(rank in records and records[rank].pending for rank in places[place])
+        waits = in_collective or "torch/distributed/" in place.partition("\n")[0]
         return (silent or missing).isdisjoint(places[place]), waits, len(places[place])
 
     ranked = sorted(places, key=suspicion)

@@ -1,6 +1,6 @@
 """What the launcher, the agents and their children tell one another, in the order of a job."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from megatron.runtime.launcher_events import Message
@@ -9,7 +9,6 @@ OUT_OF_MEMORY = "out of memory"
 """The fingerprint of a kill for lack of host memory."""
 
 
-@dataclass(frozen=True)
 class ConnectInfo(Message):
     """An agent's first input. It comes by the ssh, Slurm or MPI channel that started the agent,
     as does the `Job` after it, so that no secret is on a command line or on our own connection."""
@@ -19,14 +18,12 @@ class ConnectInfo(Message):
     key: str
 
 
-@dataclass(frozen=True)
 class Challenge(Message):
     """The launcher's first message on a connection. See `admission.py`."""
 
     nonce: str
 
 
-@dataclass(frozen=True)
 class Hello(Message):
     """An agent's answer to the challenge."""
 
@@ -39,17 +36,14 @@ class Hello(Message):
     proof: str
 
 
-@dataclass(frozen=True)
 class Welcome(Message):
     proof: str
 
 
-@dataclass(frozen=True)
 class Refusal(Message):
     """The agent's proof is wrong: it belongs to another job."""
 
 
-@dataclass(frozen=True)
 class JobRequest(Message):
     command: str
     """A built-in command's name, or the absolute path of a script."""
@@ -67,7 +61,6 @@ class JobRequest(Message):
     """As in `Start`."""
 
 
-@dataclass(frozen=True)
 class Spawn(Message):
     """To the nursery."""
 
@@ -75,30 +68,25 @@ class Spawn(Message):
     """The variables that differ from its own."""
 
 
-@dataclass(frozen=True)
 class Spawned(Message):
     pid: int | None
     """None says that the nursery itself is ready."""
 
 
-@dataclass(frozen=True)
 class Exited(Message):
     pid: int
     status: int
 
 
-@dataclass(frozen=True)
 class CountDevices(Message):
     device: str
 
 
-@dataclass(frozen=True)
 class Ready(Message):
     devices: int | None
     """None on CPU, where any number of processes may run."""
 
 
-@dataclass(frozen=True)
 class OpenStore(Message):
     """To the first host: listen for the ranks, which find one another through a store."""
 
@@ -106,17 +94,14 @@ class OpenStore(Message):
     port: int
 
 
-@dataclass(frozen=True)
 class ServeStore(Message):
     ranks: int
 
 
-@dataclass(frozen=True)
 class StoreIsOpen(Message):
     port: int
 
 
-@dataclass(frozen=True)
 class StartRanks(Message):
     slots: list[int]
     on_gpus: bool
@@ -133,19 +118,16 @@ class StartRanks(Message):
     """As in `LaunchArguments`."""
 
 
-@dataclass(frozen=True)
 class ConsoleOutput(Message):
     stream: str
     text: str
     """One character for each byte."""
 
 
-@dataclass(frozen=True)
 class RequestHeartbeat(Message):
     pass
 
 
-@dataclass(frozen=True)
 class Heartbeat(Message):
     """A rank's answer to its agent."""
 
@@ -161,21 +143,18 @@ class Heartbeat(Message):
     """Its compiler, XLA's or Neuron's, leaves no sign on the Python stack."""
 
 
-@dataclass(frozen=True)
 class HostHeartbeat(Message):
     has_worked: bool
     stopped: list[str]
     waiting_for_storage: list[str]
 
 
-@dataclass(frozen=True)
 class DumpCollectives(Message):
     """To each agent, and on to its ranks."""
 
     log_dir: str | None = None
 
 
-@dataclass(frozen=True)
 class CollectiveRecord(Message):
     """A summary of a rank's flight recorder, by the names of its process groups."""
 
@@ -185,25 +164,21 @@ class CollectiveRecord(Message):
     """The number and the name of the earliest that has not finished."""
 
 
-@dataclass(frozen=True)
 class DumpStacks(Message):
     pass
 
 
-@dataclass(frozen=True)
 class Stacks(Message):
     ranks: list[tuple[int, str, str, dict[str, Any] | None]]
     """Each one's number and name, the stacks of its threads, and its `Collectives`, if any."""
 
 
-@dataclass(frozen=True)
 class Signal(Message):
     """For the ranks, which then save and stop."""
 
     number: int
 
 
-@dataclass(frozen=True)
 class Failure(Message):
     text: str
     status: int
@@ -223,24 +198,20 @@ class Failure(Message):
         return JobResult(self.status, self.text, signal=self.signal)
 
 
-@dataclass(frozen=True)
 class Finished(Message):
     """All of a host's ranks have ended by themselves."""
 
 
-@dataclass(frozen=True)
 class StopRanks(Message):
     """Every `Start` ends with one. The agent can then be given another."""
 
     at_once: bool = False
 
 
-@dataclass(frozen=True)
 class Stopped(Message):
     pass
 
 
-@dataclass(frozen=True)
 class JobResult(Message):
     """How the job ended. The last message."""
 

@@ -11,13 +11,13 @@ from megatron.runtime import heartbeat, launcher_events
 
 STACK_SIGNAL = signal.SIGUSR2
 _PROBE_SIGNAL = signal.SIGURG
-# Our own code states its phase in `heartbeat`. Other libraries cannot, and are found on the stack.
+# Our code states its phase with `heartbeat.phase`. These libraries start long work unasked, so
+# they are found on the stack. `torch.compiler.reset` would drop PyTorch's compile callbacks.
 _COMPILERS = (
     *("torch._dynamo.convert_frame", "torch._inductor.compile_fx", "triton.compiler"),
     "torch.utils.cpp_extension",
 )
-_LONG_IN_PYTHON = ("lm_eval", "importlib._bootstrap", "torch.profiler")
-_LONG_IN_NATIVE_CODE = ("numpy", "torch.profiler")
+_LONG_IN_PYTHON, _LONG_IN_NATIVE_CODE = ("importlib._bootstrap",), ("numpy",)
 _NATIVE_COMPILERS = {"torch_xla", "torch_neuronx"}
 
 
@@ -44,7 +44,7 @@ class HeartbeatResponder:
             return any(name.startswith(libraries) for name in modules)
 
         is_preparing = heartbeat.is_in("preparing") or is_inside(_COMPILERS)
-        may_take_long = is_preparing or is_inside(_LONG_IN_PYTHON)
+        may_take_long = is_preparing or heartbeat.is_in("evaluating") or is_inside(_LONG_IN_PYTHON)
         is_looping = runs_python and heartbeat.is_overdue() and not may_take_long
         # A thread that waits for a GPU spins.
         uses_gpu = getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)()

@@ -1,0 +1,70 @@
+"""How a rank ends: it reports a failure once for the whole job, or leaves its process groups."""
+
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from megatron.errors import USER_ERROR_STATUS, Preempted, UserError
+from megatron.launch.ipc import messages
+from megatron.launch.ipc.channel import Channel
+from megatron.runtime import launcher_events
+
+_SECONDS_FOR_FIRST_RANK = 15
+# Faults in the code or the installation, which a restart would meet again.
+_CODE_ERRORS = (SyntaxError, ImportError, NameError, AttributeError, TypeError, NotImplementedError)
+agent: Channel | None = None
+"""The channel to the agent that started this rank, if one did."""
+
+
+@contextmanager
+def as_rank() -> Iterator[None]:
+    """Report a failure once for the whole job, and leave the job in good order."""
+    try:
+        yield
+    except Preempted:
+        _leave()
+        raise
+    except Exception as error:
+        if agent:
+            _report(agent, error)
+        if not isinstance(error, UserError):
+            raise
+        _print_unless_first_rank_has(error)
+        raise SystemExit(USER_ERROR_STATUS) from None
+    _leave()
+
+
+def _leave() -> None:
+    if "torch.distributed" in sys.modules:
+        from megatron.mpu.startup import leave_job
+
+        leave_job()
+
+
+def _report(agent: Channel, error: Exception) -> None:
+    """Then wait to be killed. Leaving would make other ranks fail too, and no clock can tell which
+    of two hosts failed first."""
+    with suppress(OSError, ValueError):
+        sys.stdout.flush()
+    if isinstance(error, UserError):
+        agent.send(messages.Failure(str(error), USER_ERROR_STATUS))
+    else:
+        text = "".join(traceback.format_exception(error)).rstrip()
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        facts = [type(error), place.filename, place.lineno, launcher_events.activity.step]
+        fingerprint = "" if isinstance(error, OSError) else repr(facts)
+        is_code_error = isinstance(error, _CODE_ERRORS)
+        agent.send(messages.Failure(text, 1, True, is_final=is_code_error, fingerprint=fingerprint))
+    threading.Event().wait()
+
+
+def _print_unless_first_rank_has(error: UserError) -> None:
+    """Most errors strike every rank. `torchrun` stops the rest once the first has spoken."""
+    from megatron.config.launch import RankInfo
+
+    if RankInfo.from_environment().local_rank:
+        time.sleep(_SECONDS_FOR_FIRST_RANK)
+    print(f"error: {error}", file=sys.stderr)
