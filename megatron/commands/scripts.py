@@ -1,4 +1,4 @@
-"""What `train.py` and `eval.py` do beyond the packages that they call."""
+"""The early checks of `train.py`, and the logging of `eval.py`'s results."""
 
 import uuid
 from contextlib import closing
@@ -14,7 +14,7 @@ from megatron.training.logging.trackers import Trackers, check_trackers
 
 
 def check_training(settings: Settings) -> None:
-    """What `plan_run` leaves until the model is built."""
+    """Check the trackers, optimizer and tasks, which a run needs only once it has a model."""
     settings = lift_nested_aliases(settings)
     check_trackers(build_section(ReportingConfig, settings))
     optim = build_section(OptimConfig, settings)

@@ -1,4 +1,4 @@
-"""Whole tensors from the ranks' parts, and how far they are from a reference."""
+"""Assembly of global tensors from the ranks' shards, and their error against a reference."""
 
 import zlib
 from collections.abc import Callable, Iterable, Mapping
@@ -24,12 +24,12 @@ class TensorPart(NamedTuple):
 
 class Assembly(NamedTuple):
     tensors: dict[str, Tensor]
-    """NaN where no rank holds a value."""
+    """The global tensors by name, with NaN where no rank holds a value."""
     unequal_copies: set[str]
 
 
 def held_blocks(shards: Iterable[Shard], pick: Callable[[Shard], Tensor]) -> list[TensorPart]:
-    """On the host. `pick` gives a shard's values, its gradient or the like."""
+    """Copy this rank's parts to the host. `pick` gives a shard's values or its gradient."""
     blocks = []
     for shard in shards:
         picked = readable(pick(shard)) if shard.regions else shard.values
@@ -67,7 +67,7 @@ def total_norm(tensors: Mapping[str, Tensor]) -> float:
 def relative_errors(
     actual: Mapping[str, Tensor], expected: Mapping[str, Tensor]
 ) -> dict[str, float]:
-    """Each tensor is judged by its own norm, with a floor for those that are zero in theory."""
+    """Each tensor's error over its norm, with a floor for those that are zero in theory."""
     floor = max(_FLOOR * total_norm(expected), torch.finfo().tiny)
     return {
         name: float(_norm(actual[name].to(wanted.device) - wanted) / _norm(wanted).clamp(min=floor))
@@ -76,7 +76,7 @@ def relative_errors(
 
 
 def perturb(shards: Iterable[Shard]) -> None:
-    """The same noise on any layout. Gains of 1 and biases of 0 would hide a bias added twice."""
+    """Add the same noise on any layout: gains of 1 and biases of 0 hide a bias added twice."""
     for shard in shards:
         generator = torch.Generator().manual_seed(zlib.crc32(shard.name.encode()))
         noise = 0.1 * torch.randn(shard.sharding.shape, generator=generator)

@@ -34,7 +34,7 @@ class BenchmarkResult:
     p90_step_seconds: float
     slowest_step_seconds: float
     first_step_seconds: float
-    """With the compilation."""
+    """The first step's time, which includes compilation."""
     tokens_per_second: float
     tflops_per_device: float
     mfu: float | None
@@ -42,7 +42,7 @@ class BenchmarkResult:
     trainable_parameters: int
     skipped_steps: int
     losses: list[float]
-    """Of every step, the warm-up included."""
+    """The loss of every step, the warm-up included."""
 
     def table(self) -> str:
         rows = {
@@ -83,7 +83,7 @@ def benchmark(
 
 
 def _output_file(config: Config, ranks: int, overwrite: bool) -> OutputFile | None:
-    """The same config on as many ranks is the same work, though its times differ."""
+    """The `bench_output` file. One config on as many ranks is the same work, times aside."""
     if not config.bench.bench_output:
         return None
     return OutputFile(

@@ -49,7 +49,7 @@ _NAMES_SHOWN = 4
 class RankReport:
     host: str
     facts: dict[str, str]
-    """Those that ought to be the same on every rank."""
+    """The facts that ought to be the same on every rank."""
     free_bytes: dict[str, int]
     flops: float
 
@@ -103,7 +103,7 @@ def findings(reports: Sequence[RankReport], network: str) -> Iterator[str]:
     who = f"rank {rank} on {slowest.host}"
     rows += [
         ("all-reduce", network),
-        ("matrix products", f"{median / 1e12:.3g} TFLOP/s on the median rank"),
+        ("matmuls", f"{median / 1e12:.3g} TFLOP/s on the median rank"),
         ("slowest rank", f"{who}, at {slowest.flops / median:.0%} of that"),
     ]
     if slowest.flops * _SLOW < median:
@@ -173,7 +173,7 @@ def _listing(hosts: list[str]) -> str:
 
 
 def _all_reduce(backend: Backend, device: torch.device) -> str:
-    """Bus bandwidth is what one link carries, so it can be set against the link's data sheet."""
+    """Time an all-reduce. Its bus bandwidth can be compared with one link's data sheet."""
     values = torch.zeros(2**26 if backend.device_count() else 2**22, device=device)
     ranks, group = dist.get_world_size(), dist.group.WORLD
     assert group is not None
@@ -194,7 +194,7 @@ def _matmul_flops(backend: Backend, device: torch.device) -> float:
 
 
 def _fastest(work: Callable[[], object], backend: Backend) -> float:
-    """Seconds. The first call also sets things up."""
+    """The fastest of several calls, in seconds. The first also warms up."""
     seconds = []
     for _ in range(1 + _REPEATS):
         backend.synchronize()

@@ -1,4 +1,4 @@
-"""What `deepy verify` compares a layout with: one process, in fp32, with nothing tuned."""
+"""The reference for `deepy verify`: one process, in fp32, with nothing tuned."""
 
 from dataclasses import dataclass
 
@@ -20,13 +20,13 @@ _PLAIN = dict.fromkeys(ParallelConfig.model_fields) | {
 
 @dataclass(frozen=True)
 class Comparison:
-    """Of one step. Differences are relative."""
+    """One step of a layout against the reference. Differences are relative."""
 
     loss: float
     expected_loss: float
     norm_difference: float
     gradient_differences: dict[str, float]
-    """In the order of the backward pass, so a fault shows first where it was made."""
+    """Each gradient's error, in backward order, so that a bug shows first where it arises."""
     unequal_copies: set[str]
 
     @property
@@ -38,13 +38,13 @@ class Comparison:
         return max(self.gradient_differences.items(), key=lambda entry: entry[1])
 
     def mismatch(self, tolerance: float) -> str | None:
-        """NaN departs too."""
+        """Describe the first difference above the tolerance, if any. NaN counts as one."""
         for name, difference in self.gradient_differences.items():
             if name in self.unequal_copies:
-                return f"the first parameter that departs is {name}: its ranks' gradients differ"
+                return f"the first parameter that differs is {name}: its ranks' gradients differ"
             if not difference <= tolerance:
                 return (
-                    f"the first parameter that departs is {name}: its gradient is off by "
+                    f"the first parameter that differs is {name}: its gradient is off by "
                     f"{difference:.1e} of its norm"
                 )
         if not self.loss_difference <= tolerance:
@@ -62,7 +62,7 @@ def start(workload: Workload, mesh: Mesh, device: torch.device) -> TorchEngine:
 
 
 class Reference:
-    """It applies the layout's gradients in place of its own.
+    """The one-process run, which updates with the layout's gradients in place of its own.
 
     So both keep the same weights. AdamW would otherwise blow rounding up within a few steps.
     """
@@ -76,7 +76,7 @@ class Reference:
             gradient_accumulation_steps=None,
         )
         own = Workload(plain, workload.weights, world_size=1)
-        # Another device's compiler would share its faults with the layout.
+        # Another device's compiler would share its bugs with the layout.
         self._engine = start(own, Mesh(), device if device.type == "cuda" else torch.device("cpu"))
         self._batches = own.batches(self._engine.model, own.batching)
 

@@ -34,7 +34,7 @@ def verify(
     fp32: bool = False,
     tolerance: float | None = None,
 ) -> None:
-    """Raises `UserError` on rank 0 if the layout departs."""
+    """Compare the layout with one process. Raises `UserError` on rank 0 if they differ."""
     if steps < 1 or not (tolerance is None or tolerance > 0):
         raise UserError("--steps and --tolerance must be above 0")
     config, weights = fresh_start(settings)
@@ -53,7 +53,7 @@ def verify(
 
 
 def _comparable(config: Config, steps: int) -> dict[str, Any]:
-    """Full-sized updates from step 1, and nothing whose maths depends on the layout."""
+    """The keys for full-sized updates from step 1, and no maths that depends on the layout."""
     changes: dict[str, Any] = {"train_iters": steps + _MAX_OVERFLOWS, "train_epochs": None}
     changes |= {"warmup": 0, "eval_iters": 0, "eval_iters_per_dataset": None}
     if config.model.attention_dropout:
@@ -80,7 +80,7 @@ def _coarsest_dtype(config: Config) -> str:
 
 
 def _compare(workload: Workload, steps: int, tolerance: float) -> list[Comparison]:
-    """Up to the first departure. Empty except on rank 0."""
+    """Compare steps up to the first mismatch. The result is empty except on rank 0."""
     config = workload.config
     mesh, device = join_job(config)
     ranks = new_host_axis(_TIMEOUT)
@@ -124,7 +124,7 @@ def _gradient_blocks(engine: TorchEngine) -> list[TensorPart]:
 
 
 def _from_all_ranks(own: list[TensorPart], ranks: Axis) -> Iterator[TensorPart]:
-    """One rank's at a time."""
+    """Receive the parts of one rank at a time, to bound rank 0's memory."""
     yield from own
     for rank in range(1, ranks.size):
         received: list[Any] = [None]
@@ -152,8 +152,8 @@ def _conclude(comparisons: list[Comparison], tolerance: float, config: Config) -
         f"tolerance {tolerance:.0e}"
     )
     if mismatch := comparisons[-1].mismatch(tolerance):
-        advice = "Switch the layout's keys off one by one to find the one at fault."
+        advice = "Switch the layout's keys off one by one to find the cause."
         if _coarsest_dtype(config) != "fp32":
-            advice = "Run it again with --fp32, to tell a fault from rounding."
+            advice = "Run it again with --fp32, to tell a bug from rounding."
         raise UserError(f"the layout does not match one process: {mismatch}. {advice}")
     print("the layout matches one process", flush=True)

@@ -1,4 +1,4 @@
-"""A config's train steps apart from its run: for timing and checking them, with nothing saved."""
+"""A config's engine and batches without the training loop, for timing and checking steps."""
 
 import itertools
 from collections.abc import Iterator
@@ -58,7 +58,7 @@ class Workload:
 
     @cached_property
     def run(self) -> Run | None:
-        """None where the config names no data, and the tokens are synthetic."""
+        """The checked run. None if the config names no data, and the tokens are synthetic."""
         has_data = self.config.data.data_path or self.config.data.train_data_paths
         return plan_run(self.config.settings, self.world_size) if has_data else None
 

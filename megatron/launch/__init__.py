@@ -1,1 +1,4 @@
-"""The command line, and starting and watching the ranks."""
+"""The command line, and the launcher that starts and watches the ranks.
+
+Unlike `torchrun`, it restarts in a second, regroups after a lost host, and prints one error.
+"""

@@ -1,4 +1,4 @@
-"""The `deepy` command. PyTorch is imported only once the config is known to be sound."""
+"""The `deepy` command. PyTorch is imported only once the config is known to be valid."""
 
 import argparse
 import sys
@@ -94,7 +94,7 @@ def _command_name(script: str) -> str:
 
 
 def _check(command: Command, settings: Settings) -> None:
-    """A model that the config leaves out may come from a checkpoint."""
+    """Validate the config. A model that it leaves out may come from a checkpoint."""
     given = settings.values.get
     if settings.describes_model or (command.needs_model and not (given("load") or given("save"))):
         Config.from_settings(settings)

@@ -20,17 +20,19 @@ from megatron.storage.outputs import OVERWRITE_FLAG, OVERWRITE_OPTIONS
 
 @dataclass(frozen=True)
 class Command:
+    """A command that takes config files."""
+
     summary: str
     function: str
     """`module:name`, called with the settings, and with the options as keywords."""
     options: Mapping[str, dict[str, Any]] = field(default_factory=dict)
-    """Flags of its own, with their `add_argument` keywords."""
+    """The command's own flags, with their `add_argument` keywords."""
     on_ranks: bool = True
-    """If not, it runs in the launcher's own process."""
+    """Whether it runs on every rank, or else in the launcher's own process."""
     checked_by: str | None = None
-    """A function that finds at the start, on rank 0, what would otherwise fail late."""
+    """`module:name` of a check that rank 0 runs first, for errors that would come late."""
     trains: bool = False
-    """It writes to `save` and `log_dir`."""
+    """Whether it writes to `save` and `log_dir`."""
     needs_model: bool = True
     needs_data: bool = False
     cpu_ranks: int = 1
@@ -52,7 +54,7 @@ class Command:
         input_args: Sequence[str] | None = None,
         overwrite_values: Mapping[str, Any] | None = None,
     ) -> None:
-        """For `train.py` and its siblings, started as a rank."""
+        """Run the command as one rank. `train.py` and similar scripts call this."""
         words = list(sys.argv[1:] if input_args is None else input_args)
         options = {}
         if OVERWRITE_FLAG in self.options and OVERWRITE_FLAG in words:
@@ -78,7 +80,7 @@ USERS_SCRIPT = Command("your own script", function="", trains=True)
 _WRITES = {OVERWRITE_FLAG: OVERWRITE_OPTIONS}
 COMMANDS = {
     "train": Command(
-        "train, or carry on from the progress in `save`",
+        "train, or resume from the progress in `save`",
         "megatron.training.loop:train",
         checked_by="megatron.commands.scripts:check_training",
         trains=True,
@@ -161,7 +163,7 @@ TOOLS = {
     "prepare-data": Tool("download and tokenize a corpus", "megatron.commands.data.prepare:main"),
     "merge-data": Tool("join token files into one", f"{_DATA}.merge:main"),
     "inspect-data": Tool("show what token files hold", f"{_DATA}.inspect:main"),
-    "verify-data": Tool("check token files for damage", f"{_DATA}.verify:main"),
+    "verify-data": Tool("check token files for corruption", f"{_DATA}.verify:main"),
     "report": Tool("draw the logs of runs on one HTML page", "megatron.commands.report:main"),
     "checkpoints": Tool(
         "list, verify or average checkpoints", "megatron.commands.checkpoints:main"
@@ -173,7 +175,7 @@ TOOLS = {
 def run_command(
     command: str, settings: launch_arguments.LaunchArguments, options: Mapping[str, Any]
 ) -> None:
-    """A built-in command, or the script at an absolute path."""
+    """Run a built-in command, or the script at an absolute path, in this process."""
     launch_arguments.received = settings
     sys.argv = [command, *settings.arguments]
     sys.path.insert(1, str(Path.cwd()))  # a config may name a class of the user's

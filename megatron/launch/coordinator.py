@@ -1,4 +1,4 @@
-"""Leading the agents through a job and its restarts, and turning its end into one verdict."""
+"""The coordinator: it drives the agents through a job and its restarts, to one result."""
 
 import time
 from dataclasses import replace
@@ -24,7 +24,7 @@ _Answer = TypeVar("_Answer", bound=Message)
 
 
 class Regroup(Exception):
-    """The job is to go on with new agents."""
+    """Raised when the job must continue with a new set of agents."""
 
     def __init__(self, lost: list[Host], bad: Host | None = None) -> None:
         self.lost = lost
@@ -48,7 +48,7 @@ class Coordinator:
         return self._active_hosts > 0
 
     def run(self, links: list[AgentLink], hang_timeout: float, spares: int) -> JobResult:
-        """Raises `JobFailed` or `Regroup`. No rank is left on any host that still answers."""
+        """Run the job, and leave no rank on a reachable host. Raises `JobFailed` or `Regroup`."""
         self._agents = agents = AgentPool(links, self._alerts.console, self._on_message)
         self._devices: list[int | None] = []
         with forward_signals(agents.interrupt):
@@ -65,10 +65,10 @@ class Coordinator:
                 text = self._restarts.allow(failure, is_elsewhere=bool(bad))
                 if bad:
                     why = f"{bad.host.name} is left out: {why}"
-                    self._alerts.restarting(failure.status, f"{text}\n{why}.")
+                    self._alerts.warn("restarted", failure.status, f"{text}\n{why}.")
                     bad.channel.send(JobResult(1, why))
                     raise Regroup([link.host for link in agents.lost], bad.host)
-                self._alerts.restarting(failure.status, text)
+                self._alerts.warn("restarted", failure.status, text)
                 if agents.lost or not self._devices:
                     raise Regroup([link.host for link in agents.lost])
 
@@ -106,7 +106,7 @@ class Coordinator:
         return None
 
     def _answers(self, kind: type[_Answer], links: list[AgentLink]) -> list[_Answer]:
-        """No watchdog runs yet, and a broken GPU can hang whatever asks its driver."""
+        """Each agent's answer, with a timeout: no watchdog runs yet, and a GPU driver can hang."""
         seconds = max(self._launch.launch_timeout, self._launch.hang_timeout)
         answers = self._agents.answers(kind, links, seconds)
         if silent := [link.host.name for link in links if link not in answers]:
@@ -129,7 +129,7 @@ class Coordinator:
         elif any(
             each.host != cause.host and _cause_rank(each) <= _cause_rank(cause) for each in failures
         ):
-            cause = replace(cause, host=None)  # what strikes several hosts alike is none's fault
+            cause = replace(cause, host=None)  # several hosts failed alike: blame none
         if self._agents.lost:  # it may have taken the others' agents with it, by a signal
             cause = self._agents.mark_lost(self._agents.lost[0])
         if not asked or cause.signal or (asked.is_relayed and self._agents.lost):
@@ -142,13 +142,13 @@ class Coordinator:
         self._attempt.on_message(message)
 
     def _start_ranks(self) -> list[AgentLink]:
-        """Returns those of the agents that have ranks."""
+        """Start the ranks, and return the agents that have any."""
         hosts = [link.host for link in self._agents.links]
         slots, changes = self._placement.assign(hosts, self._devices, self._restarts.plan)
         links = self._agents.links[: len(slots)]
         first_ranks = list(accumulate(map(len, slots), initial=0))
         if self._active_hosts not in (0, len(links)):
-            self._alerts.log(f"carrying on with {first_ranks[-1]} ranks on {len(links)} hosts")
+            self._alerts.log(f"continuing with {first_ranks[-1]} ranks on {len(links)} hosts")
         self._active_hosts = len(links)
         address = self._store_address(links)
         only_address = address if address == network.LOOPBACK else None
@@ -181,10 +181,10 @@ class Coordinator:
         return self._launch.master_addr or own
 
     def forget_master_addr(self) -> None:
-        """It no longer leads to the first host."""
+        """Stop using `master_addr`, once the host that it names has left the job."""
         self._launch = self._launch.model_copy(update={"master_addr": None})
 
 
 def _cause_rank(failure: Failure) -> tuple[bool, ...]:
-    """The least is the cause. A rank's death can also show as an exception, or a failed save."""
+    """Sort key, root cause first. A rank's death makes others raise, or fail to save."""
     return not failure.signal, failure.may_be_secondary, failure.status == USER_ERROR_STATUS

@@ -59,7 +59,7 @@ def debug(
 
 
 def _same_run_unsaved(settings: Settings, forced: dict[str, Any]) -> dict[str, Any]:
-    """Start where the real run would, with its batch."""
+    """The keys that start where the real run would, with its batch, and save nothing."""
     saving = build_section(CheckpointConfig, settings)
     own = own_progress(saving)
     source = own or starting_point(saving, {})
@@ -82,7 +82,7 @@ def _same_run_unsaved(settings: Settings, forced: dict[str, Any]) -> dict[str, A
 
 
 def _data_ranks(settings: Settings, forced: dict[str, Any]) -> int:
-    """The real run's. GPT-NeoX's configs give only the micro-batch, so the batch depends on it."""
+    """The real run's data-parallel size, which sets the batch where only the micro-batch is set."""
     parallel = build_section(ParallelConfig, settings)
     remedy = "--debug needs the batch: --set train_batch_size=N, or num_nodes and num_gpus"
     try:

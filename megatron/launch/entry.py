@@ -1,4 +1,4 @@
-"""Starts a module of `launch.node` from this copy of the package, installed or not."""
+"""The entry point that runs a module of `launch.node` from this copy of the package."""
 
 import importlib
 import sys

@@ -1,4 +1,4 @@
-"""The environment variables that travel to other hosts, and those that a rank is given."""
+"""The environment variables that are forwarded to other hosts, and those set for each rank."""
 
 import os
 import re
@@ -22,9 +22,9 @@ _FORWARDED = (
     *("OMP_NUM_THREADS", "TERM", *_SEARCH_PATHS),
 )
 RANKS_ON_ONE_GPU = "DEEPY_RANKS_ON_ONE_GPU"
-"""For testing a layout where there is one GPU: this many ranks may share it."""
+"""The number of ranks that may share one GPU, to test a layout on it."""
 _HOST_LOCAL_PREFIXES = ("NEURON_RT_VISIBLE_CORES", "NCCL_HOSTID", "AWS_CONTAINER_")
-"""Beginnings of names that stay on their host."""
+"""Prefixes of variables that are never forwarded."""
 _ASSIGNMENT = re.compile(r"(?:export\s+)?(\w+)\s*=\s*(?P<quote>['\"]?)([^\0]*)(?P=quote)")
 
 
@@ -72,7 +72,7 @@ def host_environment(sent: dict[str, str]) -> dict[str, str]:
 
 
 def rank_environments(host: dict[str, str], start: StartRanks) -> list[dict[str, str]]:
-    """With the names that `torchrun` sets."""
+    """The environment of each rank on a host, with the variables that `torchrun` sets."""
     count = len(start.slots)
     defaults = {"OMP_NUM_THREADS": str(max(_physical_cores() // count, 1))}
     # Gloo would take the address of the host's name, which is often loopback.

@@ -1,4 +1,4 @@
-"""From a checked command line to the job's exit status."""
+"""The launcher: it runs a validated command line on the job's hosts, and returns the status."""
 
 import os
 import signal
@@ -96,7 +96,7 @@ class Launcher:
 
     def finish(self, result: JobResult) -> None:
         def interrupt(failure: Failure) -> None:
-            """Slurm's SIGTERM must not cost an alert."""
+            """Stop waiting on Ctrl-C only, so that Slurm's SIGTERM does not cancel an alert."""
             if failure.signal in (signal.SIGINT, signal.SIGQUIT) or not self._command.trains:
                 raise KeyboardInterrupt
 
@@ -107,7 +107,7 @@ class Launcher:
                 self._alerts.flush()
 
     def _lead_hosts(self, hosts: list[Host]) -> JobResult:
-        """A lost host is tried again. If it stays away, a spare one takes its place, or none."""
+        """Run on listed hosts. A lost one is retried, then replaced by a spare or dropped."""
         coordinator, first = self._new_coordinator(), hosts[0]
         wanted = self.keys.num_nodes if self.keys.num_nodes > 0 else None
         suspects: list[Host] | None = None
@@ -117,7 +117,7 @@ class Launcher:
                 self._add_environment()
             address = route.own_address()
             try:
-                listener = network.listen(address, 0)
+                listener = network.listen_or_explain(address, 0)
                 spares, own = len(hosts) - len(route.hosts), address or this_host().name
                 return self._lead(coordinator, route, listener, own, spares=spares)
             except Regroup as regroup:
@@ -137,7 +137,7 @@ class Launcher:
         if not (gone and left):
             raise JobFailed(Failure(str(why), 1))
         names = ", ".join(host.name for host in gone)
-        self._alerts.log(f"warning: going on without {names}: {why}")
+        self._alerts.log(f"warning: continuing without {names}: {why}")
         return left
 
     def _new_coordinator(self) -> Coordinator:
@@ -170,7 +170,7 @@ class Launcher:
         return self._lead_peers(met)
 
     def _lead_peers(self, listener: socket.socket) -> JobResult:
-        """A lost host has `launch_timeout` to call again."""
+        """Run as a rendezvous's first host. A lost host has `launch_timeout` to reconnect."""
         bound, port = network.local_address(listener), listener.getsockname()[1]
         own = bound if network.is_loopback(bound) else None
         # The address may be a service's, which leads to this one port. The store takes another.
@@ -192,7 +192,7 @@ class Launcher:
         peers: int = 0,
         spares: int = 0,
     ) -> JobResult:
-        """With one set of agents."""
+        """Start one set of agents, and run the job on them."""
         hosts = len(route.hosts) + peers
         network.allow_open_files(_FILES_PER_HOST * hosts, f"a job on {hosts} hosts")
         is_interactive = str(self._settings.values.get("text_gen_type")).lower() == "interactive"

@@ -1,6 +1,6 @@
-"""Finding a mistyped path before PyTorch has loaded.
+"""A check for mistyped paths that runs before PyTorch has loaded.
 
-The reader that would meet it on the ranks gives the message, and is imported only then.
+The file's own reader gives the error message, and is imported only if the file is missing.
 """
 
 from os.path import exists
@@ -11,7 +11,7 @@ from megatron.config.root import lift_nested_aliases
 
 
 def check_training_files(settings: Settings) -> None:
-    """For a host that will run ranks."""
+    """Raise `UserError` for a missing tokenizer or token file, on a host that will run ranks."""
     settings = lift_nested_aliases(settings)
     _check_tokenizer(build_section(TokenizerConfig, settings))
     if str(settings.values.get("task") or "lm").lower() == "lm":
@@ -20,7 +20,7 @@ def check_training_files(settings: Settings) -> None:
 
 
 def _check_tokenizer(config: TokenizerConfig) -> None:
-    """Other names may be the hub's."""
+    """Check local files only. Other names may be on the Hugging Face Hub."""
     name = config.vocab_file or ""
     files: dict[str, list[str | None]] = {
         "GPT2BPETokenizer": [name, config.merge_file],

@@ -13,7 +13,7 @@ from megatron.launch.ipc.channel import Channel
 from megatron.runtime import launcher_events
 
 _SECONDS_FOR_FIRST_RANK = 15
-# Faults in the code or the installation, which a restart would meet again.
+# Errors in the code or the installation, which a restart would hit again.
 _CODE_ERRORS = (SyntaxError, ImportError, NameError, AttributeError, TypeError, NotImplementedError)
 agent: Channel | None = None
 """The channel to the agent that started this rank, if one did."""
@@ -21,7 +21,7 @@ agent: Channel | None = None
 
 @contextmanager
 def as_rank() -> Iterator[None]:
-    """Report a failure once for the whole job, and leave the job in good order."""
+    """Report a failure once for the whole job, and otherwise destroy the process groups."""
     try:
         yield
     except Preempted:
@@ -45,8 +45,8 @@ def _leave() -> None:
 
 
 def _report(agent: Channel, error: Exception) -> None:
-    """Then wait to be killed. Leaving would make other ranks fail too, and no clock can tell which
-    of two hosts failed first."""
+    """Send the failure and wait to be killed. Exiting would make other ranks fail too, and no
+    clock can tell which of two hosts failed first."""
     with suppress(OSError, ValueError):
         sys.stdout.flush()
     if isinstance(error, UserError):
@@ -62,7 +62,7 @@ def _report(agent: Channel, error: Exception) -> None:
 
 
 def _print_unless_first_rank_has(error: UserError) -> None:
-    """Most errors strike every rank. `torchrun` stops the rest once the first has spoken."""
+    """Print an error once: local rank 0 prints first, and `torchrun` then stops the others."""
     from megatron.config.launch import RankInfo
 
     if RankInfo.from_environment().local_rank:

@@ -1,1 +1,1 @@
-"""What a host's agent needs as well as its ranks. Importing it takes only the standard library."""
+"""Code that both the ranks and a host's agent use. It imports only the standard library."""

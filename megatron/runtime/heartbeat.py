@@ -1,4 +1,4 @@
-"""What a rank states about its own work, so that the watchdog can tell long work from a hang."""
+"""A rank's current phase and progress, by which the watchdog tells long work from a hang."""
 
 import math
 import time
@@ -13,14 +13,14 @@ Phase = Literal["preparing", "evaluating", "storage"]
 
 _OVERDUE_FACTOR = 10
 _open_phases: list[Phase] = []
-_remote_bytes = 0
+remote_bytes = 0
 _last_beat = time.monotonic()
 _allowed_seconds = math.inf
 
 
 @contextmanager
 def phase(name: Phase) -> Iterator[None]:
-    """For any thread. It also works as a decorator."""
+    """Mark a block or a function as a phase. Any thread may."""
     _open_phases.append(name)
     try:
         yield
@@ -33,23 +33,19 @@ def is_in(name: Phase) -> bool:
 
 
 def add_remote_bytes(count: int) -> None:
-    """Bytes sent to or read from object storage, which Linux does not count as file I/O."""
-    global _remote_bytes
-    _remote_bytes += count
-
-
-def remote_bytes() -> int:
-    return _remote_bytes
+    """Count bytes moved to or from object storage, which Linux does not count as file I/O."""
+    global remote_bytes
+    remote_bytes += count
 
 
 def expect_every(seconds: float) -> None:
-    """A beat, after which the next ones should come about this often. Infinity expects none."""
+    """Record a heartbeat, and expect the next ones about this often. Infinity expects none."""
     global _last_beat, _allowed_seconds
     _last_beat, _allowed_seconds = time.monotonic(), _OVERDUE_FACTOR * seconds
 
 
 def beat(*_: object) -> None:
-    """Progress within a step or an evaluation. A slow beat raises what the next is allowed."""
+    """Record progress within a step or an evaluation. A late beat extends the next deadline."""
     expect_every(max(time.monotonic() - _last_beat, _allowed_seconds / _OVERDUE_FACTOR))
 
 

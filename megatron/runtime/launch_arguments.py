@@ -13,15 +13,15 @@ IMPORTED_AT = time.time()
 @dataclass(frozen=True)
 class LaunchArguments:
     arguments: list[str]
-    """The command line that the settings stand for."""
+    """The command line that the settings came from."""
     values: dict[str, Any]
     origins: dict[str, str]
     forced: dict[str, Any] = field(default_factory=dict)
     """Values that hold even where the script builds its own config."""
     began: float = IMPORTED_AT
-    """When the command was given, which a restart does not change."""
+    """The time at which the command started. A restart does not change it."""
     saved_step: int = 0
-    """After a restart or a requeue: a checkpoint that the run is known to have had."""
+    """The step of a checkpoint that the run is known to have saved before a restart or requeue."""
 
 
 received: LaunchArguments | None = None

@@ -1,4 +1,4 @@
-"""What training tells the launcher, if `deepy.py` started it."""
+"""Events that training sends to the launcher, if `deepy.py` started it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Message:
 
 
 class Planned(Message):
-    """What a restart needs to know of the run."""
+    """The run's start and batch are known. A restart needs them."""
 
     saves: bool
     step: int
@@ -32,23 +32,23 @@ class Planned(Message):
     batch_factor: int
     """The largest number that divides the batch of every step that is left."""
     micro_batch: int | None
-    """None for `auto`."""
+    """The micro-batch size, or None for `auto`."""
 
 
 class Stepping(Message):
-    """While they are, the ranks answer a signal by saving."""
+    """The training loop has started or ended. Inside it, the ranks save on a stop signal."""
 
     is_on: bool
 
 
 class Saved(Message):
-    """A restart would now begin at this step."""
+    """A checkpoint is complete, so a restart would begin at this step."""
 
     step: int
 
 
 class Halted(Message):
-    """Training was asked to stop short of its last step, and has."""
+    """Training has stopped on request before its last step."""
 
     status: int
     text: str
@@ -57,7 +57,7 @@ class Halted(Message):
 
 @dataclass
 class Activity:
-    """What the watchdog may expect of this rank."""
+    """Whether the watchdog watches this rank, and the step that it is in."""
 
     is_watched: bool = False
     step: int | None = None
@@ -68,6 +68,6 @@ listener: Callable[[Message], None] | None = None
 
 
 def tell(message: Message) -> None:
-    """Every rank may. The launcher hears rank 0."""
+    """Send an event to the launcher. Any rank may call this; only rank 0's events arrive."""
     if listener:
         listener(message)

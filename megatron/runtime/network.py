@@ -19,7 +19,7 @@ _OTHER_FILES, _ROOM_FACTOR, _FEWEST_FILES = 64, 8, 4096
 
 
 def is_loopback(address: str) -> bool:
-    """By its spelling. A host's own name may resolve to loopback there, and to more elsewhere."""
+    """Whether an address is literally loopback. A host's name is not resolved: hosts disagree."""
     try:
         return ipaddress.ip_address(address).is_loopback
     except ValueError:
@@ -31,7 +31,7 @@ def local_address(connection: socket.socket) -> str:
 
 
 def address_towards(host: str) -> str | None:
-    """The address of ours that traffic to `host` leaves from. No packet is sent."""
+    """The local address that traffic to `host` leaves from. No packet is sent."""
     for family, address in _resolve(host):
         with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect((address, 1))
@@ -46,21 +46,17 @@ def is_own(host: str) -> bool:
     )
 
 
-def listen(address: str | None, port: int) -> socket.socket:
-    """On one address, or with None on all."""
+def listen_or_explain(address: str | None, port: int) -> socket.socket:
+    """Listen on one address, or with None on all. Raises `UserError` if the port is taken."""
     if address is None:
         both = socket.has_dualstack_ipv6()
         family = socket.AF_INET6 if both else socket.AF_INET
     else:
         both, family = False, socket.AF_INET6 if ":" in address else socket.AF_INET
-    return socket.create_server(
-        (address or "", port), family=family, backlog=1 << 16, dualstack_ipv6=both
-    )
-
-
-def listen_or_explain(address: str | None, port: int) -> socket.socket:
     try:
-        return listen(address, port)
+        return socket.create_server(
+            (address or "", port), family=family, backlog=1 << 16, dualstack_ipv6=both
+        )
     except OSError as error:
         raise UserError(
             f"master_port: cannot listen on port {port}: {os.strerror(error.errno or 0)}. "
@@ -95,7 +91,7 @@ def interface_towards(host: str) -> str | None:
 
 
 def _resolve(host: str) -> list[tuple[socket.AddressFamily, str]]:
-    """IPv4 first."""
+    """A host's addresses, IPv4 first."""
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_DGRAM)
     except (OSError, UnicodeError):
@@ -104,7 +100,7 @@ def _resolve(host: str) -> list[tuple[socket.AddressFamily, str]]:
 
 
 def _interfaces() -> dict[bytes, str]:
-    """By address. Empty except on Linux."""
+    """The interfaces' names by address. Empty except on Linux."""
     names = {}
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         for _, name in socket.if_nameindex():

@@ -1,4 +1,4 @@
-"""Asking Slurm about the job that this process is in."""
+"""Queries to Slurm about the job that this process is in."""
 
 import os
 import re
@@ -53,13 +53,13 @@ def isolates_gpus() -> bool:
 
 
 def job_id() -> str | None:
-    """One task of an array has the array's own id, which would stand for all of them."""
+    """This job's id. An array task gets `array_task`, since the bare id can mean the array."""
     array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
     return f"{array}_{task}" if array and task else os.environ.get("SLURM_JOB_ID")
 
 
 def time_left_and_limit(job: str) -> tuple[float, float] | None:
-    """In seconds. None if the job has no limit, or Slurm does not say."""
+    """The job's time left and time limit in seconds. None if it has none, or Slurm fails."""
     with suppress(OSError):
         times = _DURATION.findall(_ask("squeue", "--noheader", f"--jobs={job}", "--format=%L %l"))
         return (_seconds(*times[0]), _seconds(*times[1])) if len(times) >= 2 else None
@@ -71,7 +71,7 @@ def time_left_and_limit(job: str) -> tuple[float, float] | None:
 
 
 def is_being_preempted(job: str) -> bool:
-    """Within its `GraceTime`. Slurm does not requeue a job that ends by itself in that."""
+    """Whether the job is in its `GraceTime`. Slurm does not requeue a job that exits in it."""
     with suppress(OSError, ValueError):
         fields = "--Format=State,StartTime,PreemptTime"
         state, start, notice = _ask("squeue", "--noheader", f"--jobs={job}", fields).split()
@@ -80,7 +80,7 @@ def is_being_preempted(job: str) -> bool:
 
 
 def requeue(job: str, say: Callable[[str], None]) -> None:
-    """Slurm then ends this run of the job, so it has to come last."""
+    """Requeue the job. Slurm then kills this run of it, so call this last."""
     say(f"requeueing Slurm job {job}")
     try:
         _ask("scontrol", "requeue", job)

@@ -1,13 +1,14 @@
-"""Writing files so that a kill or a power cut leaves the old content or the new, whole."""
+"""Atomic writes: a kill or a power cut leaves either the old content or the new."""
 
-import fcntl
 import os
 import re
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from megatron.errors import UserError
 
@@ -40,7 +41,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def replace_durably(draft: Path, path: Path) -> None:
-    """Rename a finished file. One that it replaces passes on its permissions."""
+    """Rename a finished file, keeping the permissions of the file that it replaces."""
     sync(draft)
     with suppress(OSError):  # there is none, or the file system has no permissions
         shutil.copymode(path, draft)
@@ -52,14 +53,14 @@ def replace_durably(draft: Path, path: Path) -> None:
 def locked(folder: Path, output: object) -> Iterator[None]:
     """Create a folder for unfinished work, and keep other commands out of it."""
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / _LOCK).open("a") as lock:
-        with suppress(OSError):  # some cluster file systems have no locks
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UserError(
-                    f"another job is writing {output}. Wait for it, or name another output"
-                ) from None
+    with ExitStack() as held:
+        try:  # no soft lock, which would outlive a killed job
+            held.enter_context(FileLock(folder / _LOCK, blocking=False, fallback_to_soft=False))
+        except Timeout:
+            text = f"another job is writing {output}. Wait for it, or name another output"
+            raise UserError(text) from None
+        except OSError:  # some cluster file systems have no locks
+            pass
         yield
 
 
@@ -76,10 +77,8 @@ def scratch_folder(output: Path) -> Iterator[Path]:
             is_ours = True
             # `replacing` and earlier releases give their scratch files random names.
             leftover = re.compile(rf"\.{re.escape(output.name)}\.[a-z0-9_]{{8}}\.partial")
-            for path in [
-                folder,
-                *(p for p in outer.parent.iterdir() if leftover.fullmatch(p.name)),
-            ]:
+            leftovers = [path for path in outer.parent.iterdir() if leftover.fullmatch(path.name)]
+            for path in [folder, *leftovers]:
                 _remove(path)
             folder.mkdir()
             try:
@@ -89,7 +88,7 @@ def scratch_folder(output: Path) -> Iterator[Path]:
     finally:
         if is_ours:  # only now, since NFS cannot remove the folder of an open file
             with suppress(OSError):
-                (outer / _LOCK).unlink()
+                (outer / _LOCK).unlink(missing_ok=True)
                 outer.rmdir()
 
 
@@ -100,7 +99,7 @@ def _remove(path: Path) -> None:
 
 
 def check_writable(path: Path, key: str) -> None:
-    """Before the work, so that none is lost to a mistyped name."""
+    """Raise `UserError` if `path` cannot be written. Call it before the work that it would lose."""
     folder = next(parent for parent in path.resolve().parents if parent.exists())
     if path.is_dir():
         raise UserError(f"{key}: {path} is a folder. Name a file.")

@@ -16,7 +16,7 @@ _SIGNATURE = re.compile(rf"([?&](?:[\w-]{{0,40}}[_-])?{SECRET_NAME}=)[^&\s]+", r
 
 
 def holds_credential(text: str) -> bool:
-    """A password, a token in a web user's place, or a query, which is where signatures go."""
+    """Whether a URL has a password, a token as its HTTP user, or a query (where signatures go)."""
     scheme, _, rest = text.partition("://")
     login = _LOGIN.search(text)
     has_query = "=" in rest.partition("?")[2]
@@ -24,5 +24,5 @@ def holds_credential(text: str) -> bool:
 
 
 def without_credentials(text: str) -> str:
-    """Hides the login and the signature of each URL in it."""
+    """Hide the login and the signature of each URL in the text."""
     return _SIGNATURE.sub(rf"\1{HIDDEN}", _LOGIN.sub(f"{HIDDEN}@", text))

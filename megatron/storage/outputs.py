@@ -98,7 +98,7 @@ class Receipt:
 
     @classmethod
     def read(cls, path: Path) -> "Receipt":
-        """A missing or damaged receipt reads as one that lists nothing."""
+        """Read a receipt. A missing or corrupt one reads as one that lists nothing."""
         with suppress(OSError, ValueError, TypeError, AttributeError):
             content = json.loads(path.read_bytes())
             version = content.pop("version", 1)
@@ -111,7 +111,7 @@ class Receipt:
 
     @classmethod
     def beside(cls, output: Path) -> "Receipt":
-        """That of an `OutputFile`. It lists nothing if the file has changed since."""
+        """The receipt of an `OutputFile`. It lists nothing if the file has changed since."""
         target = output.resolve()
         receipt = cls.read(_receipt_path(target))
         return receipt if receipt.lists(target.parent, target.name) else cls()
@@ -144,7 +144,7 @@ class OutputFile:
     inputs: Sequence[Path] = ()
     """The files that the command reads. A folder stands for the files in it."""
     command: str | None = None
-    """If given, a receipt is kept beside the file, so that a rerun is judged before its work."""
+    """The command's name for the receipt, which lets a rerun be checked before its work."""
     work: str | None = None
     opening: bytes = b""
     """A pattern that the start of every such file matches."""
@@ -156,7 +156,7 @@ class OutputFile:
             self._needs_comparing()
 
     def write(self, lines: Iterable[str]) -> None:
-        """An earlier file of that name stays until the new one is whole."""
+        """Write the file atomically: an earlier one stays until the new one is complete."""
         target = self.path.resolve()
         with self._explained(), scratch_folder(target) as scratch:
             draft = scratch / "draft"
@@ -170,7 +170,7 @@ class OutputFile:
                 replace_durably(draft, _receipt_path(target))
 
     def _needs_comparing(self) -> bool:
-        """Raises if the file may not be replaced, as far as that is known without the result."""
+        """Whether only the result can tell if the file may be replaced. Raises if it may not."""
         check_writable(self.path, self.key)
         if not self.path.exists():
             return False

@@ -1,4 +1,4 @@
-"""Where checkpoints lie: a local path, or a URL that `fsspec` opens."""
+"""Checkpoint locations: a local path, or a URL that `fsspec` opens."""
 
 import errno
 import time
@@ -18,7 +18,7 @@ from megatron.storage.credentials import NO_CREDENTIALS, holds_credential, witho
 
 _BYTES_IN_A_REQUEST = 32 * 2**20
 _REQUESTS_AT_ONCE = 16
-# What NFS, Lustre and FUSE report while a server is away. Object stores' clients retry themselves.
+# NFS, Lustre and FUSE report these during an outage. Object stores' clients retry themselves.
 _TRANSIENT_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ESHUTDOWN, errno.ENOTCONN)
 _SECONDS_BETWEEN_TRIES = (1, 2, 4, 8, 15)
 _P = ParamSpec("_P")
@@ -31,7 +31,7 @@ def is_url(text: str) -> bool:
 
 @dataclass(frozen=True)
 class RemotePath:
-    """The part of `Path` that checkpoints use. It keeps to the calls that expand no globs."""
+    """The part of `Path` that checkpoints use. It avoids fsspec calls that expand globs."""
 
     store: Any = field(compare=False, repr=False)
     key: str
@@ -75,7 +75,7 @@ class RemotePath:
             store.rm_file(self.key)
 
     def copy_tree(self, target: "RemotePath") -> None:
-        """Within the store, so that nothing is downloaded."""
+        """Copy a folder within the store, so that nothing is downloaded."""
 
         def copy(name: str) -> None:
             (target / name).parent.mkdir()
@@ -93,7 +93,7 @@ class RemotePath:
 
     @contextmanager
     def client(self) -> Iterator[Any]:
-        """A store that does not answer must never be taken for one that lacks the file."""
+        """Yield the fsspec client. Its errors become `UserError`, and never a missing file."""
         try:
             with heartbeat.phase("storage"):
                 self.store.invalidate_cache()
@@ -131,7 +131,7 @@ def locate(text: str) -> Location:
 
 
 def _with_retries(read: Callable[_P, _T]) -> Callable[_P, _T]:
-    """The outage that made a job restart is often not quite over."""
+    """Retry transient I/O errors: the outage that caused a restart is often not over yet."""
 
     @wraps(read)
     @heartbeat.phase("storage")
@@ -149,7 +149,7 @@ def _with_retries(read: Callable[_P, _T]) -> Callable[_P, _T]:
 
 
 def names_in(folder: Location) -> set[str]:
-    """Empty where there is no such folder."""
+    """The names in a folder, or none if it does not exist."""
     try:
         if isinstance(folder, Path):
             return _names_on_disk(folder)
@@ -182,7 +182,7 @@ def size_of(path: Location) -> int:
 
 @_with_retries
 def read_into(path: Location, start: int, target: memoryview) -> None:
-    """Plain reads: on a failing disk, a mapped file would end the process with SIGBUS."""
+    """Fill `target` from offset `start`. No mmap: a failing disk would then raise SIGBUS."""
     if isinstance(path, Path):
         with path.open("rb") as file:
             file.seek(start)
@@ -217,7 +217,7 @@ def write_durably(path: Location, parts: Iterable[bytes | memoryview]) -> None:
 
 @heartbeat.phase("storage")
 def replace_content(path: Location, content: bytes) -> None:
-    """A kill leaves the old content or the new."""
+    """Replace a file's content atomically."""
     if isinstance(path, Path):
         with replacing(path) as scratch:
             scratch.write_bytes(content)

@@ -72,7 +72,7 @@ def test_sound_layouts_pass_and_removed_collectives_are_caught(tiny, tmp_path):
         (tensor, _all_reduce_of_shared_weights, r"is \S*norm\S*: its ranks' gradients differ"),
         (layout(pipe=2), _all_reduce_of_shared_weights, r"is embedding\.word_embeddings\.weight"),
         (data, _all_reduce_of_the_norm, "the gradients agree, but the"),
-        (data, _all_gather_after_the_update, r"\n2 .*the first parameter that departs"),
+        (data, _all_gather_after_the_update, r"\n2 .*the first parameter that differs"),
     ]
     cases = [(tiny | keys, None) for keys in sound] + [(tiny | k, cut) for k, cut, _ in faulty]
     outputs, silent = run_ranks(2, _verify_each, cases)

@@ -9,8 +9,8 @@ from megatron.errors import UserError
 from megatron.launch.cluster.hosts import (
     Host,
     assign_slots,
+    available_hosts,
     chosen,
-    listed_hosts,
     planned_world_size,
     this_host,
 )
@@ -32,7 +32,8 @@ def no_cluster(tmp_path, monkeypatch):
 
 def slots(gpus, **keys):
     launch = LaunchConfig(**keys)
-    hosts = listed_hosts(launch) or chosen([this_host()], launch)
+    hosts = available_hosts(launch) or chosen([this_host()], launch)
+    hosts = hosts[: keys.get("num_nodes")]
     assigned = assign_slots(
         hosts, [gpus] * len(hosts), launch, ParallelConfig(model_parallel_size=2)
     )

@@ -49,7 +49,7 @@ def test_a_host_that_stays_away_is_replaced_or_done_without(running, job, num_no
     finally:
         config.write_text(working)
     assert (status, output) == (0, expected), errors
-    assert "warning: going on without alias" in errors
+    assert "warning: continuing without alias" in errors
 
 
 @through("rendezvous")
@@ -82,7 +82,7 @@ def test_training_keeps_its_losses_on_fewer_hosts_and_on_more(
         running.cluster.shell("node1", "ip link set eth0 up")
     assert status == 0, errors
     assert "lost the host node1" in errors
-    assert "carrying on with 1 ranks on 1 hosts" in errors
+    assert "continuing with 1 ranks on 1 hosts" in errors
     assert "4 micro-batch x 2 accumulation x 1 data" in output
     status, output, errors = running.end(running.start(arguments))
     assert (status, "4 micro-batch x 1 accumulation x 2 data" in output) == (0, True), errors

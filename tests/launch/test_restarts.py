@@ -91,7 +91,7 @@ def test_what_is_restarted(job, tmp_path, code, saves, starts, status, ending):
 @pytest.mark.parametrize(
     ("victim", "cause"),
     [
-        ("me.parent()", "the ranks' parent process on .* was killed by SIGKILL"),
+        ("me.parent()", "the fork server on .* was killed by SIGKILL"),
         ("me.parent().parent()", "lost the host"),
         (
             "me.parent().children()[0]",

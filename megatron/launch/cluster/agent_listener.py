@@ -1,4 +1,4 @@
-"""Starting the agents, and waiting until one has called from every host."""
+"""The agent listener: it starts the agents, and waits until every host's has connected."""
 
 import os
 import re
@@ -28,7 +28,7 @@ _INPUT_CHUNK = 2**16
 
 @dataclass(frozen=True, eq=False)
 class AgentLink:
-    """To one host's agent."""
+    """The connection to one host's agent."""
 
     host: Host
     hello: Hello
@@ -63,7 +63,7 @@ class HostsMissing(UserError):
 
 
 class AgentListener:
-    """Starts the agents and admits them. A guest of a rendezvous brings its own job."""
+    """Starts and admits the agents. Peers, a rendezvous's other hosts, start by themselves."""
 
     def __init__(
         self, listener: socket.socket, address: str, job: JobRequest, peer_keys: Sequence[str]
@@ -79,7 +79,7 @@ class AgentListener:
         in_background(self._accept)
 
     def start(self, starter: Starter, reads_input: bool) -> None:
-        """In a session of its own, so that a Ctrl-C reaches the launcher alone.
+        """Run a starter in a session of its own, so that a Ctrl-C reaches the launcher alone.
 
         The job goes to its standard input. A local agent keeps ours, which may be a terminal.
         """
@@ -103,7 +103,7 @@ class AgentListener:
     def gather(
         self, hosts: Sequence[Host], peers: int, seconds: float, needs_all_peers: bool
     ) -> list[AgentLink]:
-        """In the order of the ranks."""
+        """Wait for the agents, and return their links in rank order."""
         deadline = time.monotonic() + seconds
         by_name = {host.machine.lower(): host for host in hosts}
         while len(self._started) < len(hosts) or len(self._peers) < peers:
@@ -204,6 +204,6 @@ class AgentListener:
 
 
 def _peer_order(link: AgentLink) -> tuple[bool, int, str]:
-    """By `node_rank`, then by name, with node10 after node9."""
+    """Sort key: `node_rank`, then the name, with node10 after node9."""
     padded = re.sub(r"\d+", lambda digits: digits[0].zfill(20), link.hello.name)
     return link.hello.node_rank is None, link.hello.node_rank or 0, padded

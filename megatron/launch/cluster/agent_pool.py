@@ -1,4 +1,4 @@
-"""The agents of a job, as the launcher talks to them."""
+"""The agent pool: the launcher's connections to a job's agents, with one queue of events."""
 
 import math
 import time
@@ -15,7 +15,7 @@ from megatron.launch.ipc.signals import GRACE_SECONDS
 
 _Answer = TypeVar("_Answer", bound=Message)
 Event = tuple[AgentLink | None, Message]
-"""Without a link, it is a signal to the launcher itself."""
+"""A message and its sender. No sender means a signal to the launcher itself."""
 
 
 class AgentPool:
@@ -38,7 +38,7 @@ class AgentPool:
             link.channel.send(message)
 
     def next(self, deadline: float) -> Event | None:
-        """None at the deadline, which is by `time.monotonic`."""
+        """The next event, or None at the deadline, which is a `time.monotonic` value."""
         try:
             seconds = None if deadline == math.inf else max(deadline - time.monotonic(), 0)
             link, message = self._events.get(timeout=seconds)
@@ -55,7 +55,7 @@ class AgentPool:
     def answers(
         self, kind: type[_Answer], links: Sequence[AgentLink], seconds: float
     ) -> dict[AgentLink, _Answer]:
-        """Those that come in time. Raises `JobFailed` if a failure comes first."""
+        """The answers that arrive in time. Raises `JobFailed` if a failure comes first."""
         deadline = time.monotonic() + seconds
         answers: dict[AgentLink | None, _Answer] = {}
         while len(answers) < len(links) and (event := self.next(deadline)):
@@ -67,7 +67,7 @@ class AgentPool:
         return {link: answers[link] for link in links if link in answers}
 
     def stop_ranks(self, at_once: bool) -> list[Failure]:
-        """And hear of the other failures. A signal now ends the wait."""
+        """Stop the ranks, and return the failures reported meanwhile. A signal ends the wait."""
         waiting = [link for link in self.links if link not in self.lost]
         self.send(StopRanks(at_once), waiting)
         failures: list[Failure] = []

@@ -1,4 +1,4 @@
-"""Which hosts a job runs on, and in which of their slots."""
+"""The hosts that a job runs on, and the slots that it uses on each."""
 
 import math
 import os
@@ -23,9 +23,9 @@ _SELECTION = re.compile(rf"({_NAME})(?::(\d{{1,9}}(?:,\d{{1,9}})*))?")
 @dataclass(frozen=True)
 class Host:
     name: str
-    """As ssh takes it, so perhaps after `user@`."""
+    """The name that ssh takes, which may begin with `user@`."""
     slots: int | None = None
-    """By the hostfile. Otherwise the host has one for each of its devices."""
+    """The slot count from the hostfile. None means one for each device."""
     included: tuple[int, ...] = ()
     excluded: tuple[int, ...] = ()
 
@@ -52,14 +52,8 @@ def hostfile(launch: LaunchConfig) -> Path | None:
     return None if name in (None, "", _SHIPPED_PLACEHOLDER) and not path.exists() else path
 
 
-def listed_hosts(launch: LaunchConfig) -> list[Host] | None:
-    """Those of the hostfile, or else of the Slurm allocation, that the job is to use."""
-    hosts = available_hosts(launch)
-    return hosts[: launch.num_nodes] if hosts and launch.num_nodes > 0 else hosts
-
-
 def available_hosts(launch: LaunchConfig) -> list[Host] | None:
-    """With the spare ones, beyond `num_nodes`."""
+    """The hosts of the hostfile or the Slurm allocation. Those beyond `num_nodes` are spares."""
     path = hostfile(launch)
     hosts = _read_hostfile(path) if path else _allocation(launch)
     if hosts is None:
@@ -74,7 +68,7 @@ def available_hosts(launch: LaunchConfig) -> list[Host] | None:
 
 
 def chosen(hosts: Sequence[Host], launch: LaunchConfig) -> list[Host]:
-    """What `include` and `exclude` leave, in the same order."""
+    """The hosts that `include` and `exclude` leave, in the same order."""
     included = _selection("include", launch.include, hosts)
     excluded = _selection("exclude", launch.exclude, hosts)
     kept = [
@@ -94,7 +88,7 @@ def assign_slots(
     parallel: ParallelConfig,
     cpu_ranks: int = 1,
 ) -> list[list[int]]:
-    """For each host, the slot of each of its ranks. `devices` is None on CPU."""
+    """The slot of each rank on each host. `devices` is None on CPU."""
     groups = parallel.ranks_per_model // parallel.tensor
     fewest = parallel.tensor * groups // math.gcd(groups, len(hosts))
     fewest *= math.ceil(cpu_ranks / (fewest * len(hosts)))
@@ -118,18 +112,19 @@ def assign_slots(
     if len({count is None for count in devices}) > 1:
         raise UserError(
             f"{hosts[devices.index(None)].name} has no GPU, unlike other hosts of the job. "
-            "Mend it, or leave it out with exclude."
+            "Fix it, or leave it out with exclude."
         )
     parallel.layout(sum(map(len, assigned)))
     return assigned
 
 
 def planned_world_size(settings: Settings) -> int | None:
-    """The number of ranks, where the config settles it without a look at the hosts' devices."""
+    """The number of ranks, if the config determines it without counting the hosts' devices."""
     launch = build_section(LaunchConfig, settings)
     if launch.ranks_per_host and launch.num_nodes > 0:
         return launch.ranks_per_host * launch.num_nodes
-    hosts = listed_hosts(launch) or chosen([this_host()], launch) * max(launch.num_nodes, 1)
+    hosts = available_hosts(launch) or chosen([this_host()], launch) * max(launch.num_nodes, 1)
+    hosts = hosts[: launch.num_nodes] if launch.num_nodes > 0 else hosts
     counts = [launch.ranks_per_host or len(host.usable(host.slots or 0)) for host in hosts]
     return sum(counts) if all(counts) else None
 
@@ -159,7 +154,7 @@ def _read_hostfile(path: Path) -> list[Host]:
 
 
 def _allocation(launch: LaunchConfig) -> list[Host] | None:
-    """None where the job needs only the host that Slurm has put this process on."""
+    """The Slurm allocation's hosts. None if the job needs only the one that it is on."""
     nodes = os.environ.get("SLURM_JOB_NODELIST")
     is_one_host = launch.num_nodes == 1 or os.environ.get("SLURM_JOB_NUM_NODES") == "1"
     if not nodes or (is_one_host and "SLURMD_NODENAME" in os.environ):

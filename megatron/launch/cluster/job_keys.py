@@ -1,4 +1,4 @@
-"""The keys by which the hosts of a rendezvous recognise that they run the same job."""
+"""The keys by which the hosts of a rendezvous verify that they run the same job."""
 
 import hashlib
 import json
@@ -20,7 +20,7 @@ _TOKEN_FILE = ".rendezvous"
 
 
 class JobKeys:
-    """Each key is a hash of the command, the config, and something that only this job has.
+    """Hashes of the command, the config, and a value that only this job has.
 
     That is the secret, if one is set. Otherwise it is the names of `save` and the training data,
     or, for a host that has other names for them, a token that the first host leaves in `save`.
@@ -54,7 +54,7 @@ class JobKeys:
                 self._token_file.unlink()
 
     def to_try(self) -> Iterator[str]:
-        """For the other hosts. The token is read after a refusal, by when it has been written."""
+        """The keys that other hosts try. The token is read after a refusal, when it must exist."""
         yield self._own
         if self._token_file:
             with suppress(OSError, ValueError):
@@ -66,7 +66,7 @@ class JobKeys:
 
 
 def _resolved(settings: Settings) -> dict[str, Any]:
-    """With defaults filled in, so that two spellings of one config are equal. No launch keys."""
+    """The config with defaults filled in, so that two spellings are equal, less launch keys."""
     values = dict(settings.values)
     for section in set(SECTIONS.values()) - {LaunchConfig}:
         with suppress(UserError):  # a checkpoint or a script may still complete it

@@ -1,4 +1,4 @@
-"""Where the ranks go, at the start and once hosts have been lost."""
+"""The placement of ranks on hosts, at the start and after hosts are lost."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -23,7 +23,7 @@ class RankPlacement:
     def assign(
         self, hosts: Sequence[Host], devices: Sequence[int | None], plan: Planned | None
     ) -> tuple[_Slots, dict[str, Any]]:
-        """The slots on as many of the first hosts as can carry the batch, and keys to change."""
+        """The slots on as many of the first hosts as can run the batch, and keys to change."""
         if self._first is None:
             slots = self._slots(hosts, devices)
             self._first = _size(slots)
@@ -36,9 +36,9 @@ class RankPlacement:
                 data_ranks = self._parallel.layout(_size(slots)[1]).data
                 if plan and plan.batch_factor % data_ranks == 0:
                     return slots, _same_batch(plan, data_ranks) | {"num_nodes": count}
-        why = "cannot carry the layout and the batch"
+        why = "cannot run the layout and the batch"
         if not plan:
-            why = "might train on another batch, since the run had not got as far as to settle it"
+            why = "might train on another batch, since the run had not yet determined it"
         raise JobFailed(Failure(f"the {len(hosts)} hosts that are left {why}", 1, is_final=True))
 
     def _slots(self, hosts: Sequence[Host], devices: Sequence[int | None]) -> _Slots:
@@ -50,7 +50,7 @@ def _size(slots: _Slots) -> tuple[int, int]:
 
 
 def _same_batch(plan: Planned, data_ranks: int) -> dict[str, Any]:
-    """Until there is a checkpoint, the batch would follow from the number of ranks."""
+    """The keys that keep the batch size, which without a checkpoint follows the rank count."""
     changes: dict[str, Any] = {"node_rank": None, "gradient_accumulation_steps": None}
     if plan.micro_batch:
         share = plan.batch_factor // data_ranks or plan.micro_batch

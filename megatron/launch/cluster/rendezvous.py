@@ -1,4 +1,4 @@
-"""Hosts that start by themselves, with one command, and meet at `master_addr`."""
+"""The rendezvous: each host runs the same command, and they meet at `master_addr`."""
 
 import os
 import socket
@@ -18,7 +18,7 @@ _RETRY_SECONDS = 0.5
 
 
 def with_schedulers_hosts(launch: LaunchConfig) -> LaunchConfig:
-    """Such commands meet in a rendezvous, and each runs the ranks of its own host."""
+    """Switch to a rendezvous if a scheduler has started this command once on each host."""
     keys = {} if "LOCAL_RANK" in os.environ else _kubeflow() or _mpi() or _slurm(launch)
     if keys.get("num_nodes", 1) < 2 or launch.launcher == "rendezvous":
         return launch
@@ -88,8 +88,8 @@ def meet(launch: LaunchConfig, keys: JobKeys, may_lead: bool = True) -> socket.s
     deadline = time.monotonic() + launch.launch_timeout
     while True:  # in Kubernetes, a name resolves only once its pod runs
         if may_lead and node_rank is None and network.is_own(address):
-            with suppress(OSError):  # of several commands on that machine, the first listens
-                return network.listen(bound, port)
+            with suppress(UserError):  # of several commands on that machine, the first listens
+                return network.listen_or_explain(bound, port)
         with suppress(OSError):
             return _connect(address, port, keys, node_rank)
         if time.monotonic() > deadline:

@@ -1,10 +1,10 @@
-"""The commands that start an agent on each host. They carry no setting and no variable."""
+"""The commands that start an agent on each host. They hold no setting and no variable."""
 
 import os
 import shlex
 import shutil
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from megatron.config import LaunchConfig
@@ -24,7 +24,7 @@ _HOSTS_TO_ROUTE_TO = 3
 
 @dataclass(frozen=True)
 class Starter:
-    """One process here, which starts agents there and carries their input and output."""
+    """A local process, such as ssh or srun, that starts agents and relays their I/O."""
 
     hosts: Sequence[Host]
     command: list[str]
@@ -38,7 +38,7 @@ class Route:
 
     hosts: list[Host]
     remote: list[Host] = field(default_factory=list)
-    """Those that are reached by `method`. The others are this machine."""
+    """The hosts that are reached by `method`. The others are this machine."""
     method: str = "ssh"
 
     @classmethod
@@ -65,7 +65,7 @@ class Route:
         return cls(hosts, remote, method)
 
     def own_address(self) -> str | None:
-        """Where the agents can reach this process. None if only its host's name may do."""
+        """The address at which agents can reach this process. None if no route is known."""
         found = network.LOOPBACK if not self.remote else None
         for host in self.remote[:_HOSTS_TO_ROUTE_TO]:
             found = network.address_towards(self._real_name(host))
@@ -80,7 +80,7 @@ class Route:
         return here + (_METHODS[self.method](self.remote, agent, launch) if self.remote else [])
 
     def _real_name(self, host: Host) -> str:
-        """A name may be an alias in ssh's config."""
+        """The host's name, with an alias in ssh's config resolved."""
         if self.method != "slurm" and shutil.which("ssh"):
             resolved = subprocess.run(
                 ["ssh", "-G", "--", host.name], capture_output=True, text=True
@@ -92,7 +92,7 @@ class Route:
 
 
 def _ssh(hosts: list[Host], agent: list[str], launch: LaunchConfig) -> list[Starter]:
-    """Also for `launcher: pdsh`, which would run the same ssh commands, but without their input."""
+    """One ssh for each host. Also for `launcher: pdsh`, since pdsh would drop their input."""
     appended = os.environ.get("PDSH_SSH_ARGS_APPEND", "") if launch.launcher == "pdsh" else ""
     ssh = ["ssh", *appended.split(), *_SSH_OPTIONS, "--"]
     return [
@@ -131,7 +131,7 @@ def _slurm(hosts: list[Host], agent: list[str], launch: LaunchConfig) -> list[St
     return [Starter(hosts, ["srun", *flags, *agent], environment)]
 
 
-def _openmpi(hosts: list[Host], agent: list[str], _: LaunchConfig) -> list[Starter]:
+def _openmpi(hosts: list[Host], agent: list[str], launch: LaunchConfig) -> list[Starter]:
     command = ["mpirun", "--bind-to", "none", "--stdin", "all"]
     command += ["--allow-run-as-root"] * (os.geteuid() == 0)
     for host in hosts:
@@ -139,8 +139,4 @@ def _openmpi(hosts: list[Host], agent: list[str], _: LaunchConfig) -> list[Start
     return [Starter(hosts, command[:-1])]
 
 
-_METHODS: dict[str, Callable[[list[Host], list[str], LaunchConfig], list[Starter]]] = {
-    "ssh": _ssh,
-    "slurm": _slurm,
-    "openmpi": _openmpi,
-}
+_METHODS = {"ssh": _ssh, "slurm": _slurm, "openmpi": _openmpi}

@@ -1,4 +1,4 @@
-"""Telling the user what became of the job: on the console, in `log_dir`, and by their commands."""
+"""Alerts about the job: on the console, in `log_dir`, and by `on_failure` and `on_finish`."""
 
 import os
 import signal
@@ -23,7 +23,7 @@ _SHELL = ["/bin/sh", "-c", 'line=$DEEPY_COMMAND; unset DEEPY_COMMAND; eval "$lin
 class Alerts:
     def __init__(self, launch: LaunchConfig, trains: bool, log_dir: str | None) -> None:
         self.console = AsyncWriter(may_drop=trains)
-        """For the ranks' output. That of other commands is their result, so none is dropped."""
+        """Writer of the ranks' output. Only training's may be dropped; others' is their result."""
         self._commands = {k: getattr(launch, k) for k in ("on_failure", "on_finish") if trains}
         self._copy = log_dir and Path(log_dir, f"{socket.gethostname()}_stderr.txt")
         self._screen, self._file = AsyncWriter(), AsyncWriter()
@@ -34,16 +34,12 @@ class Alerts:
         self._screen.put(self._print, data)
         self._file.put(self._append, data)
 
-    def restarting(self, status: int, text: str) -> None:
+    def warn(self, event: str, status: int, text: str) -> None:
         self.log(f"warning: {text}")
-        self._run("on_failure", "restarted", status, text)
-
-    def stalled(self, text: str) -> None:
-        self.log(f"warning: {text}")
-        self._run("on_failure", "stalled", 0, text)
+        self._run("on_failure", event, status, text)
 
     def ended(self, result: JobResult, leads: bool) -> None:
-        """Of a rendezvous's hosts, only the one that `leads` runs the commands."""
+        """Report the job's result. In a rendezvous, only the host that `leads` runs commands."""
         status, text = result.status, result.text
         if status and not result.is_halt:
             self.log(f"error: {text}")
@@ -68,7 +64,7 @@ class Alerts:
         write_all("stderr", data)
 
     def _append(self, data: bytes) -> None:
-        """In another process: one that has a thread stuck on a frozen disk can never exit."""
+        """Append from a subprocess: a process with a thread stuck on a frozen disk cannot exit."""
         if self._copy:
             quiet = subprocess.DEVNULL
             command = ["/bin/sh", "-c", 'cat >> "$0"', str(self._copy)]
@@ -85,7 +81,7 @@ class Alerts:
             self._running.append(in_background(self._execute, key, facts))
 
     def _execute(self, key: str, facts: dict[str, str]) -> None:
-        """A command that fails changes nothing."""
+        """Run the user's command. Its failure is only a warning."""
         environment = os.environ | {name: text.replace("\0", "") for name, text in facts.items()}
         try:
             process = subprocess.Popen(

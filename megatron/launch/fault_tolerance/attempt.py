@@ -1,10 +1,11 @@
-"""One start of the ranks, from the moment that they run to their end."""
+"""One attempt at the job: the ranks from their start until they finish, fail or are stopped."""
 
 import math
 import signal
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from megatron.errors import SAVING_SIGNALS
 from megatron.launch.cluster.agent_listener import AgentLink, JobFailed
@@ -41,8 +42,8 @@ class Attempt:
                 self._give_up_at = time.monotonic() + GRACE_SECONDS
 
     def follow(self, agents: AgentPool, hosts: Sequence[AgentLink], hang_timeout: float) -> None:
-        """Until every rank has ended by itself. Raises `JobFailed`."""
-        watchdog = Watchdog(agents, hosts, hang_timeout, self._alerts.stalled)
+        """Handle events until every rank has exited. Raises `JobFailed`."""
+        watchdog = Watchdog(agents, hosts, hang_timeout, partial(self._alerts.warn, "stalled", 0))
         links, running = set(hosts), set(hosts)
         while running:
             match agents.next(min(watchdog.due_at, self._give_up_at)):
@@ -68,7 +69,7 @@ class Attempt:
             watchdog.check()
 
     def _can_save_first(self, source: AgentLink | None, failure: Failure) -> bool:
-        """Slurm signals the launcher and every agent, so only a second SIGINT is a second word."""
+        """Whether to let the ranks save. Slurm signals every agent, so only SIGINT is counted."""
         if failure.signal == signal.SIGINT:
             now = time.monotonic()
             if now - self._interrupted_at.setdefault(source, now) > _SAME_KEYPRESS_SECONDS:

@@ -1,4 +1,4 @@
-"""Deciding when a host that still answers is to be left out of the job."""
+"""The rule for excluding a host that still answers, but whose ranks fail."""
 
 import re
 from collections import Counter
@@ -27,7 +27,7 @@ class HostFailures:
         self._failures: Counter[str] = Counter()
 
     def note(self, host: str, failure: Failure) -> str | None:
-        """Why the host should be left out, if it should."""
+        """Count a failure, and return the reason to exclude the host, if there is one."""
         is_the_jobs = failure.status == USER_ERROR_STATUS or failure.fingerprint == OUT_OF_MEMORY
         if is_the_jobs or failure.is_final:
             return None

@@ -24,7 +24,7 @@ class StuckCollective(NamedTuple):
 
 
 def report(send: Callable[[CollectiveRecord], None], rank: int, log_dir: str | None) -> None:
-    """In a rank: tell the agent, then write the dumps, since the log's disk may be what hangs."""
+    """Send this rank's summary, then write its dumps: the log's disk may be what hangs."""
     dumps = _dumps()
     entries = [entry for dump in dumps.values() for entry in pickle.loads(dump).get("entries", ())]
     send(_summary(entries))
@@ -36,7 +36,7 @@ def report(send: Callable[[CollectiveRecord], None], rank: int, log_dir: str | N
 
 
 def stuck_collectives(ranks: Mapping[int, CollectiveRecord]) -> list[StuckCollective]:
-    """For each group, the earliest unfinished collective, if a member has not entered it."""
+    """Each group's earliest unfinished collective, if a member has not entered it."""
     pending = defaultdict(list)
     for rank, record in ranks.items():
         for group, (number, operation) in record.pending.items():
@@ -56,7 +56,7 @@ def stuck_collectives(ranks: Mapping[int, CollectiveRecord]) -> list[StuckCollec
 
 
 def _dumps() -> dict[str, bytes]:
-    """By backend, in the format that `torchfrtrace` reads."""
+    """The recorders' dumps by backend, in the format that `torchfrtrace` reads."""
     if not (c10d := sys.modules.get("torch._C._distributed_c10d")):
         return {}
     dumps = {}

@@ -1,4 +1,4 @@
-"""Keeping a chain of Slurm jobs going, also where the ranks cannot stop in time to ask for it."""
+"""Requeueing of a Slurm job, also where the ranks cannot stop in time to ask for it."""
 
 import os
 import signal
@@ -17,12 +17,12 @@ _LAST_SECONDS, _LAST_SHARE = 30, 0.05
 
 
 class Requeuer:
-    """Unasked, it acts only if this job has saved, so that a chain cannot go on in vain."""
+    """Requeues on request, or at the time limit if this job has saved and so made progress."""
 
     def __init__(self, job: str, restarts: Restarts, log: Callable[[str], None]) -> None:
         self._job, self._restarts, self._log = job, restarts, log
         self._is_done = False
-        # Tells the next of the chain that `save` cannot be empty, so it has to lie elsewhere.
+        # Tells the requeued job that `save` cannot be empty, so it is stored elsewhere.
         self._note = user_cache() / "slurm" / f"{os.environ.get('SLURM_CLUSTER_NAME')}-{job}"
         if int(os.environ.get("SLURM_RESTART_COUNT") or 0):
             with suppress(OSError, ValueError):
@@ -50,7 +50,7 @@ class Requeuer:
                 scratch.write_text(str(step))
 
     def _await_limit(self) -> None:
-        """It may come during a hang, or a restart."""
+        """Requeue just before the time limit, which may come during a hang or a restart."""
         while True:
             seconds: float = slurm.SECONDS_BETWEEN_QUESTIONS
             if times := slurm.time_left_and_limit(self._job):

@@ -1,4 +1,4 @@
-"""Which failures are worth another start."""
+"""The restart policy: which failures are retried, and how often."""
 
 from dataclasses import replace
 
@@ -12,11 +12,11 @@ _PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 5, 60
 
 class Restarts:
     def __init__(self, limit: int, saves: bool | None) -> None:
-        """`saves` is None for what may not train at all, as a user's script until it does."""
+        """`saves` is None for a command that may not train at all, such as a user's script."""
         self.plan: launcher_events.Planned | None = None
         self.has_saved = False
         self.saved_step = 0
-        """That of the checkpoint which the run last wrote, or started from."""
+        """The step of the checkpoint that the run last wrote, or started from."""
         self.pause = 0.0
         """Seconds to wait before the next start."""
         self._limit = limit
@@ -30,7 +30,7 @@ class Restarts:
         match message:
             case launcher_events.Planned(saves, step):
                 self.plan, self._saves, self.saved_step = message, saves, step
-                if step > self._counted_from:  # a kill may fall between a save and its news
+                if step > self._counted_from:  # a kill may fall between a save and its event
                     self._begin_count(step)
             case launcher_events.Saved(step):
                 self.has_saved, self.saved_step = True, step
@@ -44,12 +44,12 @@ class Restarts:
     def allow(self, failure: Failure, is_elsewhere: bool = False) -> str:
         """Count a restart and describe it, or raise `JobFailed` with why there is none.
 
-        One that `is_elsewhere` leaves the failing host out, so the failure need not repeat.
+        A restart that `is_elsewhere` excludes the failing host, so the failure need not repeat.
         """
         if is_elsewhere:
             self._fingerprint = ""
         was_starting, self._is_stepping = not self._is_stepping, False
-        # What has trained has a sound config. Its mount, its lock or its network may come back.
+        # A run that has trained has a valid config. Its mount, its lock or its network may come back.
         may_be_transient = was_starting and self._has_trained
         is_user_error = failure.status == USER_ERROR_STATUS
         is_final = failure.is_final or (is_user_error and not may_be_transient)
@@ -66,7 +66,7 @@ class Restarts:
 
     def _reason_not_to(self, failure: Failure) -> str | None:
         if not self._saves:
-            return "save is not set, so there is no checkpoint to carry on from"
+            return "save is not set, so there is no checkpoint to resume from"
         if failure.fingerprint and failure.fingerprint == self._fingerprint:
             return "it failed in just this way the last time"
         if self._count >= self._limit:

@@ -1,4 +1,4 @@
-"""Finding a hang: no rank has done any work for `hang_timeout`, or one is stopped.
+"""Hang detection: no rank has done any work for `hang_timeout`, or one is stopped.
 
 If a rank is waiting for storage, the job has stalled instead. A restart would wait for the same
 file system and lose the steps since the last save, so the user is alerted and the job stays.
@@ -32,7 +32,7 @@ _FRAMES_SHOWN, _STACKS_SHOWN = 15, 16
 
 
 class Watchdog:
-    """It counts rounds and not seconds, so a job that was suspended as a whole has not hung."""
+    """Polls the agents' heartbeats. It counts rounds, so a suspended job has not hung."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class Watchdog:
         alert: Callable[[str], None],
     ) -> None:
         self.stall: str | None = None
-        """What the job has stalled on, for as long as it has."""
+        """A description of the current stall on storage, if there is one."""
         self._alert = alert
         self._agents, self._links, self._timeout = agents, links, timeout
         self._interval = min(timeout / _MIN_ROUNDS, _MAX_ROUND_SECONDS)
@@ -55,7 +55,7 @@ class Watchdog:
             self._heartbeats[link] = heartbeat
 
     def check(self) -> None:
-        """Raises `JobFailed`."""
+        """Run a round of heartbeats if one is due. Raises `JobFailed` on a hang."""
         if time.monotonic() < self.due_at:
             return
         self.due_at = time.monotonic() + self._interval
@@ -94,7 +94,7 @@ class Watchdog:
                 f"{waiting[0]} has waited for a file system or an object store for hang_timeout "
                 f"({self._timeout:g} s)"
             )
-            self._alert(f"{self.stall}. Check the mounts. Training carries on once it answers")
+            self._alert(f"{self.stall}. Check the mounts. Training continues once it answers")
 
     def _hang(self, stopped: list[str]) -> Failure:
         self._agents.send(DumpStacks(), self._links)
@@ -117,7 +117,7 @@ def describe_hang(
 ) -> tuple[str, list[int]]:
     """The message, and the ranks that seem to be the cause.
 
-    `dumps` has each rank's name and stacks. Ranks that stand at one place are shown once.
+    `dumps` has each rank's name and stacks. Ranks with the same stack are shown once.
     """
     places = defaultdict(list)
     for rank, (_, dump) in sorted(dumps.items()):

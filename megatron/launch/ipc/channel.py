@@ -1,4 +1,4 @@
-"""Messages over a socket, as lines of JSON. Its end shows that the other process is gone."""
+"""Messages over a socket, as lines of JSON. End of file means that the other process is gone."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from megatron.launch.ipc.messages import Message
 
 _MAX_MESSAGE_BYTES = 2**26
 _SIZE_DIGITS = 10
-# A host that has lost its power sends no goodbye. It is given up after two silent minutes.
+# A host that has lost its power closes no connection. It counts as lost after two silent minutes.
 _KEEPALIVE = {
     "TCP_KEEPIDLE": 30,
     "TCP_KEEPINTVL": 10,
@@ -32,20 +32,20 @@ class Channel:
                     connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
     def send(self, message: Message) -> None:
-        """A broken channel shows in `receive`."""
+        """Send a message. A broken channel raises nothing here, and shows in `receive`."""
         line = encode(message)
         with self._sending, suppress(OSError):
             self.socket.sendall(line)
 
     def receive(self, longest: int = _MAX_MESSAGE_BYTES) -> Message | None:
-        """None at the end, and for whatever is not one of our messages."""
+        """The next message. None at end of file, and for data that is not a message."""
         try:
             return decode(self._lines.readline(longest))
         except OSError:
             return None
 
     def deliver_to(self, receiver: Callable[[Message | None], object]) -> threading.Thread:
-        """Pass on each message from a thread, and then None."""
+        """Call `receiver` from a thread with each message, and at the end with None."""
 
         def deliver() -> None:
             while message := self.receive():
@@ -59,7 +59,7 @@ class Channel:
             self.socket.shutdown(direction)
 
     def close(self) -> None:
-        """This process's copy only."""
+        """Close this process's copy of the socket, without shutting the connection down."""
         self._lines.close()
         self.socket.close()
 
@@ -77,13 +77,13 @@ def decode(line: bytes) -> Message | None:
 
 
 def sized(message: Message) -> bytes:
-    """For a stream in which other data follows: the message after its length."""
+    """A length-prefixed message, for a stream in which other data follows."""
     line = encode(message)
     return b"%0*d" % (_SIZE_DIGITS, len(line)) + line
 
 
 def read_sized(descriptor: int) -> Message | None:
-    """Reads not a byte more than `sized` wrote."""
+    """Read a length-prefixed message, and no byte beyond it."""
 
     def read(count: int) -> bytes:
         data = bytearray()

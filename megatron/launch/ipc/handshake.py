@@ -26,7 +26,7 @@ def new_key() -> str:
 def connect(
     address: str, port: int, key: str, host: str | None = None, node_rank: int | None = None
 ) -> Channel:
-    """The agent's side. Raises `OSError` if no launcher answers."""
+    """Connect to the launcher as an agent. Raises `OSError` if no launcher answers."""
     connection = socket.create_connection((address, port), _SECONDS)
     channel = Channel(connection)
     try:
@@ -48,7 +48,7 @@ def connect(
 
 
 def accept(channel: Channel, started_key: str, peer_keys: Sequence[str]) -> Hello | None:
-    """The launcher's side. None for a stranger, which may be a port scanner or a health check."""
+    """Authenticate a connection to the launcher. None for a stranger, such as a port scanner."""
     channel.socket.settimeout(_SECONDS)
     channel.send(Challenge(nonce := new_key()))
     if not isinstance(hello := channel.receive(_BYTES), Hello):

@@ -1,4 +1,4 @@
-"""What the launcher, the agents and their children tell one another, in the order of a job."""
+"""The messages between the launcher, the agents and their children, in the order of a job."""
 
 from dataclasses import field
 from typing import Any
@@ -11,7 +11,7 @@ OUT_OF_MEMORY = "out of memory"
 
 class ConnectInfo(Message):
     """An agent's first input. It comes by the ssh, Slurm or MPI channel that started the agent,
-    as does the `Job` after it, so that no secret is on a command line or on our own connection."""
+    as does the `JobRequest`, so that no secret is on a command line or on our own connection."""
 
     address: str
     port: int
@@ -19,7 +19,7 @@ class ConnectInfo(Message):
 
 
 class Challenge(Message):
-    """The launcher's first message on a connection. See `admission.py`."""
+    """The launcher's first message on a connection. See `handshake.py`."""
 
     nonce: str
 
@@ -56,21 +56,21 @@ class JobRequest(Message):
     terminal: list[int] | None
     """The columns and lines of the terminal that shows the output, if one does."""
     modules: list[str] = field(default_factory=list)
-    """What every rank will import."""
+    """The modules that the fork server imports for the ranks."""
     changes: dict[str, Any] = field(default_factory=dict)
-    """As in `Start`."""
+    """The `changes` of `StartRanks`."""
 
 
 class Spawn(Message):
-    """To the nursery."""
+    """Asks the fork server for a child."""
 
     environment: dict[str, str]
-    """The variables that differ from its own."""
+    """The variables that differ from the fork server's."""
 
 
 class Spawned(Message):
     pid: int | None
-    """None says that the nursery itself is ready."""
+    """The child's id. None means that the fork server itself is ready."""
 
 
 class Exited(Message):
@@ -84,11 +84,11 @@ class CountDevices(Message):
 
 class Ready(Message):
     devices: int | None
-    """None on CPU, where any number of processes may run."""
+    """The host's device count. None on CPU, where any number of processes may run."""
 
 
 class OpenStore(Message):
-    """To the first host: listen for the ranks, which find one another through a store."""
+    """Asks the first host to listen for the TCP store, through which the ranks meet."""
 
     address: str | None
     port: int
@@ -115,13 +115,13 @@ class StartRanks(Message):
     changes: dict[str, Any] = field(default_factory=dict)
     """Keys that keep the batch on another number of ranks."""
     saved_step: int = 0
-    """As in `LaunchArguments`."""
+    """The `saved_step` of `LaunchArguments`."""
 
 
 class ConsoleOutput(Message):
     stream: str
     text: str
-    """One character for each byte."""
+    """The bytes, decoded as Latin-1."""
 
 
 class RequestHeartbeat(Message):
@@ -133,14 +133,14 @@ class Heartbeat(Message):
 
     is_watched: bool = False
     has_progressed: bool = False
-    """Its main thread has run Python, and is not overdue."""
+    """Whether its main thread has run Python, and is not overdue."""
     cpu_is_work: bool = True
     io_is_work: bool = True
     is_in_storage: bool = False
     remote_bytes: int = 0
     uses_gpu: bool = False
     compiles_natively: bool = False
-    """Its compiler, XLA's or Neuron's, leaves no sign on the Python stack."""
+    """Whether it has XLA's or Neuron's compiler, which does not show on the Python stack."""
 
 
 class HostHeartbeat(Message):
@@ -150,7 +150,7 @@ class HostHeartbeat(Message):
 
 
 class DumpCollectives(Message):
-    """To each agent, and on to its ranks."""
+    """Asks each agent, and then its ranks, for their flight recorders."""
 
     log_dir: str | None = None
 
@@ -170,11 +170,11 @@ class DumpStacks(Message):
 
 class Stacks(Message):
     ranks: list[tuple[int, str, str, dict[str, Any] | None]]
-    """Each one's number and name, the stacks of its threads, and its `Collectives`, if any."""
+    """Each rank's number, name, thread stacks and `CollectiveRecord`, if it sent one."""
 
 
 class Signal(Message):
-    """For the ranks, which then save and stop."""
+    """A signal for the agent to forward to its ranks, which then save and stop."""
 
     number: int
 
@@ -183,16 +183,16 @@ class Failure(Message):
     text: str
     status: int
     may_be_secondary: bool = False
-    """An exception may be only a broken connection to a rank that died."""
+    """True for an exception, which may be only a broken connection to a rank that died."""
     is_final: bool = False
-    """A restart would not help."""
+    """True if a restart would not help."""
     fingerprint: str = ""
-    """The same one twice in a row is no accident."""
+    """Identifies the error. The same one twice in a row is not restarted."""
     signal: int = 0
-    """The one that asked the launcher to stop, or if `is_relayed`, an agent."""
+    """The stop signal that the launcher received, or if `is_relayed`, that an agent did."""
     is_relayed: bool = False
     host: int | None = None
-    """Which of the job's hosts it is blamed on, if on one."""
+    """The index of the host that caused it, if one did."""
 
     def result(self) -> "JobResult":
         return JobResult(self.status, self.text, signal=self.signal)
@@ -203,7 +203,7 @@ class Finished(Message):
 
 
 class StopRanks(Message):
-    """Every `Start` ends with one. The agent can then be given another."""
+    """Ends each `StartRanks`. The agent can then be given another."""
 
     at_once: bool = False
 
@@ -218,9 +218,9 @@ class JobResult(Message):
     status: int = 0
     text: str = ""
     is_halt: bool = False
-    """Training stopped early, in good order."""
+    """True if training stopped early on request."""
     wants_requeue: bool = False
     is_regrouping: bool = False
-    """It has not ended: the guests of a rendezvous are to call again."""
+    """True if the job continues, and the peers of a rendezvous must reconnect."""
     signal: int = 0
-    """The one that stopped the job without a save."""
+    """The signal that stopped the job without a save."""

@@ -1,4 +1,4 @@
-"""A rank's output: into its log, and on to the launcher's console."""
+"""Capture of a rank's output, for its log file and the launcher's console."""
 
 import os
 import pty
@@ -46,7 +46,7 @@ class AsyncWriter:
                 self._change.notify_all()
 
     def flush(self) -> None:
-        """If it may drop, only for as long as the writes get anywhere."""
+        """Wait for the queued writes. A writer that may drop gives up once they stall."""
         with self._change:
             while self._held and not self._is_stuck:
                 self._is_stuck = not self._change.wait(GRACE_SECONDS) and self._may_drop
@@ -72,7 +72,7 @@ def write_all(stream: str, data: bytes) -> None:
 
 
 class RankLog:
-    """Appended to."""
+    """A rank's log file, opened for appending. Terminal codes are removed."""
 
     def __init__(self, path: Path) -> None:
         try:
@@ -87,7 +87,7 @@ class RankLog:
 
 
 class OutputReader:
-    """Passes on what a child writes to `inlet`: whole lines, and after a pause a prompt too."""
+    """Forwards what a child writes to `write_fd`: whole lines, or a prompt after a pause."""
 
     def __init__(self, receiver: Callable[[bytes], None], terminal: list[int] | None) -> None:
         self._read_fd, self.write_fd = pty.openpty() if terminal else os.pipe()
@@ -99,7 +99,7 @@ class OutputReader:
         self._thread = in_background(self._run)
 
     def drain(self) -> None:
-        """Not to the pipe's end: a daemon that the child started may hold that off for ever."""
+        """Read what is left, without waiting for EOF: the child's daemons may hold the pipe."""
         self._child_is_gone.set()
         self._thread.join()
 
@@ -123,7 +123,7 @@ class OutputReader:
         os.close(self._read_fd)
 
     def _read(self) -> bytes | None:
-        """None after a pause."""
+        """The next bytes, or None after a pause."""
         if not select.select([self._read_fd], [], [], _PAUSE_SECONDS)[0]:
             return None
         try:

@@ -1,4 +1,4 @@
-"""Signals that ask a process to end, and ending a process with all that it started."""
+"""Stop signals, and signalling a whole process group."""
 
 import os
 import signal
@@ -9,13 +9,13 @@ from megatron.errors import SAVING_SIGNALS
 from megatron.launch.ipc.messages import Failure
 
 GRACE_SECONDS = 10
-"""From SIGTERM to SIGKILL."""
+"""The time from SIGTERM to SIGKILL."""
 STOP_SIGNALS = (*SAVING_SIGNALS, signal.SIGQUIT)
 
 
 @contextmanager
 def forward_signals(receiver: Callable[[Failure], object], agent: str = "") -> Iterator[None]:
-    """One that is being ignored, as under `nohup`, stays so."""
+    """Turn stop signals into failures for `receiver`. Ignored ones, as under `nohup`, stay so."""
 
     def handle(number: int, _: object) -> None:
         text = f"the agent on {agent} was " * bool(agent) + f"stopped by {signal_name(number)}"

@@ -1,1 +1,1 @@
-"""What runs on each host: the agent, its fork server and the workers."""
+"""The processes on each host: the agent, its fork server and the workers."""

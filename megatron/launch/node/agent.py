@@ -30,7 +30,7 @@ _POLL_SECONDS = 0.05
 
 
 def main(host: str = "", descriptor: str = "0") -> None:
-    """Started by a launcher, which writes the briefing and the job to `descriptor`."""
+    """Run an agent. The launcher writes its address and the job to `descriptor`."""
     info, job = read_sized(int(descriptor)), read_sized(int(descriptor))
     if not (isinstance(info, messages.ConnectInfo) and isinstance(job, JobRequest)):
         sys.exit("the job did not arrive: the launcher must pass standard input on to this host")
@@ -57,10 +57,10 @@ class Agent:
         self._fork_server: ForkServer | None = None
         self._listener: socket.socket | None = None
         self._waiting: JobRequest | messages.StartRanks | None = None
-        """What is to be done once the nursery is ready."""
+        """The request to handle once the fork server is ready."""
 
     def serve(self) -> JobResult | None:
-        """None if the launcher was lost. No child outlives this call."""
+        """Run to the job's result, or None if the launcher is lost. No child outlives this."""
         requests: SimpleQueue[Message | None] = SimpleQueue()
         requests.put(self._job)
         self._channel.deliver_to(requests.put)
@@ -130,7 +130,7 @@ class Agent:
             self._once_ready(self._job, self._environment, [], is_shown=True)
 
     def _open_store(self, request: messages.OpenStore) -> None:
-        """On our own socket, since PyTorch's store would listen on every interface."""
+        """Open the store's socket here, since PyTorch would listen on every interface."""
         self._listener = network.listen_or_explain(request.address, request.port)
         self._channel.send(messages.StoreIsOpen(self._listener.getsockname()[1]))
 
@@ -141,7 +141,7 @@ class Agent:
         modules: list[str],
         is_shown: bool,
     ) -> None:
-        """Libraries read variables as they are imported, so the ranks need their own nursery."""
+        """Queue a request for a fork server. Ranks need their own: imports read variables."""
 
         def show(data: bytes) -> None:
             if is_shown:
@@ -213,7 +213,7 @@ class Agent:
     def _watch(self) -> None:
         if self._fork_server and self._fork_server.is_gone:
             end = describe_end(self._close_fork_server())
-            self._channel.send(Failure(f"the ranks' parent process on {self._name} {end}", 1))
+            self._channel.send(Failure(f"the fork server on {self._name} {end}", 1))
         if self._fork_server and self._fork_server.is_ready and (request := self._waiting):
             self._waiting = None
             if isinstance(request, JobRequest):

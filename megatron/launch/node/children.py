@@ -40,7 +40,7 @@ _MEMORY_ADVICE = (
 @dataclass(frozen=True)
 class ChildRole:
     name: str
-    """For messages, such as `rank 3 on node2`."""
+    """The name in messages, such as `rank 3 on node2`."""
     among_hosts: bool = False
     rank: int | None = None
     log: RankLog | None = None
@@ -50,7 +50,7 @@ class ChildRole:
 
 
 class Child:
-    """It leads a process group, which ends with it. It ends itself if the agent dies."""
+    """A rank or helper process. Its process group dies with it, and it dies with the agent."""
 
     def __init__(
         self,
@@ -96,7 +96,7 @@ class Child:
             self._finish(status)
 
     def send_signals(self, *numbers: int) -> None:
-        """To the process alone, and not to what it started."""
+        """Signal the process alone, and not its group."""
         for number in numbers if not self.has_ended else ():
             with suppress(ProcessLookupError):
                 os.kill(self.pid, number)
@@ -112,7 +112,7 @@ class Child:
             self._channel.send(request)
 
     def ask_to_stop(self, at_once: bool) -> None:
-        """One that is ending by itself is left to, since its status may be the job's cause."""
+        """Signal it to stop, unless it is exiting: its status may be why the job failed."""
         self.poll()
         if self.has_ended or self._is_leaving:
             return
@@ -126,7 +126,7 @@ class Child:
             signal_group(self.pid, signal.SIGKILL)
 
     def abandon(self) -> None:
-        """It may be stuck in a driver."""
+        """Stop waiting for a process that SIGKILL did not end, as one stuck in a driver."""
         if not self.has_ended:
             self._finish(0)
 
@@ -162,7 +162,7 @@ class Child:
         elif not isinstance(message, Failure):
             if isinstance(message, Stepping):
                 self.monitor.is_stepping = message.is_on
-            if not self.role.rank:  # all ranks have the same news
+            if not self.role.rank:  # all ranks send the same events
                 self._send(message)
         elif not self._was_stopped:
             self._has_reported = True
@@ -200,7 +200,7 @@ def describe_end(status: int) -> str:
 
 
 def dump_stacks(ranks: Sequence[Child]) -> None:
-    """A stopped rank has to go on for that, and does it first."""
+    """Have each rank dump its stacks. A stopped rank is continued, and dumps them first."""
     for rank in ranks:
         rank.stacks = b""
         rank.send_signals(STACK_SIGNAL, signal.SIGCONT)

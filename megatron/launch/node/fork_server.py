@@ -32,7 +32,7 @@ _HARMLESS_DEVICES = ("/dev/null", "/dev/pts/", "/dev/tty", "/dev/console", "/dev
 
 
 class ForkServer:
-    """The agent's end."""
+    """The agent's handle on its fork server process."""
 
     def __init__(
         self, environment: dict[str, str], modules: Sequence[str], show: Callable[[bytes], None]
@@ -61,22 +61,22 @@ class ForkServer:
         in_background(self._keep_running)
 
     def spawn(self, environment: dict[str, str], descriptors: Sequence[int]) -> int:
-        """A worker's id. `descriptors` are its output, its errors, and those for `worker.main`."""
+        """Fork a worker and return its id. `descriptors`: stdout, stderr, `worker.main`'s."""
         changes = {k: v for k, v in environment.items() if self._environment.get(k) != v}
         with suppress(OSError):
             socket.send_fds(self._fd_socket, [b"."], descriptors)
         self._channel.send(Spawn(changes))
         if self.is_gone or (pid := self._pids.get()) is None:
-            raise ChildProcessError("the ranks' parent process has ended")
+            raise ChildProcessError("the fork server has ended")
         return pid
 
     def take_status(self, pid: int) -> int | None:
-        """None while it runs. One whose parent is gone counts as killed, and is about to be."""
+        """A child's exit status, or None while it runs. An orphan counts as killed."""
         is_gone = self.is_gone
         return self._statuses.pop(pid, -signal.SIGKILL if is_gone else None)
 
     def close(self) -> int:
-        """Its own status."""
+        """Kill the fork server, and return its exit status."""
         self._process.kill()
         self._channel.shut()
         self._fd_socket.close()
@@ -84,7 +84,7 @@ class ForkServer:
         return self._process.wait()
 
     def _keep_running(self) -> None:
-        """Stopped by a signal, it would start no rank, and report the end of none."""
+        """Send SIGCONT regularly: a stopped fork server would start and report no ranks."""
         while not self.is_gone:
             self._process.send_signal(signal.SIGCONT)
             time.sleep(_SECONDS_BETWEEN_SIGCONTS)
@@ -126,7 +126,7 @@ def main(channel_descriptor: str, fd_socket_descriptor: str, *modules: str) -> N
 
 
 def _serve(agent: Channel, fd_socket: socket.socket) -> tuple[Spawn, list[int]]:
-    """It returns in each child, and never in this process."""
+    """Fork children on request. Returns in each child, and never in the server."""
     agent.send(Spawned(None))
     children: set[int] = set()
     while True:
@@ -160,7 +160,7 @@ def _fork_session() -> int:
 
 
 def _import_for_forking(modules: Sequence[str]) -> bool:
-    """False if a child must start afresh: threads and open devices do not survive a fork."""
+    """Import the modules, and say if forking is safe: threads and devices do not survive it."""
     gc.disable()
     try:
         for module in modules:
@@ -173,7 +173,7 @@ def _import_for_forking(modules: Sequence[str]) -> bool:
         gc.enable()
     if sys.platform != "linux" or "torch_xla" in sys.modules:  # it reads a rank's own variables
         return False
-    if not (pid := os.fork()):  # at which OpenBLAS puts its threads away
+    if not (pid := os.fork()):  # a fork makes OpenBLAS stop its threads
         os._exit(0)
     os.waitpid(pid, 0)
     files = [str(link.resolve()) for link in Path("/proc/self/fd").iterdir()]

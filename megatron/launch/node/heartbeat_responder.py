@@ -1,4 +1,4 @@
-"""A rank's answers to the watchdog. They cost training nothing until it asks."""
+"""A rank's heartbeats for the watchdog. They cost training nothing until it asks for one."""
 
 import _thread
 import faulthandler
@@ -24,13 +24,13 @@ _NATIVE_COMPILERS = {"torch_xla", "torch_neuronx"}
 class HeartbeatResponder:
     def __init__(self, stacks_descriptor: int) -> None:
         faulthandler.register(STACK_SIGNAL, stacks_descriptor)
-        # The main thread takes the nudge away as soon as it runs any Python. The handler is a
+        # The main thread clears the probe as soon as it runs any Python. The handler is a
         # built-in, so that the compiler finds no frame to trace.
         self._probes: dict[int, object] = {}
         signal.signal(_PROBE_SIGNAL, self._probes.pop)
 
     def take(self) -> Heartbeat:
-        """From another thread. It tells of the time since the last."""
+        """The heartbeat for the time since the last call. Call it from another thread."""
         runs_python = not self._probes
         self._probes[_PROBE_SIGNAL] = True
         _thread.interrupt_main(_PROBE_SIGNAL)  # no real signal: it cuts no system call short
@@ -56,7 +56,7 @@ class HeartbeatResponder:
             cpu_is_work=cpu_is_work and not is_looping,
             io_is_work=is_in_storage or not is_looping,
             is_in_storage=is_in_storage,
-            remote_bytes=heartbeat.remote_bytes(),
+            remote_bytes=heartbeat.remote_bytes,
             uses_gpu=uses_gpu,
             compiles_natively=any(name in sys.modules for name in _NATIVE_COMPILERS),
         )

@@ -1,4 +1,4 @@
-"""Whether a rank is at work, by its own word and by Linux's accounts."""
+"""The process monitor: whether a rank is working, from its heartbeats and from `/proc`."""
 
 import os
 import time
@@ -35,19 +35,19 @@ class ProcessMonitor:
 
     @property
     def waits_for_storage(self) -> bool:
-        """By its own word, or because a thread is in Linux's uninterruptible sleep."""
+        """Whether the rank is in the storage phase, or has a thread in uninterruptible sleep."""
         with suppress(OSError):
             threads = self._folder.glob("task/*")
             return self._latest.is_in_storage or any(map(_waits_for_disk, threads))
         return False
 
     def has_worked(self, ticks: int) -> bool:
-        """Since the last call. `ticks` is the CPU time of the rank and all that it started."""
+        """Whether it worked since the last call. `ticks` is the CPU time of its whole session."""
         heartbeat = self._latest if self._has_answered else self._assumed_heartbeat()
         counts = (time.monotonic(), ticks, self._bytes_moved() + heartbeat.remote_bytes)
         self._has_answered = False
         seconds, used, moved = (now - then for now, then in zip(counts, self._counts, strict=True))
-        if seconds >= 1:  # the accounts are too coarse for less
+        if seconds >= 1:  # the counters are too coarse for less
             self._counts = counts
         computes = used >= _BUSY_SHARE * max(seconds, 1) * os.sysconf("SC_CLK_TCK")
         transfers = moved >= _BUSY_BYTES_A_SECOND * max(seconds, 1)
@@ -59,7 +59,7 @@ class ProcessMonitor:
         )
 
     def _assumed_heartbeat(self) -> Heartbeat:
-        """A native call holds the GIL. In a step, that is a launch spinning on a full GPU queue."""
+        """Stands in while native code holds the GIL: in a step, a launch on a full GPU queue."""
         latest = self._latest
         return replace(
             latest,
@@ -82,7 +82,7 @@ def ticks_by_session() -> Counter[int]:
 
 
 def out_of_memory_kills() -> int:
-    """On this host so far, by any limit."""
+    """The number of out-of-memory kills on this host so far, by any limit."""
     return _numbers(_PROC / "vmstat").get("oom_kill", 0)
 
 

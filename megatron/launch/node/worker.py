@@ -1,4 +1,4 @@
-"""The life of an agent's child, which is most often a rank."""
+"""The main function of an agent's child: a rank, the TCP store, or the device count."""
 
 import os
 import select
@@ -22,7 +22,7 @@ from megatron.runtime import launch_arguments, launcher_events, network
 
 
 def main(*descriptors: str) -> None:
-    """They are for its stacks, its agent, and if it is the store, the ranks' calls."""
+    """Run the agent's task. File descriptors: stack dumps, the agent, and a store's listener."""
     stacks, agent_fd, *listener = map(int, descriptors)
     for descriptor in (stacks, agent_fd):
         os.set_inheritable(descriptor, False)
@@ -31,7 +31,7 @@ def main(*descriptors: str) -> None:
     task = agent.receive()
     agent.deliver_to(partial(_answer, agent, responder))
     try:
-        with suppress(Preempted), rank.as_rank():  # the launcher has heard of it
+        with suppress(Preempted), rank.as_rank():  # the launcher has been told
             match task:
                 case messages.CountDevices():
                     from megatron.backends import select_backend
@@ -63,7 +63,7 @@ def _answer(
 
 
 def _name_process(name: str) -> None:
-    """For `top` and `ps`, where a forked process has its parent's command line."""
+    """Name this process for `top` and `ps`, since a fork has its parent's command line."""
     with suppress(OSError):
         Path("/proc/self/comm").write_text(f"deepy-{name}")
 

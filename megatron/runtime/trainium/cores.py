@@ -12,7 +12,7 @@ FLASH_LENGTH = 2048
 
 
 class Chip(NamedTuple):
-    """Rates are dense, and bandwidths are in GB/s."""
+    """One Trainium chip's data sheet. FLOP rates are dense, and bandwidths are in GB/s."""
 
     family: str
     physical_cores: int
@@ -35,7 +35,7 @@ class Core:
     joined: int
     """How many physical cores act as this one: `NEURON_LOGICAL_NC_CONFIG`."""
     rank_counts: Sequence[int] = ()
-    """On a host. Empty where AWS gives no list."""
+    """The numbers of ranks that a host can run. Empty where AWS gives no list."""
     tensor_sizes: Sequence[int] = ()
 
     @property
@@ -52,7 +52,7 @@ class Core:
     def check_groups(
         self, ranks_per_host: int, tensor: int, data: int, device: str, pipe: int = 1
     ) -> None:
-        """The runtime would refuse these too, but only after the model has been compiled."""
+        """Refuse groups that the runtime cannot connect. It would, but only after compiling."""
         family, is_xla = self.chip.family, device == "xla"
         if is_xla and self.rank_counts and ranks_per_host not in self.rank_counts:
             raise UserError(
@@ -86,7 +86,7 @@ CORES = [
     Core(TRN3, 2),
     Core(TRN3, 1),
 ]
-"""A family's first is its default."""
+"""The supported cores. Each family's first is its default."""
 
 
 def core_of(family: str, joined: str | None = None) -> Core:

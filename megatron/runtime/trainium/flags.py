@@ -15,16 +15,16 @@ class CompilerFlags:
         try:
             words = shlex.split(text)
         except ValueError as error:
-            raise UserError(f"NEURON_CC_FLAGS: {str(error).lower()}. Mend its quotes.") from None
+            raise UserError(f"NEURON_CC_FLAGS: {str(error).lower()}. Fix its quotes.") from None
         self._words = [part for word in words for part in _name_and_value(word)]
 
     def value(self, *names: str) -> str | None:
-        """The last one counts, as it does for the compiler."""
+        """A flag's value. The last occurrence counts, as it does for the compiler."""
         pairs = zip(self._words, [*self._words[1:], ""], strict=False)
         return next((value for name, value in reversed([*pairs]) if name in names), None)
 
     def check(self, core: Core, matmul_dtype: str) -> None:
-        """`matmul_dtype` is the one in which the config has matrices multiplied."""
+        """Refuse flags that contradict the host, or the config's dtype for matmuls."""
         family, target = core.chip.family, self.value("--target")
         if target and not target.startswith(family):
             raise _refusal(f"--target {target}", f"this host is {family}")
@@ -43,8 +43,8 @@ class CompilerFlags:
             )
 
     def for_xla(self, core: Core) -> str:
-        """The user's text, and after it what that leaves unsaid."""
-        # Older compilers round fp32 products to bf16 unless told otherwise.
+        """The user's flags, followed by our defaults for those that they leave out."""
+        # Older compilers round fp32 matmuls to bf16 unless told otherwise.
         wanted: dict[tuple[str, ...], str] = {
             ("--model-type",): "transformer",
             ("--auto-cast",): "none",

@@ -1,4 +1,4 @@
-"""What this host has. It is read from local files, without starting AWS's runtime."""
+"""This host's Trainium hardware, read from local files without starting AWS's runtime."""
 
 import importlib.util
 import os
@@ -16,7 +16,7 @@ _CORE_RANGE = re.compile(r"\s*(\d{1,4})(?:-(\d{1,4}))?\s*")
 
 
 def instance_type() -> str:
-    """Such as `trn1.32xlarge`. Outside EC2 it is the maker's name for the machine, or empty."""
+    """The EC2 instance type, such as `trn1.32xlarge`. Elsewhere the product name, or empty."""
     try:
         return (ROOT / "sys/devices/virtual/dmi/id/product_name").read_text("latin-1").strip()
     except OSError:
@@ -28,7 +28,7 @@ def chip_count() -> int:
 
 
 def peak_memory() -> int:
-    """Bytes, on the core that has held the most."""
+    """The largest peak memory of any core, in bytes."""
     counters = "neuron*/neuron_core*/stats/memory_usage/device_mem/peak"
     peaks = (ROOT / "sys/devices/virtual/neuron_device").glob(counters)
     return max((int(path.read_text()) for path in peaks), default=0)
@@ -39,18 +39,18 @@ def has_efa() -> bool:
 
 
 def has_trainium() -> bool:
-    """Working or not. Inferentia has the same driver."""
+    """Whether the host has Trainium chips, working or not. Inferentia has the same driver."""
     name = instance_type()
     return name.startswith("trn") or (chip_count() > 0 and not name.startswith("inf"))
 
 
 def xla_runs_on_trainium() -> bool:
-    """`PJRT_DEVICE` may send XLA to another device."""
+    """Whether the host has Trainium, and `PJRT_DEVICE` does not send XLA elsewhere."""
     return has_trainium() and (os.environ.get("PJRT_DEVICE") or PJRT_DEVICE) == PJRT_DEVICE
 
 
 def installed_stack() -> str:
-    """What `device: auto` means on Trainium."""
+    """The device that `device: auto` selects on Trainium."""
     if core().chip.family != "trn1" and missing("torch_xla", "libneuronxla"):
         return "neuron"
     if not xla_runs_on_trainium():
@@ -77,7 +77,7 @@ def core() -> Core:
 
 
 def visible_cores(environment: Mapping[str, str]) -> list[int] | None:
-    """None if all are."""
+    """The cores in `NEURON_RT_VISIBLE_CORES`, or None if all are visible."""
     text = environment.get("NEURON_RT_VISIBLE_CORES")
     if not text:
         return None
@@ -94,6 +94,6 @@ def visible_cores(environment: Mapping[str, str]) -> list[int] | None:
 
 
 def core_count() -> int:
-    """Of those that this process may use."""
+    """The number of cores that this process may use."""
     visible = visible_cores(os.environ)
     return len(visible) if visible else chip_count() * core().per_chip

@@ -39,7 +39,7 @@ def ranks_per_host(world_size: int) -> int:
 
 
 def set_place(rank: int, local_rank: int, world_size: int) -> None:
-    """AWS's packages know only `torchrun`'s names, and not those of `srun` or `mpirun`."""
+    """Set `torchrun`'s rank variables. AWS's packages do not read `srun`'s or `mpirun`'s."""
     os.environ.update(
         LOCAL_WORLD_SIZE=str(ranks_per_host(world_size)),
         RANK=str(rank),
@@ -86,7 +86,7 @@ def set_xla_cache(cache: str) -> None:
 
 
 def set_native_cache(cache: str) -> None:
-    """The cache's locks stay in the host's temporary folder, as AWS asks."""
+    """Set torch-neuronx's cache. Its locks stay in the host's temporary folder, as AWS asks."""
     folder = Path(cache).absolute()
     os.environ["TORCH_NEURONX_NEFF_CACHE_DIR"] = str(folder / "neff")
     os.environ["TORCH_NEURONX_HLO_CACHE_DIR"] = str(folder / "hlo")
