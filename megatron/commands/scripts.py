@@ -6,7 +6,6 @@ from contextlib import closing
 import torch
 
 from megatron.config import InferenceConfig, OptimConfig, ReportingConfig, Settings, build_section
-from megatron.config.root import lift_nested_aliases
 from megatron.inference.evaluation import evaluate
 from megatron.inference.tasks import Tasks
 from megatron.optim import check_optimizer
@@ -15,7 +14,6 @@ from megatron.training.logging.trackers import Trackers, check_trackers
 
 def check_training(settings: Settings) -> None:
     """Check the trackers, optimizer and tasks, which a run needs only once it has a model."""
-    settings = lift_nested_aliases(settings)
     check_trackers(build_section(ReportingConfig, settings))
     optim = build_section(OptimConfig, settings)
     if "." not in optim.optimizer_name:  # another library's may run on a GPU only

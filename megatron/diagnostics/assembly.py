@@ -36,7 +36,7 @@ def held_blocks(shards: Iterable[Shard], pick: Callable[[Shard], Tensor]) -> lis
         for region in shard.regions:
             values = picked[region.local].to("cpu", torch.float32, copy=True).contiguous()
             content = values if region in shard.owned_regions else tensor_checksum(values)
-            blocks.append(TensorPart(shard.name, shard.sharding.shape, region.box, content))
+            blocks.append(TensorPart(shard.name, shard.spec.shape, region.box, content))
     return blocks
 
 
@@ -79,7 +79,7 @@ def perturb(shards: Iterable[Shard]) -> None:
     """Add the same noise on any layout: gains of 1 and biases of 0 hide a bias added twice."""
     for shard in shards:
         generator = torch.Generator().manual_seed(zlib.crc32(shard.name.encode()))
-        noise = 0.1 * torch.randn(shard.sharding.shape, generator=generator)
+        noise = 0.1 * torch.randn(shard.spec.shape, generator=generator)
         for region in shard.regions:
             shard.values[region.local] += noise[region.box].to(shard.values.device)
 

@@ -15,7 +15,7 @@ import torch
 from megatron.backends import backend_of
 from megatron.config import Batching, Config, Settings
 from megatron.config.parsing.inputs import config_inputs
-from megatron.diagnostics.workload import Workload, fresh_start
+from megatron.diagnostics.step_setup import StepSetup, fresh_start
 from megatron.engines import TorchEngine
 from megatron.engines.batch import StepBatch
 from megatron.model import flops_per_token
@@ -67,13 +67,13 @@ def benchmark(
     config, weights = fresh_start(settings)
     if output := _output_file(config, world_size(), overwrite):
         output.check()
-    workload = Workload(config, weights, world_size())
-    run, vocab_size = workload.run, workload.vocab_size
+    setup = StepSetup(config, weights, world_size())
+    run, vocab_size = setup.run, setup.vocab_size
     mesh, device = join_job(config)
-    batching = fit_micro_batch(config, vocab_size, workload.batching, mesh, device)
-    engine = workload.engine(mesh, device)
+    batching = fit_micro_batch(config, vocab_size, setup.batching, mesh, device)
+    engine = setup.engine(mesh, device)
     model = engine.model
-    result = _measure(engine, workload.batches(model, batching), batching, after_warmup)
+    result = _measure(engine, setup.batches(model, batching), batching, after_warmup)
     if mesh.world.rank == 0:
         print(*describe(config, vocab_size, mesh.layout, batching), sep="\n")
         print(f"device: {model.description}; {'real' if run else 'synthetic'} tokens\n")

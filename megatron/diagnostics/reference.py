@@ -6,7 +6,7 @@ import torch
 
 from megatron.config import Config, ParallelConfig, PrecisionConfig
 from megatron.diagnostics.assembly import Assembly, perturb, relative_errors, total_norm
-from megatron.diagnostics.workload import Workload
+from megatron.diagnostics.step_setup import StepSetup
 from megatron.engines import TorchEngine
 from megatron.mpu import Mesh
 
@@ -54,10 +54,10 @@ class Comparison:
         return None
 
 
-def start(workload: Workload, mesh: Mesh, device: torch.device) -> TorchEngine:
-    engine = workload.engine(mesh, device)
-    if not workload.weights:
-        perturb(shard for shard in engine.model.shards if len(shard.sharding.shape) == 1)
+def start(setup: StepSetup, mesh: Mesh, device: torch.device) -> TorchEngine:
+    engine = setup.engine(mesh, device)
+    if not setup.weights:
+        perturb(shard for shard in engine.model.shards if len(shard.spec.shape) == 1)
     return engine
 
 
@@ -67,15 +67,15 @@ class Reference:
     So both keep the same weights. AdamW would otherwise blow rounding up within a few steps.
     """
 
-    def __init__(self, workload: Workload, device: torch.device) -> None:
-        config, batching = workload.config, workload.batching
+    def __init__(self, setup: StepSetup, device: torch.device) -> None:
+        config, batching = setup.config, setup.batching
         plain = config.updated(
             **_PLAIN | FP32,
             train_batch_size=batching.size,
             train_micro_batch_size_per_gpu=batching.micro if _routes_by_batch(config) else 1,
             gradient_accumulation_steps=None,
         )
-        own = Workload(plain, workload.weights, world_size=1)
+        own = StepSetup(plain, setup.weights, world_size=1)
         # Another device's compiler would share its bugs with the layout.
         self._engine = start(own, Mesh(), device if device.type == "cuda" else torch.device("cpu"))
         self._batches = own.batches(self._engine.model, own.batching)

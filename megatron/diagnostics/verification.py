@@ -13,7 +13,7 @@ from megatron.config import Config, Settings
 from megatron.diagnostics.assembly import TensorPart, assemble, held_blocks
 from megatron.diagnostics.reference import FP32, Comparison, Reference, start
 from megatron.diagnostics.shrunken_config import scaled_down
-from megatron.diagnostics.workload import Workload, fresh_start
+from megatron.diagnostics.step_setup import StepSetup, fresh_start
 from megatron.engines import TorchEngine
 from megatron.engines.gradients import gradient_of
 from megatron.errors import UserError
@@ -43,7 +43,7 @@ def verify(
         config, weights = scaled_down(config, world_size()), None
     tolerance = tolerance or _tolerance(config)
     try:
-        comparisons = _compare(Workload(config, weights, world_size()), steps, tolerance)
+        comparisons = _compare(StepSetup(config, weights, world_size()), steps, tolerance)
     except torch.OutOfMemoryError:
         raise UserError(
             "out of memory. Rank 0 holds the whole model in fp32 beside its own part: add --small."
@@ -79,21 +79,21 @@ def _coarsest_dtype(config: Config) -> str:
     return "fp8" if precision.fp8 else max(formats, key=_TOLERANCES.__getitem__)
 
 
-def _compare(workload: Workload, steps: int, tolerance: float) -> list[Comparison]:
+def _compare(setup: StepSetup, steps: int, tolerance: float) -> list[Comparison]:
     """Compare steps up to the first mismatch. The result is empty except on rank 0."""
-    config = workload.config
+    config = setup.config
     mesh, device = join_job(config)
     ranks = new_host_axis(_TIMEOUT)
-    for line in describe(config, workload.vocab_size, mesh.layout, workload.batching):
+    for line in describe(config, setup.vocab_size, mesh.layout, setup.batching):
         print_rank_0(line)
-    reference = Reference(workload, device) if ranks.rank == 0 else None
+    reference = Reference(setup, device) if ranks.rank == 0 else None
     _any(ranks, False)
-    engine = start(workload, mesh, device)
-    tokens = "real" if workload.run else "synthetic"
+    engine = start(setup, mesh, device)
+    tokens = "real" if setup.run else "synthetic"
     print_rank_0(f"device: {engine.model.description}; {tokens} tokens\n")
     print_rank_0("step  loss      one process  difference  largest gradient difference")
     comparisons: list[Comparison] = []
-    batches = workload.batches(engine.model, workload.batching)
+    batches = setup.batches(engine.model, setup.batching)
     for step in range(1, steps + _MAX_OVERFLOWS + 1):
         engine.accumulate(next(batches))
         blocks = _gradient_blocks(engine)

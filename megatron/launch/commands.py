@@ -45,6 +45,7 @@ class Command:
     def run(self, settings: Settings, options: Mapping[str, Any]) -> None:
         if isinstance(sys.stdout, io.TextIOWrapper):  # a model writes what the locale may lack
             sys.stdout.reconfigure(errors="replace")
+        settings.load_plugins()
         if RankInfo.from_environment().rank == 0:
             self.check(settings)
         resolve_name(self.function)(settings, **options)

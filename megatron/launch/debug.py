@@ -19,7 +19,6 @@ from megatron.config import (
     build_section,
 )
 from megatron.config.launch import PLACE_VARIABLES
-from megatron.config.root import lift_nested_aliases
 from megatron.errors import USER_ERROR_STATUS, UserError
 from megatron.launch.cluster.hosts import planned_world_size
 from megatron.launch.commands import COMMANDS, USERS_SCRIPT, run_command
@@ -36,7 +35,6 @@ _OUTPUT_KEYS = (
 def debug(
     command: str, arguments: list[str], settings: Settings, options: Mapping[str, Any]
 ) -> None:
-    settings = lift_nested_aliases(settings)
     forced = ParallelConfig.ONE_PROCESS | dict.fromkeys([*LaunchConfig.model_fields, *_OUTPUT_KEYS])
     forced |= {k: v for k, v in _UNLESS_SET.items() if settings.origins.get(k) != "--set"}
     if COMMANDS.get(command, USERS_SCRIPT).trains:

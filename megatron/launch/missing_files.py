@@ -7,12 +7,10 @@ from os.path import exists
 
 from megatron.config import Settings, TrainingConfig, build_section
 from megatron.config.data import SPLITS, DataConfig, TokenizerConfig
-from megatron.config.root import lift_nested_aliases
 
 
 def check_training_files(settings: Settings) -> None:
     """Raise `UserError` for a missing tokenizer or token file, on a host that will run ranks."""
-    settings = lift_nested_aliases(settings)
     _check_tokenizer(build_section(TokenizerConfig, settings))
     if str(settings.values.get("task") or "lm").lower() == "lm":
         evaluates = build_section(TrainingConfig, settings).eval_iters > 0

@@ -11,7 +11,7 @@ from typing import Any
 from megatron.config import LaunchConfig, Settings, build_section
 from megatron.config.launch import without_places
 from megatron.config.parsing.neox_keys import WITHOUT_EFFECT
-from megatron.config.root import SECTIONS, lift_nested_aliases
+from megatron.config.schema import SECTIONS
 from megatron.errors import UserError
 from megatron.launch.ipc.handshake import new_key
 
@@ -27,7 +27,7 @@ class JobKeys:
     """
 
     def __init__(self, command: str, settings: Settings, trains: bool) -> None:
-        values = _resolved(lift_nested_aliases(settings))
+        values = _resolved(settings)
         script = Path(command).read_bytes().hex() if Path(command).is_absolute() else command
         self._job = [script, without_places(values)]
         save, secret = values.get("save"), os.environ.get(SECRET_VARIABLE)

@@ -44,7 +44,7 @@ class Restarts:
     def allow(self, failure: Failure, is_elsewhere: bool = False) -> str:
         """Count a restart and describe it, or raise `JobFailed` with why there is none.
 
-        A restart that `is_elsewhere` excludes the failing host, so the failure need not repeat.
+        A restart that `is_elsewhere` excludes the failing host, so the error may not recur.
         """
         if is_elsewhere:
             self._fingerprint = ""

@@ -73,10 +73,10 @@ def _launch_arguments_of(job: messages.JobRequest) -> launch_arguments.LaunchArg
     if not job.changes:
         return given
     from megatron.config import Settings
-    from megatron.config.root import lift_nested_aliases
 
-    settings = lift_nested_aliases(Settings(given.values, given.origins))
-    settings = settings.updated(job.changes, "the restart on other hosts")
+    settings = Settings(given.values, given.origins).updated(
+        job.changes, "the restart on other hosts"
+    )
     return replace(given, values=settings.values, origins=settings.origins, forced=job.changes)
 
 

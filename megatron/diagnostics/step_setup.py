@@ -47,7 +47,7 @@ def fresh_start(settings: Settings) -> tuple[Config, Checkpoint | None]:
 
 
 @dataclass(frozen=True)
-class Workload:
+class StepSetup:
     config: Config
     weights: Checkpoint | None
     world_size: int
