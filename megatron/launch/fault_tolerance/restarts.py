@@ -49,7 +49,7 @@ class Restarts:
         if is_elsewhere:
             self._fingerprint = ""
         was_starting, self._is_stepping = not self._is_stepping, False
-        # A run that has trained has a valid config. Its mount, its lock or its network may come back.
+        # A run that has trained has a valid config. Its mount, lock or network may come back.
         may_be_transient = was_starting and self._has_trained
         is_user_error = failure.status == USER_ERROR_STATUS
         is_final = failure.is_final or (is_user_error and not may_be_transient)
