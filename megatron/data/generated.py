@@ -1,5 +1,6 @@
 """The samples of a `DataSource` that generates them, checked and stacked into rows."""
 
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -67,9 +68,13 @@ class GeneratedSamples:
         request = SampleRequest(self.split, number, rng, length, self.vocab_size, self.tokenizer)
         try:
             return _tokens_and_labels(self.source.sample(request), request)
-        except (UserError, NotImplementedError) as error:
-            where = f"data_source {self.source.type}, {self.split} sample {number}"
-            raise UserError(f"{where}: {error}") from None
+        except UserError as error:
+            problem = str(error)
+        except Exception as error:  # a plugin's own bug
+            frames = traceback.extract_tb(error.__traceback__)
+            frame = [each for each in frames if each.filename == frames[:2][-1].filename][-1]
+            problem = f"{frame.filename}:{frame.lineno}: {type(error).__name__}: {error}"
+        raise UserError(f"data_source {self.source.type}, {self.split} sample {number}: {problem}")
 
 
 def _tokens_and_labels(sample: Sample, request: SampleRequest) -> tuple[np.ndarray, np.ndarray]:
