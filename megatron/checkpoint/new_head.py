@@ -20,7 +20,7 @@ class WithNewHead(Checkpoint):
 
     def __init__(self, stored: Checkpoint, config: Config) -> None:
         freezes_head = config.lora.lora_rank and not config.lora.lora_train_embeddings
-        if freezes_head and config.task.is_lm and config.model.no_weight_tying:
+        if freezes_head and config.task.objective.has_lm_head and config.model.no_weight_tying:
             raise UserError(
                 f"{stored.location} has no output layer for task: lm, and lora_rank would freeze "
                 "a new one. Set lora_train_embeddings, or load a language model."

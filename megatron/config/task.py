@@ -1,22 +1,114 @@
-"""Settings of what the model learns, and of the examples that it learns from."""
+"""The `task` key, which selects the training objective, and the keys of example files."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import Field, PositiveFloat, ValidationError, field_serializer, model_validator
 
+from megatron.config.registry import Feature, Spec, register
 from megatron.config.section import Section, require
 
 ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
 HEAD_KEYS = ("task", "problem_type", "label_names")
-"""They say what the model's outputs mean, and so belong to its weights."""
+"""The keys that say what the model's outputs mean, and so belong to its weights."""
+_ALL_FEATURES: frozenset[Feature] = frozenset(get_args(Feature))
+DYNAMIC_FEATURES = _ALL_FEATURES - {"xla", "neuron", "cuda_graphs"}
+"""The features that do not trace or record the step, and so accept any PyTorch code."""
+
+
+class Objective(Spec):
+    """What a run trains for: the data that it reads, the model's head, and the loss.
+
+    Most plugins subclass `TokenObjective` or `SequenceObjective` instead of this class.
+    """
+
+    kind = "task"
+    registry: ClassVar[dict[str, type[Spec]]] = {}
+    data_source: ClassVar[str] = "token_files"
+    """The data source that it reads unless the config names another."""
+    reads_examples: ClassVar[bool] = False
+    """Its micro-batches are examples packed into one row of any length, not rows of tokens."""
+    metrics: ClassVar[tuple[str, ...]] = ()
+    """The names of the metrics that the loss returns. All pipeline stages need them in advance."""
+
+    head: str = "lm"
+    """The task that the trained model loads, predicts and exports as. The class sets it."""
+
+    def loss(self, head: Any, hidden: Any, batch: Any) -> Any:
+        """Return one micro-batch's `Loss`, summed over this rank's tokens or examples.
+
+        `head` is a class of `megatron.model.head`, `hidden` the output of its final norm, and
+        `batch` the micro-batch's `Context`. The default is the head's standard loss.
+        """
+        return head.loss(hidden, batch)
+
+    def count(self, batch: Any) -> Any:
+        """Return a data rank's part of what the step's summed loss and metrics are divided by."""
+        return batch.loss_tokens()
+
+    @property
+    def metric_names(self) -> tuple[str, ...]:
+        """`metrics`, and any that a base class adds."""
+        return self.metrics
+
+    @property
+    def has_lm_head(self) -> bool:
+        return self.head == "lm"
+
+    def logit_columns(self, vocab_size: int) -> int:
+        """The number of logits that the head computes for every token."""
+        return vocab_size if self.has_lm_head else 0
+
+    @model_validator(mode="after")
+    def _check_head(self) -> "Objective":
+        own = type(self).model_fields["head"]
+        expected = own.get_default(call_default_factory=True, validated_data={"type": self.type})
+        require(self.head == expected, f"task: {self.type} always has the head {expected}")
+        return self
+
+
+@register("lm")
+class LanguageModeling(Objective):
+    """Next-token prediction with cross-entropy, fused with the output layer."""
+
+    supports = _ALL_FEATURES
+
+
+class SequenceObjective(Objective):
+    """An objective on whole texts, whose head, loss and fields a `SequenceTask` defines."""
+
+    data_source = "example_files"
+    reads_examples = True
+    supports = DYNAMIC_FEATURES
+    sequence_task: ClassVar[type | str]
+    """The `SequenceTask` subclass, or its `module:Class` path."""
+
+    head: str = Field(default_factory=lambda keys: keys.get("type"))
+
+
+@register("classification")
+class ClassificationObjective(SequenceObjective):
+    """One label, several labels or numbers for each text."""
+
+    sequence_task: ClassVar[type | str] = "megatron.tasks.classification:Classification"
+
+    head: str = "classification"
+
+
+@register("embedding")
+class EmbeddingObjective(SequenceObjective):
+    """A vector for each text, trained with a contrastive loss."""
+
+    sequence_task: ClassVar[type | str] = "megatron.tasks.embedding:Contrastive"
+
+    head: str = "embedding"
 
 
 class TaskConfig(Section):
     """Task"""
 
-    task: Literal["lm", "classification", "embedding"] = "lm"
-    """Predict the next token, label or score a text, or embed it. By default that of `load`."""
+    task: Objective = Field(default="lm", validate_default=True)  # type: ignore[assignment]
+    """`lm`, `classification`, `embedding`, or a plugin's objective. By default that of `load`."""
     problem_type: ProblemType | None = None
     """The kind of `classification`. By default it is inferred from the training labels."""
     label_names: Annotated[list[str], Field(min_length=1)] | None = None
@@ -24,26 +116,37 @@ class TaskConfig(Section):
     text_key: str = "text"
     """The field or column that holds an example's text."""
     label_key: str = "label"
-    """The one that holds its label, for `classification`."""
+    """The field or column that holds an example's label, for `classification`."""
     positive_key: str = "positive"
-    """The one that holds the text that belongs with it, for `embedding`."""
+    """The field or column that holds an example's matching text, for `embedding`."""
     long_examples: Literal["cut", "refuse"] = "cut"
     """Keep the first `seq_length` tokens of a longer text and count it, or stop at its line."""
     embedding_temperature: PositiveFloat = 0.05
     """The contrastive loss divides the cosines by this."""
 
     @property
+    def objective(self) -> Objective:
+        return self.task
+
+    @property
     def is_lm(self) -> bool:
-        return self.task == "lm"
+        return self.task.has_lm_head
 
     @property
     def head(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in HEAD_KEYS}
+        """The values of `HEAD_KEYS`. Objectives that train the same kind of model agree on them."""
+        return {key: getattr(self, key) for key in HEAD_KEYS} | {"task": self.task.head}
+
+    @field_serializer("task")
+    def _as_stored(self, task: Objective) -> str | dict[str, Any]:
+        """The name alone where that says everything, as every checkpoint format has stored it."""
+        keys = task.model_dump(mode="json")
+        return task.type if keys == {"type": task.type, "head": task.type} else keys
 
     @model_validator(mode="after")
     def _check(self) -> "TaskConfig":
         require(
-            self.task == "classification" or not (self.problem_type or self.label_names),
+            self.task.head == "classification" or not (self.problem_type or self.label_names),
             "problem_type and label_names need task: classification",
         )
         names = self.label_names or []
@@ -51,13 +154,26 @@ class TaskConfig(Section):
         return self
 
 
+def objective_in(values: Mapping[str, Any]) -> Objective:
+    """The objective that unchecked settings select. Building the config reports an invalid one."""
+    try:
+        return TaskConfig.model_validate({"task": values.get("task")}).objective
+    except ValidationError:
+        return TaskConfig().objective
+
+
 def stored_head(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The head of a checkpoint with these settings. One that names none is a language model's."""
-    return TaskConfig(**{key: stored.get(key) for key in HEAD_KEYS}).head
+    """`TaskConfig.head` of a checkpoint's settings. It does not need the objective's plugin."""
+    task = stored.get("task") or "lm"
+    name = task.get("head") if isinstance(task, Mapping) else task
+    return {key: stored.get(key) for key in HEAD_KEYS} | {"task": name}
 
 
 def head_defaults(given: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
-    """What a config takes from a checkpoint's head: nothing, if it asks for another task."""
-    head = stored_head(stored)
-    is_same_task = str(given.get("task") or head["task"]).lower() == head["task"]
-    return head if is_same_task and head["task"] != "lm" else {}
+    """The keys that a config takes from a checkpoint's head: none, if it asks for another head."""
+    head, task = stored_head(stored), stored.get("task")
+    if head["task"] == "lm" or (given.get("task") and objective_in(given).head != head["task"]):
+        return {}
+    # A plugin's own head may depend on its keys.
+    is_own = isinstance(task, Mapping) and task.get("type") == head["task"]
+    return head | {"task": task} if is_own else head

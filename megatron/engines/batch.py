@@ -1,4 +1,4 @@
-"""One data rank's part of a step."""
+"""One data rank's part of a step's global batch."""
 
 from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
@@ -6,6 +6,7 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from megatron.config.task import Objective
 from megatron.engines.sharded_model import ShardedModel
 from megatron.model import Context
 from megatron.model.context_parallel.zigzag import zigzag_split
@@ -15,24 +16,24 @@ _Self = TypeVar("_Self")
 
 
 class StepBatch(Protocol):
-    """All that the step and the loop ask of a batch, whatever the task."""
+    """The interface of a batch that the engine and the training loop use, for any objective."""
 
     @property
     def length(self) -> float:
-        """The tokens of a sample, as a mean over the global batch."""
+        """The mean number of tokens in a sample of the global batch."""
 
     def to(self: _Self, device: torch.device) -> _Self: ...
 
     def loss_tokens(self) -> Tensor:
-        """How many of the terms that the step's loss is the mean of are this rank's."""
+        """Return the number of this data rank's tokens or examples that count in the loss."""
 
     def training_contexts(self, model: ShardedModel, gradient_scale: Tensor) -> list[Context]:
-        """The micro-batches. With these the model returns their summed losses."""
+        """Return the micro-batches, for each of which the model returns a `Loss`."""
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Rows of one length, for a language model."""
+    """Rows of tokens, all of one length, for a language model."""
 
     tokens: Tensor
     """[micro-batches, rows, length]."""
@@ -54,16 +55,18 @@ class Batch:
         return (self.labels >= 0).sum()
 
     def training_contexts(self, model: ShardedModel, gradient_scale: Tensor) -> list[Context]:
-        return self.contexts(model.mesh.context, gradient_scale)
+        return self.contexts(model.mesh.context, gradient_scale, model.config.task.objective)
 
     def to(self, device: torch.device) -> "Batch":
         tokens, labels = (t.to(device, non_blocking=True) for t in (self.tokens, self.labels))
         return replace(self, tokens=tokens, labels=labels)
 
-    def contexts(self, axis: Axis, gradient_scale: Tensor | None = None) -> list[Context]:
-        """The micro-batches, as this rank of the context `axis` takes them."""
+    def contexts(
+        self, axis: Axis, gradient_scale: Tensor | None = None, objective: Objective | None = None
+    ) -> list[Context]:
+        """Return this rank's share of each micro-batch, on the context-parallel `axis`."""
         tokens, labels = zigzag_split(self.tokens, axis), zigzag_split(self.labels, axis)
-        return [
+        contexts = [
             Context(
                 tokens[index],
                 labels[index],
@@ -74,3 +77,6 @@ class Batch:
             )
             for index, first_sample in enumerate(self.first_samples)
         ]
+        for context in contexts:
+            context.objective = objective
+        return contexts

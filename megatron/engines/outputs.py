@@ -31,7 +31,9 @@ def _outputs(model: ShardedModel, sequences: Sequence[Ids], every_token: bool) -
     mesh, runs = model.mesh, list(pairwise(_cuts(sequences)))
     size = _PASSES_IN_A_ROUND * mesh.pipe.size * mesh.data.size
     # Each tensor rank of a language model has its own share of the logits.
-    speaks = mesh.context.rank == 0 and (mesh.tensor.rank == 0 or model.config.task.is_lm)
+    speaks = mesh.context.rank == 0 and (
+        mesh.tensor.rank == 0 or model.config.task.objective.has_lm_head
+    )
     found: list[list[Tensor]] = [[] for _ in runs]
     with evaluating(model):
         for first in range(0, len(runs), size):

@@ -26,36 +26,40 @@ _NORM_EPSILON = 1e-6
 
 
 class StepResult(NamedTuple):
-    """Scalars on the device, equal on all ranks. Reading one waits for the step."""
+    """A step's scalars, on the device and equal on all ranks. Reading one waits for the step."""
 
     loss: Tensor
     grad_norm: Tensor
     skipped: Tensor
     loss_scale: Tensor
     updates: Tensor
+    metrics: dict[str, Tensor]
+    """The means of the objective's named metrics over the global batch."""
 
 
 class TorchEngine:
-    """A step is `accumulate`, then `update`. Neither reads a value back from the device."""
+    """Runs a step as `accumulate`, then `update`. Neither synchronizes with the device."""
 
     def __init__(self, model: ShardedModel, schedule: Schedule) -> None:
         assert model.zero is not None
         self.model = model
         self._zero = model.zero
         self.mesh = model.mesh
+        self._objective = model.config.task.objective
+        self._metric_names = sorted(self._objective.metric_names)
         self.scaler = LossScaler(model.config.precision, model.device)
         self.optimizer = _build_optimizer(model, model.zero, schedule)
         self.reader: Future[Any] | None = None
         """A thread's work on the weights and the optimizer's state, which `update` waits for."""
         self._pipeline = Pipeline(model) if self.mesh.pipe.size > 1 else None
-        self._run_micro_batch = model.zero.run_micro_batch
+        self._graph: CudaGraph | None = None
         if model.config.parallel.cuda_graphs:
             assert isinstance(model.zero, ResidentZero)
-            self._run_micro_batch = CudaGraph(model.zero, model.fp8_weights).run_micro_batch
+            self._graph = CudaGraph(model.zero, model.fp8_weights)
 
     @property
     def gradient_scale(self) -> Tensor:
-        """What `accumulate` multiplies the gradients by.
+        """The factor that `accumulate` multiplies the gradients by.
 
         A loss scale is meant for one data rank's mean. Applied to the mean of a large job's whole
         batch, it would let the gradients of unlikely tokens underflow.
@@ -65,16 +69,16 @@ class TorchEngine:
 
     def accumulate(self, batch: StepBatch) -> None:
         """Leave on each shard the gradient of the step's mean loss, times `gradient_scale`."""
-        scored = self.mesh.data.sum_(batch.loss_tokens()).clamp(min=1)
+        count = self.mesh.data.sum_(self._objective.count(batch))
+        count = count.masked_fill(count == 0, 1)
         with self.model.fp8_weights.unchanged() if self.model.fp8_weights else nullcontext():
-            contexts = batch.training_contexts(self.model, self.gradient_scale / scored)
+            contexts = batch.training_contexts(self.model, self.gradient_scale / count)
             self._zero.begin_step()
             if self._pipeline:
-                self._pipeline.run(contexts)
+                losses = self._pipeline.run(contexts)
             else:
-                for context in contexts:
-                    self._run_micro_batch(self.model.module, context, context is contexts[-1])
-        self._loss_share = self._own_loss(contexts) / scored
+                losses = [self._run_micro_batch(each, each is contexts[-1]) for each in contexts]
+        self._loss_shares = self._own_sums(losses) / count
         self._gradients = self._zero.finish_backward()
         sum_over_copies(self._gradients)
         for shard, gradient in self._gradients.items():
@@ -85,8 +89,8 @@ class TorchEngine:
     def update(self) -> StepResult:
         """Clip and apply the gradients, or skip the step on all ranks if any is not finite."""
         scale = self.gradient_scale
-        shares = torch.stack([self._owned_squares(), self._loss_share])
-        squares, loss = self.mesh.world.sum_(shares)
+        shares = torch.cat([self._owned_squares()[None], self._loss_shares])
+        squares, loss, *means = self.mesh.world.sum_(shares)
         norm = (squares.sqrt() / scale).float()
         skipped = ~(norm.isfinite() & loss.isfinite())
         divisor = scale
@@ -101,35 +105,52 @@ class TorchEngine:
             shard.values.grad = None
         self._zero.after_update()
         updates = self.optimizer.updates.to(self.model.device)  # on the host, under offload
-        return StepResult(loss, norm, skipped, self.scaler.scale, updates)
+        metrics = dict(zip(self._metric_names, means, strict=True))
+        return StepResult(loss, norm, skipped, self.scaler.scale, updates, metrics)
 
     def evaluate(self, batches: Iterable[Batch]) -> float:
-        """The mean loss over the scored tokens of all data ranks' batches."""
-        totals = torch.zeros(2, dtype=torch.float64, device=self.model.device)
+        """Return the mean loss over all data ranks' batches."""
+        return self.evaluate_metrics(batches)["loss"]
+
+    def evaluate_metrics(self, batches: Iterable[Batch]) -> dict[str, float]:
+        """Return the means of `loss` and the objective's metrics over all data ranks' batches."""
+        names = ("loss", *self._metric_names)
+        totals = torch.zeros(len(names) + 1, dtype=torch.float64, device=self.model.device)
         with evaluating(self.model):
             for batch in batches:
-                contexts = batch.contexts(self.mesh.context)
-                self.model.p2p.forward(contexts)
-                totals[0] += self._own_loss(contexts)
+                contexts = batch.contexts(self.mesh.context, objective=self._objective)
+                losses = [loss.reported() for loss in self.model.p2p.forward(contexts)]
+                totals[:-1] += self._own_sums(losses)
                 if self._reports_loss and self.mesh.context.rank == 0:
-                    totals[1] += batch.loss_tokens()
-        loss, scored = self.mesh.world.sum_(totals).tolist()
-        return loss / max(scored, 1)
+                    totals[-1] += self._objective.count(batch)
+        *sums, count = self.mesh.world.sum_(totals).tolist()
+        return {name: total / (count or 1) for name, total in zip(names, sums, strict=True)}
+
+    def _run_micro_batch(self, context: Context, is_last: bool) -> list[Tensor]:
+        if self._graph:
+            return self._graph.run_micro_batch(self.model.module, context)
+        return self._zero.run_micro_batch(self.model.module, context, is_last).reported()
 
     def _owned_squares(self) -> Tensor:
-        """Over all ranks, each gradient value counts once."""
+        """Return this rank's part of the squared gradient norm. No value is counted twice."""
         owned = [part for s, whole in self._gradients.items() for part in s.owned_parts(whole)]
         return sum_of_squares(owned, self.model.device)
 
     @property
     def _reports_loss(self) -> bool:
-        """True on one rank of each copy of the model."""
+        """Whether this is the one rank of its copy of the model whose losses are counted."""
         return self.mesh.is_last_stage and self.mesh.tensor.rank == 0
 
-    def _own_loss(self, contexts: list[Context]) -> Tensor:
-        if not self._reports_loss:
-            return torch.zeros((), dtype=torch.float64, device=self.model.device)
-        return torch.stack([loss for c in contexts for loss in c.cross_entropies]).double().sum()
+    def _own_sums(self, losses: list[list[Tensor]]) -> Tensor:
+        """Return this rank's part of the summed loss and metrics. An all-reduce gives the whole."""
+        if self._reports_loss:
+            return self._summed(losses)
+        size = 1 + len(self._metric_names)
+        return torch.zeros(size, dtype=torch.float64, device=self.model.device)
+
+    def _summed(self, losses: list[list[Tensor]]) -> Tensor:
+        values = [value for reported in losses for value in reported]
+        return torch.stack(values).double().view(len(losses), -1).sum(0)
 
 
 def _build_optimizer(model: ShardedModel, zero: Zero, schedule: Schedule) -> Optimizer:

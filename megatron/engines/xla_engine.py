@@ -1,7 +1,7 @@
-"""The same step on XLA, cut into graphs that never change.
+"""The training step on XLA, cut into graphs that never change.
 
-One deals the batch out, one serves every micro-batch, one sums the gradients, and one updates.
-What differs between ranks is held in tensors, so that all of a stage's ranks share these graphs.
+One splits the batch, one runs every micro-batch, one reduces the gradients, and one updates.
+Values that differ between ranks are tensors, so that all of a stage's ranks share these graphs.
 """
 
 from collections.abc import Iterable
@@ -15,11 +15,12 @@ from megatron.engines.batch import Batch, StepBatch
 from megatron.engines.sharded_model import ShardedModel
 from megatron.engines.torch_engine import StepResult, TorchEngine
 from megatron.engines.zero.xla import XlaZero
-from megatron.model import Context
 from megatron.mpu import Shard
 
 
 class XlaEngine(TorchEngine):
+    """A `TorchEngine` that ends a graph after each part of the step."""
+
     _zero: XlaZero
 
     def __init__(self, model: ShardedModel, schedule: Schedule) -> None:
@@ -38,9 +39,9 @@ class XlaEngine(TorchEngine):
         self._backend.cut_graph()
         return result
 
-    def evaluate(self, batches: Iterable[Batch]) -> float:
+    def evaluate_metrics(self, batches: Iterable[Batch]) -> dict[str, float]:
         self._zero.await_weights()
-        result = super().evaluate(batches)
+        result = super().evaluate_metrics(batches)
         self._backend.cut_graph()  # or the next collective would wait for this one, run again
         return result
 
@@ -48,15 +49,14 @@ class XlaEngine(TorchEngine):
         squares = [(g * g * self._owned[shard]).sum() for shard, g in self._gradients.items()]
         return torch.stack(squares).double().sum() if squares else super()._owned_squares()
 
-    def _own_loss(self, contexts: list[Context]) -> Tensor:
+    def _own_sums(self, losses: list[list[Tensor]]) -> Tensor:
         if not self.mesh.is_last_stage:
-            return super()._own_loss(contexts)
-        losses = torch.stack([loss for c in contexts for loss in c.cross_entropies])
-        return torch.where(self._is_first_tensor_rank, losses, 0).double().sum()
+            return super()._own_sums(losses)
+        return torch.where(self._is_first_tensor_rank, self._summed(losses), 0)
 
 
 def _owned_mask(shard: Shard) -> Tensor:
-    """1 in the owned regions and 0 elsewhere. It broadcasts to the shard's values."""
+    """Return a mask that is 1 in the owned regions, and broadcasts to the shard's values."""
     dim, shape = shard.sharding.dim, shard.values.shape
     mask = torch.zeros(shape[dim])
     for region in shard.owned_regions:

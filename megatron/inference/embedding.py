@@ -9,7 +9,7 @@ from torch import Tensor
 from megatron.config.task import TaskConfig
 from megatron.engines import ShardedModel
 from megatron.engines.outputs import sequence_outputs
-from megatron.model.sequence_head import SequenceHead
+from megatron.model.head import SequenceHead
 from megatron.tasks import task_of
 
 
@@ -18,7 +18,11 @@ def embeddings(model: ShardedModel, sequences: Sequence[Sequence[int]]) -> Tenso
     layers: Any = next(module for module in model.module.modules() if hasattr(module, "head"))
     own = layers.head
     with torch.device("meta"):
-        head = SequenceHead(model.config.model, task_of(TaskConfig(task="embedding")), own.parallel)
+        head = SequenceHead(
+            model.config.model,
+            task_of(TaskConfig.model_validate({"task": "embedding"})),
+            own.parallel,
+        )
     head.norm, layers.head = own.norm, head
     try:
         return sequence_outputs(model, sequences)

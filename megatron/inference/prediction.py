@@ -45,7 +45,7 @@ def predict(settings: Settings, overwrite: bool = False) -> None:
 
 def predictions_for(model: LanguageModel, sequences: Sequence[Sequence[int]]) -> list[Prediction]:
     """All ranks call this alike. A prediction is empty if the model's output is not finite."""
-    if model.config.task.is_lm:
+    if model.config.task.objective.has_lm_head:
         return likelihoods(model, [(ids[:1], ids[1:]) for ids in sequences])
     outputs = sequence_outputs(model.model, sequences)
     predictions = task_of(model.config.task).predictions(outputs)

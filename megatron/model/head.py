@@ -1,23 +1,73 @@
-"""The last layer: the residual stream to a loss, or to logits."""
+"""The model's last layer, which turns the residual stream into outputs or the objective's loss."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron.config import ModelConfig
+from megatron.config import Config, ModelConfig
+from megatron.errors import UserError
 from megatron.fused_kernels import linear_cross_entropy
+from megatron.fused_kernels.token_statistics import token_statistics
 from megatron.model.context import Context, Layer
 from megatron.model.context_parallel.selection import gather_selected
 from megatron.model.norms import Norm
 from megatron.mpu import Axis, Sharding, TensorParallel, VocabParallelEmbedding
+from megatron.mpu.gradient_sink import GradientSink
 from megatron.mpu.layers import WeightedLayer
+from megatron.tasks import SequenceTask, task_of
 
 EMBEDDING_NAME = "embedding.word_embeddings.weight"
 
 
+class Loss(NamedTuple):
+    """Scalar sums over one micro-batch. The step divides them by the objective's global count."""
+
+    total: Tensor
+    """The sum that is differentiated."""
+    metrics: Mapping[str, Tensor] = {}
+    """A sum for each of the objective's `metric_names`."""
+    logged: Tensor | None = None
+    """The sum to log as `loss` in place of `total`, such as one without a penalty."""
+
+    def reported(self) -> list[Tensor]:
+        """Return the sum to log, then the metrics by sorted name, without their autograd graph."""
+        logged = self.total if self.logged is None else self.logged
+        return [
+            value.detach() for value in (logged, *(self.metrics[n] for n in sorted(self.metrics)))
+        ]
+
+
+class TokenOutputs(NamedTuple):
+    """The model's prediction at each of this rank's tokens. Every tensor has the shape [tokens].
+
+    The floating-point tensors are fp32 and differentiable, and cover the whole vocabulary.
+    """
+
+    labels: Tensor
+    """The id of the next token, or 0 where it is masked."""
+    mask: Tensor
+    """True for the tokens that count in the loss. No gradient flows through the others."""
+    positions: Tensor
+    """The position in the row or, under `document_masking`, in the document."""
+    log_prob: Tensor
+    """The label's log-probability. Its negative is the cross-entropy."""
+    mean_log_prob: Tensor
+    """The mean log-probability over the vocabulary, as label smoothing needs."""
+    entropy: Tensor
+    logsumexp: Tensor
+    is_correct: Tensor
+    """True where no token is more likely than the label."""
+
+
 class LanguageModelHead(WeightedLayer, Layer):
-    """Tied weights are `embedding`'s if it is on this stage, else a copy that `stages` share."""
+    """The final norm and the vocabulary-parallel output layer.
+
+    A tied weight is `embedding`'s if that is on this stage, else a copy that `stages` keep equal.
+    Under sequence parallelism, `hidden` holds only this tensor rank's share of the tokens.
+    """
 
     weight: Tensor | None
 
@@ -46,24 +96,126 @@ class LanguageModelHead(WeightedLayer, Layer):
     def output_layer(self) -> "VocabParallelEmbedding | LanguageModelHead":
         return self._tied_here[0] if self._tied_here else self
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        """The summed loss where there are labels, else this tensor rank's share of the logits."""
-        weight = self.output_layer.weight
-        assert weight is not None
-        x = self.parallel.enter(self.norm(x))
-        if context.labels is None:
-            if context.select is None:
-                return F.linear(x.view(*context.tokens.shape, -1), weight)
-            return F.linear(gather_selected(x, context, TensorParallel()), weight)
-        objective, cross_entropy = linear_cross_entropy(
-            x,
-            weight,
-            context.labels.flatten(),
+    def forward(self, x: Tensor, context: Context) -> Tensor | Loss:
+        """Return the objective's `Loss`, the summed cross-entropy, or this rank's logits.
+
+        The first needs an objective in the context, and the second only labels.
+        """
+        hidden = self.norm(x)
+        if context.objective is not None:
+            return _objective_loss(self, hidden, context)
+        if context.labels is not None:
+            return self.loss(hidden, context).total
+        hidden = self.parallel.enter(hidden)
+        if context.select is None:
+            return F.linear(hidden.view(*context.tokens.shape, -1), self._matrix)
+        return F.linear(gather_selected(hidden, context, TensorParallel()), self._matrix)
+
+    def loss(self, hidden: Tensor, batch: Context) -> Loss:
+        """Return the fused cross-entropy, which also computes its gradient. It cannot be rescaled."""
+        assert batch.labels is not None
+        total, cross_entropy = linear_cross_entropy(
+            self.parallel.enter(hidden),
+            self._matrix,
+            batch.labels.flatten(),
             axis=self.parallel.axis,
             vocab_size=self.vocab_size,
             z_loss=self.z_loss,
-            gradient_scale=context.gradient_scale,
-            sink=self.output_layer.active_sink if context.gradient_scale is not None else None,
+            gradient_scale=batch.gradient_scale,
+            sink=self._sink(batch),
         )
-        context.cross_entropies.append(cross_entropy)
-        return objective
+        batch.fused_loss = total
+        return Loss(total, logged=cross_entropy)
+
+    def token_outputs(self, hidden: Tensor, batch: Context) -> TokenOutputs:
+        """Return differentiable per-token values, without holding all the logits."""
+        assert batch.labels is not None
+        labels, axis = batch.labels.flatten(), self.parallel.axis
+        log_sum, picked, mean, entropy, peak = token_statistics(
+            self.parallel.enter(hidden),
+            self._matrix,
+            labels,
+            axis,
+            self.vocab_size,
+            self._sink(batch),
+        )
+        return TokenOutputs(
+            labels=labels.clamp(min=0),
+            mask=labels >= 0,
+            positions=batch.positions.expand_as(batch.labels).flatten(),
+            log_prob=picked - log_sum,
+            mean_log_prob=mean - log_sum,
+            entropy=entropy,
+            logsumexp=log_sum,
+            is_correct=picked >= peak,
+        )
+
+    @property
+    def _matrix(self) -> Tensor:
+        assert self.output_layer.weight is not None
+        return self.output_layer.weight
+
+    def _sink(self, batch: Context) -> GradientSink | None:
+        return None if batch.gradient_scale is None else self.output_layer.active_sink
+
+
+class SequenceHead(Layer):
+    """The final norm and a `SequenceTask`'s output layer, on each sequence's last token.
+
+    `hidden` is [sequences, hidden size] in fp32, and equal on all tensor and context ranks.
+    """
+
+    def __init__(self, config: ModelConfig, task: SequenceTask, parallel: TensorParallel) -> None:
+        super().__init__()
+        self.parallel = parallel
+        self.norm = Norm(config, config.hidden_size, parallel.axis)
+        self.score = task.output_layer(config.hidden_size, parallel.axis)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor | Loss:
+        """Return this context rank's share of the objective's `Loss`, or else the outputs."""
+        hidden = gather_selected(x, context, self.parallel, self.norm).float()
+        if context.objective is None:
+            return self.score(hidden)
+        loss, ranks = _objective_loss(self, hidden, context), context.cut_over.size
+        metrics = {name: value / ranks for name, value in loss.metrics.items()}
+        return Loss(loss.total / ranks, metrics, loss.reported()[0] / ranks)
+
+    def loss(self, hidden: Tensor, batch: Context) -> Loss:
+        """Return the task's loss."""
+        assert batch.example_loss is not None
+        return batch.example_loss(self.score(hidden))
+
+
+def _objective_loss(head: Layer, hidden: Tensor, context: Context) -> Loss:
+    objective = context.objective
+    assert objective is not None
+    loss = objective.loss(head, hidden, context)
+    if not isinstance(loss, Loss) or any(
+        getattr(value, "ndim", None) != 0 for value in (loss.total, *loss.metrics.values())
+    ):
+        raise UserError(f"task: {objective.type} must return a Loss whose sums are scalar tensors")
+    if context.fused_loss is not None and context.fused_loss is not loss.total:
+        raise UserError(
+            f"task: {objective.type} changes the total of head.loss, whose gradient is already "
+            "computed. Build the loss from head.token_outputs instead."
+        )
+    if loss.metrics.keys() != set(objective.metric_names):
+        raise UserError(
+            f"task: {objective.type} returns the metrics {sorted(loss.metrics)}, but declares "
+            f"{sorted(objective.metric_names)}. List each name in the class's `metrics`."
+        )
+    return loss
+
+
+def build_head(
+    config: Config,
+    vocab_size: int,
+    parallel: TensorParallel,
+    embedding: VocabParallelEmbedding | None,
+    tied_stages: Axis,
+) -> LanguageModelHead | SequenceHead:
+    """Build the head that the config's objective has."""
+    if not config.task.objective.has_lm_head:
+        return SequenceHead(config.model, task_of(config.task), parallel)
+    z_loss = config.training.logit_z_loss
+    return LanguageModelHead(config.model, vocab_size, parallel, embedding, tied_stages, z_loss)

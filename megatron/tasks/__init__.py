@@ -1,15 +1,15 @@
-"""What a model can learn of whole texts. A task is a head, a loss and a data format."""
+"""Tasks on whole texts. Each defines an output layer, a loss and the fields of its examples."""
 
-from megatron.config.task import TaskConfig
+import pkgutil
+
+from megatron.config.task import SequenceObjective, TaskConfig
 from megatron.tasks.base import Record, SequenceTask
-from megatron.tasks.classification import Classification
-from megatron.tasks.embedding import Contrastive
 
 __all__ = ["Record", "SequenceTask", "task_of"]
 
-_TASKS: dict[str, type[SequenceTask]] = {"classification": Classification, "embedding": Contrastive}
-
 
 def task_of(config: TaskConfig) -> SequenceTask:
-    """For any `task` but `lm`."""
-    return _TASKS[config.task](config)
+    """Build the `SequenceTask` of an objective that reads examples."""
+    assert isinstance(config.objective, SequenceObjective)
+    named = config.objective.sequence_task
+    return (pkgutil.resolve_name(named) if isinstance(named, str) else named)(config)

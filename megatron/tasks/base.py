@@ -56,6 +56,12 @@ class SequenceTask(ABC):
     def losses(self, outputs: Tensor, targets: Tensor, own: Tensor | slice) -> Tensor:
         """One for each of the examples `outputs[own]`, which are those of `targets`."""
 
+    def training_metrics(
+        self, outputs: Tensor, targets: Tensor, own: Tensor | slice
+    ) -> dict[str, Tensor]:
+        """Return a value for each example, like `losses`, for each of the objective's `metrics`."""
+        return {}
+
     @abstractmethod
     def metrics(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
         """Of a whole set: `loss`, and at least one more."""

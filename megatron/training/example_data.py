@@ -71,7 +71,9 @@ class ExampleData:
         if training.train_epochs and not all(phase.only_skips for phase in phases):
             raise UserError("data_phases: with train_epochs a phase can only skip. Set train_iters")
         if self.task.compares_examples and batch_size < 2:
-            raise UserError(f"task: {config.task.task} needs a train_batch_size of 2 or more")
+            raise UserError(
+                f"task: {config.task.objective.type} needs a train_batch_size of 2 or more"
+            )
         samples = (training.train_epochs or 0) * len(self.sets["train"])
         plan = DataPlan(
             revision=stored.revision if stored else WHOLE_EPOCHS,  # each gave examples that order
@@ -114,6 +116,7 @@ def _with_head_for(sets: list[list[Record]], config: Config, stated: Settings) -
     training, *held_out = sets
     unstated = {key: None for key in HEAD_KEYS if key != "task" and not stated.values.get(key)}
     head = task_of(config.task.model_copy(update=unstated)).infer(training, list(chain(*held_out)))
+    head = {key: value for key, value in head.items() if key != "task"}
     inferred = Config.from_settings(config.settings.updated(head, "the training labels"))
     kinds = {(c.task.problem_type, len(c.task.label_names or ())) for c in (config, inferred)}
     if len(kinds) == 1:
@@ -131,7 +134,7 @@ def _plan_set(split: SplitName, examples: Examples) -> SetPlan:
 
 
 def _refuse_what_needs_token_files(config: Config) -> None:
-    resolved, task = config.resolved(), config.task.task
+    resolved, task = config.resolved(), config.task.objective.type
     clashes = [key for key in _KEYS_OF_LANGUAGE_MODELS if resolved.get(key)]
     clashes += [f"{split}_data_weights" for split in SPLITS if config.data.weights(split)[1:]]
     if config.data.sample_order == "neox":

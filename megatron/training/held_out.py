@@ -30,17 +30,23 @@ class TokenSet:
         config = self._run.config
         count = config.training.eval_iters * self._run.data_plan.batch_size
         numbers = range(earlier * count, (earlier + 1) * count)
-        loss = self._loss(self._batches, numbers)
+        metrics = self._means(self._batches, numbers)
+        loss = metrics.pop("loss")
+        lm_loss = metrics.get("cross_entropy", loss)
         per_character = None
         if config.reporting.char_level_ppl:
-            per_character = loss * self._tokens_per_character(numbers)
-        by_dataset = {name: self._loss(*dataset) for name, dataset in self._datasets.items()}
-        return Evaluation(step, self._split, final, loss, per_character, by_dataset)
+            per_character = lm_loss * self._tokens_per_character(numbers)
+        by_dataset = {
+            name: self._means(*dataset)["loss"] for name, dataset in self._datasets.items()
+        }
+        return Evaluation(
+            step, self._split, final, loss, per_character, by_dataset, metrics, lm_loss
+        )
 
-    def _loss(self, batches: Batches, numbers: range) -> float:
+    def _means(self, batches: Batches, numbers: range) -> dict[str, float]:
         run = self._run
         lengths = repeat(run.config.seq_length, -(-len(numbers) // run.batching.size))
-        return self._engine.evaluate(batches.stream(numbers.start, lengths, numbers.stop))
+        return self._engine.evaluate_metrics(batches.stream(numbers.start, lengths, numbers.stop))
 
     def _open_datasets(self) -> dict[str, tuple[Batches, range]]:
         """Each source of the set alone, and the samples that it is scored on, each once."""

@@ -8,6 +8,7 @@ from megatron.checkpoint.huggingface.model_folder import POOLING_FILE, ModelFold
 from megatron.checkpoint.huggingface.weight_files import WeightFiles
 from megatron.config.section import require
 from megatron.config.task import TaskConfig
+from megatron.errors import UserError
 
 _MAX_LABELS = 10**6
 
@@ -28,6 +29,15 @@ def read_head(config: Keys, family: Family, folder: ModelFolder, is_tied: bool) 
         output_layers = {"lm_head.weight", f"{family.output_layer}.weight"}
         return {"task": "embedding"} if output_layers.isdisjoint(WeightFiles(folder).shapes) else {}
     return {}
+
+
+def exported_head(task: TaskConfig) -> str:
+    """Return the name of the objective's head, if `transformers` has a class for it."""
+    if (head := task.objective.head) not in ("lm", "classification", "embedding"):
+        raise UserError(
+            f"transformers has no class for the head of task: {head}. Use deepy predict."
+        )
+    return head
 
 
 def label_keys(task: TaskConfig) -> Keys:

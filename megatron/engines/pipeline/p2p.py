@@ -3,6 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -30,8 +31,8 @@ class PipelineP2P:
         self._dtype = dtype
 
     @torch.no_grad()
-    def forward(self, contexts: list[Context]) -> list[Tensor]:
-        """Forward passes alone. The rank that has the head gets its outputs."""
+    def forward(self, contexts: list[Context]) -> list[Any]:
+        """Run forward passes only. The rank that has the head gets its outputs or losses."""
         outputs = []
 
         def compute(work: Work, x: Tensor | None) -> Tensor:
@@ -43,7 +44,7 @@ class PipelineP2P:
         self.run(contexts, compute, forward_only=True)
         return outputs
 
-    def run_stage(self, stage: int, x: Tensor | None, context: Context) -> Tensor:
+    def run_stage(self, stage: int, x: Tensor | None, context: Context) -> Any:
         x = context.tokens if x is None else x
         return self._module(x, context=context, part=self._module.chunks[stage])
 

@@ -10,9 +10,12 @@ from megatron import mpu
 from megatron.engines.pipeline.schedules import Work
 from megatron.engines.sharded_model import ShardedModel
 from megatron.model import Context
+from megatron.model.head import Loss
 
 
 class Pipeline:
+    """Runs this rank's passes in the order of the pipeline schedule."""
+
     def __init__(self, model: ShardedModel) -> None:
         assert model.zero is not None
         self._zero = model.zero
@@ -22,24 +25,33 @@ class Pipeline:
         self._graphs: dict[tuple[int, int], tuple[Tensor | None, GradientEdge]] = {}
         self._weight_matmuls: dict[tuple[int, int], list[Callable[[], None]]] = {}
 
-    def run(self, contexts: list[Context]) -> None:
+    def run(self, contexts: list[Context]) -> list[list[Tensor]]:
+        """Return each micro-batch's `Loss.reported`, on the rank that has the head."""
+        losses: list[list[Tensor]] = []
+
         def compute(work: Work, received: Tensor | None) -> Tensor | None:
             context = contexts[work.micro_batch]
             if work.kind == "F":
-                return self._forward(work, received, context)
+                return self._forward(work, received, context, losses)
             if work.kind == "W":
-                for product in self._weight_matmuls.pop((work.stage, work.micro_batch)):
-                    product()
+                for matmul in self._weight_matmuls.pop((work.stage, work.micro_batch)):
+                    matmul()
                 return None
-            # A gradient is not whole while weight products may be waiting.
+            # A gradient is incomplete while weight-gradient matmuls may be pending.
             self._zero.before_backward(context is contexts[-1] and not self._splits_backward)
             return self._backward(work, context.gradient_scale if received is None else received)
 
         self._p2p.run(contexts, compute)
+        return losses
 
-    def _forward(self, work: Work, x: Tensor | None, context: Context) -> Tensor:
+    def _forward(
+        self, work: Work, x: Tensor | None, context: Context, losses: list[list[Tensor]]
+    ) -> Tensor:
         y = self._p2p.run_stage(work.stage, x if x is None else x.requires_grad_(), context)
-        # The backward pass needs the output's place in the graph, and not its values.
+        if isinstance(y, Loss):
+            losses.append(y.reported())
+            y = y.total
+        # The backward pass needs the output's node in the graph, and not its values.
         self._graphs[work.stage, work.micro_batch] = x, get_gradient_edge(y)
         return y
 
@@ -49,7 +61,7 @@ class Pipeline:
             torch.autograd.backward([output], gradient)
         else:
             # PyTorch's own split would run a compiled block's whole backward pass twice.
-            with mpu.deferred_weight_gradients() as products:
+            with mpu.deferred_weight_gradients() as matmuls:
                 torch.autograd.backward([output], gradient)
-            self._weight_matmuls[work.stage, work.micro_batch] = products
+            self._weight_matmuls[work.stage, work.micro_batch] = matmuls
         return None if x is None else x.grad
