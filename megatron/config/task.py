@@ -1,18 +1,17 @@
 """The `task` key, which selects the training objective, and the keys of example files."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PositiveFloat, ValidationError, field_serializer, model_validator
 
-from megatron.config.registry import Feature, Spec, register
+from megatron.config.registry import ALL_FEATURES, Spec, register
 from megatron.config.section import Section, require
 
 ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
 HEAD_KEYS = ("task", "problem_type", "label_names")
 """The keys that say what the model's outputs mean, and so belong to its weights."""
-_ALL_FEATURES: frozenset[Feature] = frozenset(get_args(Feature))
-DYNAMIC_FEATURES = _ALL_FEATURES - {"xla", "neuron", "cuda_graphs"}
+DYNAMIC_FEATURES = ALL_FEATURES - {"xla", "neuron", "cuda_graphs"}
 """The features that do not trace or record the step, and so accept any PyTorch code."""
 
 
@@ -24,6 +23,7 @@ class Objective(Spec):
 
     kind = "task"
     registry: ClassVar[dict[str, type[Spec]]] = {}
+    checked_features = ALL_FEATURES - {"decoding"}
     data_source: ClassVar[str] = "token_files"
     """The data source that it reads unless the config names another."""
     reads_examples: ClassVar[bool] = False
@@ -45,6 +45,10 @@ class Objective(Spec):
     def count(self, batch: Any) -> Any:
         """Return a data rank's part of what the step's summed loss and metrics are divided by."""
         return batch.loss_tokens()
+
+    @property
+    def label(self) -> str:
+        return f"task: {self.type}"
 
     @property
     def metric_names(self) -> tuple[str, ...]:
@@ -71,7 +75,7 @@ class Objective(Spec):
 class LanguageModeling(Objective):
     """Next-token prediction with cross-entropy, fused with the output layer."""
 
-    supports = _ALL_FEATURES
+    supports = ALL_FEATURES
 
 
 class SequenceObjective(Objective):
@@ -80,6 +84,7 @@ class SequenceObjective(Objective):
     data_source = "example_files"
     reads_examples = True
     supports = DYNAMIC_FEATURES
+    remedies = dict.fromkeys(("xla", "neuron"), "its shapes change, and each is compiled anew")
     sequence_task: ClassVar[type | str]
     """The `SequenceTask` subclass, or its `module:Class` path."""
 

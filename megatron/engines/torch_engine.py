@@ -16,11 +16,9 @@ from megatron.engines.gradients import sum_of_squares, sum_over_copies
 from megatron.engines.outputs import evaluating
 from megatron.engines.pipeline.passes import Pipeline
 from megatron.engines.sharded_model import ShardedModel
-from megatron.engines.zero import ResidentZero, Zero
+from megatron.engines.zero import ResidentZero
 from megatron.model import Context
-from megatron.model.utils import get_params_for_weight_decay_optimization
-from megatron.optim import LossScaler, Optimizer
-from megatron.optim.muon import Muon, is_block_matrix
+from megatron.optim import LossScaler
 
 _NORM_EPSILON = 1e-6
 
@@ -48,7 +46,7 @@ class TorchEngine:
         self._objective = model.config.task.objective
         self._metric_names = sorted(self._objective.metric_names)
         self.scaler = LossScaler(model.config.precision, model.device)
-        self.optimizer = _build_optimizer(model, model.zero, schedule)
+        self.optimizer = model.build_optimizer(schedule)
         self.reader: Future[Any] | None = None
         """A thread's work on the weights and the optimizer's state, which `update` waits for."""
         self._pipeline = Pipeline(model) if self.mesh.pipe.size > 1 else None
@@ -99,6 +97,7 @@ class TorchEngine:
         if self.reader:
             self.reader.result()
         self.optimizer.step(divisor, skipped)
+        self.model.update_state(skipped)
         self.scaler.update(skipped)
         self._gradients = {}
         for shard in self.model.shards:
@@ -151,20 +150,3 @@ class TorchEngine:
     def _summed(self, losses: list[list[Tensor]]) -> Tensor:
         values = [value for reported in losses for value in reported]
         return torch.stack(values).double().view(len(losses), -1).sum(0)
-
-
-def _build_optimizer(model: ShardedModel, zero: Zero, schedule: Schedule) -> Optimizer:
-    config, muon, matrices = model.config, None, []
-    if config.optim.optimizer_name == "muon":
-        matrices = list(filter(is_block_matrix, model.shards))
-        dtype = torch.float32 if model.dtype == torch.float32 else torch.bfloat16
-        muon = Muon(config.optim, matrices, model.mesh, dtype)
-    groups = get_params_for_weight_decay_optimization(model.module, config.optim)
-    for group in groups:
-        weights = set(group["params"])
-        shards = (shard for shard, weight in model.parameters.items() if weight in weights)
-        group["params"] = [
-            shard.values for shard in shards if shard.regions and shard not in matrices
-        ]
-    split = config.parallel.splits_weights(model.mesh.layout)
-    return Optimizer(config.optim, schedule, groups, zero.master_device, split, muon, zero.copies)

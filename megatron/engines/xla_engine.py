@@ -57,7 +57,7 @@ class XlaEngine(TorchEngine):
 
 def _owned_mask(shard: Shard) -> Tensor:
     """Return a mask that is 1 in the owned regions, and broadcasts to the shard's values."""
-    dim, shape = shard.sharding.dim, shard.values.shape
+    dim, shape = shard.spec.dim, shard.values.shape
     mask = torch.zeros(shape[dim])
     for region in shard.owned_regions:
         mask[region.local[dim]] = 1

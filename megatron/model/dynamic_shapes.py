@@ -27,8 +27,10 @@ def _lengths_in(given: Any, dim: int = 0) -> Iterator[tuple[Tensor, int]]:
     elif isinstance(given, tuple):
         for part in given:
             yield from _lengths_in(part, dim)
-    elif isinstance(given, Context) and (plan := given.plan):
-        yield from _lengths_in((given.tokens, given.rotary, plan.queries.starts), 1)
-        yield from _lengths_in((plan.queries.places, given.exchange and given.exchange.orders))
-        for tiles in plan.flex_tiles.lists.values() if plan.flex_tiles else ():
-            yield from ((tiles, side) for side in range(2, tiles.ndim))
+    elif isinstance(given, Context):
+        yield from _lengths_in((given.tokens, given.positions), 1)
+        yield from _lengths_in(given.dropout_keys)
+        if hasattr(given.prepared, "dynamic_dims"):
+            yield from ((x, side) for x, side in given.prepared.dynamic_dims() if x is not None)
+        else:
+            yield from _lengths_in(given.prepared)

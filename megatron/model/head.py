@@ -14,7 +14,7 @@ from megatron.fused_kernels.token_statistics import token_statistics
 from megatron.model.context import Context, Layer
 from megatron.model.context_parallel.selection import gather_selected
 from megatron.model.norms import Norm
-from megatron.mpu import Axis, Sharding, TensorParallel, VocabParallelEmbedding
+from megatron.mpu import Axis, ParamSpec, TensorParallel, VocabParallelEmbedding, update_specs
 from megatron.mpu.gradient_sink import GradientSink
 from megatron.mpu.layers import WeightedLayer
 from megatron.tasks import SequenceTask, task_of
@@ -85,12 +85,14 @@ class LanguageModelHead(WeightedLayer, Layer):
         self.vocab_size = vocab_size
         self.z_loss = z_loss
         self.norm = Norm(config, config.hidden_size, parallel.axis)
-        sharding = Sharding.split((vocab_size, config.hidden_size), "input", parallel.axis)
+        spec = ParamSpec.split(
+            (vocab_size, config.hidden_size), "input", parallel.axis, role="output"
+        )
         if not config.no_weight_tying:
-            sharding = replace(sharding, stages=stages, tied_to=EMBEDDING_NAME)
+            spec = replace(spec, stages=stages, tied_to=EMBEDDING_NAME)
         # In a list, so that the embedding is not registered twice.
         self._tied_here = [embedding] if embedding and not config.no_weight_tying else []
-        self.declare("weight", None if self._tied_here else sharding)
+        self.declare("weight", None if self._tied_here else spec)
 
     @property
     def output_layer(self) -> "VocabParallelEmbedding | LanguageModelHead":
@@ -112,7 +114,7 @@ class LanguageModelHead(WeightedLayer, Layer):
         return F.linear(gather_selected(hidden, context, TensorParallel()), self._matrix)
 
     def loss(self, hidden: Tensor, batch: Context) -> Loss:
-        """Return the fused cross-entropy, which also computes its gradient. It cannot be rescaled."""
+        """Return the fused cross-entropy, whose gradient is final: do not rescale or add to it."""
         assert batch.labels is not None
         total, cross_entropy = linear_cross_entropy(
             self.parallel.enter(hidden),
@@ -169,7 +171,7 @@ class SequenceHead(Layer):
         super().__init__()
         self.parallel = parallel
         self.norm = Norm(config, config.hidden_size, parallel.axis)
-        self.score = task.output_layer(config.hidden_size, parallel.axis)
+        self.score = update_specs(task.output_layer(config.hidden_size, parallel.axis), role="head")
 
     def forward(self, x: Tensor, context: Context) -> Tensor | Loss:
         """Return this context rank's share of the objective's `Loss`, or else the outputs."""

@@ -7,7 +7,7 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron.mpu import Axis, ShardedModule, Sharding
+from megatron.mpu import Axis, ParamSpec, ShardedModule
 from megatron.tasks.base import Record, SequenceTask
 from megatron.tasks.labels import Labels, Vocabulary, as_list, name_of
 from megatron.tasks.problems import PROBLEMS, Problem, problem_type_of
@@ -22,7 +22,7 @@ class Score(ShardedModule):
 
     def __init__(self, outputs: int, width: int, axis: Axis) -> None:
         super().__init__()
-        self.declare("weight", Sharding.replicated((outputs, width), "input", axis))
+        self.declare("weight", ParamSpec.replicated((outputs, width), "input", axis))
 
     def forward(self, states: Tensor) -> Tensor:
         return F.linear(states, self.weight.float())

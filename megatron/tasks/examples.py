@@ -1,6 +1,5 @@
 """A set of examples as token ids and targets, and the order in which a run reads it."""
 
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from megatron.data.plan import DataPlan, SourcePlan
+from megatron.data.plan import DataPlan, SourcePlan, stage_of_sample
 from megatron.data.shuffle import shuffled_range
 from megatron.errors import UserError
 from megatron.tasks.base import Record, SequenceTask
@@ -114,7 +113,7 @@ class ExampleOrder:
     def locate(self, numbers: np.ndarray) -> np.ndarray:
         """The examples that these samples of one step are."""
         stages, count = self.plan.stages(), len(self.examples)
-        stage = stages[bisect_right(stages, numbers.min(), key=lambda s: s.first_sample) - 1]
+        stage = stage_of_sample(stages, numbers.min())
         epochs, indices = np.divmod(numbers - stage.first_sample + stage.position, count)
         for epoch in np.unique(epochs).tolist():
             within = epochs == epoch

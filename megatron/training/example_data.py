@@ -5,22 +5,25 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 
+import numpy as np
+
 from megatron.checkpoint import Checkpoint
 from megatron.checkpoint.compatibility import describe_differences
 from megatron.config import Config, Settings
 from megatron.config.data import SPLITS, SplitName
 from megatron.config.task import HEAD_KEYS, stored_head
-from megatron.data import DataPlan, phases_to_follow, resume_plan
+from megatron.data import DataPlan
 from megatron.data.corpora import blaming
-from megatron.data.packing.base import WHOLE_EPOCHS
-from megatron.data.plan import PhasePlan, SetPlan
+from megatron.data.plan import SetPlan
+from megatron.data.summary import SPLIT_TITLES
 from megatron.errors import UserError
 from megatron.tasks import Record, SequenceTask, task_of
 from megatron.tasks.examples import ExampleOrder, Examples, Texts
 from megatron.tasks.reading import Encoder
 from megatron.tokenizer import Tokenizer
+from megatron.training.data_loader import PackedBatches
+from megatron.training.run_data import RunData, Shown
 
-_TITLES = {"train": "training", "valid": "validation", "test": "test"}
 _KEYS_OF_LANGUAGE_MODELS = (
     "data_path",
     *(f"{split}_label_data_paths" for split in SPLITS),
@@ -37,17 +40,24 @@ _KEYS_OF_LANGUAGE_MODELS = (
 
 
 @dataclass(frozen=True)
-class ExampleData:
-    config: Config
-    """With all the keys of the head set."""
+class ExampleData(RunData):
+    """Example files, tokenized. `config` has all the keys of the head set."""
+
+    loader = PackedBatches
+
     task: SequenceTask
     sets: dict[SplitName, Examples]
 
     @classmethod
-    def read(
-        cls, config: Config, tokenizer: Tokenizer, stated: Settings, stored: DataPlan | None = None
+    def open(
+        cls,
+        config: Config,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        stated: Settings,
+        stored: DataPlan | None,
     ) -> "ExampleData":
-        """Keys of the head that are not `stated` came from a checkpoint, and may give way."""
+        """Read the files. Keys of the head that are not `stated` may be inferred again."""
         _refuse_what_needs_token_files(config)
         texts: dict[SplitName, Texts] = {}
         for split in SPLITS if config.training.eval_iters else SPLITS[:1]:
@@ -58,37 +68,25 @@ class ExampleData:
                     texts[split] = Texts.read(paths, task_of(config.task), encoder, before)
         config = _with_head_for([each.records for each in texts.values()], config, stated)
         task = task_of(config.task)
-        return cls(config, task, {split: Examples(each, task) for split, each in texts.items()})
+        sets = {split: Examples(each, task) for split, each in texts.items()}
+        return cls(config, tokenizer, vocab_size, task, sets)
 
     def plan(self, batch_size: int, resumed: Checkpoint | None) -> DataPlan:
-        config, training = self.config, self.config.training
-        progress = resumed.progress if resumed else None
-        stored, step = (progress.data_plan, progress.counters.step) if progress else (None, 0)
-        phases = config.data.data_phases
-        phases = phases_to_follow(stored, phases, step) if stored else phases or []
+        training, phases = self.config.training, self._phases(resumed)
         if not (training.train_iters or training.train_epochs):
             raise UserError("set train_iters or train_epochs")
         if training.train_epochs and not all(phase.only_skips for phase in phases):
             raise UserError("data_phases: with train_epochs a phase can only skip. Set train_iters")
         if self.task.compares_examples and batch_size < 2:
-            raise UserError(
-                f"task: {config.task.objective.type} needs a train_batch_size of 2 or more"
-            )
+            name = self.config.task.objective.label
+            raise UserError(f"{name} needs a train_batch_size of 2 or more")
         samples = (training.train_epochs or 0) * len(self.sets["train"])
-        plan = DataPlan(
-            revision=stored.revision if stored else WHOLE_EPOCHS,  # each gave examples that order
-            seed=training.seed,
-            batch_size=batch_size,
-            seq_length=config.seq_length,
-            pack_impl="unpacked",
-            allow_chopped=True,
-            train_iters=training.train_iters or -(-samples // batch_size),
-            sets={split: _plan_set(split, examples) for split, examples in self.sets.items()},
-            phases=tuple(PhasePlan(change=phase) for phase in phases),
-            weight_by_num_documents=False,
-            data_cache_path=None,
-        )
-        return resume_plan(stored, plan, step) if stored else plan
+        train_iters = training.train_iters or -(-samples // batch_size)
+        sets = {split: _plan_set(split, examples) for split, examples in self.sets.items()}
+        return self._plan_in_turn(sets, batch_size, train_iters, resumed)
+
+    def show(self, plan: DataPlan, numbers: np.ndarray, length: int) -> Shown:
+        return self.samples(plan, "train").shown(numbers, self.tokenizer)
 
     def samples(self, plan: DataPlan, split: SplitName) -> ExampleOrder:
         return ExampleOrder(self.sets[split], self.task, plan)
@@ -97,7 +95,7 @@ class ExampleData:
         yield f"task: {self.task.description}"
         for split, examples in self.sets.items():
             line = (
-                f"{_TITLES[split]} data: {len(examples):,} examples, "
+                f"{SPLIT_TITLES[split]} data: {len(examples):,} examples, "
                 f"{examples.lengths.sum():,} tokens; "
                 f"{examples.cut:,} cut to seq_length ({plan.seq_length:,})"
             )

@@ -10,7 +10,7 @@ import torch
 from megatron.config.data import SplitName
 from megatron.engines import TorchEngine
 from megatron.engines.outputs import sequence_outputs
-from megatron.training.data_loader import Batches
+from megatron.training.data_loader import DataLoader
 from megatron.training.example_data import ExampleData
 from megatron.training.logging.records import Evaluation
 from megatron.training.run import Run
@@ -23,7 +23,7 @@ class TokenSet:
 
     def __init__(self, run: Run, engine: TorchEngine, split: SplitName) -> None:
         self._run, self._engine, self._split = run, engine, split
-        self._batches = Batches.of(run, split, engine.model)
+        self._batches = run.loader(split, engine.model)
         self._datasets = self._open_datasets()
 
     def evaluate(self, step: int, earlier: int, final: bool) -> Evaluation:
@@ -43,12 +43,12 @@ class TokenSet:
             step, self._split, final, loss, per_character, by_dataset, metrics, lm_loss
         )
 
-    def _means(self, batches: Batches, numbers: range) -> dict[str, float]:
+    def _means(self, batches: DataLoader, numbers: range) -> dict[str, float]:
         run = self._run
         lengths = repeat(run.config.seq_length, -(-len(numbers) // run.batching.size))
         return self._engine.evaluate_metrics(batches.stream(numbers.start, lengths, numbers.stop))
 
-    def _open_datasets(self) -> dict[str, tuple[Batches, range]]:
+    def _open_datasets(self) -> dict[str, tuple[DataLoader, range]]:
         """Each source of the set alone, and the samples that it is scored on, each once."""
         run, model, plan, split = self._run, self._engine.model, self._run.data_plan, self._split
         count = run.config.training.eval_iters_per_dataset * plan.batch_size
@@ -56,7 +56,7 @@ class TokenSet:
         names = _short_names([source.prefix for source in sources])
         return {
             name: (
-                Batches.of(run, split, model, plan.alone(split, source)),
+                run.loader(split, model, plan.alone(split, source)),
                 range(min(count, source.epoch_samples)),
             )
             for name, source in zip(names, sources, strict=True)
