@@ -28,9 +28,9 @@ from megatron.tokenizer.huggingface import HuggingFaceTokenizer
 
 
 def require_task(config: Config, task: str, what_needs: str) -> None:
-    if config.task.task != task:
+    if (own := config.task.objective.head) != task:
         raise UserError(
-            f"{what_needs} a model whose task is {task}, and this one's is {config.task.task}. "
+            f"{what_needs} a model whose task is {task}, and this one's is {own}. "
             "Load another, or run this one with deepy predict."
         )
 
@@ -60,7 +60,8 @@ class StoredModel:
         config = config_with(settings, checkpoint)
         if not any_task:
             require_task(config, "lm", "generation and evaluation need")
-        if config.task.task == "classification" and not config.task.label_names:
+        head = config.task.objective.head
+        if head == "classification" and not config.task.label_names:
             raise UserError(
                 f"task is classification, but {checkpoint.location} holds no classifier. "
                 "Set load to a fine-tuned one, or remove task."
@@ -68,7 +69,7 @@ class StoredModel:
         tokenizer = tokenizer_for(config, checkpoint)
         if stored_head(checkpoint.settings)["task"] != "lm" and not config.training.seq_length:
             config = _cutting_as_in_training(config, checkpoint, tokenizer)
-        if config.task.task == "embedding":  # any model can embed, as that head adds no weights
+        if head == "embedding":  # any model can embed, as that head adds no weights
             checkpoint = with_head_for(config, checkpoint)
         check_same_model(config, checkpoint, tokenizer.vocab_size, weights_only=True)
         return cls(config, tokenizer, checkpoint, note)

@@ -80,7 +80,7 @@ def _weights(config: Config, vocab_size: int) -> Weights:
         sizes[name] = math.prod(sharding.shape) * width // sharers
         layers[name.partition(".")[0]] += sizes[name]
     blocks = [layers[f"block{index}"] for index in range(config.model.num_layers)]
-    is_tied = config.task.is_lm and not config.model.no_weight_tying
+    is_tied = config.task.objective.has_lm_head and not config.model.no_weight_tying
     return Weights(layers["embedding"], blocks, layers["head"], sizes[EMBEDDING_NAME] * is_tied)
 
 

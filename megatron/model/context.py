@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron.backends.host_to_device import Indices, to_device
+from megatron.config.task import Objective
 from megatron.model.context_parallel.zigzag import own_places, zigzag_split
 from megatron.mpu import ALONE, Axis
 
@@ -37,13 +38,15 @@ class Context:
         self.tokens = tokens
         """[batch, length]. Later pipeline stages read only its shape."""
         self.labels = labels
-        """With labels the model returns the summed loss, and without them logits."""
+        """Shaped like `tokens`: the targets, negative where a token has no loss."""
         self.first_sample = first_sample
         """The number of the first row among all the samples of the run. It seeds dropout."""
         self.samples = samples
         """Each token's sample number, shaped like `tokens`, where a row holds several samples."""
-        self.objective: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None
-        """From a sequence head's outputs to what is differentiated, and to the summed loss."""
+        self.objective: Objective | None = None
+        """With an objective the model returns its `Loss`. The engine sets it."""
+        self.example_loss: Callable[[Tensor], Any] | None = None
+        """Computes the `Loss` of a sequence head's outputs against the examples' targets."""
         self.gradient_scale = gradient_scale
         """The factor that the loss will be multiplied by before the backward pass."""
         self.cut_over = cut_over
@@ -64,15 +67,14 @@ class Context:
         self._lengths = lengths
         self.select = select
         """Indices into the flattened whole rows. When given, only these tokens get outputs."""
-
-        self.cross_entropies: list[Tensor] = []
-        """The head adds the summed loss here, without any penalty."""
         self.moe_losses: list[Tensor] = []
         """The auxiliary losses, for a caller that gave no `gradient_scale`."""
 
         # The model fills these in on a copy, which lives no longer than the activations.
         self.cache: dict[Hashable, Any] = {}
         """Values that outlive a layer's call, but not the pass."""
+        self.fused_loss: Tensor | None = None
+        """The head's fused cross-entropy, which an objective may not change."""
         self.bias_table: Tensor | None = None
         self.dropout_keys: Tensor | None = None
         # Each mixer and feed-forward layer gets these on a copy of its own.

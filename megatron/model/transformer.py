@@ -1,6 +1,6 @@
 """The model: an embedding, blocks and a head, of which a pipeline rank builds its own runs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,16 +19,14 @@ from megatron.model.context import Context
 from megatron.model.dropout import token_keys
 from megatron.model.dynamic_shapes import for_any_length
 from megatron.model.embedding import Embedding
-from megatron.model.head import LanguageModelHead
+from megatron.model.head import build_head
 from megatron.model.partition import stage_blocks
-from megatron.model.sequence_head import SequenceHead
 from megatron.model.utils import (
     SequentialWrapper,
     mark_norms_for_sequence_parallel_grad_sync,
     recursive_setattr,
 )
 from megatron.mpu import ALONE, Mesh, ParamSpec, ShardedModule, TensorParallel
-from megatron.tasks import task_of
 
 
 class RelativePositionTable(ShardedModule):
@@ -53,7 +51,8 @@ class Transformer(SequentialWrapper):
         sequence = memory.sequence_parallel and mesh.tensor.size > 1
         parallel = TensorParallel(mesh.tensor, sequence, mesh.fp32_allreduce)
         stages = config.parallel.stages if mesh.pipe.size > 1 else Stages()
-        tied_stages = mesh.pipe_ends if config.task.is_lm and not model.no_weight_tying else ALONE
+        is_tied = config.task.objective.has_lm_head and not model.no_weight_tying
+        tied_stages = mesh.pipe_ends if is_tied else ALONE
         layers: dict[str, nn.Module] = {}
         chunks: dict[int, slice] = {}
         words = None
@@ -66,12 +65,8 @@ class Transformer(SequentialWrapper):
             for index in blocks[stage]:
                 args = LayerArgs(model, index, parallel, mesh, seed, config.seq_length)
                 layers[f"block{index}"] = build_block(model.block_spec(index), args)
-            if stage == stages.count - 1 and not config.task.is_lm:
-                layers["head"] = SequenceHead(model, task_of(config.task), parallel)
-            elif stage == stages.count - 1:
-                layers["head"] = LanguageModelHead(
-                    model, vocab_size, parallel, words, tied_stages, config.training.logit_z_loss
-                )
+            if stage == stages.count - 1:
+                layers["head"] = build_head(config, vocab_size, parallel, words, tied_stages)
             chunks[stage] = slice(start, len(layers))
         interval = memory.checkpoint_num_layers if memory.checkpoint_activations else 0
         super().__init__(
@@ -82,7 +77,7 @@ class Transformer(SequentialWrapper):
         self.chunks = chunks
         """For each of this rank's stages, its `part` of the sequence."""
         self.seed = seed
-        self._packs = not config.task.is_lm
+        self._packs = config.task.objective.reads_examples
         self.parallel = self._training_parallel = parallel
         self.rpe = None
         if model.pos_emb == "rpe" and model.has_attention:
@@ -92,14 +87,6 @@ class Transformer(SequentialWrapper):
     @property
     def blocks(self) -> list[Block]:
         return [layer for layer in self.sequential if isinstance(layer, Block)]
-
-    def declared_parameters(self) -> Iterator[tuple[str, nn.Module, str, ParamSpec]]:
-        """Each parameter's global name, its module and attribute there, and its sharding."""
-        for path, module in self.named_modules():
-            if isinstance(module, ShardedModule):
-                for attribute, sharding in module.param_specs.items():
-                    own_name = f"{path.removeprefix('sequential.')}.{attribute}"
-                    yield sharding.tied_to or own_name, module, attribute, sharding
 
     def compile_layers(self, device_type: str = "cpu") -> None:
         """Compile methods, not modules: FSDP's hooks stay outside, and no name changes."""

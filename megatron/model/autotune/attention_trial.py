@@ -29,7 +29,7 @@ def window_of(config: ModelConfig) -> int | None:
 
 
 def has_documents(config: Config) -> bool:
-    return config.data.document_masking or not config.task.is_lm
+    return config.data.document_masking or config.task.objective.reads_examples
 
 
 class AttentionTrial:
