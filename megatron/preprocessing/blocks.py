@@ -11,15 +11,17 @@ import numpy as np
 
 from megatron.errors import UserError
 from megatron.preprocessing import skips
-from megatron.preprocessing.archives import Members, tar_members, zip_members
 from megatron.preprocessing.files import (
     DECOMPRESSORS,
     UNSUPPORTED,
     Format,
+    Members,
     format_of,
     holds_records,
     is_description,
     may_be_text,
+    tar_members,
+    zip_members,
 )
 
 BLOCK_BYTES = 1 << 19  # at most the smallest limit, so only a block's last line can pass that

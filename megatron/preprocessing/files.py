@@ -5,7 +5,10 @@ import glob
 import gzip
 import lzma
 import os
+import stat
 import sys
+import tarfile
+import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
@@ -21,6 +24,8 @@ else:
     from backports import zstd
 
 Kind = Literal["lines", "text", "unknown", "tar", "zip", "parquet", "arrow"]
+Members = Iterator[tuple[str, IO[bytes] | None]]
+"""Each file's name and content. A link has none."""
 
 
 def _open_zstd(file: IO[bytes]) -> zstd.ZstdFile:
@@ -224,3 +229,38 @@ def _descriptions_among(paths: list[Path]) -> set[Path]:
         return set()
     described = _folders_above(p for p in paths if (f := format_of(p.name)) and f.kind != "text")
     return {path for path in candidates if path.parent in described or not format_of(path.name)}
+
+
+def zip_members(file: IO[bytes]) -> Members:
+    with zipfile.ZipFile(file) as archive:
+        for member in archive.infolist():
+            if stat.S_ISLNK(member.external_attr >> 16):
+                yield member.filename, None
+            elif not member.is_dir():
+                with archive.open(member) as content:
+                    yield member.filename, content
+
+
+class _StrictHeader(tarfile.TarInfo):
+    """`tarfile` takes a missing or broken header for the archive's end."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if isinstance(error, tarfile.EOFHeaderError):  # type: ignore[attr-defined]
+                raise
+            raise tarfile.ReadError(error) from None
+
+
+def tar_members(stream: IO[bytes]) -> Members:
+    with tarfile.open(fileobj=stream, mode="r|", tarinfo=_StrictHeader) as archive:
+        while member := archive.next():
+            archive.members.clear()  # type: ignore[attr-defined]  # it would keep them all
+            if not member.isdir():
+                yield member.name, archive.extractfile(member) if member.isfile() else None
+        # Only at the end of its stream does a decompressor compare the checksum.
+        while padding := archive.fileobj.read(tarfile.RECORDSIZE):
+            if any(padding):
+                raise tarfile.ReadError("data follows the archive's end")

@@ -24,9 +24,8 @@ from megatron.data import (
     plan_data,
     resume_plan,
 )
-from megatron.data.files.chat_template import take_template_of_data
 from megatron.data.files.labels import scored_runs
-from megatron.data.files.token_record import check_token_file
+from megatron.data.files.token_record import check_token_file, take_template_of_data
 from megatron.data.generated import GeneratedSamples
 from megatron.data.packing.base import WHOLE_EPOCHS
 from megatron.data.plan import PhasePlan, SetPlan, SourcePlan

@@ -9,8 +9,7 @@ import tiktoken
 import tokenizers
 
 from megatron.config.data import TokenizerConfig
-from megatron.data import chunks
-from megatron.data.files import verification
+from megatron.data.files import checksums, token_file
 from megatron.data.files.token_file import TokenFile, record_path, write_token_file
 from megatron.data.files.token_record import SEARCHED_WHOLE, check_token_file, read_record
 from megatron.errors import UserError
@@ -26,7 +25,7 @@ TEXT = "the quick brown foxes jump over the lazy dogs of Zo\xeb"
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(chunks, "CHUNK", 2)
+    monkeypatch.setattr(token_file, "CHUNK", 2)
 
 
 def trained(name, text=TEXT, added=()):
@@ -107,7 +106,7 @@ def test_merging_keeps_the_record_and_refuses_mixed_or_damaged_files():
     merge([a.prefix, b.prefix], "all")
     merged = TokenFile("all")
     check(merged, config)
-    assert verification.id_range(merged, read_record(merged)) == (0, b.tokens.max())
+    assert checksums.id_range(merged, read_record(merged)) == (0, b.tokens.max())
     other = made_with(trained("other", TEXT.upper()), "c", TEXT.upper())
     endless = made_with(config, "d", append_eod=False)
     with Path(f"{a.prefix}.bin").open("r+b") as content:
@@ -142,4 +141,4 @@ def test_verifying_finds_a_wrong_offset():
     struct.pack_into("<q", index, 34 + 4 * 4 + 8 * 3, 2)
     Path("a.idx").write_bytes(index)
     with pytest.raises(UserError, match="damaged at document 3"):
-        verification.id_range(TokenFile("a"), None)
+        checksums.id_range(TokenFile("a"), None)

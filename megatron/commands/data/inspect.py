@@ -2,21 +2,72 @@
 
 import argparse
 import signal
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from megatron.commands.arguments import add_tokenizer_flags, tokenizer_of
-from megatron.data.files.labels import holds_labels
-from megatron.data.files.token_file import TokenFile
-from megatron.data.files.token_record import check_token_file, read_record
-from megatron.errors import exit_on_user_error
-from megatron.preprocessing import inspection
+from megatron.data.files.labels import holds_labels, scored_runs
+from megatron.data.files.token_file import TokenFile, chunks
+from megatron.data.files.token_record import TokenRecord, check_ids, check_token_file, read_record
+from megatron.errors import UserError, exit_on_user_error
 from megatron.preprocessing.merge import find_prefixes
-from megatron.tokenizer import build_tokenizer
+from megatron.tokenizer import Tokenizer, build_tokenizer
+
+BAR_WIDTH = 40
+_POWERS_OF_TWO = 1 << np.arange(31)
+
+
+def summary(file: TokenFile, record: TokenRecord | None) -> Iterator[str]:
+    yield f"{file.prefix}: {len(file):,} documents, {len(file.tokens):,} {file.tokens.dtype} tokens"
+    if record:
+        ending = "no end-of-document id" if record.eod is None else f"end-of-document {record.eod}"
+        yield f"made with {record.maker}, {ending}"
+    else:
+        yield "no record of its tokenizer"
+    if holds_labels(file, record):
+        scored = sum(int(np.count_nonzero(labels >= 0)) for labels in chunks(file.tokens))
+        yield f"labels, of which {scored:,} are scored"
+    if len(file):
+        mean = len(file.tokens) / len(file)
+        yield f"lengths: {file.lengths.min():,} to {file.lengths.max():,}, mean {mean:,.1f}"
+        yield from _histogram(file)
+
+
+def _histogram(file: TokenFile) -> Iterator[str]:
+    """Row n has the lengths of n bits."""
+    documents, tokens = np.zeros(32, np.int64), np.zeros(32)
+    for lengths in chunks(file.lengths):
+        rows = np.searchsorted(_POWERS_OF_TWO, lengths, side="right")
+        documents += np.bincount(rows, minlength=32)
+        tokens += np.bincount(rows, lengths, minlength=32)
+    yield f"{'length':>25} {'documents':>13} {'tokens':>7}"
+    used = documents.nonzero()[0].tolist()
+    for row in range(used[0], used[-1] + 1):
+        span = f"{(1 << row) // 2:,} to {(1 << row) - 1:,}"
+        bar = "#" * int(np.ceil(BAR_WIDTH * documents[row] / documents.max()))
+        share = tokens[row] / max(len(file.tokens), 1)
+        yield f"{span:>25} {documents[row]:>13,} {share:>7.1%} {bar}".rstrip()
+
+
+def document(file: TokenFile, number: int, tokenizer: Tokenizer | None) -> str:
+    """Its text (of labels, the scored parts), or without a tokenizer its ids. -1 is the last."""
+    if not -len(file) <= number < len(file):
+        raise UserError(f"--show {number}: {file.prefix} has documents 0 to {len(file) - 1}")
+    tokens = file[number % len(file)]
+    ids = tokens.astype(np.int64).tolist()
+    text = " ".join(map(str, ids))
+    if tokenizer:
+        runs = list(scored_runs(ids)) if holds_labels(file, read_record(file)) else [ids]
+        for run in runs:
+            check_ids(file, min(run, default=0), max(run, default=0), tokenizer.vocab_size)
+        text = "\n[...]\n".join(map(tokenizer.detokenize, runs))
+    return f"--- document {number % len(file):,}, {len(ids):,} tokens\n{text}"
 
 
 def inspect(file: TokenFile, arguments: argparse.Namespace) -> None:
     record = read_record(file)
-    print(*inspection.summary(file, record), sep="\n")
+    print(*summary(file, record), sep="\n")
     config = record.tokenizer if record else None
     if arguments.tokenizer_type or arguments.vocab_file:
         config = tokenizer_of(arguments)
@@ -26,7 +77,7 @@ def inspect(file: TokenFile, arguments: argparse.Namespace) -> None:
             file, tokenizer, tokenizer.vocab_size, as_labels=holds_labels(file, record)
         )
     for number in arguments.show:
-        print(inspection.document(file, number, tokenizer))
+        print(document(file, number, tokenizer))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron.commands.arguments import tokenizer_of, writing_output
-from megatron.commands.data.tokenizing import job_parser, tokenize
+from megatron.commands.data.preprocess import job_parser, tokenize
 from megatron.errors import UserError
 from megatron.preprocessing.labelling import ChatAnswers
 from megatron.tokenizer.huggingface import TOKENIZER_FILE

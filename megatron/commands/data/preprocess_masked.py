@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from megatron.commands.arguments import add_tokenizer_flags, tokenizer_of, writing_output
-from megatron.commands.data.tokenizing import job_parser, tokenize
+from megatron.commands.data.preprocess import job_parser, tokenize
 from megatron.preprocessing.labelling import AfterMarker
 
 

@@ -4,10 +4,10 @@ import argparse
 from collections.abc import Sequence
 
 from megatron.commands.arguments import add_tokenizer_flags, tokenizer_of
+from megatron.data.files.checksums import id_range
 from megatron.data.files.labels import holds_labels
 from megatron.data.files.token_file import TokenFile
 from megatron.data.files.token_record import check_ids, check_token_file, read_record
-from megatron.data.files.verification import id_range
 from megatron.errors import UserError, exit_on_user_error
 from megatron.preprocessing.merge import find_prefixes
 from megatron.tokenizer import Tokenizer, build_tokenizer

@@ -3,7 +3,7 @@
 import logging
 import time
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,9 +11,8 @@ import numpy as np
 import xxhash
 
 from megatron.data.cache import cache_beside
-from megatron.data.files.token_file import TokenFile, record_path
-from megatron.data.files.token_record import read_record
-from megatron.data.files.verification import check_index
+from megatron.data.files.token_file import OFFSET, TokenFile, chunks, record_path
+from megatron.data.files.token_record import TokenRecord, read_record
 from megatron.errors import UserError
 
 SMALL_FILE_BYTES = 1 << 22  # quicker to read than to look up in the cache
@@ -101,3 +100,39 @@ def _read_checksum(file: TokenFile, report: Callable[[TokenFile, int], None]) ->
     except UserError:  # the offsets do not follow from the lengths, so they are content too
         checksum = zlib.crc32(file.offsets.data, checksum)
     return checksum
+
+
+def check_index(file: TokenFile) -> None:
+    """Each document must start where the one before it ends."""
+    documents = end = 0
+    for lengths, offsets in zip(chunks(file.lengths), chunks(file.offsets), strict=True):
+        sizes = lengths.astype(OFFSET) * file.tokens.itemsize
+        wrong = (sizes < 0) | (offsets != end + sizes.cumsum() - sizes)
+        if wrong.any():
+            raise UserError(
+                f"{file.prefix}.idx is damaged at document {documents + wrong.argmax()}. "
+                "Copy or preprocess it again"
+            )
+        documents, end = documents + len(sizes), end + int(sizes.sum())
+
+
+def checked_tokens(file: TokenFile, record: TokenRecord | None) -> Iterator[np.ndarray]:
+    """All tokens, in chunks. After the last, they are compared with the record's checksum."""
+    check_index(file)
+    crc32 = 0
+    for tokens in chunks(file.tokens):
+        crc32 = zlib.crc32(tokens.data, crc32)
+        yield tokens
+    if record and record.crc32 != crc32:
+        raise UserError(
+            f"{file.prefix}.bin is damaged: its checksum is not the one in "
+            f"{record_path(file.prefix)}. Copy or preprocess it again"
+        )
+
+
+def id_range(file: TokenFile, record: TokenRecord | None) -> tuple[int, int]:
+    """The smallest and the largest id of a file that is whole."""
+    ranges = [(int(tokens.min()), int(tokens.max())) for tokens in checked_tokens(file, record)]
+    if not ranges:
+        raise UserError(f"{file.prefix}.bin holds no tokens. Preprocess the text again")
+    return min(low for low, _ in ranges), max(high for _, high in ranges)

@@ -8,11 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from megatron.data.cache import Arrays, cache_beside
-from megatron.data.chunks import chunks
 from megatron.data.files.checksums import Checksums
-from megatron.data.files.token_file import TokenFile
+from megatron.data.files.token_file import TokenFile, chunks, prefetch
 from megatron.data.files.token_record import TokenRecord
-from megatron.data.prefetch import prefetch
 from megatron.errors import UserError
 
 IGNORED_LABEL = -100

@@ -1,5 +1,6 @@
 """GPT-NeoX's token files: PREFIX.bin holds the ids end to end, PREFIX.idx where documents lie."""
 
+import ctypes
 import mmap
 import os
 import resource
@@ -15,7 +16,6 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 import xxhash
 
-from megatron.data.prefetch import prefetch
 from megatron.errors import UserError
 from megatron.storage.atomic import replacing, sync
 
@@ -30,6 +30,10 @@ WRITE_CHUNK = 1 << 18
 OPEN_FILES = 1 << 16
 
 Integers = Sequence[int] | np.ndarray
+# `mmap.madvise` needs the mapping instead of a view on it, and holds the interpreter's lock.
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+CHUNK = 1 << 16  # a multiple of the windows' `STRIDE`
 
 
 class TokenFile:
@@ -268,3 +272,18 @@ def write_token_file(prefix: str | Path, documents: Iterable[Integers], vocab_si
     with writing_token_file(prefix, vocab_size) as writer:
         for document in documents:
             writer.append(document, [len(document)])
+
+
+def prefetch(views: Iterable[np.ndarray]) -> None:
+    """Ask for just these pages, all at once.
+
+    Left to page faults, they come one at a time, each with a hundred times as much around it.
+    """
+    for view in views:
+        address = view.ctypes.data
+        into_page = address % mmap.PAGESIZE
+        _madvise(address - into_page, into_page + view.nbytes, mmap.MADV_WILLNEED)
+
+
+def chunks(values: np.ndarray) -> Iterator[np.ndarray]:
+    return (values[start : start + CHUNK] for start in range(0, len(values), CHUNK))

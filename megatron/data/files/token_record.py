@@ -1,5 +1,7 @@
 """PREFIX.meta.json: which tokenizer made a token file, and what the file should hold."""
 
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,7 @@ from pydantic import BaseModel, NonNegativeInt, ValidationError
 from megatron.config.data import TokenizerConfig
 from megatron.data.files.token_file import TokenCounts, TokenFile, record_path
 from megatron.errors import UserError
-from megatron.tokenizer import Tokenizer
+from megatron.tokenizer import HuggingFaceTokenizer, Tokenizer
 from megatron.tokenizer.rules import RuleDigests, differing_rules
 
 SEARCHED_WHOLE = 1 << 22  # tokens
@@ -156,3 +158,17 @@ def check_ids(
                 f"{file.prefix}.bin holds the token id {token}, and the vocabulary has "
                 f"{vocab_size} tokens. {_REMEDY}"
             )
+
+
+def take_template_of_data(tokenizer: Tokenizer, prefixes: Iterable[str]) -> None:
+    """Of several templates, the tokenizer keeps its own, or else takes the first."""
+    if not isinstance(tokenizer, HuggingFaceTokenizer):
+        return
+    found = []
+    for prefix in dict.fromkeys(prefixes):
+        with suppress(OSError, ValueError):  # no record, or a finished phase's file that is gone
+            record = TokenRecord.model_validate_json(record_path(prefix).read_bytes())
+            if record.chat_settings and record.chat_settings not in found:
+                found.append(record.chat_settings)
+    if found and tokenizer.chat_settings not in found:
+        tokenizer.take_chat_template(found[0])

@@ -5,8 +5,7 @@ The order is defined by the calls made on a `RandomState`, whose stream NumPy ne
 
 from megatron.config.data import PackImpl
 from megatron.data.packing.base import WHOLE_EPOCHS, Corpus, Order, Packing, Passage
-from megatron.data.packing.best_fit import BestFit
-from megatron.data.packing.whole_documents import PackedUntilOverflow, Unpacked
+from megatron.data.packing.whole_documents import BestFit, PackedUntilOverflow, Unpacked
 from megatron.data.packing.windows import Packed, PackedEpochs
 
 __all__ = ["Corpus", "Order", "Packing", "Passage", "pack"]

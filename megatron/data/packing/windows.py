@@ -4,8 +4,7 @@ import numpy as np
 from numpy.random import RandomState
 
 from megatron.data.cache import Arrays
-from megatron.data.chunks import chunks
-from megatron.data.files.token_file import TokenFile
+from megatron.data.files.token_file import TokenFile, chunks
 from megatron.data.packing.base import Order, Packing, Passage
 from megatron.data.shuffle import shuffle, shuffled_range
 
