@@ -122,11 +122,12 @@ def open_data(
     stored: DataPlan | None = None,
 ) -> RunData:
     """Open the config's `data_source`, or else the task's default."""
-    default = DataSource.model_validate("token_files" if config.task.is_lm else "example_files")
+    objective = config.task.objective
+    default = DataSource.model_validate(objective.data_source)
     source = config.data.data_source or default
     if source.gives != default.gives:
         raise UserError(
-            f"task: {config.task.task} trains on {default.gives}, but data_source {source.type} "
+            f"{objective.label} trains on {default.gives}, but data_source {source.type} "
             f"gives {source.gives}. Change one of them"
         )
     kind = pkgutil.resolve_name(source.run_data)

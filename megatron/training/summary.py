@@ -65,7 +65,7 @@ def describe(
         counts = ", ".join(str(len(blocks)) for blocks in stage_blocks(config, vocab_size))
         yield f"pipeline: {parallel.pipeline_schedule}; blocks in each stage: {counts}"
     if batching:
-        length = config.seq_length if config.task.is_lm else f"up to {config.seq_length}"
+        length = "up to " * config.task.objective.reads_examples + str(config.seq_length)
         yield (
             f"batch: {batching.size} samples of {length} tokens = {batching.micro} "
             f"micro-batch x {batching.accumulation} accumulation x {layout.data} data"

@@ -10,14 +10,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
 
 from megatron.errors import UserError
-from megatron.storage.atomic import replacing, sync
+from megatron.storage.atomic import replacing, scratch_folder, sync
 
 MAGIC = b"MMIDIDX\0\0"
 OLD_MAGIC = b"TNTIDX\0\0"
@@ -248,21 +247,12 @@ def _open_at(path: Path, size: int) -> BinaryIO:
 
 
 @contextmanager
-def scratch_writer(prefix: str | Path, dtype: np.dtype) -> Iterator[TokenWriter]:
-    """A writer that leaves nothing behind but what it publishes."""
-    path = Path(f"{prefix}.bin")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with (
-        TemporaryDirectory(".partial", f".{path.name}.", path.parent) as folder,
-        closing(TokenWriter(Path(folder), dtype)) as writer,
-    ):
-        yield writer
-
-
-@contextmanager
 def writing_token_file(prefix: str | Path, vocab_size: int) -> Iterator[TokenWriter]:
-    """A pair without a record, which appears only if the block succeeds."""
-    with scratch_writer(prefix, token_dtype(vocab_size)) as writer:
+    """Write a pair without a record. It appears only if the block succeeds."""
+    with (
+        scratch_folder(Path(f"{prefix}.bin")) as folder,
+        closing(TokenWriter(folder, token_dtype(vocab_size))) as writer,
+    ):
         yield writer
         writer.finish()
         writer.publish(prefix, record=None)
