@@ -19,8 +19,8 @@ from megatron.planner import (
     Device,
     Estimate,
     Job,
+    ModelPlacement,
     Search,
-    ZeroSplit,
     cpu_device,
     largest_that_fits,
 )
@@ -149,7 +149,7 @@ def own_job(config: Config, vocab_size: int, world_size: int, device: Device) ->
     device.check_connects(layout)
     device.check_runs(config)
     batching = config.training.batching(layout.data)
-    placement = ZeroSplit.of(config, vocab_size, layout)
+    placement = ModelPlacement.of(config, vocab_size, layout)
     if config.training.train_micro_batch_size_per_gpu == "auto":
         return largest_that_fits(placement, batching.size, device)
     return Job(placement, batching, device)

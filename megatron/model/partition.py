@@ -23,7 +23,7 @@ def stage_blocks(config: Config, vocab_size: int) -> tuple[range, ...]:
     if config.parallel.stages.count == 1:
         return (range(config.model.num_layers),)
     if counts := config.parallel.pipeline_blocks:
-        return _runs(counts)
+        return _ranges(counts)
     costs = _layer_costs(config, vocab_size)
     return balance(costs, config.parallel.stages, fewest_blocks_at_an_end(config.model))
 
@@ -51,18 +51,20 @@ def balance(costs: LayerCosts, stages: Stages, at_an_end: int = 0) -> tuple[rang
 
     No cut is better where the blocks are equal, or where each rank has one stage.
     """
-    cutter = _Cutter(costs, stages, at_an_end)
-    counts = cutter.dealt()
+    partitioner = _Partitioner(costs, stages, at_an_end)
+    counts = partitioner.greedy()
     if max(costs.blocks) > _NEARLY_EQUAL * min(costs.blocks):
-        counts = min(map(cutter.improved, (counts, cutter.filled())), key=cutter.busiest_first)
-    return _runs(counts)
+        counts = min(
+            map(partitioner.improved, (counts, partitioner.filled())), key=partitioner.busiest_first
+        )
+    return _ranges(counts)
 
 
-def _runs(counts: list[int]) -> tuple[range, ...]:
+def _ranges(counts: list[int]) -> tuple[range, ...]:
     return tuple(range(*ends) for ends in pairwise(accumulate(counts, initial=0)))
 
 
-class _Cutter:
+class _Partitioner:
     """Ways to find each stage's count of blocks."""
 
     def __init__(self, costs: LayerCosts, stages: Stages, at_an_end: int) -> None:
@@ -74,7 +76,7 @@ class _Cutter:
         self._fewest = [at_an_end, *[1] * inner, at_an_end]
         self._extras = [costs.embedding, *[0] * inner, costs.head]
 
-    def dealt(self) -> list[int]:
+    def greedy(self) -> list[int]:
         """Each block, at the mean cost, goes to the lightest chunk of the lightest rank."""
         stages, counts, mean = self._stages, self._fewest.copy(), self._totals[-1] or 1
 

@@ -2,7 +2,7 @@
 
 from megatron.planner.devices import GIB, GPUS, TRAINIUM, Device, cpu_device
 from megatron.planner.estimate import Estimate
-from megatron.planner.job import Job, ZeroSplit
+from megatron.planner.job import Job, ModelPlacement
 from megatron.planner.memory import Memory, peak_memory
 from megatron.planner.micro_batch import fit_micro_batch, largest_that_fits
 from megatron.planner.search import Choice, Search
@@ -17,8 +17,8 @@ __all__ = [
     "Estimate",
     "Job",
     "Memory",
+    "ModelPlacement",
     "Search",
-    "ZeroSplit",
     "cpu_device",
     "fit_micro_batch",
     "fit_zero_stage",

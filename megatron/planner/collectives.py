@@ -10,7 +10,7 @@ _ACHIEVED = 0.8
 _LINK_DELAY, _NETWORK_DELAY = 2e-6, 5e-6
 
 
-class Group(NamedTuple):
+class RankGroup(NamedTuple):
     """Ranks that take part in a collective, `stride` apart."""
 
     size: int
@@ -40,7 +40,7 @@ def message(device: Device, world_size: int, size: float) -> Transfer:
     return Transfer(size, size / achieved(bandwidth) + _NETWORK_DELAY)
 
 
-def ring(device: Device, group: Group, whole: float, calls: float = 1) -> Transfer:
+def ring(device: Device, group: RankGroup, whole: float, calls: float = 1) -> Transfer:
     """A gather or a scatter. A host's members pool their network links."""
     local = _members_on_a_host(device, group)
     hosts, bandwidth = math.ceil(group.size / local), device.link_bandwidth
@@ -51,13 +51,13 @@ def ring(device: Device, group: Group, whole: float, calls: float = 1) -> Transf
     return Transfer(sent, sent / achieved(bandwidth) + calls * delay)
 
 
-def tree(device: Device, group: Group, whole: float, calls: float) -> Transfer:
+def tree(device: Device, group: RankGroup, whole: float, calls: float) -> Transfer:
     """A sum for all: the bytes of a scatter and a gather, in few hops."""
     delay = 2 * math.log2(group.size) * _NETWORK_DELAY
     return ring(device, group, 2 * whole, calls=0).plus(Transfer(0, calls * delay))
 
 
-def all_to_all(device: Device, group: Group, whole: float) -> Transfer:
+def all_to_all(device: Device, group: RankGroup, whole: float) -> Transfer:
     if group.size == 1 or not whole:
         return Transfer()
     local = _members_on_a_host(device, group)
@@ -67,5 +67,5 @@ def all_to_all(device: Device, group: Group, whole: float) -> Transfer:
     return Transfer(inside + outside, seconds + 4 * _NETWORK_DELAY)
 
 
-def _members_on_a_host(device: Device, group: Group) -> int:
+def _members_on_a_host(device: Device, group: RankGroup) -> int:
     return min(max(device.per_host // group.stride, 1), group.size)

@@ -10,13 +10,13 @@ from megatron.backends import DTYPES, backend_of
 from megatron.config import Batching, Config, Layout
 from megatron.config.model import BlockSpec, Cost, Workload
 from megatron.model.partition import stage_blocks
-from megatron.planner.collectives import Group
+from megatron.planner.collectives import RankGroup
 from megatron.planner.devices import Device
-from megatron.planner.weights import LayerWeights, Weights, layer_weights
+from megatron.planner.weights import LayerWeights, WeightCounts, layer_weights
 from megatron.tasks import task_of
 
 
-class Chunk(NamedTuple):
+class StageLayers(NamedTuple):
     """One stage of a pipeline rank."""
 
     has_embedding: bool
@@ -24,48 +24,50 @@ class Chunk(NamedTuple):
     has_head: bool
 
 
-class Part(NamedTuple):
+class RankLayers(NamedTuple):
     """A pipeline rank's part of the model."""
 
-    chunks: list[Chunk]
-    weights: Weights
+    chunks: list[StageLayers]
+    weights: WeightCounts
     blocks: Counter[BlockSpec]
     has_embedding: bool
     has_head: bool
 
 
-def parts_of(config: Config, vocab_size: int, layers: LayerWeights) -> list[Part]:
+def parts_of(config: Config, vocab_size: int, layers: LayerWeights) -> list[RankLayers]:
     """By pipeline rank."""
     stages, model = config.parallel.stages, config.model
-    chunks: list[list[Chunk]] = [[] for _ in range(stages.ranks)]
+    chunks: list[list[StageLayers]] = [[] for _ in range(stages.ranks)]
     for stage, blocks in enumerate(stage_blocks(config, vocab_size)):
         kinds = Counter(model.block_specs[blocks.start : blocks.stop])
-        chunks[stages.rank_of(stage)].append(Chunk(stage == 0, kinds, stage == stages.count - 1))
+        chunks[stages.rank_of(stage)].append(
+            StageLayers(stage == 0, kinds, stage == stages.count - 1)
+        )
     return [_part(own, layers, is_tied=not model.no_weight_tying) for own in chunks]
 
 
-def _part(chunks: list[Chunk], layers: LayerWeights, is_tied: bool) -> Part:
+def _part(chunks: list[StageLayers], layers: LayerWeights, is_tied: bool) -> RankLayers:
     blocks = sum((chunk.blocks for chunk in chunks), Counter[BlockSpec]())
     has_embedding, has_head = chunks[0].has_embedding, chunks[-1].has_head
     held = [layers.blocks[kind] for kind in blocks.elements()]
     held += [layers.embedding] * has_embedding + [layers.head] * has_head
     if has_head and not (is_tied and has_embedding):
         held.append(layers.output_matrix)
-    return Part(chunks, Weights.joined(held), blocks, has_embedding, has_head)
+    return RankLayers(chunks, WeightCounts.joined(held), blocks, has_embedding, has_head)
 
 
 @dataclass(frozen=True)
-class ZeroSplit:
+class ModelPlacement:
     """All that does not depend on the batch or the device."""
 
     config: Config
     vocab_size: int
     layout: Layout
     layers: LayerWeights
-    parts: list[Part]
+    parts: list[RankLayers]
 
     @classmethod
-    def of(cls, config: Config, vocab_size: int, layout: Layout) -> "ZeroSplit":
+    def of(cls, config: Config, vocab_size: int, layout: Layout) -> "ModelPlacement":
         layers = layer_weights(config, vocab_size, layout.tensor, layout.expert)
         return cls(config, vocab_size, layout, layers, parts_of(config, vocab_size, layers))
 
@@ -84,23 +86,23 @@ class ZeroSplit:
         splits = self.layout.replicas > self.layout.copies
         return self.config.parallel.zero_optimization.stage * splits
 
-    def zero_groups(self, of_experts: bool) -> tuple[Group, Group]:
+    def zero_groups(self, of_experts: bool) -> tuple[RankGroup, RankGroup]:
         """The replicas within which ZeRO splits, and their counterparts across such groups."""
         layout, spread = self.layout, self.layout.expert if of_experts else 1
         replicas, stride = layout.replicas // spread, layout.tensor * spread
         copies = math.gcd(layout.copies, replicas) if self.zero_stage else replicas
-        return Group(replicas // copies, stride), Group(copies, stride * replicas // copies)
+        return RankGroup(replicas // copies, stride), RankGroup(copies, stride * replicas // copies)
 
-    def own_share(self, weights: Weights) -> float:
+    def own_share(self, weights: WeightCounts) -> float:
         """How many of these a rank updates."""
         dense, experts = self._splits
         return weights.dense / dense + weights.experts / experts
 
-    def gathered(self, weights: Weights) -> Weights:
+    def gathered(self, weights: WeightCounts) -> WeightCounts:
         """Below stage 3, ZeRO leaves frozen weights whole."""
         return weights.with_frozen if self.zero_stage == 3 else weights
 
-    def frozen_bytes(self, weights: Weights) -> float:
+    def frozen_bytes(self, weights: WeightCounts) -> float:
         """On a rank."""
         frozen = weights.frozen
         return self.value_bytes * (self.own_share(frozen) if self.zero_stage == 3 else frozen.total)
@@ -112,7 +114,7 @@ class ZeroSplit:
 
 @dataclass(frozen=True)
 class Job:
-    placement: ZeroSplit
+    placement: ModelPlacement
     batching: Batching
     device: Device
 

@@ -15,9 +15,9 @@ from megatron.planner.activations import (
     head_activations,
 )
 from megatron.planner.devices import GIB
-from megatron.planner.job import Chunk, Job, Part
-from megatron.planner.pipelines import Live, fullest_moments
-from megatron.planner.weights import Weights
+from megatron.planner.job import Job, RankLayers, StageLayers
+from megatron.planner.pipelines import InFlight, peak_in_flight
+from megatron.planner.weights import WeightCounts
 
 _STATE_BYTES = {"adam8bit": 2 + 1 / 32, "lion": 4}
 """For each weight. Any other optimizer is taken to keep Adam's two moments."""
@@ -66,7 +66,7 @@ def memory_by_rank(job: Job) -> Iterator[Memory]:
     """Each pipeline rank's peak."""
     blocks = {kind: block_activations(job, kind) for kind in job.placement.layers.blocks}
     head = head_activations(job)
-    moments = fullest_moments(job.config.parallel.stages, job.batching.accumulation)
+    moments = peak_in_flight(job.config.parallel.stages, job.batching.accumulation)
     for part, lives in zip(job.placement.parts, moments, strict=True):
         yield max(_candidates(job, part, lives, blocks, head), key=sum)
 
@@ -88,7 +88,7 @@ def _offloaded_inputs(job: Job) -> float:
     parallel = job.config.parallel
     if not (parallel.checkpoint_activations and parallel.checkpoint_in_cpu):
         return 0
-    moments = fullest_moments(parallel.stages, job.batching.accumulation)
+    moments = peak_in_flight(parallel.stages, job.batching.accumulation)
     blocks = max(
         sum(map(mul, (chunk.blocks.total() for chunk in part.chunks), live.forwarded))
         for part, lives in zip(job.placement.parts, moments, strict=True)
@@ -105,7 +105,11 @@ def _as_pinned(size: float) -> float:
 
 
 def _candidates(
-    job: Job, part: Part, lives: list[Live], blocks: dict[BlockSpec, Activations], head: Activations
+    job: Job,
+    part: RankLayers,
+    lives: list[InFlight],
+    blocks: dict[BlockSpec, Activations],
+    head: Activations,
 ) -> Iterator[Memory]:
     placement = job.placement
     state, buffers = _state(job, part), _buffers(job, part)
@@ -135,7 +139,7 @@ def _candidates(
     yield at(state._replace(weights=_stored_weights(job, part)), 0, _update_buffers(job, part))
 
 
-def _update_buffers(job: Job, part: Part) -> float:
+def _update_buffers(job: Job, part: RankLayers) -> float:
     placement, name = job.placement, job.config.optim.optimizer_name
     own = placement.own_share(part.weights)
     widened = own * (placement.zero_stage < 2 and placement.gradient_bytes < FP32_BYTES)
@@ -148,11 +152,11 @@ def _update_buffers(job: Job, part: Part) -> float:
     return FP32_BYTES * (widened + _COPIES_IN_AN_UPDATE.get(name, 0) * largest)
 
 
-def _sum(chunk: Chunk, blocks: dict[BlockSpec, Activations], field: str) -> float:
+def _sum(chunk: StageLayers, blocks: dict[BlockSpec, Activations], field: str) -> float:
     return sum(getattr(blocks[kind], field) * count for kind, count in chunk.blocks.items())
 
 
-def _state(job: Job, part: Part) -> Memory:
+def _state(job: Job, part: RankLayers) -> Memory:
     """What lasts all step."""
     placement, config, device = job.placement, job.config, job.device
     count, own = part.weights.total, placement.own_share(part.weights)
@@ -175,7 +179,7 @@ def _state(job: Job, part: Part) -> Memory:
     )
 
 
-def _fp8_copies(job: Job, part: Part) -> float:
+def _fp8_copies(job: Job, part: RankLayers) -> float:
     """The blocks' weights are cast once a step, in two layouts, unless ZeRO 3 splits them."""
     if not job.config.precision.fp8 or job.placement.zero_stage == 3:
         return 0
@@ -183,7 +187,7 @@ def _fp8_copies(job: Job, part: Part) -> float:
     return 2 * sum(blocks[kind].with_frozen.total * count for kind, count in part.blocks.items())
 
 
-def _stored_weights(job: Job, part: Part) -> float:
+def _stored_weights(job: Job, part: RankLayers) -> float:
     """FSDP stores its share in fp32, and gathers from that."""
     placement, frozen = job.placement, job.placement.frozen_bytes(part.weights)
     if placement.zero_stage >= 2:
@@ -191,27 +195,31 @@ def _stored_weights(job: Job, part: Part) -> float:
     return frozen + placement.value_bytes * part.weights.total
 
 
-def _optimizer_state(job: Job, part: Part) -> float:
+def _optimizer_state(job: Job, part: RankLayers) -> float:
     placement, optim = job.placement, job.config.optim
     own = placement.own_share(part.weights)
     if optim.optimizer_name == "sgd":
         return own * FP32_BYTES * bool(optim.optimizer.params.get("momentum"))
     if optim.optimizer_name == "muon":  # The blocks have one moment, and the rest Adam's two.
-        blocks = Weights.joined(placement.layers.blocks[kind] for kind in part.blocks.elements())
+        blocks = WeightCounts.joined(
+            placement.layers.blocks[kind] for kind in part.blocks.elements()
+        )
         return FP32_BYTES * (2 * own - placement.own_share(blocks))
     return own * _STATE_BYTES.get(optim.optimizer_name, 2 * FP32_BYTES)
 
 
-def _root(job: Job, part: Part) -> Weights:
+def _root(job: Job, part: RankLayers) -> WeightCounts:
     """What FSDP keeps whole from the start of a pass to its end: the head, and a tied embedding."""
     layers = job.placement.layers
     if not part.has_head:
-        return Weights()
+        return WeightCounts()
     is_tied_here = part.has_embedding and not job.config.model.no_weight_tying
-    return Weights.joined([layers.head, layers.embedding if is_tied_here else layers.output_matrix])
+    return WeightCounts.joined(
+        [layers.head, layers.embedding if is_tied_here else layers.output_matrix]
+    )
 
 
-def _buffers(job: Job, part: Part) -> _Buffers:
+def _buffers(job: Job, part: RankLayers) -> _Buffers:
     placement, layers = job.placement, job.placement.layers
     value, gradient = placement.value_bytes, placement.gradient_bytes
     block = max((layers.blocks[kind].total for kind in part.blocks), default=0)

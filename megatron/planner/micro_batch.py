@@ -10,7 +10,7 @@ from megatron.config.training import divisors
 from megatron.errors import UserError
 from megatron.mpu import Mesh
 from megatron.planner.devices import GIB, Device, device_in_use
-from megatron.planner.job import Job, ZeroSplit
+from megatron.planner.job import Job, ModelPlacement
 from megatron.planner.memory import fits, peak_memory
 
 _PASSES_FOR_A_PIPELINE_RANK = 4
@@ -23,7 +23,7 @@ def fit_micro_batch(
     """`batching`, unless the config asks for `auto`. Every rank calls this together."""
     if config.training.train_micro_batch_size_per_gpu != "auto":
         return batching
-    placement = ZeroSplit.of(config, vocab_size, mesh.layout)
+    placement = ModelPlacement.of(config, vocab_size, mesh.layout)
     job = largest_that_fits(placement, batching.size, smallest_device(config, mesh, device))
     if not fits(job):
         needed = peak_memory(job).total
@@ -55,7 +55,7 @@ def smallest_device(
     return own.with_memory(float(least))
 
 
-def largest_that_fits(placement: ZeroSplit, batch_size: int, device: Device) -> Job:
+def largest_that_fits(placement: ModelPlacement, batch_size: int, device: Device) -> Job:
     """Or one sample at a time, if nothing fits."""
     pipe = placement.layout.pipe
     fewest = _PASSES_FOR_A_PIPELINE_RANK * pipe if pipe > 1 else 1

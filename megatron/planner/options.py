@@ -9,8 +9,8 @@ from megatron.config.parallel import Offload, ZeroConfig
 from megatron.config.training import divisors
 from megatron.planner.devices import Device
 
-_MOST_PIPELINE_RANKS = 32
-_FEWEST_CONTEXT_TOKENS = 1024
+_MAX_PIPELINE_RANKS = 32
+_MIN_CONTEXT_TOKENS = 1024
 """Of a sample, on a context rank."""
 _HOSTS_IN_A_ZERO_GROUP = (1, 8, 64)
 _WHOLE_BACKWARD = [("1f1b", None), ("interleaved", 2), ("interleaved", 4)]
@@ -24,13 +24,17 @@ Keys = dict[str, Any]
 """Fields of `ParallelConfig`."""
 
 
-class Resort(NamedTuple):
+class SearchTier(NamedTuple):
     zero_stages: tuple[int, ...]
     zero_stages_in_a_pipeline: tuple[int, ...]
     offloads: bool = False
 
 
-RESORTS = [Resort((1, 2, 3), (1,)), Resort((), (2, 3)), Resort((1, 3), (1, 3), offloads=True)]
+TIERS = [
+    SearchTier((1, 2, 3), (1,)),
+    SearchTier((), (2, 3)),
+    SearchTier((1, 3), (1, 3), offloads=True),
+]
 """Later ones are slower, and are tried only where too few layouts fit without them."""
 
 
@@ -40,8 +44,8 @@ def grids(config: Config, batch_size: int, world_size: int, device: Device) -> I
     batch_sizes = [batch_size, *(phase.train_batch_size or 0 for phase in phases)]
     for tensor, pipe, context, expert in itertools.product(
         [size for size in axes if device.per_host % size == 0 or world_size <= device.per_host],
-        [size for size in axes if size <= _MOST_PIPELINE_RANKS],
-        [size for size in axes if size <= max(config.seq_length // _FEWEST_CONTEXT_TOKENS, 1)],
+        [size for size in axes if size <= _MAX_PIPELINE_RANKS],
+        [size for size in axes if size <= max(config.seq_length // _MIN_CONTEXT_TOKENS, 1)],
         divisors(config.model.moe_num_experts),
     ):
         data, spare = divmod(world_size, tensor * pipe * context)
@@ -68,13 +72,13 @@ def plain_keys(config: Config, grid: Layout) -> Keys:
     }
 
 
-def variants(config: Config, grid: Layout, device: Device, resort: Resort) -> Iterator[Keys]:
-    if resort.offloads and device.backend == "cpu":
+def variants(config: Config, grid: Layout, device: Device, tier: SearchTier) -> Iterator[Keys]:
+    if tier.offloads and device.backend == "cpu":
         return
-    stages = resort.zero_stages_in_a_pipeline if grid.pipe > 1 else resort.zero_stages
-    offload = {"offload_optimizer": Offload(device="cpu")} if resort.offloads else {}
+    stages = tier.zero_stages_in_a_pipeline if grid.pipe > 1 else tier.zero_stages
+    offload = {"offload_optimizer": Offload(device="cpu")} if tier.offloads else {}
     sizes = [hosts * device.per_host // grid.tensor for hosts in _HOSTS_IN_A_ZERO_GROUP]
-    groups = [size for size in sizes if 1 < size < grid.replicas and not resort.offloads]
+    groups = [size for size in sizes if 1 < size < grid.replicas and not tier.offloads]
     # Only gradients that are added in place can be put off.
     defers = stages == (1,) and config.precision.gradients(1) == "fp32"
     defers = defers and not device.core

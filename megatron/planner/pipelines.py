@@ -7,7 +7,7 @@ from megatron.config.pipeline import Stages
 from megatron.engines.pipeline.schedules import Work, order_of_work, timeline
 
 
-class Live(NamedTuple):
+class InFlight(NamedTuple):
     """A rank as a pass through one of its stages is at its fullest. Counts are by chunk."""
 
     chunk: int
@@ -17,9 +17,9 @@ class Live(NamedTuple):
     """Those that wait only for their weight gradients."""
 
 
-def fullest_moments(stages: Stages, micro_batches: int) -> list[list[Live]]:
+def peak_in_flight(stages: Stages, micro_batches: int) -> list[list[InFlight]]:
     """For each rank, the moments at one of which it holds the most, whatever the layers' sizes."""
-    return _fullest_moments(stages, _enough(stages, micro_batches))
+    return _peak_in_flight(stages, _enough(stages, micro_batches))
 
 
 def idle_share(stages: Stages, micro_batches: int, recomputes: bool) -> float:
@@ -42,29 +42,29 @@ _orders = cache(order_of_work)
 
 
 @cache
-def _fullest_moments(stages: Stages, micro_batches: int) -> list[list[Live]]:
+def _peak_in_flight(stages: Stages, micro_batches: int) -> list[list[InFlight]]:
     orders = _orders(stages, micro_batches)
-    return [_fullest(order, stages.of_rank(rank)) for rank, order in enumerate(orders)]
+    return [_peaks(order, stages.of_rank(rank)) for rank, order in enumerate(orders)]
 
 
-def _fullest(order: list[Work], own_stages: list[int]) -> list[Live]:
+def _peaks(order: list[Work], own_stages: list[int]) -> list[InFlight]:
     forwarded, deferred = [0] * len(own_stages), [0] * len(own_stages)
     moments = set()
     for work in order:
         chunk = own_stages.index(work.stage)
         forwarded[chunk] += work.kind == "F"
         if work.kind != "W":
-            moments.add(Live(chunk, tuple(forwarded), tuple(deferred)))
+            moments.add(InFlight(chunk, tuple(forwarded), tuple(deferred)))
         forwarded[chunk] -= work.kind in "BI"
         deferred[chunk] += (work.kind == "I") - (work.kind == "W")
-    fullest: list[Live] = []
+    fullest: list[InFlight] = []
     for moment in sorted(moments, reverse=True):
         if not any(_covers(other, moment) for other in fullest):
             fullest.append(moment)
     return fullest
 
 
-def _covers(one: Live, other: Live) -> bool:
+def _covers(one: InFlight, other: InFlight) -> bool:
     counts = zip(one.forwarded + one.deferred, other.forwarded + other.deferred, strict=True)
     return one.chunk == other.chunk and all(mine >= theirs for mine, theirs in counts)
 

@@ -7,14 +7,14 @@ from megatron.planner.estimate import Estimate
 from megatron.planner.job import Job
 from megatron.planner.memory import Memory, fits, host_memory, memory_by_rank
 
-_MOST_ROWS = 4
+_MAX_ROWS = 4
 
 
 def describe_estimate(estimate: Estimate) -> Iterator[str]:
     job, speed = estimate.job, estimate.speed
     ranks = list(memory_by_rank(job))
     ends = {0, ranks.index(estimate.memory), len(ranks) - 1}
-    shown = range(len(ranks)) if len(ranks) <= _MOST_ROWS else sorted(ends)
+    shown = range(len(ranks)) if len(ranks) <= _MAX_ROWS else sorted(ends)
     rows = [
         [f"pipeline rank {rank}" if len(ranks) > 1 else "each rank"]
         + [_gib(size) for size in (*ranks[rank], ranks[rank].total)]

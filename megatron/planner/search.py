@@ -10,10 +10,18 @@ from megatron.config import Config, Layout
 from megatron.errors import UserError
 from megatron.planner.devices import Device
 from megatron.planner.estimate import Estimate
-from megatron.planner.job import Job, Part, ZeroSplit, parts_of
+from megatron.planner.job import Job, ModelPlacement, RankLayers, parts_of
 from megatron.planner.memory import fits
 from megatron.planner.micro_batch import batchings
-from megatron.planner.options import RESORTS, Keys, Resort, as_written, grids, plain_keys, variants
+from megatron.planner.options import (
+    TIERS,
+    Keys,
+    SearchTier,
+    as_written,
+    grids,
+    plain_keys,
+    variants,
+)
 from megatron.planner.pipelines import has_even_rounds
 from megatron.planner.speed import estimate_speed, least_seconds
 from megatron.planner.weights import layer_weights
@@ -38,18 +46,18 @@ class Search:
         self._world_size = world_size
         self._device = device
         self._layers = cache(partial(layer_weights, config, vocab_size))
-        self._parts: dict[tuple[object, ...], list[Part]] = {}
+        self._parts: dict[tuple[object, ...], list[RankLayers]] = {}
 
     def ranked(self, count: int) -> list[Choice]:
         """The best choice for each of the `count` fastest arrangements that fit."""
         floors = sorted(self._floors(), key=lambda entry: entry[1])
         found: dict[Layout, Choice] = {}
         limit = math.inf
-        for resort in RESORTS:
+        for tier in TIERS:
             for grid, floor in floors:
                 if floor >= limit or grid in found:
                     continue
-                if best := self._best(grid, resort, limit):
+                if best := self._best(grid, tier, limit):
                     found[grid] = best
                 if len(found) >= count:
                     limit = sorted(map(_seconds, found.values()))[count - 1]
@@ -65,10 +73,10 @@ class Search:
                 for job in self._jobs(keys)[-1:]:
                     yield grid, least_seconds(job)
 
-    def _best(self, grid: Layout, resort: Resort, limit: float) -> Choice | None:
+    def _best(self, grid: Layout, tier: SearchTier, limit: float) -> Choice | None:
         """Of those under `limit` seconds. The cheap tests come first."""
         best = None
-        for keys in variants(self._config, grid, self._device, resort):
+        for keys in variants(self._config, grid, self._device, tier):
             for job in self._jobs(keys):
                 if least_seconds(job) >= limit or (speed := estimate_speed(job)).seconds >= limit:
                     continue
@@ -100,7 +108,7 @@ class Search:
         cut = (layout.tensor, layout.expert, parallel.stages, parallel.checkpoint_activations)
         if cut not in self._parts:
             self._parts[cut] = parts_of(config, self._vocab_size, layers)
-        placement = ZeroSplit(config, self._vocab_size, layout, layers, self._parts[cut])
+        placement = ModelPlacement(config, self._vocab_size, layout, layers, self._parts[cut])
         return [
             Job(placement, batching, self._device)
             for batching in batchings(self._batch_size, layout.data)

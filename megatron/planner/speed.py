@@ -4,10 +4,18 @@ from collections import Counter
 from typing import NamedTuple
 
 from megatron.config.model import BlockSpec
-from megatron.planner.collectives import Group, Transfer, achieved, all_to_all, message, ring, tree
-from megatron.planner.job import Job, Part
+from megatron.planner.collectives import (
+    RankGroup,
+    Transfer,
+    achieved,
+    all_to_all,
+    message,
+    ring,
+    tree,
+)
+from megatron.planner.job import Job, RankLayers
 from megatron.planner.pipelines import idle_share
-from megatron.planner.weights import Weights
+from megatron.planner.weights import WeightCounts
 
 # Shares of the data sheet's rates.
 _MATMULS, _FP8_MATMULS, _ATTENTION = 0.65, 0.5, 0.5
@@ -99,7 +107,10 @@ def _block_pass(job: Job, block: BlockSpec) -> _Pass:
     compute -= matmuls * weights.frozen.total / max(weights.with_frozen.total, 1)
 
     traffic, passes = cost.traffic_or_default(hidden, job.workload), forwards + 1
-    context, expert = Group(layout.context, layout.tensor), Group(layout.expert, layout.tensor)
+    context, expert = (
+        RankGroup(layout.context, layout.tensor),
+        RankGroup(layout.expert, layout.tensor),
+    )
     regathers = len(block.branches) * (parallel.sequence_parallel and is_selective)
     transfers = {
         "tensor": _states(job).times(passes * traffic.tensor / (hidden * size) + regathers),
@@ -112,7 +123,7 @@ def _block_pass(job: Job, block: BlockSpec) -> _Pass:
 def _states(job: Job) -> Transfer:
     """A micro-batch, gathered or scattered among the tensor ranks. A sum is one of each."""
     whole = job.tokens * job.config.model.hidden_size * job.placement.value_bytes
-    return ring(job.device, Group(job.layout.tensor, 1), whole)
+    return ring(job.device, RankGroup(job.layout.tensor, 1), whole)
 
 
 def _head_pass(job: Job) -> _Pass:
@@ -121,7 +132,7 @@ def _head_pass(job: Job) -> _Pass:
     return _Pass(flops / (_kernel_rate(job) * _MATMULS), {})
 
 
-def _zero_delays(job: Job, part: Part, load: float) -> tuple[float, float, float]:
+def _zero_delays(job: Job, part: RankLayers, load: float) -> tuple[float, float, float]:
     """The seconds that ZeRO adds to each pass and once to the step, and the bytes that it sends."""
     placement, passes = job.placement, job.batching.accumulation
     gather, scatter, across = _zero_transfers(job, part.weights)
@@ -143,7 +154,7 @@ def _zero_delays(job: Job, part: Part, load: float) -> tuple[float, float, float
     return each_pass, once, sent
 
 
-def _zero_transfers(job: Job, weights: Weights) -> tuple[Transfer, Transfer, Transfer]:
+def _zero_transfers(job: Job, weights: WeightCounts) -> tuple[Transfer, Transfer, Transfer]:
     """Gathering the weights, scattering their gradients' sum, and summing across ZeRO's groups."""
     placement, device = job.placement, job.device
     # FSDP has one collective for a block, and the lower stages one for each of its matrices.
@@ -163,7 +174,7 @@ def _zero_transfers(job: Job, weights: Weights) -> tuple[Transfer, Transfer, Tra
     return gather, scatter, across
 
 
-def _update_seconds(job: Job, part: Part) -> float:
+def _update_seconds(job: Job, part: RankLayers) -> float:
     own = job.placement.own_share(part.weights)
     if not job.config.parallel.zero_optimization.offloads:
         return _in_memory(job, own * _UPDATE_BYTES)

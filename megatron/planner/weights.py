@@ -15,7 +15,7 @@ from megatron.model.lora import add_adapters
 from megatron.mpu import Axis, Mesh, ParamSpec, declared_parameters
 
 
-class Weights(NamedTuple):
+class WeightCounts(NamedTuple):
     """Counts of values, before ZeRO splits them."""
 
     dense: int = 0
@@ -31,26 +31,26 @@ class Weights(NamedTuple):
         return self.dense + self.experts
 
     @property
-    def frozen(self) -> "Weights":
-        return Weights(self.frozen_dense, self.frozen_experts)
+    def frozen(self) -> "WeightCounts":
+        return WeightCounts(self.frozen_dense, self.frozen_experts)
 
     @property
-    def with_frozen(self) -> "Weights":
-        return Weights.joined([Weights(*self[:3]), self.frozen])
+    def with_frozen(self) -> "WeightCounts":
+        return WeightCounts.joined([WeightCounts(*self[:3]), self.frozen])
 
     @classmethod
-    def joined(cls, parts: Iterable["Weights"]) -> "Weights":
+    def joined(cls, parts: Iterable["WeightCounts"]) -> "WeightCounts":
         dense, experts, largest, *frozen = zip(cls(), *parts, strict=True)
         return cls(sum(dense), sum(experts), max(largest), *map(sum, frozen))
 
 
 class LayerWeights(NamedTuple):
-    embedding: Weights
-    blocks: dict[BlockSpec, Weights]
+    embedding: WeightCounts
+    blocks: dict[BlockSpec, WeightCounts]
     """The weights of one block, for each spec that the model has."""
-    head: Weights
+    head: WeightCounts
     """Without the output matrix, which may be the embedding's."""
-    output_matrix: Weights
+    output_matrix: WeightCounts
 
 
 def layer_weights(config: Config, vocab_size: int, tensor: int, expert: int) -> LayerWeights:
@@ -64,19 +64,19 @@ def layer_weights(config: Config, vocab_size: int, tensor: int, expert: int) -> 
         for each in declared_parameters(model)
     }
     parameters.pop("head.weight", None)
-    layers: dict[str, list[Weights]] = defaultdict(list)
+    layers: dict[str, list[WeightCounts]] = defaultdict(list)
     for name, weights in parameters.items():
         layers[name.partition(".")[0]].append(weights)
     examples = {block: index for index, block in enumerate(config.model.block_specs)}
     return LayerWeights(
-        Weights.joined(layers["embedding"]),
-        {kind: Weights.joined(layers[f"block{index}"]) for kind, index in examples.items()},
-        Weights.joined(layers["head"]),
-        parameters[EMBEDDING_NAME] if config.task.is_lm else Weights(),
+        WeightCounts.joined(layers["embedding"]),
+        {kind: WeightCounts.joined(layers[f"block{index}"]) for kind, index in examples.items()},
+        WeightCounts.joined(layers["head"]),
+        parameters[EMBEDDING_NAME] if config.task.is_lm else WeightCounts(),
     )
 
 
-def _weights(spec: ParamSpec, is_trained: bool) -> Weights:
+def _weights(spec: ParamSpec, is_trained: bool) -> WeightCounts:
     count = math.prod(spec.local_shape)
     counts = (0, count) if spec.is_expert else (count, 0)
-    return Weights(*counts, count) if is_trained else Weights(0, 0, 0, *counts)
+    return WeightCounts(*counts, count) if is_trained else WeightCounts(0, 0, 0, *counts)

@@ -11,7 +11,7 @@ import torch
 from megatron import print_rank_0
 from megatron.config import Batching, Config
 from megatron.mpu import Mesh
-from megatron.planner.job import Job, ZeroSplit
+from megatron.planner.job import Job, ModelPlacement
 from megatron.planner.memory import peak_memory
 from megatron.planner.micro_batch import fit_micro_batch, smallest_device
 
@@ -26,7 +26,7 @@ def fit_zero_stage(
     """The config to build the model from. Every rank calls this together."""
     if not _may_switch(config):
         return config
-    placement = ZeroSplit.of(config, vocab_size, mesh.layout)
+    placement = ModelPlacement.of(config, vocab_size, mesh.layout)
     batching = fit_micro_batch(config, vocab_size, batching, mesh, device)
     smallest = smallest_device(config, mesh, device, only_free=True)
     job = reducing_once(Job(placement, batching, smallest))

@@ -11,7 +11,7 @@ from benchmarks.fake_job import fake_job
 from megatron.config import Config
 from megatron.engines import Batch, ShardedModel, TorchEngine
 from megatron.mpu.startup import join_job
-from megatron.planner import Job, ZeroSplit, cpu_device
+from megatron.planner import Job, ModelPlacement, cpu_device
 from megatron.planner.memory import memory_by_rank
 
 MODEL = {
@@ -40,7 +40,7 @@ def job_of(values, world_size, device=None):
     """`make_vocab_size_divisible_by` is the vocabulary."""
     config = Config.from_values(values)
     layout = config.parallel.layout(world_size)
-    placement = ZeroSplit.of(config, config.model.padded_vocab_size(1), layout)
+    placement = ModelPlacement.of(config, config.model.padded_vocab_size(1), layout)
     if device is None:  # tensors alone, on a process group that copies nothing
         bare = {"runtime_gib": 0, "compiler_gib": 0, "copies_to_scatter": False}
         device = replace(cpu_device(world_size), **bare)

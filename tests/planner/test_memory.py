@@ -9,7 +9,7 @@ from megatron.config.pipeline import Stages
 from megatron.engines.pipeline.schedules import order_of_work, timeline
 from megatron.planner import GPUS, peak_memory
 from megatron.planner.memory import host_memory
-from megatron.planner.pipelines import fullest_moments, idle_share
+from megatron.planner.pipelines import idle_share, peak_in_flight
 from tests.planner.helpers import LLAMA, MODEL, estimated_and_held, job_of
 
 WIDE = {
@@ -123,7 +123,7 @@ def test_offload_moves_the_masters_and_moments_to_the_host():
 def test_a_short_step_stands_for_a_long_one(schedule, ranks, rounds, spare):
     stages, count = Stages(schedule, ranks, 1 if schedule == "1f1b" else 2), ranks * rounds + spare
     orders = order_of_work(stages, count)
-    for order, moments in zip(orders, fullest_moments(stages, count), strict=True):
+    for order, moments in zip(orders, peak_in_flight(stages, count), strict=True):
         live, most = set(), 0
         for work in order:
             if work.kind == "F":

@@ -17,7 +17,7 @@ from megatron.errors import UserError
 from megatron.mpu.startup import join_job
 from megatron.planner import GPUS, Estimate, Search, largest_that_fits, peak_memory
 from megatron.planner.memory import fits
-from megatron.planner.options import RESORTS, as_written, grids, variants
+from megatron.planner.options import TIERS, as_written, grids, variants
 from tests.planner.helpers import LLAMA, MODEL, job_of, two_steps
 from tests.support.harness import ROOT
 
@@ -80,7 +80,7 @@ def test_pruning_loses_no_better_layout():
     values = MODEL | {"hidden_size": 2048, "max_position_embeddings": 1024, "precision": "bf16"}
     config, device, times = Config.from_values(values), H100.with_memory(8), {}
     for grid in grids(config, 4, 2, device):
-        for keys in variants(config, grid, device, RESORTS[0]):
+        for keys in variants(config, grid, device, TIERS[0]):
             for micro in divisors(4 // grid.data):
                 batch = {"train_micro_batch_size_per_gpu": micro, "train_batch_size": 4}
                 batch["gradient_accumulation_steps"] = None

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megatron.commands.arguments import tokenizer_of
-from megatron.commands.init.config_text import Group
+from megatron.commands.init.config_text import KeyGroup
 from megatron.config import TokenizerConfig
 from megatron.data.files.labels import holds_labels
 from megatron.data.files.token_file import TokenFile
@@ -17,8 +17,8 @@ _HELD_OUT_SHARE = 0.05
 _MOST_HELD_OUT_TOKENS = 10**7
 
 
-class Data(NamedTuple):
-    group: Group
+class DataKeys(NamedTuple):
+    group: KeyGroup
     train_tokens: int
     valid_tokens: int
 
@@ -51,7 +51,7 @@ def tokenizer_for(file: TokenFile, arguments: argparse.Namespace) -> TokenizerCo
     )
 
 
-def describe_data(train: list[TokenFile], valid: list[TokenFile], seq_length: int) -> Data:
+def describe_data(train: list[TokenFile], valid: list[TokenFile], seq_length: int) -> DataKeys:
     tokens = sum(len(file.tokens) for file in train)
     if len(train) == 1 and not valid:
         return _split(train[0], seq_length)
@@ -66,10 +66,10 @@ def describe_data(train: list[TokenFile], valid: list[TokenFile], seq_length: in
     )
     if not valid:
         comment += " To validate, add valid_data_paths and raise eval_iters."
-    return Data(Group(comment, keys), tokens, sum(len(file.tokens) for file in valid))
+    return DataKeys(KeyGroup(comment, keys), tokens, sum(len(file.tokens) for file in valid))
 
 
-def _split(file: TokenFile, seq_length: int) -> Data:
+def _split(file: TokenFile, seq_length: int) -> DataKeys:
     """The last documents are held out, if they can fill a sample and leave most for training."""
     tokens, documents = len(file.tokens), len(file)
     count = max(round(documents * min(_HELD_OUT_SHARE, _MOST_HELD_OUT_TOKENS / max(tokens, 1))), 1)
@@ -80,4 +80,4 @@ def _split(file: TokenFile, seq_length: int) -> Data:
         count = held_out = 0
         comment += " There are too few to hold any out."
     keys = {"data_path": file.prefix, "split": f"{documents - count}, {count}, 0"}
-    return Data(Group(comment, keys), tokens - held_out, held_out)
+    return DataKeys(KeyGroup(comment, keys), tokens - held_out, held_out)

@@ -6,8 +6,8 @@ from datetime import timedelta
 from pathlib import Path
 
 from megatron.commands.init import corpus, recipe
-from megatron.commands.init.config_text import HEADING, Group, values_of
-from megatron.commands.init.hardware import Hardware, fastest_layout, hardware_at_hand
+from megatron.commands.init.config_text import HEADING, KeyGroup, values_of
+from megatron.commands.init.hardware import Hardware, fastest_layout, local_hardware
 from megatron.commands.plan import MOST_RANKS
 from megatron.config import Config, Settings
 from megatron.errors import UserError
@@ -19,7 +19,7 @@ _LIMITS = {"size": 10**12, "tokens": 10**15, "seq_length": 2**24, "world_size": 
 _MOST_SECONDS = 10**13  # that a timedelta holds
 
 
-def draft(arguments: argparse.Namespace, run_folder: Path) -> tuple[list[Group], str]:
+def draft(arguments: argparse.Namespace, run_folder: Path) -> tuple[list[KeyGroup], str]:
     """The config, and a sentence about it."""
     for key, most in _LIMITS.items():
         if (getattr(arguments, key) or 0) > most:
@@ -59,14 +59,14 @@ def draft(arguments: argparse.Namespace, run_folder: Path) -> tuple[list[Group],
     )
     outputs = "Outputs. The same command carries on from `save`; `deepy report` draws `log_dir`."
     groups = [
-        Group(f"{HEADING} Edit it, or add --set KEY=VALUE to a run.", {}),
-        Group(shape, model),
+        KeyGroup(f"{HEADING} Edit it, or add --set KEY=VALUE to a run.", {}),
+        KeyGroup(shape, model),
         data.group,
-        Group("The tokenizer that made the data.", tokenizer.model_dump(exclude_none=True)),
-        Group(length, {"train_iters": steps, "train_batch_size": batch}),
+        KeyGroup("The tokenizer that made the data.", tokenizer.model_dump(exclude_none=True)),
+        KeyGroup(length, {"train_iters": steps, "train_batch_size": batch}),
         recipe.optimizer(config.model.hidden_size, steps),
         layout,
-        Group(outputs, {"save": f"{run_folder}/checkpoints", "log_dir": f"{run_folder}/logs"}),
+        KeyGroup(outputs, {"save": f"{run_folder}/checkpoints", "log_dir": f"{run_folder}/logs"}),
         recipe.intervals(steps, seconds, data.valid_tokens / step_tokens),
     ]
     plan_run(Settings().updated(values_of(groups), "deepy init"), hardware.world_size)
@@ -78,7 +78,7 @@ def draft(arguments: argparse.Namespace, run_folder: Path) -> tuple[list[Group],
 
 
 def _hardware(arguments: argparse.Namespace) -> Hardware:
-    found = Hardware(arguments.device, world_size=1) if arguments.device else hardware_at_hand()
+    found = Hardware(arguments.device, world_size=1) if arguments.device else local_hardware()
     return found._replace(
         world_size=arguments.world_size or arguments.gpus_per_host or found.world_size,
         per_host=arguments.gpus_per_host or found.per_host,

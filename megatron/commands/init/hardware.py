@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from megatron.backends import select_backend
-from megatron.commands.init.config_text import Group
+from megatron.commands.init.config_text import KeyGroup
 from megatron.commands.plan import hardware_named, likely_device
 from megatron.config import Config, ParallelConfig
 from megatron.errors import UserError
@@ -28,7 +28,7 @@ class Hardware(NamedTuple):
         return "fp32" if self.name == "cpu" else "bf16" if self.has_bf16 else "fp16"
 
 
-def hardware_at_hand() -> Hardware:
+def local_hardware() -> Hardware:
     backend = select_backend("auto")
     if backend.name == "cpu":
         return Hardware("cpu", world_size=1)  # whose threads use all the cores
@@ -43,7 +43,7 @@ def hardware_at_hand() -> Hardware:
     return Hardware(name, count, count, gpu.total_memory / GIB, has_bf16)
 
 
-def fastest_layout(config: Config, vocab_size: int, hardware: Hardware) -> tuple[Group, float]:
+def fastest_layout(config: Config, vocab_size: int, hardware: Hardware) -> tuple[KeyGroup, float]:
     """And the estimated seconds of a step."""
     ranks, batch_size = hardware.world_size, config.training.train_batch_size
     assert batch_size
@@ -70,7 +70,7 @@ def fastest_layout(config: Config, vocab_size: int, hardware: Hardware) -> tuple
     )
     if hosts > 1:
         comment += " Start it in a Slurm allocation, or add a `hostfile`."
-    return Group(comment, keys | _unusual(overrides)), estimate.speed.seconds
+    return KeyGroup(comment, keys | _unusual(overrides)), estimate.speed.seconds
 
 
 def _unusual(overrides: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from megatron.commands.init.config_text import Group
+from megatron.commands.init.config_text import KeyGroup
 from megatron.config import ModelConfig
 from megatron.config.model.shape import round_up
 
@@ -61,7 +61,7 @@ def batch_size(tokens: int, seq_length: int, world_size: int) -> int:
     return world_size * 2 ** max(round(math.log2(for_a_rank)), 0)
 
 
-def optimizer(width: int, steps: int) -> Group:
+def optimizer(width: int, steps: int) -> KeyGroup:
     rate = float(f"{4e-3 * (128 / width) ** 0.75:.1e}")
     keys = {
         "optimizer": {"type": "AdamW", "params": {"lr": rate, "betas": [0.9, 0.95], "eps": 1e-8}},
@@ -75,10 +75,10 @@ def optimizer(width: int, steps: int) -> Group:
         "Optimizer. The peak rate is a rule of thumb for this width, and the first thing to tune. "
         "`warmup` is a share of the run."
     )
-    return Group(comment, keys)
+    return KeyGroup(comment, keys)
 
 
-def intervals(steps: int, step_seconds: float, valid_steps: float) -> Group:
+def intervals(steps: int, step_seconds: float, valid_steps: float) -> KeyGroup:
     """`valid_steps` is the number of batches that the validation set fills."""
     period = _rounded_down(min(steps / 10, _SECONDS_BETWEEN_SAVES / step_seconds))
     keys = {
@@ -88,7 +88,7 @@ def intervals(steps: int, step_seconds: float, valid_steps: float) -> Group:
         "eval_iters": min(math.ceil(valid_steps), 10),
         "log_interval": min(_rounded_down(period / 10), 10),
     }
-    return Group("Steps between checkpoints, validations and lines of the log.", keys)
+    return KeyGroup("Steps between checkpoints, validations and lines of the log.", keys)
 
 
 def _rounded_down(steps: float) -> int:
