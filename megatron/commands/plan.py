@@ -46,7 +46,7 @@ def print_plan(
     output: str | None = None,
     overwrite: bool = False,
 ) -> None:
-    """Without `device` or `output` this is a check, which fails if the ranks don't suit."""
+    """Print the estimates. Without `device` or `output`, a layout that cannot run is an error."""
     _check_options(world_size, gpus_per_host, vocab_size, top)
     file = _plan_file(Path(output), settings, overwrite) if output else None
     config, vocab_size = _model_of(settings, vocab_size)

@@ -1,4 +1,4 @@
-"""Which blocks each pipeline stage has. The first also has the embedding, and the last the head."""
+"""The partition of blocks into pipeline stages, with the embedding first and the head last."""
 
 from bisect import bisect_left, bisect_right
 from functools import lru_cache
@@ -13,13 +13,15 @@ _NEARLY_EQUAL = 1.01
 
 
 class LayerCosts(NamedTuple):
+    """What the partition balances, in any one unit."""
+
     embedding: int
     blocks: tuple[int, ...]
     head: int
 
 
 def stage_blocks(config: Config, vocab_size: int) -> tuple[range, ...]:
-    """By stage. `config.parallel.stages` tells which rank has each."""
+    """Each stage's blocks. `config.parallel.stages` tells which rank runs a stage."""
     if config.parallel.stages.count == 1:
         return (range(config.model.num_layers),)
     if counts := config.parallel.pipeline_blocks:
@@ -47,9 +49,9 @@ def _layer_costs(config: Config, vocab_size: int) -> LayerCosts:
 
 @lru_cache
 def balance(costs: LayerCosts, stages: Stages, at_an_end: int = 0) -> tuple[range, ...]:
-    """Even out the ranks, since the busiest sets the pace.
+    """Each stage's blocks, chosen to minimise the load of the busiest rank.
 
-    No cut is better where the blocks are equal, or where each rank has one stage.
+    The result is optimal if the blocks are equal, or if each rank has one stage.
     """
     partitioner = _Partitioner(costs, stages, at_an_end)
     counts = partitioner.greedy()
@@ -77,7 +79,7 @@ class _Partitioner:
         self._extras = [costs.embedding, *[0] * inner, costs.head]
 
     def greedy(self) -> list[int]:
-        """Each block, at the mean cost, goes to the lightest chunk of the lightest rank."""
+        """Give each block, at the mean cost, to the lightest chunk of the lightest rank."""
         stages, counts, mean = self._stages, self._fewest.copy(), self._totals[-1] or 1
 
         def load(stage: int) -> int:  # times the number of layers, as `mean` is
@@ -92,7 +94,7 @@ class _Partitioner:
         return counts
 
     def filled(self) -> list[int]:
-        """The stages fill up in turn, to the lowest limit that leaves none of them above it."""
+        """Fill the stages in turn, up to the lowest limit that none of them exceeds."""
 
         def up_to(limit: int) -> list[int]:
             counts, start = [], 0
@@ -110,7 +112,7 @@ class _Partitioner:
         return up_to(bisect_left(range(self._totals[-1] + sum(self._extras)), True, key=holds))
 
     def improved(self, counts: list[int]) -> list[int]:
-        """Single blocks move away from the busiest rank, for as long as that helps."""
+        """Move single blocks away from the busiest rank, for as long as that helps."""
         while True:
             loads, options = self._rank_loads(counts), [counts]
             busiest = loads.index(max(loads))

@@ -1,11 +1,10 @@
 """Estimates of a layout's memory and speed, with no accelerator and no data."""
 
 from megatron.planner.devices import GIB, GPUS, TRAINIUM, Device, cpu_device
-from megatron.planner.estimate import Estimate
 from megatron.planner.job import Job, ModelPlacement
 from megatron.planner.memory import Memory, peak_memory
 from megatron.planner.micro_batch import fit_micro_batch, largest_that_fits
-from megatron.planner.search import Choice, Search
+from megatron.planner.search import Choice, Estimate, Search
 from megatron.planner.zero_stage import fit_zero_stage
 
 __all__ = [

@@ -18,6 +18,8 @@ class RankGroup(NamedTuple):
 
 
 class Transfer(NamedTuple):
+    """The bytes that a rank sends, and the time that this takes."""
+
     sent: float = 0
     seconds: float = 0
 
@@ -29,19 +31,19 @@ class Transfer(NamedTuple):
 
 
 def achieved(bandwidth: float) -> float:
-    """Bytes a second, from a data sheet's GB/s."""
+    """The bytes per second that are reached, from a data sheet's GB/s."""
     return bandwidth * 1e9 * _ACHIEVED
 
 
 def message(device: Device, world_size: int, size: float) -> Transfer:
-    """To another stage, which is on another host wherever there is one."""
+    """A send to another pipeline stage, taken to cross the network if there are several hosts."""
     is_near = world_size <= device.per_host
     bandwidth = device.link_bandwidth if is_near else device.network_bandwidth
     return Transfer(size, size / achieved(bandwidth) + _NETWORK_DELAY)
 
 
 def ring(device: Device, group: RankGroup, whole: float, calls: float = 1) -> Transfer:
-    """A gather or a scatter. A host's members pool their network links."""
+    """An all-gather or a reduce-scatter. The ranks on a host pool their network links."""
     local = _members_on_a_host(device, group)
     hosts, bandwidth = math.ceil(group.size / local), device.link_bandwidth
     if hosts > 1:
@@ -52,7 +54,7 @@ def ring(device: Device, group: RankGroup, whole: float, calls: float = 1) -> Tr
 
 
 def tree(device: Device, group: RankGroup, whole: float, calls: float) -> Transfer:
-    """A sum for all: the bytes of a scatter and a gather, in few hops."""
+    """An all-reduce: the bytes of a reduce-scatter and an all-gather, in few hops."""
     delay = 2 * math.log2(group.size) * _NETWORK_DELAY
     return ring(device, group, 2 * whole, calls=0).plus(Transfer(0, calls * delay))
 

@@ -1,4 +1,4 @@
-"""What the planner knows of a device: the data sheets of NVIDIA's DGX hosts, and of AWS's."""
+"""The devices that the planner knows, from the data sheets of NVIDIA's DGX hosts and of AWS's."""
 
 import os
 from dataclasses import dataclass, replace
@@ -17,31 +17,31 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 
 @dataclass(frozen=True)
 class Device:
-    """Rates are dense, and bandwidths are in GB/s in one direction."""
+    """A device's memory and speeds. Rates are dense, and bandwidths are GB/s in one direction."""
 
     memory_gib: float
     half_tflops: float
     fp32_tflops: float
     memory_bandwidth: float
     link_bandwidth: float
-    """To the other devices of the host."""
+    """The bandwidth to the host's other devices."""
     network_bandwidth: float
-    """To other hosts, for each device."""
+    """Each device's bandwidth to other hosts."""
     host_bandwidth: float
     has_fp8: bool = True
     per_host: int = 8
     backend: str = "cuda"
     usable_share: float = 0.9
-    """The rest is left for the allocator's fragments, and for the estimate's error."""
+    """The share of memory to plan for. The rest covers fragmentation and the estimate's error."""
     runtime_gib: float = 3
-    """Held outside tensors: on a GPU assumed, for CUDA and NCCL; on CPU that of an idle rank."""
+    """Memory outside tensors: assumed for CUDA and NCCL, and on CPU that of an idle rank."""
     compiler_gib: float = 0
     copies_to_scatter: bool = False
-    """Gloo sums a copy of what it is to scatter."""
+    """A reduce-scatter copies its input, as gloo's does."""
     kernel_share: float = 1
-    """How near its kernels come to the data sheet, beside a GPU's."""
+    """The efficiency of its kernels, relative to a GPU's."""
     core: Core | None = None
-    """On Trainium."""
+    """The NeuronCore, on Trainium."""
 
     @property
     def usable_memory(self) -> float:
@@ -61,7 +61,7 @@ class Device:
 
 
 def _trainium(family: str, backend: str, chip_link: float, host_network: float) -> Device:
-    """NeuronLink's figure is taken to count both directions."""
+    """One NeuronCore. NeuronLink's bandwidth is taken to count both directions."""
     core = core_of(family)
     per_host = core.per_chip * CHIPS_IN_A_FULL_HOST
     return Device(
@@ -117,7 +117,7 @@ def cpu_device(ranks: int) -> Device:
 
 
 def device_in_use(device: torch.device, world_size: int) -> Device:
-    """Only its memory is right, which is all that a running job asks for."""
+    """This rank's device. Only its memory is accurate, which is all that a running job needs."""
     if device.type == "cuda":
         return GPUS["h100"].with_memory(torch.cuda.get_device_properties(device).total_memory / GIB)
     if device.type == "neuron" or (device.type == "xla" and host.xla_runs_on_trainium()):

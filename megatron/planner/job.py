@@ -17,7 +17,7 @@ from megatron.tasks import task_of
 
 
 class StageLayers(NamedTuple):
-    """One stage of a pipeline rank."""
+    """The layers of one pipeline stage."""
 
     has_embedding: bool
     blocks: Counter[BlockSpec]
@@ -25,7 +25,7 @@ class StageLayers(NamedTuple):
 
 
 class RankLayers(NamedTuple):
-    """A pipeline rank's part of the model."""
+    """The layers and weights of one pipeline rank, which has a stage for each chunk."""
 
     chunks: list[StageLayers]
     weights: WeightCounts
@@ -35,7 +35,7 @@ class RankLayers(NamedTuple):
 
 
 def parts_of(config: Config, vocab_size: int, layers: LayerWeights) -> list[RankLayers]:
-    """By pipeline rank."""
+    """Each pipeline rank's layers."""
     stages, model = config.parallel.stages, config.model
     chunks: list[list[StageLayers]] = [[] for _ in range(stages.ranks)]
     for stage, blocks in enumerate(stage_blocks(config, vocab_size)):
@@ -58,7 +58,7 @@ def _part(chunks: list[StageLayers], layers: LayerWeights, is_tied: bool) -> Ran
 
 @dataclass(frozen=True)
 class ModelPlacement:
-    """All that does not depend on the batch or the device."""
+    """A model's weights on a layout's ranks: the part of a job that no batch or device changes."""
 
     config: Config
     vocab_size: int
@@ -82,28 +82,28 @@ class ModelPlacement:
 
     @cached_property
     def zero_stage(self) -> int:
-        """As it acts: a group of one rank splits nothing."""
+        """The effective ZeRO stage, which is 0 in a group of one rank."""
         splits = self.layout.replicas > self.layout.copies
         return self.config.parallel.zero_optimization.stage * splits
 
     def zero_groups(self, of_experts: bool) -> tuple[RankGroup, RankGroup]:
-        """The replicas within which ZeRO splits, and their counterparts across such groups."""
+        """The group within which ZeRO shards, and the group that replicates one shard."""
         layout, spread = self.layout, self.layout.expert if of_experts else 1
         replicas, stride = layout.replicas // spread, layout.tensor * spread
         copies = math.gcd(layout.copies, replicas) if self.zero_stage else replicas
         return RankGroup(replicas // copies, stride), RankGroup(copies, stride * replicas // copies)
 
     def own_share(self, weights: WeightCounts) -> float:
-        """How many of these a rank updates."""
+        """The number of these weights that one rank updates."""
         dense, experts = self._splits
         return weights.dense / dense + weights.experts / experts
 
     def gathered(self, weights: WeightCounts) -> WeightCounts:
-        """Below stage 3, ZeRO leaves frozen weights whole."""
+        """The weights that ZeRO all-gathers. Below stage 3 it does not shard frozen ones."""
         return weights.with_frozen if self.zero_stage == 3 else weights
 
     def frozen_bytes(self, weights: WeightCounts) -> float:
-        """On a rank."""
+        """The bytes of frozen weights on one rank."""
         frozen = weights.frozen
         return self.value_bytes * (self.own_share(frozen) if self.zero_stage == 3 else frozen.total)
 
@@ -114,6 +114,8 @@ class ModelPlacement:
 
 @dataclass(frozen=True)
 class Job:
+    """A model on a layout, with a batch and a device: everything that an estimate needs."""
+
     placement: ModelPlacement
     batching: Batching
     device: Device
@@ -128,14 +130,14 @@ class Job:
 
     @cached_property
     def tokens(self) -> int:
-        """Of a micro-batch, on one context rank. Packed examples may have fewer."""
+        """The tokens of a micro-batch on one context rank. Packed examples may have fewer."""
         task = self.config.task
         rows = self.batching.micro * (1 if task.is_lm else len(task_of(task).text_keys))
         return rows * self.config.seq_length // self.layout.context
 
     @cached_property
     def stream_bytes(self) -> float:
-        """Of a micro-batch between two blocks."""
+        """The bytes of a micro-batch's residual stream on one rank."""
         width = self.workload.residual_width(self.config.model.hidden_size)
         return self.tokens * width * self.placement.value_bytes
 

@@ -24,9 +24,9 @@ _STATE_BYTES = {"adam8bit": 2 + 1 / 32, "lion": 4}
 _COPIES_IN_AN_UPDATE = {"adam8bit": 6, "lion": 1, "muon": 3}
 """Of one parameter at a time, in fp32."""
 _SHARE_OF_ONE_SHAPE = 0.5
-"""About the most that one matrix has of a block's weights."""
+"""The largest share of a block's weights that one matrix has, roughly."""
 _MESSAGES = 3
-"""Between stages: two on their way out, and one on its way in."""
+"""Pipeline messages in flight: two being sent, and one being received."""
 
 
 class Memory(NamedTuple):
@@ -35,10 +35,10 @@ class Memory(NamedTuple):
     weights: float = 0
     gradients: float = 0
     optimizer: float = 0
-    """Its state, and the fp32 masters where they are not the weights themselves."""
+    """The optimizer's state, and the fp32 master weights where those are a separate copy."""
     activations: float = 0
     buffers: float = 0
-    """Of collectives, and other copies that soon go again."""
+    """The buffers of collectives, and other short-lived copies."""
     runtime: float = 0
 
     @property
@@ -50,11 +50,11 @@ class _Buffers(NamedTuple):
     forward: float
     backward: float
     ending: float
-    """As the backward pass reaches the start of a stage."""
+    """The buffers when the backward pass reaches the start of a stage."""
 
 
 def peak_memory(job: Job) -> Memory:
-    """On the rank that needs the most."""
+    """The peak of the rank that needs the most memory."""
     return max(memory_by_rank(job), key=sum)
 
 
@@ -100,7 +100,7 @@ def _offloaded_inputs(job: Job) -> float:
 
 
 def _as_pinned(size: float) -> float:
-    """PyTorch's pinned allocator rounds each block up to a power of two."""
+    """The size after PyTorch's pinned allocator has rounded it up to a power of two."""
     return 2 ** math.ceil(math.log2(max(size, 1)))
 
 
@@ -118,7 +118,7 @@ def _candidates(
     temporary = max((blocks[kind].temporary for kind in part.blocks), default=0)
     defers = job.config.parallel.stages.splits_backward
     messages = _MESSAGES * job.stream_bytes * (job.layout.pipe > 1)
-    # FSDP makes room for a gradient when it first has one.
+    # FSDP allocates each gradient in the first backward pass.
     is_first_pass = placement.zero_stage >= 2 and job.batching.accumulation == 1
     early = state._replace(gradients=0) if is_first_pass else state
     # After its last backward pass it drops the weights that stage 2 has gathered.
@@ -157,7 +157,7 @@ def _sum(chunk: StageLayers, blocks: dict[BlockSpec, Activations], field: str) -
 
 
 def _state(job: Job, part: RankLayers) -> Memory:
-    """What lasts all step."""
+    """The memory that is held for the whole step."""
     placement, config, device = job.placement, job.config, job.device
     count, own = part.weights.total, placement.own_share(part.weights)
     offloads, uses_fsdp = config.parallel.zero_optimization.offloads, placement.zero_stage >= 2
@@ -180,7 +180,7 @@ def _state(job: Job, part: RankLayers) -> Memory:
 
 
 def _fp8_copies(job: Job, part: RankLayers) -> float:
-    """The blocks' weights are cast once a step, in two layouts, unless ZeRO 3 splits them."""
+    """The blocks' FP8 weights, cast once a step in two layouts. ZeRO 3 keeps none."""
     if not job.config.precision.fp8 or job.placement.zero_stage == 3:
         return 0
     blocks = job.placement.layers.blocks
@@ -188,7 +188,7 @@ def _fp8_copies(job: Job, part: RankLayers) -> float:
 
 
 def _stored_weights(job: Job, part: RankLayers) -> float:
-    """FSDP stores its share in fp32, and gathers from that."""
+    """The bytes of weights between passes. FSDP stores its shard in fp32, and all-gathers it."""
     placement, frozen = job.placement, job.placement.frozen_bytes(part.weights)
     if placement.zero_stage >= 2:
         return frozen + FP32_BYTES * placement.own_share(part.weights)
@@ -209,7 +209,7 @@ def _optimizer_state(job: Job, part: RankLayers) -> float:
 
 
 def _root(job: Job, part: RankLayers) -> WeightCounts:
-    """What FSDP keeps whole from the start of a pass to its end: the head, and a tied embedding."""
+    """FSDP's root unit, which stays unsharded for a whole pass: the head and a tied embedding."""
     layers = job.placement.layers
     if not part.has_head:
         return WeightCounts()
@@ -229,19 +229,19 @@ def _buffers(job: Job, part: RankLayers) -> _Buffers:
         # Half-precision gradients pass through a tensor of their own, which under FP8 is fp32.
         temporary = FP32_BYTES if job.config.precision.fp8 else value * (gradient < FP32_BYTES)
         passing = temporary * part.weights.largest
-        # Gloo copies what it is to scatter, and about two blocks' sums are under way at once.
+        # Gloo copies a reduce-scatter's input, and about two blocks are being reduced at once.
         copied = gradient * (job.device.copies_to_scatter and placement.zero_stage == 1)
         in_flight = min(part.weights.total, 2 * block + edge)
         return _Buffers(0, passing, passing + copied * in_flight)
     # A unit is gathered into one flat tensor and copied out. Its gradients are copied into another,
     # which is kept until the next unit's are, and which gloo copies once more.
-    summing = gradient * (1 + job.device.copies_to_scatter)
+    reducing = gradient * (1 + job.device.copies_to_scatter)
     unit = max((placement.gathered(layers.blocks[kind]).total for kind in part.blocks), default=0)
     regathers = value * unit * (placement.zero_stage == 3)
     # Where gradients are few, the peak is while the flat tensor of the unit before is still held.
-    in_block = max(max(value + gradient, summing) * block, regathers) + 2 * regathers
-    # The first unit gathers ahead too: the one with which the micro-batch before it ended.
+    in_block = max(max(value + gradient, reducing) * block, regathers) + 2 * regathers
+    # The first unit prefetches too: the unit with which the previous micro-batch ended.
     ahead = value * _root(job, part).with_frozen.total * (placement.zero_stage == 3)
-    at_edge = max(value + gradient, summing) * edge + ahead
-    waiting = value * root  # The root's gradient is summed last.
+    at_edge = max(value + gradient, reducing) * edge + ahead
+    waiting = value * root  # The root's gradient is reduced last.
     return _Buffers(value * unit, waiting + in_block, waiting + max(in_block, at_edge))

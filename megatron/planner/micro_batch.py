@@ -1,4 +1,4 @@
-"""`train_micro_batch_size_per_gpu: auto`."""
+"""The largest micro-batch that fits, for `train_micro_batch_size_per_gpu: auto`."""
 
 import math
 from collections.abc import Iterator
@@ -14,13 +14,13 @@ from megatron.planner.job import Job, ModelPlacement
 from megatron.planner.memory import fits, peak_memory
 
 _PASSES_FOR_A_PIPELINE_RANK = 4
-"""With fewer, the bubble costs more than a larger micro-batch gains."""
+"""The fewest micro-batches. With fewer, the bubble costs more than their size gains."""
 
 
 def fit_micro_batch(
     config: Config, vocab_size: int, batching: Batching, mesh: Mesh, device: torch.device
 ) -> Batching:
-    """`batching`, unless the config asks for `auto`. Every rank calls this together."""
+    """The batching to use, which is `batching` unless the config says `auto`. A collective."""
     if config.training.train_micro_batch_size_per_gpu != "auto":
         return batching
     placement = ModelPlacement.of(config, vocab_size, mesh.layout)
@@ -39,7 +39,7 @@ def fit_micro_batch(
 def smallest_device(
     config: Config, mesh: Mesh, device: torch.device, only_free: bool = False
 ) -> Device:
-    """This rank's device with the least memory of any rank's. Every rank calls this together.
+    """This rank's device with the least memory of any rank's. A collective.
 
     With `only_free`, what other processes now hold of a GPU does not count.
     """
@@ -56,7 +56,7 @@ def smallest_device(
 
 
 def largest_that_fits(placement: ModelPlacement, batch_size: int, device: Device) -> Job:
-    """Or one sample at a time, if nothing fits."""
+    """The job with the largest micro-batch that fits, or with one sample if none does."""
     pipe = placement.layout.pipe
     fewest = _PASSES_FOR_A_PIPELINE_RANK * pipe if pipe > 1 else 1
     smallest, *larger = (
@@ -70,6 +70,6 @@ def largest_that_fits(placement: ModelPlacement, batch_size: int, device: Device
 
 
 def batchings(batch_size: int, data_ranks: int) -> Iterator[Batching]:
-    """Every way to deal the batch out, by rising micro-batch."""
+    """Every way to divide the batch into micro-batches, smallest first."""
     samples = batch_size // data_ranks
     return (Batching(batch_size, micro, samples // micro) for micro in divisors(samples))

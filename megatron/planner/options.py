@@ -11,7 +11,7 @@ from megatron.planner.devices import Device
 
 _MAX_PIPELINE_RANKS = 32
 _MIN_CONTEXT_TOKENS = 1024
-"""Of a sample, on a context rank."""
+"""The fewest tokens of a sample that a context rank gets."""
 _HOSTS_IN_A_ZERO_GROUP = (1, 8, 64)
 _WHOLE_BACKWARD = [("1f1b", None), ("interleaved", 2), ("interleaved", 4)]
 _SPLIT_BACKWARD = [("zero_bubble", 2), ("zbv", None), ("dualpipev", None)]
@@ -25,6 +25,8 @@ Keys = dict[str, Any]
 
 
 class SearchTier(NamedTuple):
+    """The ZeRO settings that one round of the search tries."""
+
     zero_stages: tuple[int, ...]
     zero_stages_in_a_pipeline: tuple[int, ...]
     offloads: bool = False
@@ -35,7 +37,7 @@ TIERS = [
     SearchTier((), (2, 3)),
     SearchTier((1, 3), (1, 3), offloads=True),
 ]
-"""Later ones are slower, and are tried only where too few layouts fit without them."""
+"""Later tiers are slower, and are tried only where too few layouts fit without them."""
 
 
 def grids(config: Config, batch_size: int, world_size: int, device: Device) -> Iterator[Layout]:
@@ -79,7 +81,7 @@ def variants(config: Config, grid: Layout, device: Device, tier: SearchTier) -> 
     offload = {"offload_optimizer": Offload(device="cpu")} if tier.offloads else {}
     sizes = [hosts * device.per_host // grid.tensor for hosts in _HOSTS_IN_A_ZERO_GROUP]
     groups = [size for size in sizes if 1 < size < grid.replicas and not tier.offloads]
-    # Only gradients that are added in place can be put off.
+    # Only gradients that are added in place can be deferred.
     defers = stages == (1,) and config.precision.gradients(1) == "fp32"
     defers = defers and not device.core
     schedules = _WHOLE_BACKWARD + _SPLIT_BACKWARD * defers
@@ -98,5 +100,5 @@ def variants(config: Config, grid: Layout, device: Device, tier: SearchTier) -> 
 
 
 def as_written(keys: Keys) -> dict[str, Any]:
-    """As a config file has them."""
+    """The keys in the form that a config file takes."""
     return keys | {"zero_optimization": keys["zero_optimization"].model_dump(exclude_unset=True)}

@@ -1,4 +1,4 @@
-"""What a schedule's own order of work says about live micro-batches and idle time."""
+"""The micro-batches in flight and the idle time of a pipeline schedule."""
 
 from functools import cache
 from typing import NamedTuple
@@ -8,17 +8,17 @@ from megatron.engines.pipeline.schedules import Work, order_of_work, timeline
 
 
 class InFlight(NamedTuple):
-    """A rank as a pass through one of its stages is at its fullest. Counts are by chunk."""
+    """A rank's micro-batches in flight, by chunk, at the peak of a pass through `chunk`."""
 
     chunk: int
     forwarded: tuple[int, ...]
-    """Micro-batches that wait for their backward pass, the one at work among them."""
+    """Micro-batches that wait for their backward pass, including the running one."""
     deferred: tuple[int, ...]
-    """Those that wait only for their weight gradients."""
+    """Micro-batches that wait only for their weight gradients."""
 
 
 def peak_in_flight(stages: Stages, micro_batches: int) -> list[list[InFlight]]:
-    """For each rank, the moments at one of which it holds the most, whatever the layers' sizes."""
+    """Each rank's candidates for its peak memory, whatever the layers' sizes."""
     return _peak_in_flight(stages, _enough(stages, micro_batches))
 
 
@@ -28,12 +28,12 @@ def idle_share(stages: Stages, micro_batches: int, recomputes: bool) -> float:
 
 
 def has_even_rounds(stages: Stages, micro_batches: int) -> bool:
-    """Interleaved schedules work in rounds, of one micro-batch for each rank where they can."""
+    """Whether an interleaved schedule's rounds all have one micro-batch for each rank."""
     return stages.chunks == 1 or stages.folded or micro_batches % stages.ranks == 0
 
 
 def _enough(stages: Stages, micro_batches: int) -> int:
-    """Further micro-batches only lengthen the steady state, which GPipe lacks."""
+    """The micro-batches to simulate. More would only lengthen the steady state, if there is one."""
     repeats = stages.schedule != "gpipe" and has_even_rounds(stages, micro_batches)
     return min(micro_batches, 2 * stages.ranks) if repeats else micro_batches
 
@@ -57,11 +57,11 @@ def _peaks(order: list[Work], own_stages: list[int]) -> list[InFlight]:
             moments.add(InFlight(chunk, tuple(forwarded), tuple(deferred)))
         forwarded[chunk] -= work.kind in "BI"
         deferred[chunk] += (work.kind == "I") - (work.kind == "W")
-    fullest: list[InFlight] = []
+    peaks: list[InFlight] = []
     for moment in sorted(moments, reverse=True):
-        if not any(_covers(other, moment) for other in fullest):
-            fullest.append(moment)
-    return fullest
+        if not any(_covers(other, moment) for other in peaks):
+            peaks.append(moment)
+    return peaks
 
 
 def _covers(one: InFlight, other: InFlight) -> bool:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from megatron.planner.devices import GIB
-from megatron.planner.estimate import Estimate
 from megatron.planner.job import Job
 from megatron.planner.memory import Memory, fits, host_memory, memory_by_rank
+from megatron.planner.search import Estimate
 
 _MAX_ROWS = 4
 
@@ -66,7 +66,7 @@ def columns(estimate: Estimate) -> dict[str, str]:
 
 
 def table(header: list[str], rows: list[list[str]]) -> Iterator[str]:
-    """Plain and never wrapped, so that it reads the same in a log."""
+    """The lines of a plain table. They are never wrapped, so it reads the same in a log."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     for first, *others in [header, *rows]:
         yield "  ".join([first.ljust(widths[0]), *map(str.rjust, others, widths[1:])])

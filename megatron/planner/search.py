@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from megatron.config import Config, Layout
 from megatron.errors import UserError
+from megatron.model import flops_per_token
 from megatron.planner.devices import Device
-from megatron.planner.estimate import Estimate
 from megatron.planner.job import Job, ModelPlacement, RankLayers, parts_of
-from megatron.planner.memory import fits
+from megatron.planner.memory import Memory, fits, peak_memory
 from megatron.planner.micro_batch import batchings
 from megatron.planner.options import (
     TIERS,
@@ -23,19 +23,43 @@ from megatron.planner.options import (
     variants,
 )
 from megatron.planner.pipelines import has_even_rounds
-from megatron.planner.speed import estimate_speed, least_seconds
+from megatron.planner.speed import Speed, estimate_speed, least_seconds, peak_rate
 from megatron.planner.weights import layer_weights
 from megatron.planner.zero_stage import reducing_once
 
 
+class Estimate(NamedTuple):
+    """A job's memory and speed."""
+
+    job: Job
+    memory: Memory
+    speed: Speed
+
+    @classmethod
+    def of(cls, job: Job) -> "Estimate":
+        return cls(job, peak_memory(job), estimate_speed(job))
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.job.batching.size * self.job.config.seq_length / self.speed.seconds
+
+    @property
+    def mfu(self) -> float:
+        job = self.job
+        flops = flops_per_token(job.config, job.placement.vocab_size, job.config.seq_length)
+        return self.tokens_per_second * flops / job.layout.world_size / peak_rate(job)
+
+
 class Choice(NamedTuple):
+    """A layout that the search found."""
+
     overrides: dict[str, Any]
-    """What to set on top of the config."""
+    """The keys to set on top of the config."""
     estimate: Estimate
 
 
 class Search:
-    """The config's own checks decide which combinations exist."""
+    """A search over layouts. The config's own checks decide which combinations are valid."""
 
     def __init__(
         self, config: Config, vocab_size: int, batch_size: int, world_size: int, device: Device
@@ -74,7 +98,7 @@ class Search:
                     yield grid, least_seconds(job)
 
     def _best(self, grid: Layout, tier: SearchTier, limit: float) -> Choice | None:
-        """Of those under `limit` seconds. The cheap tests come first."""
+        """The fastest variant under `limit` seconds. The cheap tests come first."""
         best = None
         for keys in variants(self._config, grid, self._device, tier):
             for job in self._jobs(keys):
@@ -95,7 +119,7 @@ class Search:
         return Choice(as_written(keys) | batch, Estimate.of(job))
 
     def _jobs(self, keys: Keys) -> list[Job]:
-        """By rising micro-batch. Checking each config in full would take most of the time."""
+        """A job for each micro-batch size, smallest first. The slow full check comes later."""
         parallel = self._config.parallel.model_copy(update=keys)
         try:
             parallel.check_fits(self._config.model)

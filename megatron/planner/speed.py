@@ -20,15 +20,17 @@ from megatron.planner.weights import WeightCounts
 # Shares of the data sheet's rates.
 _MATMULS, _FP8_MATMULS, _ATTENTION = 0.65, 0.5, 0.5
 _HIDDEN_COST = 0.1
-"""Of a transfer's time, when it runs beside the computation."""
+"""The share of a transfer's time that is lost even when computation overlaps it."""
 _LAUNCH_SECONDS = 600e-6
-"""For the host to queue a block's forward and backward pass."""
+"""The host's time to queue a block's forward and backward pass."""
 _UPDATE_BYTES = 34
-"""Read and written for each weight: its gradient twice, its master, its moments and its copy."""
+"""Memory traffic per weight: its gradient twice, its master, its moments and its copy."""
 _HOST_UPDATE_BANDWIDTH = 25e9
 
 
 class Speed(NamedTuple):
+    """The estimated time and traffic of one step."""
+
     seconds: float
     bubble: float
     """The share of the passes' time for which an average pipeline rank waits."""
@@ -37,7 +39,7 @@ class Speed(NamedTuple):
 
 
 class _Pass(NamedTuple):
-    """One micro-batch, forward and back."""
+    """The time of one micro-batch's forward and backward pass."""
 
     compute: float
     transfers: dict[str, Transfer]
@@ -48,7 +50,7 @@ class _Pass(NamedTuple):
 
 
 def estimate_speed(job: Job) -> Speed:
-    """The busiest pipeline rank sets the pace."""
+    """A step's time and traffic, which the busiest pipeline rank determines."""
     config, passes, parts = job.config, job.batching.accumulation, job.placement.parts
     blocks = {kind: _block_pass(job, kind) for kind in job.placement.layers.blocks}
     head = _head_pass(job)
@@ -71,7 +73,7 @@ def estimate_speed(job: Job) -> Speed:
     for kind, count in heaviest.blocks.items():
         for axis, transfer in blocks[kind].transfers.items():
             traffic[axis] += round(transfer.sent * count * passes)
-    ends = heaviest.has_embedding + heaviest.has_head  # each sums its states once
+    ends = heaviest.has_embedding + heaviest.has_head  # each does one all-reduce
     traffic["tensor"] += round(2 * _states(job).sent * ends * passes)
     return Speed(
         seconds,
@@ -81,7 +83,7 @@ def estimate_speed(job: Job) -> Speed:
 
 
 def least_seconds(job: Job) -> float:
-    """The passes alone, evenly spread: no schedule or ZeRO stage is faster."""
+    """A lower bound for any schedule and ZeRO stage: the passes alone, evenly spread."""
     parts, seconds = job.placement.parts, _head_pass(job).seconds
     for kind in job.placement.layers.blocks:
         seconds += _block_pass(job, kind).seconds * sum(part.blocks[kind] for part in parts)
@@ -121,7 +123,7 @@ def _block_pass(job: Job, block: BlockSpec) -> _Pass:
 
 
 def _states(job: Job) -> Transfer:
-    """A micro-batch, gathered or scattered among the tensor ranks. A sum is one of each."""
+    """One all-gather or reduce-scatter of a micro-batch among the tensor ranks."""
     whole = job.tokens * job.config.model.hidden_size * job.placement.value_bytes
     return ring(job.device, RankGroup(job.layout.tensor, 1), whole)
 
@@ -138,8 +140,8 @@ def _zero_delays(job: Job, part: RankLayers, load: float) -> tuple[float, float,
     gather, scatter, across = _zero_transfers(job, part.weights)
     stage = placement.zero_stage
     if stage < 2:
-        # Weights arrive during the first forward pass, and sums leave during the last backward one,
-        # unless its weight gradients are put off.
+        # The all-gather overlaps the first forward pass. The reduction overlaps the last backward
+        # pass, unless that defers its weight gradients.
         backward = 0 if job.config.parallel.stages.splits_backward else load * 2 / 3
         once = _exposed(gather.seconds, load / 3) + _exposed(scatter.plus(across).seconds, backward)
         return 0, once, gather.plus(scatter).plus(across).sent
@@ -155,7 +157,7 @@ def _zero_delays(job: Job, part: RankLayers, load: float) -> tuple[float, float,
 
 
 def _zero_transfers(job: Job, weights: WeightCounts) -> tuple[Transfer, Transfer, Transfer]:
-    """Gathering the weights, scattering their gradients' sum, and summing across ZeRO's groups."""
+    """The weights' all-gather, the gradients' reduce-scatter, and the all-reduce across groups."""
     placement, device = job.placement, job.device
     # FSDP has one collective for a block, and the lower stages one for each of its matrices.
     calls = job.config.model.num_layers / job.layout.pipe * (1 if placement.zero_stage >= 2 else 4)

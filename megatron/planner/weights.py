@@ -16,14 +16,14 @@ from megatron.mpu import Axis, Mesh, ParamSpec, declared_parameters
 
 
 class WeightCounts(NamedTuple):
-    """Counts of values, before ZeRO splits them."""
+    """Numbers of weights on one rank, before ZeRO shards them."""
 
     dense: int = 0
     experts: int = 0
     largest: int = 0
-    """In one parameter."""
+    """The size of the largest parameter."""
     frozen_dense: int = 0
-    """Under LoRA. The counts above, and `total`, are of trained values only."""
+    """Weights that LoRA freezes. The counts above, and `total`, are of trained weights only."""
     frozen_experts: int = 0
 
     @property
@@ -45,16 +45,18 @@ class WeightCounts(NamedTuple):
 
 
 class LayerWeights(NamedTuple):
+    """The weight counts of each kind of layer."""
+
     embedding: WeightCounts
     blocks: dict[BlockSpec, WeightCounts]
     """The weights of one block, for each spec that the model has."""
     head: WeightCounts
-    """Without the output matrix, which may be the embedding's."""
+    """The head without the output matrix, which may be the embedding's."""
     output_matrix: WeightCounts
 
 
 def layer_weights(config: Config, vocab_size: int, tensor: int, expert: int) -> LayerWeights:
-    """On the last tensor rank, which has the largest shares."""
+    """The counts on the last tensor rank, which has the largest shards."""
     with torch.device("meta"):
         mesh = Mesh(tensor=Axis(tensor - 1, tensor), expert=Axis(expert - 1, expert))
         model = Transformer(config, vocab_size, mesh)

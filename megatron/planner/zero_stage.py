@@ -17,13 +17,13 @@ from megatron.planner.micro_batch import fit_micro_batch, smallest_device
 
 REDUCES_ONCE = "ZeRO 2: whole gradients fit, so it runs as stage 1 and reduces them once a step"
 _SHARE_OF_USABLE_MEMORY = 0.85
-"""The config runs without this, so an error of the estimate must not make it run out of memory."""
+"""A margin, so that an error in the estimate cannot make a working config run out of memory."""
 
 
 def fit_zero_stage(
     config: Config, vocab_size: int, batching: Batching, mesh: Mesh, device: torch.device
 ) -> Config:
-    """The config to build the model from. Every rank calls this together."""
+    """The config to build the model from. A collective."""
     if not _may_switch(config):
         return config
     placement = ModelPlacement.of(config, vocab_size, mesh.layout)
@@ -58,7 +58,7 @@ def _may_switch(config: Config) -> bool:
     parallel = config.parallel
     is_ours = parallel.engine == "torch" and parallel.device != "xla"
     is_asked = parallel.zero_optimization.stage == 2 and parallel.zero_reduce_once
-    # Stage 2 adds up the micro-batches in fp32, whatever the format in which it sends them.
+    # Stage 2 adds up the micro-batches in fp32, whatever the dtype in which it sends them.
     return is_ours and is_asked and config.precision.gradients(zero_stage=1) == "fp32"
 
 

@@ -1,1 +1,1 @@
-"""`deepy init`: a starting config for a model size, a corpus and the hardware at hand."""
+"""`deepy init`: a starting config for a model size, a corpus and the local hardware."""

@@ -1,4 +1,4 @@
-"""Write a commented starting config for a model size, token files and the hardware at hand."""
+"""Write a commented starting config for a model size, token files and the local hardware."""
 
 import argparse
 import itertools
@@ -67,13 +67,13 @@ def _count(text: str) -> int:
 
 
 def _run_folder_in(config: Path) -> Path | None:
-    """That of an earlier config. The same command must give the same file, also after training."""
+    """An earlier config's run folder, so that rerunning the command writes the same file."""
     save = read_files([config]).values.get("save") if config.exists() else None
     return Path(save).parent if isinstance(save, str) else None
 
 
 def _new_run_folder(config: Path) -> Path:
-    """An earlier run's would be resumed, or refused."""
+    """A run folder that does not exist yet. An existing one would be resumed, or refused."""
     runs = config.absolute().parent / "runs"
     names = itertools.chain([config.stem], (f"{config.stem}-{n}" for n in itertools.count(2)))
     return next(runs / name for name in names if not os.path.lexists(runs / name))

@@ -18,6 +18,8 @@ _MOST_HELD_OUT_TOKENS = 10**7
 
 
 class DataKeys(NamedTuple):
+    """The config's data keys, and the tokens in each split."""
+
     group: KeyGroup
     train_tokens: int
     valid_tokens: int
@@ -61,21 +63,19 @@ def describe_data(train: list[TokenFile], valid: list[TokenFile], seq_length: in
             keys[f"{split}_data_paths"] = [file.prefix for file in files]
         if len(files) > 1:
             keys[f"{split}_data_weights"] = [len(file.tokens) for file in files]
-    comment = (
-        f"Data: {tokens:,} tokens to train on. Files are drawn on in proportion to their size."
-    )
+    comment = f"Data: {tokens:,} tokens to train on. Files are sampled in proportion to their size."
     if not valid:
         comment += " To validate, add valid_data_paths and raise eval_iters."
     return DataKeys(KeyGroup(comment, keys), tokens, sum(len(file.tokens) for file in valid))
 
 
 def _split(file: TokenFile, seq_length: int) -> DataKeys:
-    """The last documents are held out, if they can fill a sample and leave most for training."""
+    """Hold out the last documents, if they can fill a sample and leave most for training."""
     tokens, documents = len(file.tokens), len(file)
     count = max(round(documents * min(_HELD_OUT_SHARE, _MOST_HELD_OUT_TOKENS / max(tokens, 1))), 1)
     while (held_out := int(file.lengths[-count:].sum())) <= seq_length and count < documents:
         count *= 2
-    comment = f"Data: {tokens:,} tokens. `split` deals documents to training, validation and test."
+    comment = f"Data: {tokens:,} tokens. `split` counts training, validation and test documents."
     if 2 * held_out > tokens or held_out <= seq_length:
         count = held_out = 0
         comment += " There are too few to hold any out."

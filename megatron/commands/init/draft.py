@@ -1,4 +1,4 @@
-"""From the flags of `deepy init` to a config that has passed training's own checks."""
+"""The config that the flags of `deepy init` give, checked as training would check it."""
 
 import argparse
 import math
@@ -57,7 +57,7 @@ def draft(arguments: argparse.Namespace, run_folder: Path) -> tuple[list[KeyGrou
         f"{tokens / parameters:,.3g} for each parameter, where {recipe.TOKENS_PER_PARAMETER} is "
         f"usual, and {passes} passes over the data."
     )
-    outputs = "Outputs. The same command carries on from `save`; `deepy report` draws `log_dir`."
+    outputs = "Outputs. The same command resumes from `save`; `deepy report` plots `log_dir`."
     groups = [
         KeyGroup(f"{HEADING} Edit it, or add --set KEY=VALUE to a run.", {}),
         KeyGroup(shape, model),

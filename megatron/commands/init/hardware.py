@@ -15,12 +15,14 @@ _FIRST_WITH_BF16 = (8, 0)
 
 
 class Hardware(NamedTuple):
+    """The kind and number of devices to write a config for."""
+
     name: str
-    """As `deepy plan` knows it."""
+    """The device's name for `deepy plan --device`."""
     world_size: int
     per_host: int | None = None
     memory_gib: float | None = None
-    """Where it is known better than from the name."""
+    """The measured memory, which overrides the data sheet's."""
     has_bf16: bool = True
 
     @property
@@ -44,7 +46,7 @@ def local_hardware() -> Hardware:
 
 
 def fastest_layout(config: Config, vocab_size: int, hardware: Hardware) -> tuple[KeyGroup, float]:
-    """And the estimated seconds of a step."""
+    """The keys of the fastest layout, and its estimated seconds per step."""
     ranks, batch_size = hardware.world_size, config.training.train_batch_size
     assert batch_size
     device = hardware_named(config, hardware.name, ranks, hardware.per_host)
@@ -74,7 +76,7 @@ def fastest_layout(config: Config, vocab_size: int, hardware: Hardware) -> tuple
 
 
 def _unusual(overrides: dict[str, Any]) -> dict[str, Any]:
-    """The batch size belongs to the run, and is written elsewhere."""
+    """The overrides that differ from the defaults. The batch size is written elsewhere."""
     usual = ParallelConfig(pipe_parallel_size=1).model_dump()
     return {
         key: value

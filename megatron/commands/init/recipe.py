@@ -56,7 +56,7 @@ def _block(width: int) -> dict[str, Any]:
 
 
 def batch_size(tokens: int, seq_length: int, world_size: int) -> int:
-    """A step's tokens grow as the root of the run's. Every rank can take a share of its own."""
+    """A batch whose tokens grow as the square root of the run's, and that the ranks divide."""
     for_a_rank = 3 * math.sqrt(tokens) / seq_length / world_size
     return world_size * 2 ** max(round(math.log2(for_a_rank)), 0)
 
@@ -79,7 +79,7 @@ def optimizer(width: int, steps: int) -> KeyGroup:
 
 
 def intervals(steps: int, step_seconds: float, valid_steps: float) -> KeyGroup:
-    """`valid_steps` is the number of batches that the validation set fills."""
+    """The keys for saving, validating and logging. The validation set has `valid_steps` batches."""
     period = _rounded_down(min(steps / 10, _SECONDS_BETWEEN_SAVES / step_seconds))
     keys = {
         "checkpoint_factor": period,
@@ -92,6 +92,6 @@ def intervals(steps: int, step_seconds: float, valid_steps: float) -> KeyGroup:
 
 
 def _rounded_down(steps: float) -> int:
-    """To one digit, and to no less than 1."""
+    """The number rounded down to one significant digit, and at least 1."""
     whole = max(int(steps), 1)
     return whole - whole % 10 ** (len(str(whole)) - 1)

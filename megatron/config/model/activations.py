@@ -1,6 +1,6 @@
 """The values of `activation`, and their formulas.
 
-A formula is handed `torch.nn.functional`, so that checking a config need not import PyTorch.
+A formula is passed `torch.nn.functional`, so that checking a config need not import PyTorch.
 """
 
 from collections.abc import Callable

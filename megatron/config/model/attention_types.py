@@ -47,6 +47,8 @@ def expand_attention_config(entries: list[Any] | None, num_layers: int) -> list[
 
 
 class SparsityConfig(DeepSpeedBlock):
+    """The patterns of block-sparse attention."""
+
     block: PositiveInt = 16
     """Tokens in a block."""
     different_layout_per_head: bool = False
@@ -111,6 +113,8 @@ class SparsityConfig(DeepSpeedBlock):
 
 
 class RopeScaling(Section):
+    """The scaling of rotary frequencies for a longer context."""
+
     rope_type: Literal["llama3"] = "llama3"
     """The rule. Llama 3's is the only one."""
     factor: PositiveFloat = 8.0
