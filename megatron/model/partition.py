@@ -33,7 +33,7 @@ def stage_blocks(config: Config, vocab_size: int) -> tuple[range, ...]:
 def _layer_costs(config: Config, vocab_size: int) -> LayerCosts:
     model, method = config.model, config.parallel.pipe_partition_method
     layers, matrix = range(model.num_layers), vocab_size * model.hidden_size
-    head = matrix if config.task.is_lm else 0
+    head = config.task.objective.logit_columns(vocab_size) * model.hidden_size
     if method == "cost":
         # The backward pass costs two forward passes, and activation checkpointing adds one.
         passes, workload = 3 + config.parallel.checkpoint_activations, Workload(config.seq_length)

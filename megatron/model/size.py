@@ -37,7 +37,7 @@ def count_active_parameters(config: Config, vocab_size: int) -> int:
 def flops_per_token(config: Config, vocab_size: int, length: int) -> int:
     """The FLOPs of a forward and a backward pass, as MFU counts them: without recomputation."""
     model = config.model
-    weights = vocab_size * model.hidden_size if config.task.is_lm else 0
+    weights = config.task.objective.logit_columns(vocab_size) * model.hidden_size
     weightless = 0.0
     for block, count in Counter(model.block_specs).items():
         cost = block.cost(model, Workload(length))

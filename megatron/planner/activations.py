@@ -47,7 +47,7 @@ def head_activations(job: Job) -> Activations:
     size, columns = placement.value_bytes, math.ceil(placement.vocab_size / job.layout.tensor)
     states = job.tokens * model.hidden_size * size
     rows = chunk_rows(job.tokens, columns, job.device.backend, DTYPES[job.config.precision.compute])
-    logits = min(rows, job.tokens) * columns if job.config.task.is_lm else 0
+    logits = min(rows, job.tokens) * job.config.task.objective.logit_columns(columns)
     matrix = placement.layers.output_matrix.total * size
     temporary = states + logits * size
     if job.on_cpu and size < FP32_BYTES:  # It upcasts the logits, and cannot accumulate in place.

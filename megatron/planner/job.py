@@ -132,7 +132,9 @@ class Job:
     def tokens(self) -> int:
         """The tokens of a micro-batch on one context rank. Packed examples may have fewer."""
         task = self.config.task
-        rows = self.batching.micro * (1 if task.is_lm else len(task_of(task).text_keys))
+        rows = self.batching.micro * (
+            len(task_of(task).text_keys) if task.objective.reads_examples else 1
+        )
         return rows * self.config.seq_length // self.layout.context
 
     @cached_property

@@ -74,7 +74,7 @@ def layer_weights(config: Config, vocab_size: int, tensor: int, expert: int) -> 
         WeightCounts.joined(layers["embedding"]),
         {kind: WeightCounts.joined(layers[f"block{index}"]) for kind, index in examples.items()},
         WeightCounts.joined(layers["head"]),
-        parameters[EMBEDDING_NAME] if config.task.is_lm else WeightCounts(),
+        parameters[EMBEDDING_NAME] if config.task.objective.has_lm_head else WeightCounts(),
     )
 
 
