@@ -29,7 +29,7 @@ def measure(options: argparse.Namespace, hidden: int) -> dict:
     from megatron.config import Config
     from megatron.engines import ShardedModel
     from megatron.mpu.startup import join_job
-    from megatron.optim.muon import Muon, is_block_matrix
+    from megatron.optim.muon import Muon
 
     config = Config.from_values(
         {
@@ -48,10 +48,10 @@ def measure(options: argparse.Namespace, hidden: int) -> dict:
     mesh, device = join_job(config)
     model = ShardedModel(config, 128, mesh, device, training=True)
     model.initialize()
-    shards = list(filter(is_block_matrix, model.shards))
-    muon = Muon(config.optim, shards, mesh, model.dtype)
+    shards = [shard for shard in model.shards if shard.spec.role == "matrix"]
+    muon = Muon(shards, config.optim, mesh, model.dtype)
     initial = torch.cat([shard.values.flatten() for shard in shards])
-    rate, divisor, skip = (torch.tensor(x, device=device) for x in (0.01, 2.0, False))
+    scalars = [torch.tensor(x, device=device) for x in (0.01, 1, 2.0, False)]
     backend, times = backend_of(device.type), []
     for step in range(1 + options.steps):
         for number, shard in enumerate(shards):
@@ -61,7 +61,7 @@ def measure(options: argparse.Namespace, hidden: int) -> dict:
         backend.synchronize()
         dist.barrier(mesh.host.group)
         wall, cpu = time.perf_counter(), time.process_time()
-        muon.step(rate, divisor, skip)
+        muon.step(*scalars)
         backend.synchronize()
         spent = torch.tensor([time.perf_counter() - wall, time.process_time() - cpu])
         times.append([float(mesh.host.max_(spent[:1])), float(mesh.host.sum_(spent[1:]))])

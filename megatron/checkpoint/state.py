@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -27,7 +28,13 @@ class OwnedBlock(NamedTuple):
 
 def owned_blocks(engine: TorchEngine, with_optimizer: bool) -> Iterator[OwnedBlock]:
     """Views of what this rank is to save. Over all ranks, each value comes up once."""
-    for shard in engine.model.shards:
+    # Copied now, since the next forward pass may change it while a thread reads these blocks.
+    layer_state = [replace(s, values=readable(s.values).clone()) for s in engine.model.state_shards]
+    return _blocks(engine.model.shards + layer_state, engine, with_optimizer)
+
+
+def _blocks(shards: list[Shard], engine: TorchEngine, with_optimizer: bool) -> Iterator[OwnedBlock]:
+    for shard in shards:
         if not shard.owned_regions:
             continue
         state = engine.optimizer.state_of(shard.values) if with_optimizer else {}
@@ -44,7 +51,7 @@ def owned_blocks(engine: TorchEngine, with_optimizer: bool) -> Iterator[OwnedBlo
 
 def load_weights(model: ShardedModel, tensors: Tensors) -> None:
     tensors = with_adapters(tensors, model)
-    for shard in model.shards:
+    for shard in model.shards + model.state_shards:
         shard.fill(shard.values, partial(read_finite, tensors, shard.name, shard.values.dtype))
 
 

@@ -22,7 +22,6 @@ from megatron.model.ffn.moe.experts import Experts
 from megatron.model.init import initial_values
 from megatron.model.lora import add_adapters
 from megatron.model.sequential import recursive_setattr
-from megatron.model.utils import get_params_for_weight_decay_optimization
 from megatron.mpu import (
     Mesh,
     Shard,
@@ -32,8 +31,8 @@ from megatron.mpu import (
     symmetric_memory,
 )
 from megatron.mpu.layers import ParallelLinear
-from megatron.optim import Optimizer
-from megatron.optim.muon import Muon, is_block_matrix
+from megatron.optim.optimizer import Optimizer, param_groups
+from megatron.optim.updater import TorchUpdater, Updater
 
 
 class ShardedModel:
@@ -124,7 +123,8 @@ class ShardedModel:
             return
         # Ranks with unequal shares compile different graphs, which could order the operators
         # differently, and may disagree on whether a layer fits FP8.
-        is_even = self.config.model.ffn_width % axis.size == 0
+        layers = [m for m in self.module.modules() if isinstance(m, ParallelLinear)]
+        is_even = all(layer.splits_evenly for layer in layers)
         if not (is_even and backend_of(self.device.type).compiles_own_operators):
             return
         recursive_setattr(self.module, "overlaps", True, type_filter=ParallelLinear)
@@ -185,21 +185,19 @@ class ShardedModel:
             shard.fill(shard.values, draw)
 
     def build_optimizer(self, schedule: Schedule) -> Optimizer:
-        config, zero, muon, matrices = self.config, self.zero, None, []
-        assert zero is not None
-        if config.optim.optimizer_name == "muon":
-            matrices = list(filter(is_block_matrix, self.shards))
-            dtype = torch.float32 if self.dtype == torch.float32 else torch.bfloat16
-            muon = Muon(config.optim, matrices, self.mesh, dtype)
-        groups = get_params_for_weight_decay_optimization(self.module, config.optim)
-        for group in groups:
-            weights = set(group["params"])
-            shards = (shard for shard, weight in self.parameters.items() if weight in weights)
-            group["params"] = [s.values for s in shards if s.regions and s not in matrices]
-        split = config.parallel.splits_weights(self.mesh.layout)
-        return Optimizer(
-            config.optim, schedule, groups, zero.master_device, split, muon, zero.copies
-        )
+        """The configured optimizer on the shards that it takes, and its fallback on the rest."""
+        assert self.zero is not None
+        config, device, copies = self.config.optim, self.zero.master_device, self.zero.copies
+        spec, split = config.optimizer_spec, self.config.parallel.splits_weights(self.mesh.layout)
+        taken = [shard for shard in self.trained_shards if spec.takes(shard.spec.role)]
+        others: list[Updater] = []
+        if rest := [shard for shard in self.trained_shards if not spec.takes(shard.spec.role)]:
+            groups = param_groups(rest, config.weight_decay)
+            others.append(TorchUpdater(spec.fallback, config, groups, device, split, copies))
+        if spec.gathers_matrices:
+            others.append(spec.build_distributed(taken, config, self.mesh, self.dtype))
+        own = None if spec.gathers_matrices else param_groups(taken, config.weight_decay)
+        return Optimizer(config, schedule, own, device, split, copies, others)
 
     @torch.no_grad()
     def update_state(self, skipped: Tensor) -> None:

@@ -37,6 +37,13 @@ def first_difference(value: _T) -> tuple[int, _T, _T] | None:
 
 
 def check_same_config(config: Config) -> None:
+    if checksums := first_difference(config.plugins.checksums()):
+        rank, ours, theirs = checksums
+        names = ", ".join(name for name in ours | theirs if ours.get(name) != theirs.get(name))
+        raise UserError(
+            f"rank {rank} has another copy of the plugin {names} than rank 0. "
+            "Give every host the same files."
+        )
     keys = {k: v for k, v in config.resolved().items() if k not in LaunchConfig.model_fields}
     if difference := first_difference(without_places(keys)):
         rank, first, other = difference

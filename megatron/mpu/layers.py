@@ -57,6 +57,13 @@ class ParallelLinear(WeightedLayer):
         """When overlapping, all-gather the input again in the backward pass, to save memory."""
         self.lora: Adapters | None = None
 
+    @property
+    def splits_evenly(self) -> bool:
+        spec, ranks = self.param_specs["weight"], self.parallel.axis.size
+        return spec.shape[spec.dim] == sum(
+            len(piece.indices) * ranks // piece.copies.size for piece in spec.pieces
+        )
+
     def fp8_matrices(self) -> dict[str, Tensor]:
         fits = fits_fp8(*self.param_specs["weight"].local_shape)  # ZeRO may have split the weight
         return {"weight": self.weight} if self.fp8 and fits else {}

@@ -38,7 +38,7 @@ def join_job(config: Config) -> tuple[Mesh, torch.device]:
             "started. Start one process for each GPU, or remove those keys."
         )
     layout = config.parallel.layout(dist.get_world_size())
-    kv_copies = max(layout.tensor // config.model.kv_heads, 1)
+    kv_copies = max(layout.tensor // config.model.kv_heads, 1) if config.model.has_attention else 1
     wanted = (layout, config.parallel.fp32_allreduce, kv_copies)
     mesh = state.get_mesh() if state.model_parallel_is_initialized() else None
     if mesh is None or (mesh.layout, mesh.fp32_allreduce, mesh.kv_copies.size) != wanted:

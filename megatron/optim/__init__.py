@@ -1,8 +1,20 @@
-"""Optimizers, the learning-rate schedule and loss scaling. None of it waits for the device."""
+"""Optimizers, the learning-rate schedule and loss scaling. A plugin subclasses `OptimizerSpec`."""
 
+from megatron.config.optim.specs import OptimizerSpec
+from megatron.config.registry import register
 from megatron.optim.loss_scale import LossScaler, LossScaleState
 from megatron.optim.optimizer import Optimizer
 from megatron.optim.probe import check_optimizer
 from megatron.optim.schedule import learning_rate
+from megatron.optim.updater import Updater
 
-__all__ = ["LossScaleState", "LossScaler", "Optimizer", "check_optimizer", "learning_rate"]
+__all__ = [
+    "LossScaleState",
+    "LossScaler",
+    "Optimizer",
+    "OptimizerSpec",
+    "Updater",
+    "check_optimizer",
+    "learning_rate",
+    "register",
+]

@@ -9,6 +9,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,12 +26,9 @@ _WITHOUT_UNEVEN_ALL_TO_ALL = ("neuron",)
 
 
 class MatrixSplit:
-    """How one parameter of the blocks, such as `mlp.linear1.weight`, is split over the ranks.
+    """How one parameter of the blocks, such as `mlp.linear1.weight`, is split over the ranks."""
 
-    All tensor ranks construct it together.
-    """
-
-    def __init__(self, shard: Shard, mesh: Mesh) -> None:
+    def __init__(self, shard: Shard, mesh: Mesh, pieces: Sequence[tuple[range, ...]]) -> None:
         self.spec = spec = shard.spec
         replicas = mesh.replicas_of(spec.is_expert)
         self.across, self.tensor = shard.data_copies, mesh.tensor
@@ -39,10 +37,9 @@ class MatrixSplit:
         rows, columns = spec.shape
         self.shape = (rows // (mesh.expert.size if spec.is_expert else 1), columns)
         """Of the parameter, or of this rank's experts."""
-        runs = self.tensor.all_gather_object([piece.indices for piece in spec.pieces])
         self.indices = [
             torch.from_numpy(np.concatenate(own) % self.shape[spec.dim]).to(shard.values.device)
-            for own in runs
+            for own in pieces
         ]
         """For each tensor rank, the rows or columns that it holds."""
 
@@ -131,14 +128,17 @@ class MatrixBatch:
         return parts
 
 
-def plan_rounds(shards: list[Shard], mesh: Mesh) -> list[list[MatrixBatch]]:
+def batch_rounds(shards: list[Shard], mesh: Mesh) -> list[list[MatrixBatch]]:
     """Lists of batches that are orthogonalised at the same time, each by other ranks."""
-    alike: dict[tuple[str, tuple[int, ...]], list[Shard]] = defaultdict(list)
-    for shard in shards:
-        alike[shard.name.partition(".")[2], shard.spec.shape].append(shard)
+    own = [tuple(piece.indices for piece in shard.spec.pieces) for shard in shards]
+    alike: dict[tuple[Any, ...], list[Shard]] = defaultdict(list)
+    for shard, *pieces in zip(shards, *mesh.tensor.all_gather_object(own), strict=True):
+        spec, path_in_block = shard.spec, shard.name.partition(".")[2]
+        layout = (spec.shape, spec.dim, spec.matrices, spec.is_expert)
+        alike[tuple(pieces), path_in_block, layout, spec.lr_scale, spec.has_decay].append(shard)
     batches = []
-    for waiting in alike.values():
-        split = MatrixSplit(waiting[0], mesh)
+    for key, waiting in alike.items():
+        split = MatrixSplit(waiting[0], mesh, key[0])
         owners, sharers = math.prod(split.owners), math.prod(split.owners[1:])
         most = max(VALUES_PER_RANK // math.prod(split.shape), 1) * sharers
         while size := min(len(waiting), most):

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from megatron.fused_kernels.adamw_triton import AdamWLaunch, Operands
+from megatron.optim.schedule import scaled_rate
 
 
 class OnePassAdamW:
     def __init__(self, optimizer: torch.optim.Optimizer, copies: dict[Tensor, Tensor]) -> None:
         self._state = optimizer.state
         self.copies: dict[Tensor, Tensor] = {}
-        """Those of the given ones that a step refreshes."""
+        """The compute copies that a step refreshes."""
         self._launches: list[tuple[AdamWLaunch, list[Tensor], dict[str, Any]]] = []
         for group in optimizer.param_groups:
             by_copy_dtype: dict[torch.dtype | None, list[Tensor]] = defaultdict(list)
@@ -28,7 +29,8 @@ class OnePassAdamW:
 
     def step(self, rate: Tensor, step: Tensor, divisor: Tensor, skip: Tensor) -> None:
         for launch, weights, group in self._launches:
-            launch(list(map(self._operands, weights)), group, rate, step, divisor, skip)
+            operands = list(map(self._operands, weights))
+            launch(operands, group, scaled_rate(rate, group), step, divisor, skip)
 
     def _operands(self, weight: Tensor) -> Operands:
         state = self._state[weight]

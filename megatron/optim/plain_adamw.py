@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from megatron.errors import UserError
+from megatron.optim.schedule import scaled_rate
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -18,17 +19,15 @@ class PlainAdamW:
             if optimizer.defaults[option]:
                 raise UserError(f"optimizer.params: {option} does not work on this device")
         self._optimizer = optimizer
-        self.copies: dict[Tensor, Tensor] = {}
-        """A step refreshes none."""
         for group in optimizer.param_groups:
             for weight in group["params"]:
                 optimizer.state[weight] = {key: torch.zeros_like(weight) for key in MOMENTS}
 
     def step(self, rate: Tensor, step: Tensor, divisor: Tensor, skip: Tensor) -> None:
         for group in self._optimizer.param_groups:
-            beta1, beta2 = group["betas"]
-            kept = (1 - rate * group["weight_decay"]).float()
-            size = (rate / (1 - beta1 ** step.double())).float()
+            (beta1, beta2), lr = group["betas"], scaled_rate(rate, group)
+            kept = (1 - lr * group["weight_decay"]).float()
+            size = (lr / (1 - beta1 ** step.double())).float()
             root = (1 - beta2 ** step.double()).sqrt().float()
             for weight in group["params"]:
                 olds = [weight, *(self._optimizer.state[weight][key] for key in MOMENTS)]

@@ -1,6 +1,7 @@
 """The learning rate as a function of the updates applied."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,8 +11,13 @@ from megatron.config import Schedule
 _HALVING_RATE = 0.693  # GPT-NeoX's ln 2
 
 
+def scaled_rate(rate: Any, group: dict[str, Any]) -> Any:
+    """A parameter group's share of the schedule's rate. The usual scale of 1 launches no kernel."""
+    return rate if group.get("lr_scale", 1) == 1 else rate * group["lr_scale"]
+
+
 def learning_rate(schedule: Schedule, updates: Tensor) -> Tensor:
-    """In tensors, because only the device knows at once whether a step was skipped."""
+    """The rate after `updates`. It is a tensor: only the device knows which steps it skipped."""
     n = updates.double()
     peak, floor = schedule.lr, schedule.min_lr
     warmup, length = schedule.warmup_iters, schedule.lr_decay_iters

@@ -9,7 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron.diagnostics.assembly import relative_errors
 from megatron.optim import muon_batches
-from megatron.optim.muon import is_block_matrix
 from tests.support.checkpoints import assert_bit_equal, named, stored
 from tests.support.harness import column, run_ranks, train
 from tests.support.probes import LLAMA, assemble, blocks_of, layout, start
@@ -91,7 +90,7 @@ def _updates(configs):
     for values, values_per_rank in configs:
         with mock.patch.object(muon_batches, "VALUES_PER_RANK", values_per_rank):
             engine, _ = start(values)
-        shards = list(filter(is_block_matrix, engine.model.shards))
+        shards = [shard for shard in engine.model.shards if shard.spec.role == "matrix"]
         for shard in engine.model.shards:
             shard.values.zero_()
         for step in range(2):
@@ -100,7 +99,7 @@ def _updates(configs):
                 whole = torch.randn(shard.spec.shape, generator=generator)
                 shard.values.grad = shard.fill(torch.empty_like(shard.values), whole.__getitem__)
             with Operators() as work:
-                engine.optimizer._muon.step(*map(torch.tensor, (0.01, 2.0, False)))
+                engine.optimizer.updaters[-1].step(*map(torch.tensor, (0.01, 1, 2.0, False)))
         held = sum(shard.values.numel() for shard in shards)
         results.append((blocks_of(engine, lambda s: s.values), work.calls, work.sent, held))
     return results

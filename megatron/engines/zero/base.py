@@ -9,6 +9,7 @@ from megatron.backends import DTYPES, backend_of
 from megatron.config import Config
 from megatron.engines.zero.pinned import empty_pinned
 from megatron.model import Context
+from megatron.model.head import Loss
 from megatron.mpu import ALONE, Axis, Mesh, ParamSpec, Shard
 
 
@@ -35,11 +36,12 @@ class Zero(ABC):
     def before_backward(self, is_last: bool) -> None:
         """`is_last`: the layers that this pass reaches get no more gradient in this step."""
 
-    def run_micro_batch(self, model: nn.Module, context: Context, is_last: bool) -> None:
-        """Forwards and backwards through the whole model."""
-        loss = model(context.tokens, context=context)
+    def run_micro_batch(self, model: nn.Module, context: Context, is_last: bool) -> Loss:
+        """A forward and a backward pass through the whole model."""
+        loss: Loss = model(context.tokens, context=context)
         self.before_backward(is_last)
-        loss.backward(context.gradient_scale)
+        loss.total.backward(context.gradient_scale)
+        return loss
 
     @abstractmethod
     def finish_backward(self) -> dict[Shard, Tensor]:

@@ -23,7 +23,7 @@ from megatron.engines.zero.base import Zero
 from megatron.errors import UserError, import_optional
 from megatron.model import Context, Transformer
 from megatron.model.block import Block
-from megatron.model.head import LanguageModelHead
+from megatron.model.head import LanguageModelHead, Loss
 from megatron.mpu import ALONE, Mesh, ParamSpec, Piece, Shard, declared_parameters
 from megatron.mpu.timeouts import collective_timeout
 
@@ -54,13 +54,14 @@ class DeepSpeedZero(Zero):
                 self.parameters[shard], self._places[shard] = parameter, part
         model.register_forward_pre_hook(lambda *_: self._copy_first_masters(), prepend=True)
 
-    def run_micro_batch(self, model: nn.Module, context: Context, is_last: bool) -> None:
+    def run_micro_batch(self, model: nn.Module, context: Context, is_last: bool) -> Loss:
         self._engine.set_gradient_accumulation_boundary(is_last)
         # DeepSpeed averages over the ranks, and we sum. Auxiliary losses read this factor too.
         assert context.gradient_scale is not None
         context.gradient_scale = scale = context.gradient_scale * self._replicas.size
-        loss = self._engine(context.tokens, context=context)
-        self._engine.backward(loss * scale, scale_wrt_gas=False)
+        loss: Loss = self._engine(context.tokens, context=context)
+        self._engine.backward(loss.total * scale, scale_wrt_gas=False)
+        return loss
 
     def finish_backward(self) -> dict[Shard, Tensor]:
         return {

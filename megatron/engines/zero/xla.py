@@ -14,6 +14,7 @@ from megatron.config import Config
 from megatron.engines.zero.base import Zero, rows_per_rank
 from megatron.engines.zero.xla_masters import masters_of
 from megatron.model import Context, Transformer
+from megatron.model.head import Loss
 from megatron.mpu import ALONE, Mesh, Shard, declared_parameters
 
 
@@ -57,9 +58,10 @@ class XlaZero(Zero):
     def await_weights(self) -> None:
         self._copy_first_masters()
 
-    def run_micro_batch(self, model: nn.Module, context: Context, is_last: bool) -> None:
-        super().run_micro_batch(model, context, is_last)
+    def run_micro_batch(self, model: nn.Module, context: Context, is_last: bool) -> Loss:
+        loss = super().run_micro_batch(model, context, is_last)
         self._backend.cut_graph()
+        return loss
 
     def finish_backward(self) -> dict[Shard, Tensor]:
         shards = [shard for shard, weight in self.parameters.items() if weight.requires_grad]

@@ -5,7 +5,7 @@ import torch
 
 from megatron.backends.xla import XlaBackend
 from megatron.config import Config
-from megatron.diagnostics.workload import Workload
+from megatron.diagnostics.step_setup import StepSetup
 from megatron.mpu import Mesh
 from tests.backends.xla.runs import largest_difference
 from tests.backends.xla.threads import ThreadBackend, run_threads
@@ -51,7 +51,7 @@ def _on_xla(device, workload):
 
 def _on_cpu(values):
     config = Config.from_values(values | layout() | {"device": "cpu"})
-    return _steps(Workload(config, None, 1), Mesh(), torch.device("cpu"))[:2]
+    return _steps(StepSetup(config, None, 1), Mesh(), torch.device("cpu"))[:2]
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def _on_cpu(values):
 )
 def test_four_devices_train_as_one_cpu_process(base, name):
     values = base | EVEN | LAYOUTS[name] | {"device": "xla"}
-    workload = Workload(Config.from_values(values), None, 4)
+    workload = StepSetup(Config.from_values(values), None, 4)
     [(expected_losses, expected_norms)] = run_ranks(1, _on_cpu, values)
     assert max(expected_norms) > values["gradient_clipping"]
     for losses, norms, graphs, share, fallbacks in run_threads(4, _on_xla, workload):

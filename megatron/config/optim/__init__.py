@@ -1,74 +1,16 @@
 """Settings of the optimizer and of the learning-rate schedule."""
 
-import math
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    PositiveFloat,
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
+from megatron.config.optim.specs import SET_BY_DEEPY, Adam8bitSpec, AdamWSpec, OptimizerSpec
 from megatron.config.section import Probability, Section, require
 
+OptimizerConfig = OptimizerSpec  # TODO(rename)
 DecayStyle = Literal["linear", "cosine", "exponential", "constant", "wsd"]
 Share = Annotated[float, Field(ge=0, le=1)]
-
-OPTIMIZERS = {
-    "adamw": "torch.optim.AdamW",
-    "adam8bit": "megatron.optim.adam8bit.Adam8bit",
-    "sgd": "torch.optim.SGD",
-    "lion": "megatron.optim.lion.Lion",
-    "muon": "torch.optim.AdamW",  # for the weights that `Muon` leaves
-}
-"""The short names of `optimizer.type`, in lower case, and their classes."""
-_ADAMW_NAMES = ("adam", "cpu_adam", "cpu_torch_adam")
-_ALTERNATIVES = {
-    "onebitadam": "Adam; more gradient_accumulation_steps also lessen the traffic",
-    "sm3": "Adam8bit or Lion, which also keep less state",
-    "madgrad_wd": "Adam, or a MADGRAD package's class by its dotted path",
-}
-
-
-class OptimizerConfig(Section):
-    type: str = "adamw"
-    """Adam (which means AdamW), AdamW, Adam8bit, SGD, Lion, Muon, or the dotted path of a class."""
-    params: dict[str, Any] = {}
-    """Arguments of the optimizer's constructor. `lr` is the schedule's peak."""
-
-    @field_validator("type")
-    @classmethod
-    def _canonical_name(cls, given: str) -> str:
-        name = given.lower()
-        require(name not in _ALTERNATIVES, f"not supported; use {_ALTERNATIVES.get(name)}")
-        if "." in given:
-            return given
-        require(
-            name in (*_ADAMW_NAMES, *OPTIMIZERS),
-            f"choose one of adam, {', '.join(OPTIMIZERS)}, or give a class's dotted path",
-        )
-        return "adamw" if name in _ADAMW_NAMES else name
-
-    @field_validator("params")
-    @classmethod
-    def _check_numbers(cls, params: dict[str, Any]) -> dict[str, Any]:
-        for key in ("lr", "eps", "weight_decay"):
-            value = params.get(key, 0)
-            numeric = type(value) in (int, float) and 0 <= value < math.inf
-            require(
-                numeric or (key == "eps" and isinstance(value, list)),
-                f"{key} is {value!r}, which is not a number of at least 0 (such as 1.0e-8)",
-            )
-        betas = params.get("betas", [])
-        require(
-            isinstance(betas, list | tuple)
-            and all(type(beta) in (int, float) and 0 <= beta < 1 for beta in betas),
-            f"betas is {betas!r}; write numbers from 0 to below 1, such as [0.9, 0.95]",
-        )
-        return params | ({"betas": tuple(map(float, betas))} if betas else {})
 
 
 class Schedule(Section):
@@ -85,7 +27,7 @@ class Schedule(Section):
 class OptimConfig(Section):
     """Optimizer and schedule"""
 
-    optimizer: OptimizerConfig = OptimizerConfig()
+    optimizer: OptimizerSpec = AdamWSpec()
     """The optimizer and its arguments."""
     use_bnb_optimizer: bool = False
     """Keep Adam's moments in 8 bits: the same as `optimizer.type: Adam8bit`."""
@@ -117,13 +59,22 @@ class OptimConfig(Section):
     """On resume, follow the checkpoint's schedule even where this config's differs."""
 
     @property
+    def optimizer_spec(self) -> OptimizerSpec:
+        """The optimizer in effect, which `use_bnb_optimizer` may have changed."""
+        if self.use_bnb_optimizer:
+            return Adam8bitSpec(type="adam8bit", params=self.optimizer.params)
+        return self.optimizer
+
+    @property
     def state_kind(self) -> str:
-        """Optimizers of one kind can take over each other's state."""
-        return "adamw" if self.optimizer_name == "adam8bit" else self.optimizer_name
+        return self.optimizer_spec.state_kind
 
     @property
     def optimizer_name(self) -> str:
-        return "adam8bit" if self.use_bnb_optimizer else self.optimizer.type
+        return self.optimizer_spec.type
+
+    def components(self) -> Iterator[Any]:
+        yield self.optimizer_spec
 
     def schedule(self, train_iters: int) -> Schedule:
         length = self.lr_decay_iters or max(int(train_iters * (self.lr_decay_fraction or 1)), 1)
@@ -140,10 +91,10 @@ class OptimConfig(Section):
     @classmethod
     def _lift_from_params(cls, values: dict[str, Any]) -> dict[str, Any]:
         try:
-            params = OptimizerConfig.model_validate(values.get("optimizer") or {}).params
+            params = OptimizerSpec.model_validate(values.get("optimizer") or {}).params
         except ValueError:
             return values  # the field's own validation reports it
-        lifted = {key: params[key] for key in ("lr", "weight_decay") if key in params}
+        lifted = {key: params[key] for key in SET_BY_DEEPY if key in params}
         for key, nested in lifted.items():
             require(
                 values.get(key) in (None, nested),

@@ -1,0 +1,213 @@
+"""The optimizer seam, and the built-in optimizers' specs."""
+
+import math
+import pkgutil
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from pydantic import NonNegativeFloat, ValidatorFunctionWrapHandler, model_validator
+
+from megatron.config.registry import Feature, Spec, register
+from megatron.config.section import require
+from megatron.errors import UserError
+
+SET_BY_DEEPY = ("lr", "weight_decay")
+_ADAMW_NAMES = ("adam", "cpu_adam", "cpu_torch_adam")
+_ALTERNATIVES = {
+    "onebitadam": "Adam; more gradient_accumulation_steps also lessen the traffic",
+    "sm3": "Adam8bit or Lion, which also keep less state",
+    "madgrad_wd": "Adam, or a MADGRAD package's class by its dotted path",
+}
+
+
+class OptimizerSpec(Spec):
+    """An optimizer. Subclass it with typed fields for its keys, and define `build`.
+
+    A config gives the keys beside `type` or, as GPT-NeoX does, under `params`.
+    """
+
+    kind = "optimizer"
+    registry: ClassVar[dict[str, type[Spec]]] = {}
+    checked_features = frozenset({"xla", "neuron", "deepspeed", "offload", "lora"})
+    supports = checked_features - {"xla"}
+    """By default all but XLA, where a new learning rate would compile a new graph."""
+    remedies: ClassVar[Mapping[Feature, str]] = dict.fromkeys(checked_features, "use Adam")
+    is_elementwise: ClassVar[bool] = False
+    """True skips the start-up check that sharding a weight does not change its update."""
+    is_quantized: ClassVar[bool] = False
+    """The state is rounded in blocks, which depend on the layout, and is decoded to be saved."""
+    gathers_matrices: ClassVar[bool] = False
+    """It needs whole matrices on every layout, and defines `build_distributed` for `build`."""
+    update_copies: ClassVar[int] = 0
+    """For the planner: the temporary fp32 copies of one parameter that a step makes."""
+    has_untyped_keys: ClassVar[bool] = False
+
+    type: str = "adamw"
+    """Adam (which means AdamW), Adam8bit, SGD, Lion, Muon, a plugin, or a class's dotted path."""
+    params: dict[str, Any] = {}
+    """The optimizer's own keys. `lr` is the schedule's peak."""
+
+    def build(self, groups: list[dict[str, Any]], lr: float) -> Any:
+        """A `torch.optim.Optimizer` over `groups`, which hold this rank's fp32 shards.
+
+        deepy sets each group's `lr` and `weight_decay`, clips the gradients, and saves `state`.
+        """
+        raise UserError(f"{self.label} must define build")
+
+    def build_distributed(self, shards: list[Any], config: Any, mesh: Any, dtype: Any) -> Any:
+        """An `optim.Updater` of `shards`. All ranks call this together, with the `OptimConfig`."""
+        raise UserError(f"{self.label} must define build_distributed")
+
+    def takes(self, role: str) -> bool:
+        """Whether it updates the parameters of a `ParamSpec.role`. `fallback` gets the others."""
+        return True
+
+    @property
+    def fallback(self) -> "OptimizerSpec":
+        return AdamWSpec()
+
+    def for_role(self, role: str) -> "OptimizerSpec":
+        return self if self.takes(role) else self.fallback
+
+    @property
+    def state_bytes(self) -> float:
+        """For the planner: the state for each weight that it takes. By default as much as Adam."""
+        return 8
+
+    @property
+    def state_kind(self) -> str:
+        """Optimizers of one kind can resume from each other's state."""
+        return self.type
+
+    @property
+    def label(self) -> str:
+        return f"optimizer.type {self.type}"
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _read_neox_names(cls, value: Any, build: ValidatorFunctionWrapHandler) -> Any:
+        if cls is not OptimizerSpec or isinstance(value, Spec):
+            return build(value)
+        keys = dict(value) if isinstance(value, Mapping) else {"type": value}
+        name = str(keys.get("type") or "adamw").lower()
+        require(name not in _ALTERNATIVES, f"not supported; use {_ALTERNATIVES.get(name)}")
+        if "." in name:
+            return OptimizerClassSpec.model_validate(keys)
+        return build(keys | {"type": "adamw" if name in _ADAMW_NAMES else name})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _join_spellings(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """`params` gets every key, which is how checkpoints store them."""
+        keys = {key: value for key, value in values.items() if value is not None}
+        name = {"type": keys.pop("type")} if "type" in keys else {}
+        nested = keys.pop("params", {})
+        require(isinstance(nested, Mapping), "params takes a block of keys, such as {lr: 1.0e-3}")
+        twice = ", ".join(key for key in keys if key in nested)
+        require(not twice, f"{twice} is given both beside type and under params; keep one")
+        params = _checked_numbers({**nested, **keys})
+        untyped = params if cls.has_untyped_keys else SET_BY_DEEPY
+        typed = {k: v for k, v in params.items() if k in cls.model_fields or k not in untyped}
+        return typed | name | {"params": params}
+
+
+class OptimizerClassSpec(OptimizerSpec):
+    """A `torch.optim.Optimizer` by its dotted path, whose constructor gets `params`."""
+
+    has_untyped_keys = True
+    path: ClassVar[str] = ""
+    """By default, `type`."""
+    defaults: ClassVar[dict[str, Any]] = {}
+
+    def build(self, groups: list[dict[str, Any]], lr: float) -> Any:
+        path, base = self.path or self.type, pkgutil.resolve_name("torch.optim.Optimizer")
+        try:
+            found = pkgutil.resolve_name(path)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise UserError(
+                f"optimizer.type: cannot import {path} ({error}). Install its package, or use Adam."
+            ) from None
+        if not (isinstance(found, type) and issubclass(found, base)):
+            raise UserError(f"optimizer.type: {path} is not a subclass of torch.optim.Optimizer")
+        given = {key: value for key, value in self.params.items() if key not in SET_BY_DEEPY}
+        return found(groups, lr=lr, **self.defaults | given)
+
+
+@register("adamw")
+class AdamWSpec(OptimizerClassSpec):
+    path, is_elementwise = "torch.optim.AdamW", True
+    defaults: ClassVar[dict[str, Any]] = {"fused": True}
+    supports = OptimizerSpec.checked_features
+
+
+@register("adam8bit")
+class Adam8bitSpec(OptimizerClassSpec):
+    path, is_elementwise = "megatron.optim.adam8bit.Adam8bit", True
+    is_quantized, update_copies = True, 6
+    supports = OptimizerSpec.supports - {"neuron"}
+
+    @property
+    def state_bytes(self) -> float:
+        return 2 + 1 / 32
+
+    @property
+    def state_kind(self) -> str:
+        return "adamw"
+
+
+@register("sgd")
+class SgdSpec(OptimizerClassSpec):
+    path, is_elementwise = "torch.optim.SGD", True
+    momentum: NonNegativeFloat = 0.0
+
+    @property
+    def state_bytes(self) -> float:
+        return 4 if self.momentum else 0
+
+
+@register("lion")
+class LionSpec(OptimizerClassSpec):
+    path, is_elementwise, update_copies = "megatron.optim.lion.Lion", True, 1
+
+    @property
+    def state_bytes(self) -> float:
+        return 4
+
+
+@register("muon")
+class MuonSpec(OptimizerSpec):
+    """Muon on the hidden matrices. `params` are those of the AdamW that takes the rest."""
+
+    gathers_matrices, update_copies, has_untyped_keys = True, 3, True
+    supports = frozenset({"neuron"})
+
+    def build_distributed(self, shards: list[Any], config: Any, mesh: Any, dtype: Any) -> Any:
+        return pkgutil.resolve_name("megatron.optim.muon.Muon")(shards, config, mesh, dtype)
+
+    def takes(self, role: str) -> bool:
+        return role == "matrix"
+
+    @property
+    def fallback(self) -> OptimizerSpec:
+        return AdamWSpec(params=self.params)
+
+    @property
+    def state_bytes(self) -> float:
+        return 4
+
+
+def _checked_numbers(params: dict[str, Any]) -> dict[str, Any]:
+    for key in ("lr", "eps", "weight_decay"):
+        value = params.get(key, 0)
+        numeric = type(value) in (int, float) and 0 <= value < math.inf
+        require(
+            numeric or (key == "eps" and isinstance(value, list)),
+            f"{key} is {value!r}, which is not a number of at least 0 (such as 1.0e-8)",
+        )
+    betas = params.get("betas", [])
+    require(
+        isinstance(betas, list | tuple)
+        and all(type(beta) in (int, float) and 0 <= beta < 1 for beta in betas),
+        f"betas is {betas!r}; write numbers from 0 to below 1, such as [0.9, 0.95]",
+    )
+    return params | ({"betas": tuple(map(float, betas))} if betas else {})
