@@ -61,7 +61,9 @@ def plain_keys(config: Config, grid: Layout) -> Keys:
     splits_tokens = all(factor % (grid.tensor * grid.context) == 0 for factor in factors)
     return {
         "model_parallel_size": grid.tensor,
-        "sequence_parallel": grid.tensor > 1 and splits_tokens,
+        "sequence_parallel": grid.tensor > 1
+        and splits_tokens
+        and config.model.supports("sequence"),
         "pipe_parallel_size": grid.pipe,
         "pipeline_schedule": "1f1b",
         "pipeline_chunks": None,

@@ -1,5 +1,6 @@
 """The keys that define the model's function and its initial weights, and the specs of layers."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import cycle
@@ -172,6 +173,14 @@ class ModelConfig(AttentionKeys, ExpertKeys):
             "moe_num_experts is above 1, but feed_forward names no layer with experts",
         )
         self.check_layout(LayerLayout())
+        for block in set(self.block_specs):
+            for spec in (*block.branches, block):
+                cost = spec.cost(self, Workload(self.max_position_embeddings))
+                require(
+                    isinstance(cost, Cost) and 0 <= cost.weightless_flops <= cost.flops < math.inf,
+                    f"the cost of {spec.label} must be a Cost whose flops include its "
+                    f"weightless_flops, but is {cost!r:.80}",
+                )
         return self
 
 
