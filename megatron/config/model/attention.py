@@ -108,6 +108,15 @@ class AttentionSpec(MixerSpec):
             f"{divide} num_kv_heads ({kv_heads}) or be a multiple of it",
         )
 
+    def lora_targets(self, model: Any) -> dict[str, tuple[str, range]]:
+        """The names that `peft` has for a Llama if the MLP is gated, or else for a GPT-NeoX."""
+        query, key = (n * model.head_width for n in (model.num_attention_heads, model.kv_heads))
+        fused, dense = range(query + 2 * key), ("dense", range(model.hidden_size))
+        if not model.gated:
+            return {"query_key_value": ("query_key_value", fused), "dense": dense}
+        rows = {"q_proj": fused[:query], "k_proj": fused[query:-key], "v_proj": fused[-key:]}
+        return {name: ("query_key_value", own) for name, own in rows.items()} | {"o_proj": dense}
+
     def cost(self, model: AttentionKeys, workload: Workload) -> Cost:
         hidden, width, heads = model.hidden_size, model.head_width, model.num_attention_heads
         window = min(model.sliding_window_width or math.inf, workload.length)

@@ -95,6 +95,13 @@ class MlpSpec(FeedForwardSpec):
                 f"width, write mlp_width: {nominal} in its place",
             )
 
+    def lora_targets(self, model: MlpKeys) -> dict[str, tuple[str, range]]:
+        width, down = model.ffn_width, ("linear2", range(model.hidden_size))
+        up, gate = ("linear1", range(width)), ("linear1", range(width, 2 * width))
+        if model.gated:
+            return {"up_proj": up, "gate_proj": gate, "down_proj": down}
+        return {"dense_h_to_4h": up, "dense_4h_to_h": down}
+
     def cost(self, model: MlpKeys, workload: Workload) -> Cost:
         hidden, size = model.hidden_size, workload.value_bytes
         features = math.ceil(model.ffn_width / workload.layout.tensor)  # into the second matrix

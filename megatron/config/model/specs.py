@@ -27,6 +27,10 @@ class LayerSpec(Spec):
     def build(self, args: Any) -> Any:
         """One rank's module for one layer. `args` is a `megatron.model.LayerArgs`."""
 
+    def lora_targets(self, model: Any) -> dict[str, tuple[str, range]]:
+        """Where LoRA may put adapters: by name, a parallel linear layer's attribute and rows."""
+        return {}
+
     def fingerprint(self) -> Any:
         """The keys that are not marked `NOT_IN_FINGERPRINT`, or the name if there are no others."""
         keys = fingerprint_of(self)
