@@ -73,6 +73,8 @@ class Progress(Record):
     loss_scale: LossScaleState | None = None
     data_plan: DataPlan | None = None
     """None for another framework's run, whose order follows from its config."""
+    callbacks: dict[str, str] = {}
+    """Each callback's state as JSON text, without its tensors. See `native/callback_state.py`."""
 
 
 def state_name(parameter: str, key: str) -> str:
@@ -110,6 +112,8 @@ class Checkpoint(ABC):
     """Model keys in which a config may differ from `settings`."""
     generation: Mapping[str, Any] = {}
     """The keys of generation_config.json, which came with the Hugging Face model it began as."""
+    plugins: Mapping[str, Mapping[str, str]] = {}
+    """The manifest's `plugins`."""
 
     def inherited(self, model: ModelConfig) -> dict[str, Any]:
         """Model keys that the weights dictate, whatever the config says."""

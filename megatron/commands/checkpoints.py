@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
+from megatron.config.plugins import load_plugins
 from megatron.storage.outputs import add_overwrite_flag
 from megatron.storage.paths import locate
 
@@ -13,8 +14,9 @@ def main(argv: Sequence[str]) -> None:
     from megatron.checkpoint.native import inspection
 
     if arguments.action == "average":
+        load_plugins(arguments.plugins, "--plugins")
         inspection.average_steps(
-            paths, arguments.last, locate(arguments.output), arguments.overwrite
+            paths, arguments.last, locate(arguments.output), arguments.overwrite, arguments.state
         )
     else:
         inspection.show(paths, verify=arguments.action == "verify")
@@ -34,5 +36,9 @@ def _parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         action.add_argument("paths", nargs="+", metavar="PATH")
     action.add_argument("--output", required=True, help="a new folder, which `load` then takes")
     action.add_argument("--last", type=int, help="take only this many steps of each run")
+    action.add_argument(
+        "--state", metavar="CALLBACK.KEY", help="take a callback's saved tensors as the weights"
+    )
+    action.add_argument("--plugins", nargs="+", default=[], help="the plugins that the model needs")
     add_overwrite_flag(action)
     return parser.parse_args(argv)

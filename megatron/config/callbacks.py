@@ -2,20 +2,20 @@
 
 import re
 from abc import abstractmethod
-from typing import Any, ClassVar, get_args
+from typing import Any, ClassVar
 
 from pydantic import SerializeAsAny, model_validator
 
-from megatron.config.registry import Feature, Spec
+from megatron.config.registry import ALL_FEATURES, Spec
 from megatron.config.section import Section, require
 
 
 class CallbackSpec(Spec):
     """A callback's config keys. Subclass it, add typed fields, and `@register` it."""
 
-    kind: ClassVar[str] = "callback"
+    kind = "callback"
     registry: ClassVar[dict[str, type[Spec]]] = {}
-    supports: ClassVar[frozenset[Feature]] = frozenset(get_args(Feature))
+    supports = ALL_FEATURES
     """Everything by default, since a callback runs outside the forward and backward passes."""
 
     name: str | None = None

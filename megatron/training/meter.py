@@ -1,8 +1,8 @@
-"""Counting and timing the steps. Their results stay on the device until something needs them."""
+"""Step counters and timing. A step's results stay on the device until something needs them."""
 
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -12,56 +12,63 @@ from megatron.checkpoint import Counters
 from megatron.engines import ShardedModel, StepResult
 from megatron.model import flops_per_token
 from megatron.optim import learning_rate
-from megatron.training.callbacks import guards
 from megatron.training.logging.records import Interval
 from megatron.training.logging.reporting import Reporter
 from megatron.training.logging.router_statistics import expert_metrics, reset_tallies
 from megatron.training.run import Run
 
 _MOST_UNREAD_STEPS = 50
-_RECOMPUTATION_FACTOR = 4 / 3
+_CHECKPOINTING_FACTOR = 4 / 3
 
 
 class Meter:
-    def __init__(self, run: Run, model: ShardedModel, reporter: Reporter) -> None:
-        self._run = run
-        self._model = model
-        self._reporter = reporter
-        self._counters = run.start.counters
+    """Counts the steps, and logs each interval. `on_loss` gets each step, loss and skip flag."""
+
+    def __init__(
+        self,
+        run: Run,
+        model: ShardedModel,
+        reporter: Reporter,
+        on_loss: Callable[[int, float, bool], None],
+    ) -> None:
+        self._run, self._model, self._reporter, self._on_loss = run, model, reporter, on_loss
+        self.last_read = run.start.counters
+        """The counters without waiting for the device, so some steps behind."""
+        self.measured: dict[str, float] | None = None
+        """More values for this step's line of the log. None unless that is still to be written."""
         self._unread: list[tuple[StepResult, float]] = []
         self._begin_interval()
 
-    def add(self, result: StepResult, length: float, measured: Mapping[str, float]) -> None:
-        """Count a step of samples of that mean `length`, and log the interval if it ends here."""
+    def add(self, result: StepResult, length: float) -> None:
+        """Count a step whose samples have that mean `length`."""
+        self.last_result, self._last_length = result, length
         self._unread.append((result, length))
-        if (self._counters.step + len(self._unread)) % self._run.config.reporting.log_interval == 0:
-            self._log_interval(self.counters(), result, round(length), measured)
-        elif len(self._unread) >= _MOST_UNREAD_STEPS:
+
+    def end_step(self) -> None:
+        if self.measured is not None or len(self._unread) >= _MOST_UNREAD_STEPS:
             self.counters()
+        if self.measured is not None:
+            self._log_interval(self.measured)
+        self.measured = None
         reset_tallies(self._model)
 
-    @property
-    def last_read(self) -> Counters:
-        """Without waiting for the device, so some steps behind."""
-        return self._counters
-
     def counters(self) -> Counters:
-        """Wait for the device, and bring the counters up to date. May raise `BadSteps`."""
+        """Wait for the device, and bring the counters up to date."""
         unread, self._unread = self._unread, []
         if unread:
-            scalars = [readable(value).double() for result, _ in unread for value in result]
+            scalars = [readable(value).double() for result, _ in unread for value in result[:5]]
             rows = torch.stack(scalars).view(len(unread), -1).tolist()
             for row, (_, length) in zip(rows, unread, strict=True):
                 self._count(length, *row)
-        return self._counters
+        return self.last_read
 
     @contextmanager
     def paused(self) -> Iterator[Counters]:
-        """Keep what is not training out of the step time."""
+        """Leave the block's duration out of the step time."""
         counters = self.counters()
-        began = time.perf_counter()
+        elapsed = time.perf_counter() - self._began
         yield counters
-        self._began += time.perf_counter() - began
+        self._began = time.perf_counter() - elapsed
 
     def _count(
         self,
@@ -72,43 +79,40 @@ class Meter:
         scale: float,
         updates: float,
     ) -> None:
-        before = self._counters
-        size = self._run.stage_at(before.step + 1).batch_size
-        self._counters = counters = Counters(
-            step=before.step + 1,
-            samples=before.samples + size,
-            tokens=before.tokens + round(size * length),
-            updates=int(updates),
-            unlogged_loss=before.unlogged_loss + (0 if skipped else loss),
-            unlogged_steps=before.unlogged_steps + (not skipped),
-            unlogged_skips=before.unlogged_skips + bool(skipped),
-            unlogged_nans=before.unlogged_nans + (not math.isfinite(loss)),
-            **guards.judge(self._run, before, loss, bool(skipped)),
-        )
-        self._steps += 1
-        self._samples += size
-        self._tokens += counters.tokens - before.tokens
+        before = self.last_read
+        step = before.step + 1
+        size = self._run.stage_at(step).batch_size
+        changes = {
+            "step": step,
+            "samples": before.samples + size,
+            "tokens": before.tokens + round(size * length),
+            "updates": int(updates),
+            "unlogged_loss": before.unlogged_loss + (0 if skipped else loss),
+            "unlogged_steps": before.unlogged_steps + (not skipped),
+            "unlogged_skips": before.unlogged_skips + bool(skipped),
+            "unlogged_nans": before.unlogged_nans + (not math.isfinite(loss)),
+        }
+        self.last_read = before.model_copy(update=changes)
         values = {
             "train/lm_loss": loss,
             "train/learning_rate": self._rate(),
             "train/grad_norm": grad_norm,
             "train/loss_scale": scale if self._scales_loss else None,
         }
-        self._reporter.values(counters.step, values)
+        self._reporter.values(step, values)
         if skipped:
-            self._reporter.event(counters.step, "skipped", f"loss {loss}, grad norm {grad_norm}")
-        guards.report_divergence(self._run, before, counters, self._reporter)
-        guards.check(counters, self._run.config.guards)
+            self._reporter.event(step, "skipped", f"loss {loss}, grad norm {grad_norm}")
+        self._on_loss(step, loss, bool(skipped))
 
-    def _log_interval(
-        self, counters: Counters, last: StepResult, length: int, measured: Mapping[str, float]
-    ) -> None:
+    def _log_interval(self, measured: dict[str, float]) -> None:
+        counters, last = self.last_read, self.last_result
+        length, tokens = round(self._last_length), counters.tokens - self._first.tokens
         seconds = time.perf_counter() - self._began
         run, model = self._run, self._model
         config, peak = run.config, model.peak_tflops
-        flops = flops_per_token(config, run.vocab_size, length) * self._tokens
+        flops = flops_per_token(config, run.vocab_size, length) * tokens
         model_rate = flops / seconds / run.layout.world_size
-        rate = model_rate * (_RECOMPUTATION_FACTOR if config.parallel.checkpoint_activations else 1)
+        rate = model_rate * (_CHECKPOINTING_FACTOR if config.parallel.checkpoint_activations else 1)
         applied = counters.unlogged_steps
         interval = Interval(
             step=counters.step,
@@ -116,9 +120,9 @@ class Meter:
             lr=self._rate(),
             grad_norm=float(readable(last.grad_norm)),
             tokens=counters.tokens,
-            step_seconds=seconds / self._steps,
-            samples_per_second=self._samples / seconds,
-            tokens_per_second=self._tokens / seconds,
+            step_seconds=seconds / (counters.step - self._first.step),
+            samples_per_second=(counters.samples - self._first.samples) / seconds,
+            tokens_per_second=tokens / seconds,
             seq_length=length,
             flops_per_device=rate,
             mfu=model_rate / (peak * 1e12) if peak else None,
@@ -132,15 +136,14 @@ class Meter:
         )
         self._begin_interval()
         logged = {name for name in Counters.model_fields if name.startswith("unlogged_")}
-        self._counters = Counters(**{name: value for name, value in counters if name not in logged})
+        self.last_read = Counters(**{name: value for name, value in counters if name not in logged})
         self._reporter.interval(interval)
 
     def _begin_interval(self) -> None:
-        self._began = time.perf_counter()
-        self._steps = self._samples = self._tokens = 0
+        self._began, self._first = time.perf_counter(), self.last_read
 
     def _rate(self) -> float:
-        return float(learning_rate(self._run.start.schedule, torch.tensor(self._counters.updates)))
+        return float(learning_rate(self._run.start.schedule, torch.tensor(self.last_read.updates)))
 
     @property
     def _scales_loss(self) -> bool:

@@ -1,4 +1,4 @@
-"""A run whose device only collects graphs for its compiler, and gives dummy results.
+"""Precompilation: a run whose device only collects graphs, and returns dummy results.
 
 It takes a few steps of each shape and evaluates once. It judges no loss, and writes neither
 checkpoints nor metrics.
@@ -7,7 +7,6 @@ checkpoints nor metrics.
 from megatron import print_rank_0
 from megatron.backends import select_backend
 from megatron.config import ParallelConfig, Settings, build_section
-from megatron.training.data_loader import Batches, batches_of
 from megatron.training.starting import start_run
 
 _STEPS_OF_A_SHAPE = 3
@@ -21,10 +20,9 @@ def only_compiles(settings: Settings) -> bool:
 def precompile(settings: Settings) -> None:
     unchecked = {"checkpoint_validation_with_forward_pass": False}
     run, engine = start_run(settings.updated(unchecked, "precompilation"))
-    curriculum, samples = run.config.training.curriculum_learning, run.samples("train")
-    samples.prepare(run.start.counters.samples)
+    curriculum = run.config.training.curriculum_learning
     for stage, steps in run.stages_ahead():
-        batches = batches_of(samples, run.batching_of(stage), engine.model)
+        batches = run.loader("train", engine.model, batching=run.batching_of(stage))
         for length in dict.fromkeys(curriculum.length(step, stage.seq_length) for step in steps):
             print_rank_0(f"precompiling: steps of {length} tokens a sample; nothing is saved")
             for _ in range(_STEPS_OF_A_SHAPE):
@@ -32,4 +30,4 @@ def precompile(settings: Settings) -> None:
                 engine.accumulate(batch)
                 engine.update()
     if split := next((name for name in run.data_plan.sets if name != "train"), None):
-        engine.evaluate(Batches.of(run, split, engine.model).stream(0, [run.config.seq_length]))
+        engine.evaluate(run.loader(split, engine.model).stream(0, [run.config.seq_length]))

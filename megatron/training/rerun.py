@@ -10,10 +10,12 @@ from pydantic_core import to_jsonable_python
 
 from megatron.checkpoint import Checkpoint, NativeCheckpoint
 from megatron.checkpoint.compatibility import describe_differences
+from megatron.checkpoint.native.callback_state import BUILT_IN
 from megatron.checkpoint.origin import loads_another_model, stored_origin
-from megatron.config import CheckpointConfig, Config
+from megatron.config import CheckpointConfig, Config, ModelConfig
+from megatron.config.model.fingerprint import NOT_IN_FINGERPRINT
 from megatron.config.parsing.secrets import as_stored
-from megatron.config.root import SECTION_OF_KEY, SECTIONS
+from megatron.config.schema import SECTION_OF_KEY, SECTIONS
 from megatron.errors import UserError
 
 
@@ -27,8 +29,9 @@ FREE_KEYS = (
     *("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "memory_per_rank_gib"),
     *("eval_interval", "eval_iters", "eval_iters_per_dataset", "exit_interval"),
     *("override_lr_scheduler", "use_checkpoint_lr_scheduler", "use_shared_fs", "data_cache_path"),
+    *("plugins", "discard_callback_state"),
 )
-"""They do not change what a step learns."""
+"""Keys that do not change what a step learns."""
 
 ADJUSTABLE_KEYS = (
     *("optimizer", "use_bnb_optimizer", "weight_decay", "muon_momentum", "muon_steps"),
@@ -36,8 +39,9 @@ ADJUSTABLE_KEYS = (
     *("hidden_dropout", "attention_dropout"),
     *("moe_jitter_eps", "moe_aux_loss_coeff", "moe_z_loss_coeff"),
     *_keys_of("precision"),
+    "callbacks",
 )
-"""They may change for the steps that are left."""
+"""Keys that may change for the remaining steps. A resume prints the change."""
 
 _SCHEDULE_KEYS = (
     *("lr", "min_lr", "warmup", "lr_decay_style"),
@@ -49,36 +53,25 @@ COMPARED_ELSEWHERE = (
     *("tokenizer_type", "vocab_file", "merge_file"),
     *("lora_rank", "lora_alpha", "lora_targets", "lora_train_embeddings"),
     # The task's head, and the data plan, which knows files by their content.
-    *("task", "problem_type", "label_names"),
+    *("data_source", "problem_type", "label_names"),
     *("seed", "seq_length", "train_iters", "train_epochs", "train_batch_size"),
     *(key for key in _keys_of("data") if key.endswith(("_data_paths", "_data_weights"))),
     *("data_path", "split", "data_phases", "instruction_tuning", "pack_impl", "allow_chopped"),
     *("weight_by_num_documents", "weighted_sampler_alpha", "sample_order"),
-    # `ModelConfig.function`, in which two spellings of one model are equal.
-    *("num_layers", "hidden_size", "num_attention_heads", "num_kv_heads", "head_dim"),
-    *("no_weight_tying", "activation", "bias_gelu_fusion", "use_bias_in_mlp"),
-    *("mlp_width", "intermediate_size", "expansion_factor", "mlp_multiple_of"),
-    *("moe_num_experts", "moe_expert_interval", "moe_dense_layers", "moe_expert_width"),
-    *("moe_gated_experts", "moe_top_k", "moe_router_type", "moe_normalize_top_k"),
-    *("norm", "layernorm_epsilon", "rms_norm_epsilon", "scalenorm_epsilon", "use_bias_in_norms"),
-    *("use_qk_layernorm", "qk_layernorm_groups", "use_qk_head_norm"),
-    *("gpt_j_residual", "gpt_j_tied", "use_bias_in_attn_linear", "use_bias_in_qkv"),
-    *("pos_emb", "max_position_embeddings", "opt_pos_emb_offset"),
-    *("rotary_pct", "rotary_emb_base", "rope_scaling", "rpe_num_buckets", "rpe_max_distance"),
-    *("attention_config", "sparsity_config", "sparsity_seed", "sparsity_seq_length"),
-    "sliding_window_width",
+    # The model's fingerprint, in which two spellings of one model are equal.
+    *(k for k, f in ModelConfig.model_fields.items() if NOT_IN_FINGERPRINT not in f.metadata),
 )
-"""Other checks compare what these keys mean, and not how they are written."""
+"""Keys whose meaning other checks compare, however they are written."""
 
 _INITIAL_KEYS = (
     *("init_method", "output_layer_init_method", "init_method_std"),
     "make_vocab_size_divisible_by",
 )
-"""They shape the initial weights, which a run that `load`s another's does not draw."""
+"""Keys that shape the initial weights, which a run that `load`s another's does not draw."""
 
 
 def changes_since(checkpoint: Checkpoint, config: Config, keys: Iterable[str]) -> list[str]:
-    """Only our own checkpoints store every key's resolved value."""
+    """Describe how `keys` differ. Only native checkpoints store every key's resolved value."""
     if not isinstance(checkpoint, NativeCheckpoint):
         return []
     resolved = config.resolved()
@@ -93,6 +86,17 @@ def check_fixed_keys(source: Checkpoint, config: Config, is_rerun: bool) -> None
             f"the config differs from that of {source.location}: {'; '.join(changes)}. Restore "
             "that, or start a new run from those weights with finetune and a new save folder."
         )
+    if is_rerun and source.progress:
+        named = {spec.state_name for spec in config.callbacks.callbacks}
+        removed = source.progress.callbacks.keys() - {
+            *named,
+            *config.callbacks.discard_callback_state,
+        }
+        if names := ", ".join(sorted(name for name in removed if not name.startswith(BUILT_IN))):
+            raise UserError(
+                f"{source.location} has the state of a callback that the config lacks: {names}. "
+                f"Restore it under callbacks, or set discard_callback_state: [{names}]."
+            )
 
 
 def check_load(own: NativeCheckpoint, saving: CheckpointConfig) -> None:
@@ -105,7 +109,7 @@ def check_load(own: NativeCheckpoint, saving: CheckpointConfig) -> None:
 
 
 def check_steps_are_left(own: NativeCheckpoint, config: Config, train_iters: int) -> None:
-    """A finished run trains no step, so its results would pass for those of the changed config."""
+    """Refuse a changed config for a finished run, whose old results would pass for new ones."""
     step = own.manifest.step
     if step < train_iters:
         return
@@ -132,7 +136,7 @@ def check_optimizer_was_saved(own: NativeCheckpoint, config: Config, train_iters
 
 
 def _stored(checkpoint: NativeCheckpoint, key: str) -> Any:
-    """A key that is newer than the checkpoint had its default."""
+    """A key's value in the checkpoint, or its default if the key is newer."""
     section = SECTIONS[SECTION_OF_KEY[key]]
     if key in checkpoint.settings:
         return as_stored(section, key, checkpoint.settings[key])

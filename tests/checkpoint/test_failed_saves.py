@@ -14,7 +14,7 @@ from megatron.checkpoint.native import save_folder
 from megatron.checkpoint.native.snapshot import Snapshot
 from megatron.engines import TorchEngine
 from megatron.storage import paths
-from megatron.training.callbacks.saving import Saver
+from megatron.training.saver import Saver
 from megatron.training.starting import start_run
 from tests.support.checkpoints import (
     assert_bit_equal,
@@ -128,11 +128,11 @@ def _attempt_with_events(values, disk, events):
     """Each event falls just before the save of its step, once the save before has ended."""
     save = Saver.save
 
-    def eventful(saver, counters):
+    def eventful(saver, counters, states):
         saver._writer._collect(wait=True)
         if os.environ["RANK"] == "0" and (event := events.pop(counters.step, None)):
             event(disk)
-        return save(saver, counters)
+        return save(saver, counters, states)
 
     Saver.save = eventful
     return attempt(values)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from megatron.checkpoint import Counters
 from megatron.checkpoint.native.retention import steps_to_keep
-from megatron.training.callbacks.saving import Saver
+from megatron.training.saver import Saver
 from megatron.training.starting import start_run
 from tests.support.checkpoints import (
     assert_bit_equal,

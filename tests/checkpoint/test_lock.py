@@ -12,7 +12,7 @@ import pytest
 from megatron.checkpoint.native import lock
 from megatron.checkpoint.native.lock import OWNER, FolderLock, LockLostError
 from megatron.errors import UserError
-from megatron.training.callbacks.saving import Saver
+from megatron.training.saver import Saver
 from megatron.training.starting import start_run
 from tests.support.checkpoints import attempt, named, settings_of, steps_in
 from tests.support.harness import run_ranks

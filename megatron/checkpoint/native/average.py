@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import torch
 
-from megatron.checkpoint.base import is_weight
+from megatron.checkpoint.base import Tensors, is_weight
 from megatron.checkpoint.compatibility import (
     check_same_model,
     config_with,
@@ -14,6 +14,8 @@ from megatron.checkpoint.compatibility import (
 )
 from megatron.checkpoint.corruption import CorruptionError
 from megatron.checkpoint.finite import require_finite_losses
+from megatron.checkpoint.lora import merged
+from megatron.checkpoint.native.callback_state import PREFIX
 from megatron.checkpoint.native.contents import TokenizerFiles, write_description, write_shard
 from megatron.checkpoint.native.format import Lineage, is_ours, step_folders, step_name
 from megatron.checkpoint.native.reader import NativeCheckpoint
@@ -24,12 +26,31 @@ from megatron.checkpoint.vocabulary import tokenizer_for
 from megatron.config import LoraConfig, ModelConfig, Settings
 from megatron.config.task import head_defaults
 from megatron.errors import UserError
+from megatron.mpu import Box
 from megatron.mpu.sharding import whole
 from megatron.storage.outputs import OtherWorkError
 from megatron.storage.paths import Location, names_in
 from megatron.tokenizer import build_tokenizer
 
 BYTES_IN_A_FILE = 2**29
+
+
+class CallbackWeights(NativeCheckpoint):
+    """A checkpoint that reads a callback's tensor in place of each weight that has one."""
+
+    def __init__(self, folder: Location, state: str) -> None:
+        super().__init__(folder)
+        self._stored, self._prefix = self.stored(), f"{PREFIX}{state.replace('.', ':')}:"
+        self.shapes = self.manifest.shapes
+        if not any(self._prefix + name in self.shapes for name in self.shapes):
+            raise UserError(f"--state: {folder} has no sharded callback state called {state}")
+
+    def tensors(self, model: ModelConfig) -> Tensors:
+        return merged(self, self, model)
+
+    def read(self, name: str, box: Box) -> torch.Tensor:
+        replacement = self._prefix + name
+        return self._stored.read(replacement if replacement in self.shapes else name, box)
 
 
 def average(
@@ -65,7 +86,7 @@ def average(
         "settings": {k: v for k, v in last.settings.items() if k not in LoraConfig.model_fields},
         "probe_loss": None,
     }
-    manifest = last.manifest.without_optimizer().model_copy(update=changes)
+    manifest = last.manifest.weights_only().model_copy(update=changes)
     folder, name = save_folder(output), step_name(manifest.step)
     try:
         if earlier and not overwrite:

@@ -60,6 +60,8 @@ class Manifest(Record):
     progress: Progress
     vocab_size: int
     settings: dict[str, Any]
+    plugins: dict[str, dict[str, str]] = {}
+    """By config section, the plugin of each component that has one. Never imported."""
     tokenizer: TokenizerConfig
     probe_loss: float | None = None
     shapes: dict[str, tuple[int, ...]] = {}
@@ -72,8 +74,8 @@ class Manifest(Record):
     def step(self) -> int:
         return self.progress.counters.step
 
-    def without_optimizer(self) -> "Manifest":
-        progress = self.progress.model_copy(update={"optimizer_steps": 0})
+    def weights_only(self) -> "Manifest":
+        progress = self.progress.model_copy(update={"optimizer_steps": 0, "callbacks": {}})
         return self.model_copy(update={"progress": progress})
 
     def encode(self) -> bytes:

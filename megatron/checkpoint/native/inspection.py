@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from megatron.checkpoint.corruption import CorruptionError
-from megatron.checkpoint.native.average import average
+from megatron.checkpoint.native.average import CallbackWeights, average
 from megatron.checkpoint.native.format import (
     LATEST,
     MILESTONES,
@@ -26,7 +26,11 @@ def show(paths: list[Location], verify: bool) -> None:
 
 
 def average_steps(
-    paths: list[Location], last: int | None, output: Location, overwrite: bool = False
+    paths: list[Location],
+    last: int | None,
+    output: Location,
+    overwrite: bool = False,
+    state: str | None = None,
 ) -> None:
     if last is not None and last < 1:
         raise UserError(f"--last is {last}. Give a number of at least 1.")
@@ -38,7 +42,8 @@ def average_steps(
         folders += steps[-(last or 0) :]
     if foreign := next(filter(is_foreign, folders), None):
         raise UserError(f"{foreign} was not written by deepy. Only its own can be averaged.")
-    written = average([NativeCheckpoint(folder) for folder in folders], output, overwrite)
+    checkpoints = [CallbackWeights(f, state) if state else NativeCheckpoint(f) for f in folders]
+    written = average(checkpoints, output, overwrite)
     print(f"wrote {written}, the mean of {', '.join(map(str, folders))}")
 
 

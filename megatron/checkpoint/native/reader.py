@@ -51,6 +51,7 @@ class NativeCheckpoint(Checkpoint):
         self.settings = manifest.settings
         self.tokenizer = manifest.tokenizer.inside(self._tokenizer_folder())
         self.progress = manifest.progress
+        self.plugins = manifest.plugins
         self.generation = manifest.lineage.generation
 
     def inherited(self, model: ModelConfig) -> dict[str, Any]:

@@ -92,7 +92,7 @@ class RunStore:
         """Raises if the checkpoint in `save` could not be written, and warns of other failures."""
         self._refuse_not_finite(blocks, manifest.step)
         name, is_milestone = step_name(manifest.step), self._config.is_milestone(manifest.step)
-        weights = [b for b in blocks if is_weight(b.name)], manifest.without_optimizer()
+        weights = [b for b in blocks if is_weight(b.name)], manifest.weights_only()
         if is_milestone:  # first, since a run that resumes from this step does not come by again
             with self._warning(f"the milestone {name} was not saved"):
                 self._tell(f"saved {self._write(_milestones_in(self._folder), *weights)}")

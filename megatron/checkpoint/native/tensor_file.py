@@ -22,7 +22,7 @@ _DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+DTYPE_CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _METADATA = "__metadata__"
 _LENGTH_BYTES = 8
 _LONGEST_HEADER = 10**8  # the format's own limit
@@ -49,7 +49,7 @@ def header_of(entries: Iterable[Entry], metadata: Mapping[str, str]) -> bytes:
     offset = 0
     for entry in entries:
         table[entry.name] = {
-            "dtype": _CODES[entry.dtype],
+            "dtype": DTYPE_CODES[entry.dtype],
             "shape": entry.shape,
             "data_offsets": [offset, offset + entry.size],
         }

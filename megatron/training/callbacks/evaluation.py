@@ -1,4 +1,6 @@
-"""When the validation and test sets are scored, and the `eval_tasks`."""
+"""The callback that scores the validation and test sets, and the `eval_tasks`."""
+
+from typing import Any
 
 import torch
 
@@ -8,15 +10,19 @@ from megatron.inference.language_model import LanguageModel
 from megatron.inference.leader import Leader, lead
 from megatron.inference.tasks import Tasks, metrics_of
 from megatron.training.held_out import held_out_set
-from megatron.training.logging.reporting import Reporter
 from megatron.training.run import Run
+from megatron.training.trainer import Callback, Trainer
 
 
-class Evaluator:
-    def __init__(self, run: Run, engine: TorchEngine, reporter: Reporter) -> None:
-        self._run = run
-        self._training = run.config.training
-        self._reporter = reporter
+class Evaluator(Callback):
+    """Evaluates every `eval_interval` steps, on request, and at the end.
+
+    A step is saved before it is evaluated. The checkpoint then records that the evaluation is
+    pending, so that a resume repeats it for the config's callbacks, whose state lacks its result.
+    """
+
+    def __init__(self, run: Run, engine: TorchEngine) -> None:
+        self._interval = run.config.training.eval_interval
         self._sets = {
             split: held_out_set(run, engine, split)
             for split in run.data_plan.sets
@@ -27,42 +33,72 @@ class Evaluator:
         if run.config.inference.eval_tasks:
             self._tasks = lead(self._model, lambda _: Tasks(run.config.inference))
         self._scored_step: int | None = None
+        self._was_pending = self._is_pending = False
 
-    def is_due(self, step: int) -> bool:
-        return self._validations_by(step) > self._validations_by(max(step - 1, 0))
+    def on_start(self, trainer: Trainer) -> None:
+        reporter = trainer.reporter
+        is_missing = self._is_due(trainer.step) and reporter.has_start_validation is False
+        if is_missing or self._was_pending or trainer.evaluation_requested:
+            reporter.mutes_metrics, self._was_pending = bool(reporter.has_start_validation), False
+            self._validate(trainer)
+            reporter.mutes_metrics = False
 
-    def validate(self, step: int) -> None:
-        self._evaluate("valid", step, self._validations_by(step) - 1, final=False)
-        self._score_tasks(step)
+    def after_step(self, trainer: Trainer) -> None:
+        if self._is_due(trainer.step):
+            trainer.request_evaluation()
 
-    def conclude(self, step: int) -> float | None:
-        """Returns the validation loss, if there is a validation set."""
-        loss = self._evaluate("valid", step, self._validations_by(step), final=True)
-        self._score_tasks(step)
-        self._evaluate("test", step, 0, final=True)
-        return loss
+    def between_steps(self, trainer: Trainer) -> None:
+        if trainer.evaluation_requested and not trainer.stops_at_once:
+            self._validate(trainer)
+
+    def on_save(self, trainer: Trainer) -> None:
+        is_pending = trainer.evaluation_requested or self._was_pending
+        self._is_pending = is_pending and bool(trainer.config.callbacks.callbacks)
+
+    def on_end(self, trainer: Trainer) -> None:
+        self._evaluate(trainer, "valid", self._validations_by(trainer.step), final=True)
+        self._evaluate(trainer, "test", 0, final=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"pending": True} if self._is_pending else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._was_pending = state["pending"]
 
     def _validations_by(self, step: int) -> int:
-        interval = self._training.eval_interval
-        return step // interval if interval else 0
+        return step // self._interval if self._interval else 0
 
-    def _evaluate(self, split: SplitName, step: int, earlier: int, final: bool) -> float | None:
-        if split not in self._sets:
-            return None
-        evaluation = self._sets[split].evaluate(step, earlier, final)
-        self._reporter.evaluation(evaluation)
-        return evaluation.loss
+    def _is_due(self, step: int) -> bool:
+        return self._validations_by(step) > self._validations_by(max(step - 1, 0))
 
-    def _score_tasks(self, step: int) -> None:
-        if not self._run.config.inference.eval_tasks or step == self._scored_step:
+    def _validate(self, trainer: Trainer) -> None:
+        """Score the validation set. An extra validation reads the next scheduled one's samples."""
+        trainer.evaluation_requested = False
+        with trainer.meter.paused():
+            earlier = self._validations_by(max(trainer.step - 1, 0))
+            self._evaluate(trainer, "valid", earlier, final=False)
+
+    def _evaluate(self, trainer: Trainer, split: SplitName, earlier: int, final: bool) -> None:
+        evaluation = None
+        if split in self._sets:
+            evaluation = self._sets[split].evaluate(trainer.step, earlier, final)
+            trainer.reporter.evaluation(evaluation)
+        if split == "valid":
+            self._score_tasks(trainer)
+        if evaluation:
+            trainer.call("on_evaluation", evaluation)
+
+    def _score_tasks(self, trainer: Trainer) -> None:
+        step = trainer.step
+        if not trainer.config.inference.eval_tasks or step == self._scored_step:
             return
         self._scored_step = step
         # Every new length would compile the blocks again.
         with torch.compiler.set_stance("force_eager"):
             metrics = lead(self._model, self._task_metrics) or {}
         scores = "".join(f"{name} value: {value:.6E} | " for name, value in metrics.items())
-        self._reporter.say(f" task results at iteration {step} | {scores}")
-        self._reporter.values(step, {f"validation/{name}": v for name, v in metrics.items()})
+        trainer.reporter.print(f" task results at iteration {step} | {scores}")
+        trainer.reporter.values(step, {f"validation/{name}": v for name, v in metrics.items()})
 
     def _task_metrics(self, leader: Leader) -> dict[str, float]:
         assert self._tasks is not None

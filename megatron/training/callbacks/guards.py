@@ -1,50 +1,83 @@
-"""Telling bad steps from good, and what a run does after too many.
+"""The callback that detects bad steps, and rolls back or stops after too many.
 
-Every verdict is a function of the losses and of counters that checkpoints store. So all ranks
-reach it at the same step, and a resume reaches it again.
+Every decision is a function of the losses and of counters that checkpoints store. So all ranks
+make it at the same step, and a resume makes it again.
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 from megatron.checkpoint import Counters, Progress
-from megatron.config import GuardConfig
 from megatron.config.data import DataPhase
 from megatron.errors import UserError
 from megatron.training.callbacks import health
-from megatron.training.callbacks.saving import Saver
-from megatron.training.logging.reporting import Reporter
+from megatron.training.logging.records import Evaluation
 from megatron.training.rerun import changes_since
 from megatron.training.run import Run
+from megatron.training.trainer import Callback, Rollback, Trainer
 
 _NEWEST_LOSS_WEIGHT = 0.05
 _KEYS_THAT_SHIFT_THE_LOSS = ("embedding_temperature", "hidden_dropout", "attention_dropout")
 _LOWER_RATE = "a lower learning rate, with spike_threshold, or in bf16 if this is fp16"
 
 
-class BadSteps(Exception):
-    """Too many in a row, up to the step of `counters`."""
+class Guards(Callback):
+    """Rolls back after a loss spike. Fails the run if it diverges, or skips too many steps."""
 
-    def __init__(self, counters: Counters) -> None:
-        self.counters = counters
+    def __init__(self) -> None:
+        self._valid_loss: float | None = None
 
+    def on_loss(self, trainer: Trainer, step: int, loss: float, skipped: bool) -> None:
+        run, config, meter = trainer.run, trainer.config.guards, trainer.meter
+        before = meter.last_read.model_copy(update={"step": step - 1})
+        counters = meter.last_read.model_copy(update=judge(run, before, loss, skipped))
+        meter.last_read, rules = counters, _rules(run)
+        if rules.has_diverged(counters.health) and not rules.has_diverged(before.health):
+            # Training continues, since the loss may come down again. `on_exit` decides.
+            assert counters.health is not None
+            detail = health.describe(counters.health)
+            trainer.reporter.event(step, "diverged", detail)
+            trainer.reporter.print(f"warning: the run has diverged by step {step}: {detail}")
+        if config.spike_threshold and counters.bad_losses_in_a_row >= config.spike_steps:
+            spike = range(step - counters.bad_losses_in_a_row + 1, step + 1)
+            if (count := len(run.data_plan.rollbacks)) < config.max_rollbacks:
+                _roll_back(trainer, spike)
+            _fail(
+                trainer,
+                f"the loss spiked in steps {spike.start} to {step}. The run has rolled back "
+                f"{count} times (max_rollbacks).",
+                "a lower learning rate, or a higher spike_margin and max_rollbacks",
+            )
+        if counters.skips_in_a_row >= config.max_skipped_steps:
+            _fail(
+                trainer,
+                f"the loss or the gradients were not finite in {counters.skips_in_a_row} steps in "
+                f"a row, up to step {step}. None of them was applied.",
+            )
 
-class BadEnd(BadSteps):
-    """The run has no step left, and its last weights are not sound."""
+    def on_evaluation(self, trainer: Trainer, evaluation: Evaluation) -> None:
+        if evaluation.final and evaluation.split == "valid":
+            self._valid_loss = evaluation.loss
 
-    def __init__(self, counters: Counters, cause: str, remedy: str = _LOWER_RATE) -> None:
-        super().__init__(counters)
-        self.cause, self.remedy = cause, remedy
+    def on_end(self, trainer: Trainer) -> None:
+        _check_last_steps(trainer, tolerated=1)
 
-
-class RolledBack(Exception):
-    """The progress in `save` is now an earlier step, from which the run is to start again."""
+    def on_exit(self, trainer: Trainer) -> None:
+        """Check the final weights. Only a validation shows what the last update did to them."""
+        if not trainer.has_ended:
+            return
+        if self._valid_loss is not None and not math.isfinite(self._valid_loss):
+            _fail(trainer, f"the validation loss is not finite after step {trainer.step}.")
+        _check_last_steps(trainer, tolerated=int(self._valid_loss is not None))
+        record = trainer.counters().health
+        if record and _rules(trainer.run).has_diverged(record):
+            remedy = "a lower learning rate, or with divergence_threshold: 0 if the rise is meant"
+            _fail(trainer, f"the run has diverged: {health.describe(record)}.", remedy)
 
 
 def judge(run: Run, before: Counters, loss: float, skipped: bool) -> dict[str, Any]:
-    """The guards' counters after one more step."""
+    """Return the guards' counters after one more step."""
     stage = run.stage_at(before.step + 1)
     has_new_data = stage.blend != run.stage_at(max(before.step, 1)).blend
     usual = None if has_new_data else before.usual_loss
@@ -61,49 +94,13 @@ def judge(run: Run, before: Counters, loss: float, skipped: bool) -> dict[str, A
     }
 
 
-def report_divergence(run: Run, before: Counters, after: Counters, reporter: Reporter) -> None:
-    """Training goes on, since a loss may come down again. The verdict is at the end."""
-    rules = _rules(run)
-    if rules.has_diverged(after.health) and not rules.has_diverged(before.health):
-        assert after.health is not None
-        detail = health.describe(after.health)
-        reporter.event(after.step, "diverged", detail)
-        reporter.say(f"warning: the run has diverged by step {after.step}: {detail}")
-
-
-def check(counters: Counters, config: GuardConfig) -> None:
-    if _is_spike(counters, config) or counters.skips_in_a_row >= config.max_skipped_steps:
-        raise BadSteps(counters)
-
-
-def check_last_steps(run: Run, counters: Counters, tolerated: int) -> None:
-    """At the end of the run. In fp16, overflowing gradients only lower the loss scale."""
-    is_scaled = run.config.precision.compute == "fp16"
-    count = counters.non_finite_losses_in_a_row if is_scaled else counters.skips_in_a_row
-    if count > tolerated:
-        first = counters.step - count + 1
-        detail = f"the loss or the gradients were not finite from step {first} to its end"
-        raise BadEnd(counters, f"the run has diverged: {detail}.")
-
-
-def check_end(run: Run, counters: Counters, valid_loss: float | None) -> None:
-    """Only a validation shows what the last update did, and can vouch for one bad last step."""
-    if valid_loss is not None and not math.isfinite(valid_loss):
-        raise BadEnd(counters, f"the validation loss is not finite after step {counters.step}.")
-    check_last_steps(run, counters, tolerated=int(valid_loss is not None))
-    if counters.health and _rules(run).has_diverged(counters.health):
-        cause = f"the run has diverged: {health.describe(counters.health)}."
-        remedy = "a lower learning rate, or with divergence_threshold: 0 if the rise is meant"
-        raise BadEnd(counters, cause, remedy)
-
-
 def is_worth_saving(counters: Counters) -> bool:
-    """One bad loss may be its batch's fault. More point to the weights."""
+    """False after two bad losses in a row. One may come from its batch, not from the weights."""
     return counters.bad_losses_in_a_row < 2
 
 
 def healthy_steps(counters: Counters, has_ended: bool) -> tuple[int, ...]:
-    """The last steps from before the loss rose, and before it diverged. Rotation spares both."""
+    """The last steps from before the loss rose, and before it diverged. Rotation keeps both."""
     record = counters.health
     if record is None or (has_ended and record.before_rise + 1 == counters.step):
         return ()
@@ -111,9 +108,9 @@ def healthy_steps(counters: Counters, has_ended: bool) -> tuple[int, ...]:
 
 
 def trusted_step(run: Run, counters: Counters, has_ended: bool = False) -> int:
-    """The last step that no later verdict can go back behind.
+    """The last step that no later rollback can undo.
 
-    A step's loss vouches for the weights of the step before.
+    A step's loss tests the weights of the step before.
     """
     config = run.config.guards
     if has_ended and not counters.bad_losses_in_a_row:
@@ -122,41 +119,28 @@ def trusted_step(run: Run, counters: Counters, has_ended: bool = False) -> int:
     return max(counters.step - counters.bad_losses_in_a_row - margin, 0)
 
 
-@contextmanager
-def recovering(run: Run, saver: Saver, reporter: Reporter) -> Iterator[None]:
-    try:
-        yield
-    except BadSteps as bad:
-        _recover(run, bad, saver, reporter)
+def _check_last_steps(trainer: Trainer, tolerated: int) -> None:
+    """Fail if the run ends on bad steps. In fp16, an overflow only lowers the loss scale."""
+    counters, is_scaled = trainer.counters(), trainer.config.precision.compute == "fp16"
+    count = counters.non_finite_losses_in_a_row if is_scaled else counters.skips_in_a_row
+    if count > tolerated:
+        first = counters.step - count + 1
+        detail = f"the loss or the gradients were not finite from step {first} to its end"
+        _fail(trainer, f"the run has diverged: {detail}.")
 
 
-def _recover(run: Run, bad: BadSteps, saver: Saver, reporter: Reporter) -> NoReturn:
-    """Make a sound checkpoint the one to resume from. Then roll back to it, or stop."""
-    config, counters = run.config.guards, bad.counters
-    if isinstance(bad, BadEnd):
-        cause, remedy = bad.cause, bad.remedy
-    elif not _is_spike(counters, config):
-        cause = (
-            f"the loss or the gradients were not finite in {counters.skips_in_a_row} steps in a "
-            f"row, up to step {counters.step}. None of them was applied."
-        )
-        remedy = _LOWER_RATE
-    else:
-        first = counters.step - counters.bad_losses_in_a_row + 1
-        cause = f"the loss spiked in steps {first} to {counters.step}."
-        if len(run.data_plan.rollbacks) < config.max_rollbacks:
-            _roll_back(run, range(first, counters.step + 1), saver, reporter)
-        cause += f" The run has rolled back {len(run.data_plan.rollbacks)} times (max_rollbacks)."
-        remedy = "a lower learning rate, or a higher spike_margin and max_rollbacks"
+def _fail(trainer: Trainer, cause: str, remedy: str = _LOWER_RATE) -> NoReturn:
+    """Make the last good checkpoint the one to resume from, and stop the run."""
+    run, saver, counters = trainer.run, trainer.saver, trainer.meter.last_read
     last = trusted_step(run, counters)
-    sound = saver.rewind(min(last, counters.health.before_limit) if counters.health else last)
-    reporter.say(*saver.news())
-    if sound is None:
+    good = saver.rewind(min(last, counters.health.before_limit) if counters.health else last)
+    trainer.reporter.print(*saver.messages())
+    if good is None:
         where = " in a new save and log_dir," * (run.is_saved or saver.has_saved)
         raise UserError(
             f"{cause} No checkpoint is from before that. Start again{where} with {remedy}."
         )
-    raise UserError(f"{cause} Resume from step {sound}, the last sound checkpoint, with {remedy}.")
+    raise UserError(f"{cause} Resume from step {good}, the last sound checkpoint, with {remedy}.")
 
 
 def _rules(run: Run) -> health.Rules:
@@ -172,13 +156,12 @@ def _is_first_step_of_changed_loss(run: Run, before: Counters) -> bool:
     return bool(changes_since(run.source, run.config, _KEYS_THAT_SHIFT_THE_LOSS))
 
 
-def _is_spike(counters: Counters, config: GuardConfig) -> bool:
-    return bool(config.spike_threshold) and counters.bad_losses_in_a_row >= config.spike_steps
+def _roll_back(trainer: Trainer, spike: range) -> NoReturn:
+    """Rewind `save` to before the spike, and mark the batches around the spike as skipped.
 
-
-def _roll_back(run: Run, spike: range, saver: Saver, reporter: Reporter) -> None:
-    """Which batches are skipped does not depend on which checkpoint the run goes back to."""
-    margin = run.config.guards.spike_margin
+    Which batches are skipped does not depend on which checkpoint the run goes back to.
+    """
+    run, margin = trainer.run, trainer.config.guards.spike_margin
     last = spike[-1] + margin
     # Across a phase or an earlier skip, steps and batches no longer count alike.
     wanted = max(spike.start - margin, run.stage_at(spike.start).steps[0])
@@ -186,20 +169,18 @@ def _roll_back(run: Run, spike: range, saver: Saver, reporter: Reporter) -> None
     for first in (wanted, min(run.start.counters.step + 1, spike.start)):
         skip = DataPhase(step=first, skip_steps=last + 1 - first)
         plan = run.data_plan.model_copy(update={"rollbacks": (*run.data_plan.rollbacks, skip)})
-        changes = {"data_plan": plan, "schedule": run.start.schedule}
-
-        def amend(progress: Progress, changes: dict[str, Any] = changes) -> Progress:
-            return progress.model_copy(update=changes)
-
-        if (step := saver.rewind(first - 1, amend)) is not None:
+        amend = partial(
+            Progress.model_copy, update={"data_plan": plan, "schedule": run.start.schedule}
+        )
+        if (step := trainer.saver.rewind(first - 1, amend)) is not None:
             detail = (
                 f"the loss spiked in steps {spike.start} to {spike[-1]}: back to step {step}, "
                 f"and on without the batches of steps {first} to {last}"
             )
-            reporter.event(first, "rolled_back", detail)
-            reporter.say(f"warning: {detail}", *saver.news())
-            raise RolledBack
+            trainer.reporter.event(first, "rolled_back", detail)
+            trainer.reporter.print(f"warning: {detail}", *trainer.saver.messages())
+            raise Rollback
     raise UserError(
-        f"the loss spiked in steps {spike.start} to {spike[-1]}, and save has no whole checkpoint "
-        "from before them to roll back to. Remove spike_threshold to carry on as it is."
+        f"the loss spiked in steps {spike.start} to {spike[-1]}, and save has no intact checkpoint "
+        "from before them to roll back to. Remove spike_threshold to continue as it is."
     )

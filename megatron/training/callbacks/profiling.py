@@ -1,4 +1,4 @@
-"""Profiler traces and memory snapshots over a range of steps."""
+"""The callback that records profiler traces and memory snapshots over a range of steps."""
 
 import json
 from pathlib import Path
@@ -8,10 +8,15 @@ import torch
 
 from megatron.config import ReportingConfig
 from megatron.engines import ShardedModel
+from megatron.engines.batch import StepBatch
 from megatron.errors import UserError
+from megatron.runtime import heartbeat
+from megatron.training.trainer import Callback, Trainer
 
 
-class Profiler:
+class Profiler(Callback):
+    """Profiles `steps`. `deepy bench`, which has no trainer, calls `before` and `after`."""
+
     def __init__(self, config: ReportingConfig, model: ShardedModel) -> None:
         self._config = config
         self._rank = model.mesh.world.rank
@@ -24,6 +29,12 @@ class Profiler:
                 raise UserError("memory_profiling records CUDA allocations; on CPU use profile")
             torch.cuda.memory._record_memory_history(max_entries=100_000)
 
+    def before_step(self, trainer: Trainer, batch: StepBatch) -> None:
+        self.before(trainer.step)
+
+    def after_step(self, trainer: Trainer) -> None:
+        self.after(trainer.step)
+
     def before(self, step: int) -> None:
         if step in self.steps[:1]:
             self._trace = torch.profiler.profile(record_shapes=True, profile_memory=True)
@@ -33,8 +44,9 @@ class Profiler:
         if step == self._config.profile_step_stop:
             self.close()
 
+    @heartbeat.phase("preparing")
     def close(self) -> None:
-        """Also runs when training fails, so that running out of memory leaves its snapshot."""
+        """Write the files, also after an error, so that an out-of-memory run leaves a snapshot."""
         config = self._config
         if self._trace:
             self._trace.stop()

@@ -1,6 +1,6 @@
-"""Turning any rank's wish to save or stop into an order that all ranks get after the same step.
+"""Agreement among the ranks on the step after which they all save or stop.
 
-A thread of each rank does the talking, so a step waits for no collective.
+A background thread on each rank runs the collectives, so a step waits for none.
 """
 
 import threading
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from megatron.mpu.mesh import new_host_axis
+from megatron.mpu.mesh import Axis, new_host_axis
 from megatron.runtime.launcher_events import BACKGROUND_GROUP
 
 _ROUND_SECONDS = 0.25
@@ -26,34 +26,34 @@ class Decision(NamedTuple):
 
 
 class StopConsensus:
-    """Every rank makes one, and calls `after_step` alike."""
+    """Combines the ranks' votes. Every rank creates one, and calls `after_step` at each step."""
 
-    def __init__(self, wishes: Callable[[], Decision]) -> None:
+    def __init__(self, vote: Callable[[], Decision]) -> None:
         self.ranks = new_host_axis(_TIMEOUT, BACKGROUND_GROUP)
-        """For chores alone."""
-        self._wishes = wishes
-        self._turn = threading.Condition()
+        """Gloo group for the background thread only."""
+        self._vote = vote
+        self._condition = threading.Condition()
         self._wake = threading.Event()
         self._steps = 0
-        self._orders: dict[int, Decision] = {}
+        self._decisions: dict[int, Decision] = {}
         self._will_stop = self._is_leaving = self._has_left = False
         self._thread: threading.Thread | None = None
 
-    def start(self, chore_is_due: Callable[[], bool], chore: Callable[[], None]) -> None:
-        """All ranks' threads run `chore` together, whenever one finds it due."""
+    def start(self, is_due: Callable[[], bool], task: Callable[[Axis], None]) -> None:
+        """Start the thread. All ranks' threads run `task` together whenever it is due on any."""
         self._thread = threading.Thread(
-            target=self._run, args=(chore_is_due, chore), name="accord", daemon=True
+            target=self._run, args=(is_due, task), name="stop consensus", daemon=True
         )
         self._thread.start()
 
     def after_step(self, wants_to_stop: bool) -> Decision:
-        """A rank that wants to stop waits for the others' word, which is this step or the next."""
-        with self._turn:
+        """Return this step's decision. A rank that wants to stop first waits for agreement."""
+        with self._condition:
             if wants_to_stop:
                 self._wake.set()
-                self._turn.wait_for(lambda: self._will_stop or self._has_left)
+                self._condition.wait_for(lambda: self._will_stop or self._has_left)
             self._steps += 1
-            return self._orders.pop(self._steps, Decision())
+            return self._decisions.pop(self._steps, Decision())
 
     def close(self, seconds: float | None) -> None:
         self._is_leaving = True
@@ -62,38 +62,36 @@ class StopConsensus:
             self._thread.join(seconds)
 
     def wait_for_all(self) -> None:
-        """After `close`."""
+        """A barrier, for use after `close`."""
         with suppress(RuntimeError):
             self._highest(0)
 
-    def _run(self, chore_is_due: Callable[[], bool], chore: Callable[[], None]) -> None:
+    def _run(self, is_due: Callable[[], bool], task: Callable[[Axis], None]) -> None:
         try:
             with suppress(RuntimeError):  # a rank has gone, which training finds out by itself
                 while True:
                     self._wake.wait(_ROUND_SECONDS)
                     self._wake.clear()
-                    wish = Decision() if self._will_stop else self._wishes()
-                    leave, stop, save, is_due = self._highest(
-                        self._is_leaving, *wish, chore_is_due()
-                    )
+                    own = Decision() if self._will_stop else self._vote()
+                    leave, stop, save, due = self._highest(self._is_leaving, *own, is_due())
                     if leave:
                         return
                     if stop or save:
                         self._schedule(Decision(stop, bool(save)))
-                    if is_due:
-                        chore()
+                    if due:
+                        task(self.ranks)
         finally:
-            with self._turn:
+            with self._condition:
                 self._has_left = True
-                self._turn.notify_all()
+                self._condition.notify_all()
 
-    def _schedule(self, order: Decision) -> None:
-        """For the first step that no rank has finished. Meanwhile none can finish another."""
-        with self._turn:
+    def _schedule(self, decision: Decision) -> None:
+        """Attach a decision to the first step that no rank has finished, holding them there."""
+        with self._condition:
             [step] = self._highest(self._steps + 1)
-            self._orders[step] = max(order, self._orders.get(step, Decision()))
-            self._will_stop |= bool(order.stop)
-            self._turn.notify_all()
+            self._decisions[step] = max(decision, self._decisions.get(step, Decision()))
+            self._will_stop |= bool(decision.stop)
+            self._condition.notify_all()
 
     def _highest(self, *numbers: int) -> list[int]:
         return self.ranks.max_(torch.tensor(numbers, dtype=torch.int64, device="cpu")).tolist()

@@ -67,7 +67,8 @@ class Console:
         line = f" {name} results at {when} | " + "".join(
             f"{key} value: {value:.6E} | " for key, value in results.items()
         )
-        others = evaluation.metrics or {"perplexity": results["lm_loss_ppl"]}
+        others = {} if evaluation.lm_loss is None else {"perplexity": results["lm_loss_ppl"]}
+        others |= evaluation.metrics
         brief = (
             f"{'final ' * evaluation.final}{name} at step {evaluation.step}: "
             f"loss {evaluation.loss:.4f}"

@@ -27,7 +27,7 @@ class MetricsFile:
         """`left_over` has the lines that an earlier job of this run could not write."""
         self._folder, self._start_step, self._run_id = folder, start_step, run_id
         self._metrics, self._events = folder / "metrics.jsonl", folder / "events.jsonl"
-        self._validated_step = 0
+        self._validated_step = -1
         self.is_open = False
         self.unwritten = deque(line for line in left_over if self._keeps(_parse(line)))
         self._left_over = {line.encode() for line in self.unwritten}
@@ -61,6 +61,10 @@ class MetricsFile:
         self._add_metrics({"step": evaluation.step, key: evaluation.loss, **each, **marker})
         if evaluation.split == "valid":
             self._validated_step = evaluation.step
+
+    def extra_metrics(self, step: int, values: dict[str, float], final: bool) -> None:
+        if kept := {key: value for key, value in values.items() if "/" not in key}:
+            self._add_metrics({"step": step, **kept} | ({"final": True} if final else {}))
 
     def event(self, step: int, event: str, detail: str) -> None:
         self.unwritten.append(json.dumps({"step": step, "event": event, "detail": detail}) + "\n")

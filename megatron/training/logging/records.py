@@ -1,8 +1,8 @@
-"""What a run reports, under the names that `metrics.jsonl` and GPT-NeoX's dashboards use."""
+"""A run's log records, under the names of `metrics.jsonl` and of GPT-NeoX's dashboards."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 
 from megatron.config.data import SplitName
 
@@ -16,14 +16,14 @@ class Interval:
     """The mean over the steps that were not skipped."""
     lr: float
     grad_norm: float
-    """Of the last step, before clipping."""
+    """The last step's, before clipping."""
     tokens: int
     step_seconds: float
     samples_per_second: float
     tokens_per_second: float
     seq_length: int
     flops_per_device: float
-    """Per second, recomputation included."""
+    """Per second, with activation checkpointing's second forward pass."""
     mfu: float | None
     hfu: float | None
     peak_memory: int
@@ -64,8 +64,15 @@ class Interval:
         }
 
 
+RESERVED_KEYS = {each.name for each in fields(Interval)}
+RESERVED_KEYS |= {"valid_loss", "test_loss", "final_valid_loss", "final", "event"}
+"""Keys of `metrics.jsonl` that a user's metric may not have."""
+
+
 @dataclass(frozen=True)
 class Evaluation:
+    """The result on the validation or test set. `final` marks those at the end of the run."""
+
     step: int
     split: SplitName
     final: bool
@@ -73,19 +80,23 @@ class Evaluation:
     loss_per_character: float | None
     by_dataset: dict[str, float]
     metrics: dict[str, float] = field(default_factory=dict)
-    """A task's own, such as `accuracy`. They take the place of the perplexity."""
+    """The objective's own, such as `accuracy`."""
+    lm_loss: float | None = None
+    """A language model's cross-entropy. It is `loss` unless the objective has another."""
 
     def dashboard(self) -> dict[str, float | None]:
         prefix = "validation" if self.split == "valid" else "test"
         return {f"{prefix}/{name}": value for name, value in self.results().items()}
 
     def results(self) -> dict[str, float]:
-        if self.metrics:
-            return {"loss": self.loss, **self.metrics}
-        results = {"lm_loss": self.loss, "lm_loss_ppl": _perplexity(self.loss)}
+        own = {"loss": self.loss, **self.metrics}
+        if self.lm_loss is None:
+            return own
+        results = {"lm_loss": self.lm_loss, "lm_loss_ppl": _perplexity(self.lm_loss)}
         if self.loss_per_character is not None:
             results["lm_loss_char_lvl_ppl"] = _perplexity(self.loss_per_character)
-        return results | {f"lm_loss/{name}": loss for name, loss in self.by_dataset.items()}
+        results |= {f"lm_loss/{name}": loss for name, loss in self.by_dataset.items()}
+        return results | own if self.metrics else results
 
 
 def _perplexity(loss: float) -> float:

@@ -1,4 +1,4 @@
-"""Sending a run's news to the console, `log_dir` and the trackers, without waiting for any."""
+"""Sending messages and metrics to the console, `log_dir` and the trackers, without waiting."""
 
 import socket
 from collections.abc import Callable, Mapping
@@ -12,51 +12,59 @@ import torch.distributed as dist
 from megatron.checkpoint.object_collectives import failing_together
 from megatron.engines import ShardedModel
 from megatron.errors import UserError
-from megatron.training.callbacks.saving import Saver
 from megatron.training.logging.async_logger import AsyncLogger
 from megatron.training.logging.console import Console
 from megatron.training.logging.records import Evaluation, Interval
 from megatron.training.logging.run_log import RunLog
 from megatron.training.logging.trackers import Trackers
 from megatron.training.run import Run
+from megatron.training.saver import Saver
 from megatron.training.summary import opening_lines
 
 _TIMEOUT_SECONDS = 10
 
 
 class Reporter:
-    """Every rank calls it alike, and rank 0 speaks."""
+    """A run's output. Every rank calls it, and rank 0 writes."""
 
     def __init__(self, run: Run, model: ShardedModel, saver: Saver) -> None:
         ranks, step = model.mesh.host, run.start.counters.step
         self._consoles: list[AsyncLogger[Console]] = []
         self._log: RunLog | None = None
         self._saver = saver
+        self.mutes_metrics = False
+        """True while a resume repeats an evaluation that the log already has."""
         with failing_together(ranks, UserError):
             if ranks.rank == 0:
                 self._open_logs(run)
-                self.say(*opening_lines(run, model))
-        lacks_validation = False
+                self.print(*opening_lines(run, model))
+        has_validation = None
         if run.is_saved or run.is_rerun:
             self.event(step, "resumed", f"on {run.layout.world_size} ranks")
             self.flush()
-            metrics = self._log and self._log.file
-            lacks_validation = bool(
-                metrics and metrics.is_open and not metrics.has_validation(step)
-            )
-        parcel = [(run.lineage.run_id, lacks_validation)]
-        dist.broadcast_object_list(parcel, group=ranks.group, group_src=0)
-        run_id, self.lacks_validation = parcel[0]
-        """The run was cut off between its checkpoint and that step's validation, if one was due."""
-        self._trackers = Trackers(run.config, run_id, step + 1, ranks.rank, self.say, run.is_saved)
+            if self._log and self._log.file.is_open:
+                has_validation = self._log.file.has_validation(step)
+        shared = [(run.lineage.run_id, has_validation)]
+        dist.broadcast_object_list(shared, group=ranks.group, group_src=0)
+        run_id, self.has_start_validation = shared[0]
+        """Whether the log has a validation of the step resumed from. None if that is unknown."""
+        self._trackers = Trackers(
+            run.config, run_id, step + 1, ranks.rank, self.print, run.is_saved
+        )
 
-    def say(self, *lines: str) -> None:
+    def print(self, *lines: str) -> None:
         for line in lines:
             for console in self._consoles:
                 console.send(methodcaller("say", line))
 
     def values(self, step: int, values: Mapping[str, float | None]) -> None:
-        self._trackers.log(step, values)
+        if not self.mutes_metrics:
+            self._trackers.log(step, values)
+
+    def extra_metrics(self, step: int, values: dict[str, float], final: bool) -> None:
+        if self._log and not self.mutes_metrics:
+            self._log.add(methodcaller("extra_metrics", step, values, final))
+        self.values(step, values)
 
     def interval(self, interval: Interval) -> None:
         self._to_logs(methodcaller("interval", interval))
@@ -85,7 +93,7 @@ class Reporter:
             self._log.note_finished()
 
     def flush(self) -> None:
-        """Before a save: a resume does not log the checkpoint's steps again."""
+        """Write the log out before a save, since a resume does not log those steps again."""
         if self._log:
             self._log.flush(_TIMEOUT_SECONDS)
 
@@ -98,6 +106,8 @@ class Reporter:
             console.close()
 
     def _to_logs(self, call: Callable[[Any], object]) -> None:
+        if self.mutes_metrics:
+            return
         if self._log:
             self._log.add(call)
         for console in self._consoles:
@@ -105,8 +115,8 @@ class Reporter:
 
     def _open_logs(self, run: Run) -> None:
         console = partial(Console, run.start.counters.step, run.train_iters)
-        self._consoles.append(AsyncLogger("the console", console, self.say))
+        self._consoles.append(AsyncLogger("the console", console, self.print))
         if log_dir := run.config.reporting.log_dir:
-            self._log = RunLog(run, self._saver.lock, self.say)
+            self._log = RunLog(run, self._saver.lock, self.print)
             copy = Path(log_dir, f"{socket.gethostname()}_stdout.txt")
-            self._consoles.append(AsyncLogger(str(copy), partial(console, copy), self.say))
+            self._consoles.append(AsyncLogger(str(copy), partial(console, copy), self.print))

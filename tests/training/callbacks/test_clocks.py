@@ -1,6 +1,8 @@
+from types import SimpleNamespace
+
 import pytest
 
-from megatron.config import LaunchConfig
+from megatron.config import CheckpointConfig, LaunchConfig
 from megatron.training.callbacks import time_limits
 
 
@@ -19,9 +21,13 @@ def test_a_run_with_no_interval_still_saves(
     hour, saved = 0, []
     monkeypatch.setattr(time_limits.time, "monotonic", lambda: 3600 * hour)
     launch = LaunchConfig(checkpoint_interval_in_mins=minutes)
-    clock = time_limits.TimeLimits(launch, saves, has_save_interval)
+    saving = CheckpointConfig(
+        save="folder" * saves, checkpoint_factor=has_save_interval * 2 or None
+    )
+    clock = time_limits.TimeLimits()
+    clock.on_start(SimpleNamespace(config=SimpleNamespace(launch=launch, checkpoint=saving)))
     for hour in range(25):
         if clock.take_save():
             saved.append(hour)
-            clock.note_save()
+            clock.restart_save_timer()
     assert saved == expected

@@ -84,8 +84,8 @@ def _train_with_wandb_frozen(values):
             async_logger._CLOSING_SECONDS = 1
             frozen.set()
 
-    conclude = loop.Evaluator.conclude
-    loop.Evaluator.conclude = lambda *args: frozen.wait(120) and conclude(*args)
+    conclude = loop.Evaluator.on_end
+    loop.Evaluator.on_end = lambda *args: frozen.wait(120) and conclude(*args)
     trackers._Wandb.log = log_and_freeze
     loop.train(Settings().updated(values, "the test"))
     for service in services:
