@@ -19,10 +19,6 @@ from megatron.planner.job import Job, RankLayers, StageLayers
 from megatron.planner.pipelines import InFlight, peak_in_flight
 from megatron.planner.weights import WeightCounts
 
-_STATE_BYTES = {"adam8bit": 2 + 1 / 32, "lion": 4}
-"""For each weight. Any other optimizer is taken to keep Adam's two moments."""
-_COPIES_IN_AN_UPDATE = {"adam8bit": 6, "lion": 1, "muon": 3}
-"""Of one parameter at a time, in fp32."""
 _SHARE_OF_ONE_SHAPE = 0.5
 """The largest share of a block's weights that one matrix has, roughly."""
 _MESSAGES = 3
@@ -140,16 +136,16 @@ def _candidates(
 
 
 def _update_buffers(job: Job, part: RankLayers) -> float:
-    placement, name = job.placement, job.config.optim.optimizer_name
+    placement, optimizer = job.placement, job.config.optim.optimizer_spec
     own = placement.own_share(part.weights)
     widened = own * (placement.zero_stage < 2 and placement.gradient_bytes < FP32_BYTES)
     largest = part.weights.largest * own / max(part.weights.total, 1)
-    if name == "muon":  # It works on whole matrices.
+    if optimizer.gathers_matrices:
         matrices = (placement.layers.blocks[kind].largest for kind in part.blocks)
         largest = max(matrices, default=0) * job.layout.tensor
         # A rank's part of a batch of equal ones.
         largest = max(largest, min(own * _SHARE_OF_ONE_SHAPE, VALUES_PER_RANK))
-    return FP32_BYTES * (widened + _COPIES_IN_AN_UPDATE.get(name, 0) * largest)
+    return FP32_BYTES * (widened + optimizer.update_copies * largest)
 
 
 def _sum(chunk: StageLayers, blocks: dict[BlockSpec, Activations], field: str) -> float:
@@ -196,16 +192,12 @@ def _stored_weights(job: Job, part: RankLayers) -> float:
 
 
 def _optimizer_state(job: Job, part: RankLayers) -> float:
-    placement, optim = job.placement, job.config.optim
-    own = placement.own_share(part.weights)
-    if optim.optimizer_name == "sgd":
-        return own * FP32_BYTES * bool(optim.optimizer.params.get("momentum"))
-    if optim.optimizer_name == "muon":  # The blocks have one moment, and the rest Adam's two.
-        blocks = WeightCounts.joined(
-            placement.layers.blocks[kind] for kind in part.blocks.elements()
-        )
-        return FP32_BYTES * (2 * own - placement.own_share(blocks))
-    return own * _STATE_BYTES.get(optim.optimizer_name, 2 * FP32_BYTES)
+    """The optimizer's bytes, with the blocks' weights taken as matrices."""
+    placement, optimizer = job.placement, job.config.optim.optimizer_spec
+    blocks = placement.layers.blocks
+    matrices = sum(placement.own_share(blocks[kind]) * count for kind, count in part.blocks.items())
+    matrix, other = (optimizer.for_role(role).state_bytes for role in ("matrix", "embedding"))
+    return matrix * matrices + other * (placement.own_share(part.weights) - matrices)
 
 
 def _root(job: Job, part: RankLayers) -> WeightCounts:
