@@ -1,6 +1,5 @@
 """Which checkpoint `save` and `load` point to."""
 
-import re
 from pathlib import Path
 
 from megatron.checkpoint.base import Checkpoint
@@ -19,8 +18,6 @@ from megatron.checkpoint.native.save_folder import read_latest
 from megatron.config import CheckpointConfig
 from megatron.errors import UserError
 from megatron.storage.paths import Location, locate, names_in
-
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?")
 
 
 def open_checkpoint(
@@ -41,9 +38,9 @@ def open_checkpoint(
         from megatron.checkpoint.neox import NeoxCheckpoint
 
         return NeoxCheckpoint(folder)
-    if "config.json" in names_in(folder) or _is_hub_name(location):
-        from megatron.checkpoint.huggingface import HuggingFaceCheckpoint
+    from megatron.checkpoint.huggingface import HuggingFaceCheckpoint
 
+    if HuggingFaceCheckpoint.is_at(location):
         return HuggingFaceCheckpoint(location)
     raise UserError(
         f"load: there is no checkpoint at {location}. Name a deepy or GPT-NeoX run or step, "
@@ -105,11 +102,6 @@ def is_under(location: str, folder: str | None) -> bool:
     """True for the folder itself too."""
     inner, outer = (f"{locate(text).resolve()}/" for text in (location, folder or location))
     return bool(folder) and inner.startswith(outer)
-
-
-def _is_hub_name(location: str) -> bool:
-    """`owner/name[@revision]`. Under a folder that exists here, it is a mistyped path instead."""
-    return bool(_HUB_NAME.fullmatch(location)) and not Path(location.partition("/")[0]).exists()
 
 
 def _chosen_step(root: Location, iteration: int | None, faults: Faults | None) -> Location | None:

@@ -3,11 +3,10 @@
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
-from typing import get_args
 
 from megatron.commands.arguments import positive_int, writing_output
 from megatron.config import CheckpointConfig, Settings, build_section, read_files
-from megatron.config.commands.export import ExportOptions, LoraPart
+from megatron.config.plugins import PLUGINS
 from megatron.errors import UserError
 from megatron.storage.outputs import add_overwrite_flag
 from megatron.storage.paths import is_url, locate
@@ -33,6 +32,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     add("--output_dir", type=local_folder, required=True, help="new, empty, or this same export")
     add("--config_file", nargs="+", default=[], help="needed where the checkpoint has no config")
+    add("--plugins", nargs="+", help="modules or files that define its layers or its family")
     add("--step", type=step, help="a step of the run, or `all` (default: the latest)")
     add(
         "--precision",
@@ -43,8 +43,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--architecture", help="such as neox, llama or mistral (default: the first that fits)")
     add(
         "--lora",
-        choices=get_args(LoraPart),
-        default=ExportOptions.lora,
+        choices=["merged", "adapter", "base"],
+        default="merged",
         help="of a LoRA run: the merged model (default), a PEFT adapter, or the frozen model",
     )
     add("--no_save_tokenizer", action="store_true", help="write the model alone")
@@ -57,7 +57,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add(
         "--max_shard_mb",
         type=positive_int,
-        default=ExportOptions.max_shard_bytes // 10**6,
+        default=5000,
         help="the size of a weights file (default: %(default)s)",
     )
     add_overwrite_flag(parser)
@@ -79,11 +79,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = parse_arguments(argv)
     # These load PyTorch, which --help and a mistyped flag need not wait for.
     from megatron.checkpoint import open_checkpoint
-    from megatron.checkpoint.huggingface.export import export, export_all_steps
+    from megatron.checkpoint.huggingface.export import ExportOptions, export
+    from megatron.checkpoint.native.format import step_folders
 
     output = arguments.output_dir
     with writing_output(output):
-        settings = read_files(arguments.config_file)
+        flags = {PLUGINS: arguments.plugins} if arguments.plugins else {}
+        overriding = Settings().updated(flags, "the command line")
+        settings = read_files(arguments.config_file, overriding=overriding)
         source = arguments.input_dir or _run_of(settings, whole=arguments.step is not None)
         options = ExportOptions(
             settings=settings,
@@ -96,8 +99,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             lora=arguments.lora,
             overwrite=arguments.overwrite,
         )
-        if arguments.step == "all":
-            for report in export_all_steps(locate(source), output, options):
-                print(report, flush=True)
-        else:
+        if arguments.step != "all":
             print(export(open_checkpoint(source, arguments.step), output, options))
+            return
+        if not (steps := step_folders(locate(source)).values()):
+            raise UserError(f"{source} holds no global_step folders. Name the run's save folder.")
+        for folder in steps:
+            print(export(open_checkpoint(str(folder)), output / folder.name, options), flush=True)

@@ -57,9 +57,8 @@ def unsupported(config: Sections, feature: Feature) -> list[str]:
     clashes = []
     for spec in config.components():
         if not spec.works_with(feature):
-            is_plugin = not type(spec).__module__.startswith("megatron.")
             claim = f'remove one, or make it work and add "{feature}" to its supports'
-            remedy = spec.remedies.get(feature) or (claim if is_plugin else "")
+            remedy = spec.remedies.get(feature) or ("" if spec.is_built_in() else claim)
             clashes.append(f"{spec.label} ({remedy})" if remedy else spec.label)
     return list(dict.fromkeys(clashes))
 
@@ -88,7 +87,6 @@ def _xla_limits(config: Sections) -> _Limits:
         ),
         "checkpoint_in_cpu": (parallel.checkpoint_in_cpu, "remove it"),
         "cuda_graphs": (parallel.cuda_graphs, "remove it"),
-        "moe_num_experts": (config.model.is_moe, _CHANGING),
         "curriculum_learning": (config.training.curriculum_learning.enabled, _CHANGING),
         "eval_tasks": (config.inference.eval_tasks, f"{_CHANGING}; run eval.py on a checkpoint"),
         f"task: {config.task.task}": (not config.task.is_lm, _CHANGING),
@@ -100,7 +98,6 @@ def _neuron_limits(config: Sections) -> _Limits:
         "engine: deepspeed": (config.parallel.engine == "deepspeed", "remove it"),
         "FP8": (config.precision.fp8, "use precision: bf16"),
         "8-bit Adam": (config.optim.optimizer_name == "adam8bit", "use Adam"),
-        "moe_num_experts": (config.model.is_moe, _CHANGING),
         f"task: {config.task.task}": (not config.task.is_lm, _CHANGING),
     }
 
@@ -124,7 +121,6 @@ def _cuda_graph_limits(config: Sections) -> _Limits:
         "zero_optimization at stage 2 or 3": config.parallel.zero_optimization.stage > 1,
         "hidden_dropout": config.model.hidden_dropout,
         "attention_dropout": config.model.attention_dropout,
-        "moe_num_experts": config.model.moe_num_experts > 1,
         "document_masking": config.data.document_masking,
         "checkpoint_in_cpu": config.parallel.checkpoint_in_cpu,
     }

@@ -2,14 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from megatron.config.model import LayerLayout, ModelConfig
 from megatron.config.pipeline import PipelineConfig
-from megatron.config.section import DeepSpeedBlock, LocalPath, require
+from megatron.config.section import DeepSpeedBlock, LocalPath, Section, require
 from megatron.errors import UserError
+
+BlockKernel = Literal["norm", "rotary", "activation"]
 
 
 @dataclass(frozen=True)
@@ -185,3 +187,20 @@ class ParallelConfig(PipelineConfig):
             f"pipeline_schedule {self.pipeline_schedule} puts off weight gradients, which needs "
             "zero_optimization at stage 0 or 1. Lower the stage, or use interleaved.",
         )
+
+
+class KernelConfig(Section):
+    """Kernels"""
+
+    fused_kernels: list[BlockKernel] | None = None
+    """The Triton kernels that layers use on a GPU. By default those that time faster."""
+    scaled_upper_triang_masked_softmax_fusion: bool = False
+    """Use the Triton softmax where no fused attention kernel takes the shape."""
+    scaled_masked_softmax_fusion: bool = False
+    """The same. Under either key, the mask decides between the causal and the general kernel."""
+
+    def block_kernels(self, eager_training: bool) -> tuple[BlockKernel, ...]:
+        """Where nothing is timed. The compiler fuses these, and decoding waits for launches."""
+        if self.fused_kernels is not None:
+            return tuple(self.fused_kernels)
+        return get_args(BlockKernel) if eager_training else ()

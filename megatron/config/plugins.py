@@ -9,7 +9,8 @@ import importlib.util
 import re
 import sys
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +21,6 @@ from megatron.config.section import LocalPath, Section
 from megatron.errors import UserError
 
 PLUGINS = "plugins"
-_PACKAGE = Path(__file__).parents[1]
 
 
 class PluginConfig(Section):
@@ -71,7 +71,7 @@ def plugins_of(specs: Iterable[Spec]) -> dict[str, str]:
     found = {}
     for spec in specs:
         name, module = f"{spec.kind} {spec.type}", type(spec).__module__
-        if not module.startswith("megatron."):  # a script may register one without `plugins`
+        if not spec.is_built_in():  # a script may register one without `plugins`
             listed = (plugin.entry for plugin in _imported.values() if name in plugin.components)
             found[name] = next(listed, module)
     return found
@@ -87,6 +87,20 @@ def require_plugins(needed: Mapping[str, str], location: str) -> None:
             f"imports code. If you trust that code, add `{PLUGINS}: [{entries}]` to your config or "
             "name it with --plugins, with the path that it has now."
         )
+
+
+@contextmanager
+def blaming_plugins() -> Iterator[None]:
+    """Turn a crash in a plugin's config checks into one message with its file and line."""
+    try:
+        yield
+    except (UserError, ValueError):
+        raise
+    except Exception as error:
+        for plugin in _imported.values():
+            if place := _last_line_in(error, plugin.entry):
+                raise UserError(f"{place}: {type(error).__name__}: {error}") from None
+        raise
 
 
 def _load(entry: str) -> None:
@@ -113,7 +127,7 @@ def _load(entry: str) -> None:
             for key, spec in list(registry.items()):
                 if f"{kind} {key}" not in before and spec.__module__ not in sys.modules:
                     del registry[key]
-        raise UserError(_describe(error, entry, file)) from None
+        raise UserError(_describe(error, entry)) from None
     files = _source_files(name)
     if not files:
         raise UserError(f"{entry} is a folder without __init__.py. Name a module or a .py file.")
@@ -141,23 +155,24 @@ def _import_file(name: str, file: Path) -> None:
         raise
 
 
-def _describe(error: BaseException, entry: str, file: Path | None) -> str:
+def _describe(error: BaseException, entry: str) -> str:
     """An import's failure in one line, with the plugin's file and line."""
     if isinstance(error, SyntaxError) and error.lineno:
         return f"{error.filename}:{error.lineno}: {type(error).__name__}: {error.msg}"
-    frames = traceback.extract_tb(error.__traceback__)
-    top = entry.partition(".")[0]
-    own = [
-        frame
-        for frame, path in ((frame, Path(frame.filename)) for frame in frames)
-        if (path == file if file else top in path.with_suffix("").parts)
-        and not path.is_relative_to(_PACKAGE)
-    ]
-    if not own and not file and isinstance(error, ModuleNotFoundError):
-        return f"there is no module {entry}. Install it, or give its file, as in ./{top}.py"
-    place = f"{own[-1].filename}:{own[-1].lineno}" if own else entry
+    place = _last_line_in(error, entry)
+    if not place and isinstance(error, ModuleNotFoundError):
+        return f"there is no module {entry}. Install it, or give its file, as in ./my_file.py"
     kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
-    return f"{place}: {kind}{error}"
+    return f"{place or entry}: {kind}{error}"
+
+
+def _last_line_in(error: BaseException, entry: str) -> str | None:
+    """The innermost `file:line` of a traceback that is in a plugin's module or package."""
+    package, place = _module_name(entry).partition(".")[0], None
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        if str(frame.f_globals.get("__name__")).partition(".")[0] == package:
+            place = f"{frame.f_code.co_filename}:{line}"
+    return place
 
 
 def _is_file(entry: str) -> bool:

@@ -52,6 +52,10 @@ class Spec(Section):
     type: str
     """The registered name."""
 
+    @classmethod
+    def is_built_in(cls) -> bool:
+        return cls.__module__.startswith("megatron.")
+
     @property
     def label(self) -> str:
         """How messages name the component."""
@@ -71,6 +75,7 @@ class Spec(Section):
         if "registry" not in vars(cls) or isinstance(value, Spec):
             return build(value)
         keys = dict(value) if isinstance(value, Mapping) else {"type": value}
+        require(keys.get("type"), f"name the {cls.kind} in the entry type")
         name = str(keys.get("type")).lower()
         if name not in cls.registry:
             choices = f"Choose from {', '.join(sorted(cls.registry))}, or list"
@@ -94,6 +99,8 @@ def register(name: str) -> Callable[[type[_SpecT]], type[_SpecT]]:
                 f"{spec.__name__}.supports has {min(unknown)!r}. "
                 f"Choose from {', '.join(get_args(Feature))}."
             )
+        if not spec.is_built_in():
+            spec.model_rebuild()  # a field of a type that no config can hold fails here
         taken = spec.registry.get(name.lower(), spec)
         # Running a notebook's cell again defines its class again.
         if taken is not spec and not taken.__module__ == spec.__module__ == "__main__":

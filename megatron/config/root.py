@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar
@@ -12,10 +12,11 @@ from pydantic import ValidationError
 from megatron.config.limits import check_limits, unsupported
 from megatron.config.lora import check_lora
 from megatron.config.parsing import neox_keys
-from megatron.config.parsing.hints import advice_for
+from megatron.config.parsing.as_typed import Key
+from megatron.config.parsing.hints import advice_for, advice_in_block
 from megatron.config.parsing.secrets import FREE_FORM_KEYS, as_stored, without_secrets
-from megatron.config.parsing.settings import Settings
-from megatron.config.plugins import PLUGINS, plugins_of
+from megatron.config.parsing.settings import Settings, as_block, entry_of
+from megatron.config.plugins import PLUGINS, blaming_plugins, plugins_of
 from megatron.config.precision import short_name
 from megatron.config.registry import Feature
 from megatron.config.schema import SECTION_OF_KEY, SECTIONS, Sections
@@ -37,7 +38,8 @@ class Config(Sections):
     def from_settings(cls, settings: Settings) -> "Config":
         config = cls(**_build_sections(settings, SECTIONS), settings=settings)
         try:
-            config._check_across_sections()
+            with blaming_plugins():
+                config._check_across_sections()
         except ValueError as error:
             raise UserError(_with_origins(str(error), settings)) from None
         return config
@@ -94,6 +96,13 @@ class Config(Sections):
         parallel.check_fits(model)
         check_limits(self)
         check_lora(self)
+        for spec in model.components():
+            for key, value in spec.model_dump(mode="json").items():
+                require(
+                    without_secrets({key: value}) == {key: value},
+                    f"{key} of {spec.label} looks like a secret, but a checkpoint stores every "
+                    "key of a layer. Rename the key, or read the secret from the environment.",
+                )
         require(
             not self.guards.spike_threshold
             or (self.checkpoint.save and not self.checkpoint.no_save_optim),
@@ -143,7 +152,8 @@ def build_section(section: type[_SectionT], settings: Settings) -> _SectionT:
     """One section, from the keys that belong to it."""
     values = {key: value for key, value in settings.values.items() if key in section.model_fields}
     try:
-        return section(**values)
+        with blaming_plugins():
+            return section(**values)
     except ValidationError as error:
         problems = [
             _describe(dict(problem), settings) for problem in error.errors()[:_MOST_PROBLEMS]
@@ -171,12 +181,14 @@ def _describe(problem: dict[str, Any], settings: Settings) -> str:
     message = problem["msg"].removeprefix("Value error, ")
     if not problem["loc"]:
         return _with_origins(message, settings)
-    key = ".".join(map(str, problem["loc"]))
+    path, value = _as_written(problem["loc"], settings)
+    key = ".".join(path)
     if problem["type"] == "missing":
-        return f"{key} is required, and no config file sets it"
-    origin = settings.origins[problem["loc"][0]]
+        return _with_origins(f"{key} is required, and no config file sets it", settings)
+    origin = settings.origins[path[0]]
     if problem["type"] == "extra_forbidden":
-        return f"{origin}: unknown key {key}. docs/config-keys.md lists the keys."
+        blocks = Key.at(path[:-1], settings.values).blocks(as_block(value).get("type"))
+        return f"{origin}: unknown key {key}. {advice_in_block(path[-1], blocks)}"
     if message.startswith(key):
         return f"{origin}: {message}"
     hidden = without_secrets(problem["input"])
@@ -184,6 +196,17 @@ def _describe(problem: dict[str, Any], settings: Settings) -> str:
     is_free_form |= isinstance(hidden, dict)
     shown = "" if is_free_form else f" is {hidden!r:.80}"
     return f"{origin}: {key}{shown}: {message[0].lower()}{message[1:]}"
+
+
+def _as_written(location: Sequence[str | int], settings: Settings) -> tuple[list[str], Any]:
+    """An error's path, without the index of a list that was left implicit, and its last block."""
+    path: list[str] = []
+    block = value = settings.values
+    for name in location:
+        if isinstance(name, str) or isinstance(value, list | tuple):
+            path.append(str(name))
+            block, value = value, entry_of(value, str(name))
+    return path, block
 
 
 def _with_origins(message: str, settings: Settings) -> str:

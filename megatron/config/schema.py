@@ -10,12 +10,11 @@ from megatron.config.commands.bench import BenchConfig
 from megatron.config.commands.inference import InferenceConfig
 from megatron.config.data import DataConfig, TokenizerConfig
 from megatron.config.guards import GuardConfig
-from megatron.config.kernels import KernelConfig
 from megatron.config.launch import LaunchConfig
 from megatron.config.lora import LoraConfig
 from megatron.config.model import ModelConfig
 from megatron.config.optim import OptimConfig
-from megatron.config.parallel import ParallelConfig
+from megatron.config.parallel import KernelConfig, ParallelConfig
 from megatron.config.plugins import PluginConfig
 from megatron.config.precision import PrecisionConfig
 from megatron.config.registry import Spec

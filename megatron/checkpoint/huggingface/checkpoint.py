@@ -1,7 +1,9 @@
 """A Hugging Face model behind our checkpoint interface."""
 
+import re
 from collections.abc import Mapping
 from functools import cached_property
+from pathlib import Path
 
 import torch
 from pydantic import ValidationError
@@ -9,7 +11,6 @@ from torch import Tensor
 
 from megatron.checkpoint.base import Checkpoint
 from megatron.checkpoint.compatibility import describe_differences
-from megatron.checkpoint.huggingface.families import FAMILIES
 from megatron.checkpoint.huggingface.family import SCORE, Family
 from megatron.checkpoint.huggingface.generation_config import read_generation_config
 from megatron.checkpoint.huggingface.heads import read_head
@@ -23,14 +24,16 @@ from megatron.model import parameter_shapes
 from megatron.model.head import EMBEDDING_NAME
 from megatron.mpu import Box
 from megatron.mpu.sharding import overlap
+from megatron.storage.paths import locate, names_in
 from megatron.tokenizer.huggingface import has_tokenizer
 
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?")
 # Masks and frequencies that older releases saved, and that follow from the config.
 _BUFFERS = (".attn.bias", ".attention.bias", ".masked_bias", ".rotary_emb.inv_freq")
 
 
 class HuggingFaceCheckpoint(Checkpoint):
-    """`location` is a folder, or `owner/name[@revision]` on the hub."""
+    """A Hugging Face model, in a folder or at `owner/name[@revision]` on the Hub."""
 
     def __init__(self, location: str) -> None:
         self.location = location
@@ -57,6 +60,13 @@ class HuggingFaceCheckpoint(Checkpoint):
         self.tokenizer = _tokenizer_in(self.folder)
         self.generation = read_generation_config(self.folder, theirs)
 
+    @staticmethod
+    def is_at(location: str) -> bool:
+        if "config.json" in names_in(locate(location)):
+            return True
+        # Under a folder that exists here, `owner/name` is a mistyped path.
+        return bool(_HUB_NAME.fullmatch(location)) and not Path(location.partition("/")[0]).exists()
+
     def tensors(self, model: ModelConfig) -> "HuggingFaceTensors":
         return self._tensors
 
@@ -71,7 +81,7 @@ class HuggingFaceCheckpoint(Checkpoint):
 
 
 class HuggingFaceTensors:
-    """Checks that the files hold exactly the model that their config describes."""
+    """A model's tensors under deepy's names. The files must hold exactly what the config says."""
 
     def __init__(
         self,
@@ -156,10 +166,13 @@ class HuggingFaceTensors:
 
 
 def _family_of(model_type: object) -> Family:
-    by_type = {family.model_type: family for family in FAMILIES.values()}
-    known = ", ".join(by_type)
-    require(model_type in by_type, f"model_type is {model_type!r:.80}, and not one of {known}")
-    return by_type[str(model_type)]
+    families = {family.model_type: family for family in Family.registered().values()}
+    require(
+        model_type in families,
+        f"model_type is {model_type!r:.80}, and not one of {', '.join(families)}. A family in "
+        "plugins can add it",
+    )
+    return families[str(model_type)]
 
 
 def _first_problem(error: ValidationError) -> str:

@@ -12,11 +12,17 @@ Keys = dict[str, Any]
 
 
 class Rule(Protocol):
+    """A translation between some keys of config.json ("theirs") and deepy's ("ours")."""
+
     def read(self, config: Keys) -> Keys:
-        """Our keys. Raises `ValueError`, naming theirs, for what we cannot express."""
+        """Return our keys. Raises `ValueError`, naming theirs, for what we cannot express."""
 
     def write(self, model: ModelConfig) -> Keys:
-        """Their keys, as near as they come. Reading them back shows what was lost."""
+        """Return their keys, as near as they come. Reading them back shows what was lost."""
+
+
+def read_all(rules: tuple[Rule, ...], config: Keys) -> Keys:
+    return {key: value for rule in rules for key, value in rule.read(config).items()}
 
 
 @dataclass(frozen=True)
@@ -62,17 +68,33 @@ class Tying:
         return {"tie_word_embeddings": not model.no_weight_tying}
 
 
-class LlamaHeadWidth:
-    """Free, but `transformers` 5 refuses a Llama whose heads do not divide its hidden size."""
+class Layer:
+    """A registered layer in every block: `Layer("mixer", "conv", kernel=("conv_kernel", 4))`.
+
+    Each keyword is a key of the layer's spec, with its name and its default in config.json.
+    """
+
+    def __init__(self, key: str, name: str, /, **keys: tuple[str, Any]) -> None:
+        self._key, self._name, self._keys = key, name, keys
 
     def read(self, config: Keys) -> Keys:
-        return {"head_dim": config.get("head_dim")}
+        keys = {ours: config.get(*theirs) for ours, theirs in self._keys.items()}
+        return {self._key: {"type": self._name} | keys}
 
     def write(self, model: ModelConfig) -> Keys:
-        divides = model.hidden_size % model.num_attention_heads == 0
-        return {"head_dim": model.head_width} if divides else {}
+        for spec in getattr(model, self._key) or ():
+            if spec.type == self._name:
+                values = spec.model_dump(mode="json")
+                return {theirs: values[ours] for ours, (theirs, _) in self._keys.items()}
+        return dict(self._keys.values())
 
 
+PLAIN_DECODER: tuple[Rule, ...] = (
+    Only("quantization_config", None),
+    Only("auto_map", None),
+    Only("is_causal", True),
+    Only("add_cross_attention", False),
+)
 # Their name to our elementwise function. The first name of a function is the one written.
 _FUNCTIONS = {
     "gelu": "gelu",
@@ -118,7 +140,7 @@ class Activation:
 
 @dataclass(frozen=True)
 class Rotary:
-    """Reads `rope_parameters` too, but writes the older keys, which every release reads."""
+    """Rotary embeddings. Reads `rope_parameters` too, but writes the older, portable keys."""
 
     base_key: str = "rope_theta"
     share_key: str | None = None
@@ -163,13 +185,13 @@ class Rotary:
 
 @dataclass(frozen=True)
 class Window:
-    """Their `sliding_window` counts the token itself, and our width does not."""
+    """The sliding window. `sliding_window` counts the token itself, and our width does not."""
 
     switched: bool
-    """Qwen's: off without `use_sliding_window`, and then on from layer `max_window_layers`."""
+    """Whether it needs `use_sliding_window` and starts at `max_window_layers`, as in Qwen."""
     default: int | None = 4096
     by_layer: bool = True
-    """If not, the model ignores `max_window_layers` and `layer_types`."""
+    """Whether the model reads `max_window_layers` and `layer_types`."""
 
     def read(self, config: Keys) -> Keys:
         keys = config.get("sliding_window", self.default)
@@ -199,7 +221,7 @@ class Window:
 
 @dataclass(frozen=True)
 class ExpertCount:
-    """`transformers` 5 takes either spelling, and older releases only `theirs`."""
+    """The number of experts. `transformers` 5 takes either spelling, older ones only `theirs`."""
 
     theirs: str
     default: int
@@ -217,10 +239,17 @@ class ExpertCount:
 
 @dataclass(frozen=True)
 class BalancingLoss:
-    """Their loss is k at an even load, and averaged over blocks. Ours is 1, and summed."""
+    """The load-balancing loss's weight.
+
+    Their loss is k at an even load, and averaged over blocks. Ours is 1, and summed.
+    """
 
     rules: tuple[Rule, ...]
-    """Those that give the number of blocks with experts, and k."""
+    """The rules that give the number of blocks with experts, and k."""
+
+    @classmethod
+    def after(cls, *rules: Rule) -> tuple[Rule, ...]:
+        return (*rules, cls(rules))
 
     def read(self, config: Keys) -> Keys:
         theirs = config.get("router_aux_loss_coef", 0.001) or 0.0
@@ -228,7 +257,7 @@ class BalancingLoss:
             isinstance(theirs, int | float) and theirs >= 0,
             "router_aux_loss_coef must be a number, 0 or above",
         )
-        keys = {key: value for rule in self.rules for key, value in rule.read(config).items()}
+        keys = read_all(self.rules, config)
         blocks = keys["num_layers"] - len(keys.get("moe_dense_layers", ()))
         return {"moe_aux_loss_coeff": theirs * keys["moe_top_k"] / max(blocks, 1)}
 

@@ -1,9 +1,9 @@
 """Any checkpoint that we open, written as a folder that `transformers` loads."""
 
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 import torch
 
@@ -13,7 +13,6 @@ from megatron.checkpoint.compatibility import check_same_model, config_with
 from megatron.checkpoint.finite import require_finite_losses
 from megatron.checkpoint.huggingface.checkpoint import HuggingFaceCheckpoint
 from megatron.checkpoint.huggingface.config_rules import Keys
-from megatron.checkpoint.huggingface.families import FAMILIES, QWEN2
 from megatron.checkpoint.huggingface.family import Family
 from megatron.checkpoint.huggingface.generation_config import SPECIAL_IDS, stop_tokens
 from megatron.checkpoint.huggingface.heads import label_keys, write_pooling
@@ -24,30 +23,44 @@ from megatron.checkpoint.huggingface.peft_adapter import BASE_CONFIG_FILE, base_
 from megatron.checkpoint.huggingface.tokenizer_conversion import as_huggingface
 from megatron.checkpoint.huggingface.tokenizer_files import write_tokenizer
 from megatron.checkpoint.huggingface.weight_export import write_weights
-from megatron.checkpoint.locate import open_checkpoint
 from megatron.checkpoint.lora import MergedTensors
-from megatron.checkpoint.native.format import step_folders
+from megatron.checkpoint.receipt_inputs import checkpoint_inputs, weights_fingerprint
 from megatron.checkpoint.vocabulary import tokenizer_for
 from megatron.config import Config, ModelConfig, PrecisionConfig, Settings, build_section
-from megatron.config.commands.export import ExportOptions
+from megatron.config.parsing.inputs import config_inputs
+from megatron.config.plugins import PLUGINS
 from megatron.config.precision import DType
 from megatron.errors import UserError
 from megatron.model import parameter_shapes
-from megatron.storage.paths import Location
+from megatron.storage.outputs import digest
 from megatron.tokenizer import HuggingFaceTokenizer, build_tokenizer
 
 
-def export_all_steps(run: Location, output: Path, options: ExportOptions) -> Iterator[str]:
-    """Each step goes to a folder of its own name. Yields what `export` returns."""
-    steps = step_folders(run).values()
-    if not steps:
-        raise UserError(f"{run} holds no global_step folders. Name the run's save folder.")
-    for folder in steps:
-        yield export(open_checkpoint(str(folder)), output / folder.name, options)
+@dataclass(frozen=True)
+class ExportOptions:
+    """The flags of `deepy export`."""
+
+    settings: Settings = field(default_factory=Settings)
+    """Config keys, for a checkpoint that does not describe its model, tokenizer or precision."""
+    architecture: str | None = None
+    """A family's name. By default the source's own, or the first that fits."""
+    precision: DType | None = None
+    save_tokenizer: bool = True
+    vocab_is_hf_tokenizer: bool = False
+    pad_token_id: int | None = None
+    max_shard_bytes: int = 5 * 10**9
+    lora: Literal["merged", "adapter", "base"] = "merged"
+    overwrite: bool = False
+
+    @property
+    def choices(self) -> Keys:
+        """The options that decide which model is written."""
+        keys = {key: value for key, value in self.settings.values.items() if key != PLUGINS}
+        return vars(self) | {"settings": keys, "overwrite": None, "max_shard_bytes": None}
 
 
 def export(checkpoint: Checkpoint, output: Path, options: ExportOptions) -> str:
-    """Returns a report for the user."""
+    """Write the checkpoint to `output`, and return a report for the user."""
     require_finite_losses(checkpoint)
     if "num_layers" not in checkpoint.settings and not options.settings.values.get("num_layers"):
         raise UserError(
@@ -62,14 +75,13 @@ def export(checkpoint: Checkpoint, output: Path, options: ExportOptions) -> str:
     tokenizer_size = tokenizer.vocab_size if tokenizer else 0
     check_same_model(config, checkpoint, tokenizer_size, weights_only=False)
     job = _Export(checkpoint, config, family.for_task(config.task.task), tokenizer, options)
-    with replacing_export(output, checkpoint, options) as folder:
+    work = digest(weights_fingerprint(checkpoint), options.choices)
+    inputs = [*checkpoint_inputs(checkpoint), *config_inputs(options.settings)]
+    with replacing_export(output, work, inputs, options.overwrite) as folder:
         written = job.write(folder)
     report = f"wrote {output}: {written}, from {checkpoint.location}"
-    if family is QWEN2 and tokenizer and not _is_qwen_tokenizer(tokenizer):
-        report += (
-            "\nwarning: for a Qwen2 model, AutoTokenizer of transformers 5 splits text by Qwen's "
-            "rules, whatever the files say. Load this tokenizer with PreTrainedTokenizerFast."
-        )
+    if tokenizer and (warning := family.tokenizer_warning(tokenizer)):
+        report += f"\nwarning: {warning}"
     return report
 
 
@@ -82,7 +94,7 @@ class _Export:
     options: ExportOptions
 
     def write(self, folder: Path) -> str:
-        """Returns what was written, in words."""
+        """Write the files, and return a description of them."""
         checkpoint, model, part = self.checkpoint, self.config.model, self.options.lora
         tensors = checkpoint.tensors(model)
         if part == "merged":
@@ -116,7 +128,7 @@ class _Export:
         return f"{self.family.model_class} in {_name(dtype)}"
 
     def _write_tokenizer_and_describe(self, folder: Path) -> Keys:
-        """Returns the keys of config.json, which repeat the tokenizer's special ids."""
+        """Write the tokenizer, and return the keys of config.json, which repeat its special ids."""
         checkpoint, task, pad_token_id = self.checkpoint, self.config.task, self._pad_token_id()
         ids: Keys = dict.fromkeys(SPECIAL_IDS)
         if self.tokenizer:
@@ -177,21 +189,25 @@ def _name(dtype: torch.dtype) -> str:
 def _choose_family(checkpoint: Checkpoint, model: ModelConfig, architecture: str | None) -> Family:
     if architecture is None and isinstance(checkpoint, HuggingFaceCheckpoint):
         return checkpoint.family
-    if architecture not in (None, *FAMILIES):
-        raise UserError(f"--architecture is {architecture}. Use one of {', '.join(FAMILIES)}.")
-    unsupported_keys = {name: family.unsupported_keys(model) for name, family in FAMILIES.items()}
+    families = Family.registered()
+    if architecture not in (None, *families):
+        raise UserError(f"--architecture is {architecture}. Use one of {', '.join(families)}.")
+    unsupported_keys = {name: family.unsupported_keys(model) for name, family in families.items()}
     # A dense family differs from a model with experts in one key, which hides all the others.
     nearest = min(
-        FAMILIES, key=lambda n: (FAMILIES[n].has_experts != model.is_moe, len(unsupported_keys[n]))
+        families, key=lambda n: (families[n].has_experts != model.is_moe, len(unsupported_keys[n]))
     )
     chosen = architecture or nearest
     if not unsupported_keys[chosen]:
-        return FAMILIES[chosen]
+        return families[chosen]
     remedy = f"Use --architecture {nearest}."
     if unsupported_keys[nearest]:
-        remedy = "No architecture of transformers fits; generate.py and eval.py run it as it is."
+        remedy = (
+            "No architecture of transformers fits; generate.py and eval.py run it as it is. A "
+            "plugin can register a family for it."
+        )
     raise UserError(
-        f"{FAMILIES[chosen].model_class} cannot express the model in {checkpoint.location}: "
+        f"{families[chosen].model_class} cannot express the model in {checkpoint.location}: "
         f"{'; '.join(unsupported_keys[chosen])}. {remedy}"
     )
 
@@ -207,12 +223,8 @@ def _tokenizer(config: Config, checkpoint: Checkpoint) -> HuggingFaceTokenizer:
         ) from None
 
 
-def _is_qwen_tokenizer(tokenizer: HuggingFaceTokenizer) -> bool:
-    return str(tokenizer.settings.get("tokenizer_class")).startswith("Qwen2")
-
-
 def _compute_precision(checkpoint: Checkpoint, given: Settings) -> DType | None:
-    """None for a Hugging Face model, which keeps the dtypes that it is stored in."""
+    """The dtype that the run computed in. None for a Hugging Face model, which keeps its own."""
     if isinstance(checkpoint, HuggingFaceCheckpoint):
         return None
     if not any(given.values.get(key) for key in ("precision", "fp16", "bf16")):

@@ -1,13 +1,18 @@
-"""A `model_type` of `transformers`, and the translation that its declaration gives."""
+"""The base class of Hugging Face families, each of which translates one `model_type`."""
 
 import re
-from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from pydantic import TypeAdapter
 
 from megatron.checkpoint.compatibility import describe_differences
-from megatron.checkpoint.huggingface.config_rules import Keys, Rule
+from megatron.checkpoint.huggingface.config_rules import Keys, Rule, read_all
 from megatron.checkpoint.huggingface.tensor_rules import Modules, Part
 from megatron.config import ModelConfig
+from megatron.config.registry import Spec
+from megatron.errors import UserError
 from megatron.model.lora import TASK_HEAD
+from megatron.tokenizer import HuggingFaceTokenizer
 
 SCORE = "score"
 """The last layer of every family's sequence classifier."""
@@ -20,36 +25,76 @@ _POSITION_DETAILS = (
     "rpe_num_buckets",
     "rpe_max_distance",
 )
+_LAYER_KEYS = ("mixer", "feed_forward", "block")
+_REQUIRED = ("lm_class", "default_vocab_size", "rules", "outer_modules", "block_modules")
 
 
-@dataclass(frozen=True)
-class Family:
-    model_type: str
-    model_class: str
-    default_vocab_size: int
-    fixed: Keys
-    """Our keys that all its models share."""
-    rules: tuple[Rule, ...]
-    trunk: str
-    """The prefix of all tensors but the output layer's."""
-    outer_modules: dict[str, Modules]
-    blocks: str
-    block_modules: dict[str, Modules]
-    output_layer: str = "lm_head"
+class Family(Spec):
+    """The config keys and tensor names of one `model_type`, declared once for import and export.
+
+    Subclass this or a relative in `families`, and `@register` it under its `model_type`, which is
+    also its name for `--architecture`. In this package, "ours" is deepy's and "theirs" is
+    `transformers`'.
+    """
+
+    kind = "Hugging Face family"
+    registry: ClassVar[dict[str, type[Spec]]] = {}
+
+    lm_class: ClassVar[str]
+    """The name of the language model's class, such as `LlamaForCausalLM`."""
+    default_vocab_size: ClassVar[int]
+    fixed: ClassVar[Keys] = {}
+    """Our keys that all the family's models share."""
+    rules: ClassVar[tuple[Rule, ...]]
+    """The rules that translate config.json. Export refuses a model that they do not reproduce."""
+    trunk: ClassVar[str] = "model."
+    """The prefix of all their tensors but the output layer's."""
+    outer_modules: ClassVar[dict[str, Modules]]
+    """Their modules for each of ours outside the blocks."""
+    blocks: ClassVar[str] = "layers"
+    """The name of their list of blocks."""
+    block_modules: ClassVar[dict[str, Modules]]
+    """Their modules for each module or parameter of one of our blocks."""
+    output_layer: ClassVar[str] = "lm_head"
+
+    task: str = "lm"
+    """The head that the model has: `lm`, `classification` or `embedding`."""
+
+    @classmethod
+    def __pydantic_init_subclass__(cls) -> None:
+        missing = [name for name in _REQUIRED if not hasattr(cls, name)]
+        if missing:
+            raise UserError(f"{cls.__name__} must define {' and '.join(missing)}")
+
+    @classmethod
+    def registered(cls) -> dict[str, "Family"]:
+        """Every family by its name, in the order in which an export tries them."""
+        return {name: Family.model_validate(name) for name in cls.registry}
+
+    @property
+    def model_type(self) -> str:
+        return self.type
+
+    @property
+    def model_class(self) -> str:
+        """The name of the class that has the task's head."""
+        stem = re.sub("ForCausalLM|LMHeadModel", "", self.lm_class)
+        endings = {"classification": "ForSequenceClassification", "embedding": "Model"}
+        return stem + endings[self.task] if self.task in endings else self.lm_class
 
     @property
     def has_experts(self) -> bool:
         return "mlp.router" in self.block_modules
 
     def for_task(self, task: str) -> "Family":
-        """The same model under the class that has this task's head."""
-        stem = re.sub("ForCausalLM|LMHeadModel", "", self.model_class)
-        if task == "classification":
-            return replace(self, model_class=f"{stem}ForSequenceClassification")
-        return replace(self, model_class=f"{stem}Model", trunk="") if task == "embedding" else self
+        return self.model_copy(update={"task": task})
+
+    def tokenizer_warning(self, tokenizer: HuggingFaceTokenizer) -> str | None:
+        """What an export should say if `transformers` would misread this tokenizer."""
+        return None
 
     def read_config(self, config: Keys) -> Keys:
-        keys = {key: value for rule in self.rules for key, value in rule.read(config).items()}
+        keys = read_all(self.rules, config)
         return self.fixed | {key: value for key, value in keys.items() if value is not None}
 
     def write_config(self, model: ModelConfig) -> Keys:
@@ -57,8 +102,12 @@ class Family:
         return {"architectures": [self.model_class], "model_type": self.model_type} | keys
 
     def unsupported_keys(self, model: ModelConfig) -> list[str]:
-        """The keys of the model's function that do not survive being written and read back."""
-        nearest = ModelConfig.model_construct(**self.read_config(self.write_config(model)))
+        """The keys of the model's fingerprint that do not survive being written and read back."""
+        keys = self.read_config(self.write_config(model))
+        for key in keys.keys() & _LAYER_KEYS:
+            annotation = ModelConfig.model_fields[key].rebuild_annotation()
+            keys[key] = TypeAdapter(annotation).validate_python(keys[key])
+        nearest = ModelConfig.model_construct(**keys)  # unchecked: it need not be a valid model
         wanted = model.fingerprint()
         if nearest.pos_emb != model.pos_emb:
             wanted = {key: wanted[key] for key in wanted if key not in _POSITION_DETAILS}
@@ -70,13 +119,17 @@ class Family:
     def parts(self, model: ModelConfig, name: str, shape: tuple[int, ...]) -> list[Part]:
         """Their tensors that make up our tensor `name`."""
         module, _, kind = name.rpartition(".")
+        prefix = "" if self.task == "embedding" else self.trunk
+        modules: Modules | None
         if module == "head":
             prefix, modules = "", Modules(self.output_layer)
         elif name == TASK_HEAD:
             prefix, modules = "", Modules(SCORE)
         elif block := re.fullmatch(r"block(\d+)\.(.+)", module):
-            prefix = f"{self.trunk}{self.blocks}.{block[1]}."
-            modules = self.block_modules.get(f"{block[2]}.{kind}") or self.block_modules[block[2]]
+            prefix, known = f"{prefix}{self.blocks}.{block[1]}.", self.block_modules
+            modules = known.get(f"{block[2]}.{kind}") or known.get(block[2])
         else:
-            prefix, modules = self.trunk, self.outer_modules[module]
+            modules = self.outer_modules.get(module)
+        if modules is None:
+            raise UserError(f"{self.label} has no name for the tensor {name}")
         return modules.parts(model, prefix, kind, shape[0])

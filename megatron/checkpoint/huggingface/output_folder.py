@@ -9,16 +9,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron.checkpoint.base import Checkpoint
-from megatron.checkpoint.receipt_inputs import checkpoint_inputs, weights_fingerprint
-from megatron.config.commands.export import ExportOptions
-from megatron.config.parsing.inputs import config_inputs
 from megatron.errors import UserError
 from megatron.storage.atomic import replace_durably, scratch_folder, sync
 from megatron.storage.outputs import (
     OtherWorkError,
     Receipt,
-    digest,
     file_checksum,
     file_stamp,
     is_same_file,
@@ -39,15 +34,13 @@ _MODEL_FILES = (
 
 @contextmanager
 def replacing_export(
-    output: Path, checkpoint: Checkpoint, options: ExportOptions
+    output: Path, work: str, inputs: Sequence[Path], overwrite: bool
 ) -> Iterator[Path]:
-    """Yield a scratch folder, whose files go to `output` if the block succeeds."""
-    # The size of the weight files is left out: it does not make another model.
-    choices = vars(options) | {"settings": options.settings.values}
-    choices |= {"overwrite": None, "max_shard_bytes": None}
-    inputs = [*checkpoint_inputs(checkpoint), *config_inputs(options.settings)]
-    work = digest(weights_fingerprint(checkpoint), choices)
-    folder = _ExportFolder(output.resolve(), work, inputs, options.overwrite)
+    """Yield a scratch folder, whose files go to `output` if the block succeeds.
+
+    `work` is a digest of the weights and the options, and `inputs` are the files that are read.
+    """
+    folder = _ExportFolder(output.resolve(), work, inputs, overwrite)
     folder.check()
     if exists := folder.path.exists():
         # A killed export may have worked beside the folder, whose parent need not be writable.

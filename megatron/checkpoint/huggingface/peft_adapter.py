@@ -12,7 +12,6 @@ from megatron.checkpoint.huggingface.family import SCORE, Family
 from megatron.checkpoint.huggingface.model_folder import write_json
 from megatron.checkpoint.huggingface.tensor_rules import Part
 from megatron.checkpoint.huggingface.weight_export import write_weights
-from megatron.checkpoint.locate import open_checkpoint
 from megatron.checkpoint.lora import MergedTensors
 from megatron.config import Config, ModelConfig
 from megatron.config.precision import DType
@@ -21,7 +20,7 @@ from megatron.model.lora import TASK_HEAD, Site, sites, trained_in_full
 from megatron.storage.paths import is_url
 
 BASE_CONFIG_FILE = "base_config.json"
-"""Named config.json, it would make `transformers` take the folder for a whole model."""
+"""The base model's config. As config.json, `transformers` would take it for a whole model."""
 _PREFIX = "base_model.model."
 _TASK_TYPES = {"lm": "CAUSAL_LM", "classification": "SEQ_CLS", "embedding": "FEATURE_EXTRACTION"}
 
@@ -34,7 +33,7 @@ def write_adapter(
     base: Keys,
     precision: DType | None,
 ) -> None:
-    """`base` is what `base_of` gives."""
+    """Write the adapter's weights and config. `base` is what `base_of` returns."""
     lora, model, shapes = tensors.lora, config.model, tensors.stored.shapes
     parts: dict[str, list[Part]] = {}
     adapted: dict[str, Part] = {}
@@ -64,15 +63,13 @@ def write_adapter(
 
 def base_of(checkpoint: Checkpoint, model: ModelConfig) -> Keys:
     """The keys that name the Hugging Face model that the run froze. Empty if it was none."""
+    load = checkpoint.settings.get("load")
     with suppress(UserError):
-        load = checkpoint.settings.get("load")
-        base = open_checkpoint(load) if load and not is_url(load) else None
-        if (
-            isinstance(base, HuggingFaceCheckpoint)
-            and base.model.fingerprint() == model.fingerprint()
-        ):
-            name, revision = base.folder.origin
-            return {"base_model_name_or_path": name, "revision": revision}
+        if load and not is_url(load) and HuggingFaceCheckpoint.is_at(load):
+            base = HuggingFaceCheckpoint(load)
+            if base.model.fingerprint() == model.fingerprint():
+                name, revision = base.folder.origin
+                return {"base_model_name_or_path": name, "revision": revision}
     return {}
 
 
@@ -82,7 +79,7 @@ def _their_matrix(site: Site, family: Family, model: ModelConfig, shape: tuple[i
 
 
 def _target_name(part: Part, family: Family) -> str:
-    """`peft` matches the ends of names. GPT-2 has two `c_proj`, and experts share the MLP's."""
+    """The end of a module's name that `peft` matches, with its parent where two are alike."""
     *_, parent, name, _ = part.name.split(".")
     modules = (module for group in family.block_modules.values() for module in group.names)
     uses = Counter(module.rpartition(".")[2] for module in modules)

@@ -1,4 +1,4 @@
-"""How the rows of one of our tensors are dealt out to tensors of theirs."""
+"""How the rows of one of our tensors are splitt out to tensors of theirs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ from torch import Tensor
 
 from megatron.config import ModelConfig
 
-Deal = Callable[[ModelConfig, int], list[list[range]]]
-"""From a model and our tensor's row count: for each of their tensors, our rows in its order."""
+Split = Callable[[ModelConfig, int], list[list[range]]]
+"""A function of the model and our tensor's row count, giving our rows for each of their tensors."""
 
 
 def all_rows(model: ModelConfig, rows: int) -> list[list[range]]:
@@ -49,7 +49,7 @@ class Part:
 
     @cached_property
     def span(self) -> range:
-        """Our rows from the first to the last that it holds."""
+        """The range of our rows from the first to the last that it holds."""
         return range(min(run.start for run in self.runs), max(run.stop for run in self.runs))
 
     def cut_from(self, ours: Tensor, first_row: int) -> Tensor:
@@ -59,22 +59,22 @@ class Part:
 
 
 class Modules:
-    """Their modules that hold the weight and the bias of one of ours."""
+    """The Hugging Face modules that hold the weight and the bias of one of ours."""
 
-    def __init__(self, *names: str, deal: Deal = all_rows, transposed: bool = False) -> None:
+    def __init__(self, *names: str, split: Split = all_rows, transposed: bool = False) -> None:
         self.names = names
-        self.deal = deal
+        self.split = split
         self.transposed = transposed
 
     def parts(self, model: ModelConfig, prefix: str, kind: str, rows: int) -> list[Part]:
         return [
             Part(f"{prefix}{name}.{kind}", runs, self.transposed and kind == "weight")
-            for name, runs in zip(self.names, self.deal(model, rows), strict=True)
+            for name, runs in zip(self.names, self.split(model, rows), strict=True)
         ]
 
 
 class EachExpert(Modules):
-    """Their modules for one of our stacked tensors. `{}` in a name is the expert's number."""
+    """The modules for one of our stacked expert tensors. `{}` in a name is the expert's number."""
 
     def parts(self, model: ModelConfig, prefix: str, kind: str, rows: int) -> list[Part]:
         each = rows // model.moe_num_experts
@@ -85,5 +85,5 @@ class EachExpert(Modules):
                 self.transposed,
             )
             for expert in range(model.moe_num_experts)
-            for name, runs in zip(self.names, self.deal(model, each), strict=True)
+            for name, runs in zip(self.names, self.split(model, each), strict=True)
         ]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, get_args, get_origin
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
-from megatron.config.parsing.settings import as_block, normalise
+from megatron.config.parsing.settings import as_block, entry_of, normalise
 from megatron.config.registry import Spec
 from megatron.config.schema import SECTION_OF_KEY, SECTIONS
 from megatron.config.section import LocalPath, Section, admitted
@@ -55,9 +55,9 @@ class Key(NamedTuple):
         """The key at a dotted path. `values` are the settings so far, which select components."""
         key = cls()
         for name in path:
-            block = as_block(values)
-            values = block.get(name if key.name else normalise(name))
-            key = key.entry(name, block.get("type"))
+            if not (key.name and name.isdecimal()):
+                key = key.entry(name, as_block(values).get("type"))
+            values = entry_of(values, name if "." in key.name or name.isdecimal() else key.name)
         return key
 
     def entry(self, name: str, component: object = None) -> "Key":

@@ -49,7 +49,13 @@ class Settings:
         key, *rest = normalise(path[0]), *path[1:]
         if rest and (key, rest[0]) in NESTED_ALIASES:
             key = NESTED_ALIASES[key, rest.pop(0)]
-        return self.updated({key: _with_entry(self.values.get(key), rest, value)}, origin)
+        try:
+            return self.updated({key: _with_entry(self.values.get(key), rest, value)}, origin)
+        except IndexError:
+            raise UserError(
+                f"{origin}: {'.'.join(path)} does not name an item of the list in {key}. Give the "
+                "item's number, counted from 0, as in callbacks.0.name."
+            ) from None
 
     def load_plugins(self) -> None:
         if self.values.get(PLUGINS) is not None:
@@ -62,11 +68,22 @@ def normalise(key: object) -> str:
 
 def as_block(value: Any) -> dict[str, Any]:
     """A key's value as a block of entries. A component's bare name means `{type: name}`."""
+    value = value[0] if isinstance(value, list) and len(value) == 1 else value
     return value if isinstance(value, dict) else {"type": value} if isinstance(value, str) else {}
+
+
+def entry_of(block: Any, name: str) -> Any:
+    """One step along a dotted key, or None."""
+    if isinstance(block, list) and name.isdecimal():
+        return block[int(name)] if int(name) < len(block) else None
+    return as_block(block).get(name)
 
 
 def _with_entry(block: Any, path: list[str], value: Any) -> Any:
     if not path:
         return value
-    block = as_block(block)
-    return block | {path[0]: _with_entry(block.get(path[0]), path[1:], value)}
+    if isinstance(block, list) and (path[0].isdecimal() or len(block) > 1):
+        index = int(path[0]) if path[0].isdecimal() else len(block)
+        return [*block[:index], _with_entry(block[index], path[1:], value), *block[index + 1 :]]
+    changed = as_block(block) | {path[0]: _with_entry(entry_of(block, path[0]), path[1:], value)}
+    return [changed] if isinstance(block, list) else changed

@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import save_file
 
 from megatron.checkpoint import open_checkpoint
-from megatron.checkpoint.huggingface.export import ExportOptions, export, export_all_steps
-from megatron.checkpoint.huggingface.families import FAMILIES
-from megatron.commands.export import parse_arguments
+from megatron.checkpoint.huggingface import Family
+from megatron.checkpoint.huggingface.export import ExportOptions, export
+from megatron.commands.export import main, parse_arguments
 from megatron.config import ModelConfig, read_files
 from megatron.errors import UserError
 from tests.checkpoint.huggingface.helpers import (
@@ -101,7 +101,7 @@ def test_the_command_exports_a_model_trained_here(tiny, tmp_path):
     assert expected.items() <= config_of(output).items()
     assert relative_error(their_logits(output), our_logits(step)) < 1e-5
 
-    list(export_all_steps(tmp_path / "run", tmp_path / "all", ExportOptions()))
+    main([f"--input_dir={tmp_path}/run", f"--output_dir={tmp_path}/all", "--step=all"])
     assert {path.name for path in (tmp_path / "all").iterdir()} == {"global_step5", "global_step10"}
     assert_same_bits(stored_tensors(tmp_path / "all/global_step5"), stored_tensors(output))
     last = their_logits(tmp_path / "all/global_step10")
@@ -186,7 +186,9 @@ def test_a_gpt_neox_run_keeps_its_logits(neox_dir, tmp_path, monkeypatch, run, s
     ],
 )
 def test_what_an_architecture_cannot_express_is_named(architecture, keys, named):
-    unsupported_keys = FAMILIES[architecture].unsupported_keys(ModelConfig(**SIZES | keys))
+    unsupported_keys = Family.registered()[architecture].unsupported_keys(
+        ModelConfig(**SIZES | keys)
+    )
     assert [obstacle.split()[0] for obstacle in unsupported_keys] == named
 
 

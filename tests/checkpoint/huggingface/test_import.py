@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from megatron.checkpoint import open_checkpoint
-from megatron.checkpoint.huggingface.families import FAMILIES
+from megatron.checkpoint.huggingface import Family
 from megatron.errors import UserError
 from tests.checkpoint.huggingface.helpers import (
     LLAMA3_SCALING,
@@ -69,7 +69,7 @@ def test_older_spellings_of_rotary_keys(saved, copied, name):
     assert open_checkpoint(str(folder)).settings == open_checkpoint(str(saved(name))).settings
 
 
-@pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+@pytest.mark.parametrize("family", Family.registered().values(), ids=Family.registered())
 def test_absent_keys_take_the_defaults_of_transformers(family, tmp_path):
     from transformers import AutoConfig
 
