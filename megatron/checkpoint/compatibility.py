@@ -4,7 +4,7 @@ from typing import Any
 
 from megatron.checkpoint.base import Checkpoint, is_weight
 from megatron.config import Config, ModelConfig, Settings, TokenizerConfig, build_section
-from megatron.config.task import head_defaults
+from megatron.config.task import head_defaults, objective_in
 from megatron.errors import UserError
 from megatron.model import parameter_shapes
 
@@ -20,7 +20,7 @@ def config_with(settings: Settings, checkpoint: Checkpoint | None) -> Config:
     settings = settings.with_defaults(head_defaults(settings.values, checkpoint.settings), origin)
     if not settings.describes_model:
         stored = {k: v for k, v in checkpoint.settings.items() if k in ModelConfig.model_fields}
-        if str(settings.values.get("task") or "lm").lower() != "lm":  # which has no router losses
+        if objective_in(settings.values).reads_examples:  # which train without router losses
             stored |= {"moe_aux_loss_coeff": 0.0, "moe_z_loss_coeff": 0.0}
         settings = settings.with_defaults(stored, origin)
     names_tokenizer = any(settings.values.get(key) for key in TokenizerConfig.model_fields)

@@ -57,10 +57,10 @@ def with_adapters(tensors: Tensors, model: ShardedModel) -> Tensors:
     """What `model` is to load: the stored adapters if it has the same, and else new ones."""
     config = model.config
     names = {name for site in sites(config.lora, config.model) for name in site.factors}
-    factors = {shard.name: shard.sharding for shard in model.shards if shard.name in names}
+    factors = {shard.name: shard.spec for shard in model.shards if shard.name in names}
     if not factors:
         return tensors
-    wanted = config.lora.function(config.model)
-    if isinstance(tensors, MergedTensors) and tensors.lora.function(config.model) == wanted:
+    wanted = config.lora.fingerprint(config.model)
+    if isinstance(tensors, MergedTensors) and tensors.lora.fingerprint(config.model) == wanted:
         return tensors.stored
     return WithNewParameters(tensors, factors, config)

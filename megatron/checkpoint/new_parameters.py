@@ -7,7 +7,7 @@ from torch import Tensor
 from megatron.checkpoint.base import Tensors
 from megatron.config import Config
 from megatron.model.init import initial_values
-from megatron.mpu import Box, Sharding
+from megatron.mpu import Box, ParamSpec
 
 _VALUES_IN_A_BLOCK = 2**26
 
@@ -27,7 +27,7 @@ def row_blocks(rows: int, width: int) -> Iterator[Box]:
 class WithNewParameters:
     """The `new` ones read as their initial values, whatever is stored under their names."""
 
-    def __init__(self, stored: Tensors, new: dict[str, Sharding], config: Config) -> None:
+    def __init__(self, stored: Tensors, new: dict[str, ParamSpec], config: Config) -> None:
         self._stored, self._new, self._config = stored, new, config
         self.shapes = {**stored.shapes, **{name: each.shape for name, each in new.items()}}
 

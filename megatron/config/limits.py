@@ -47,8 +47,8 @@ def features_in_use(config: Sections) -> dict[Feature, str]:
         "lora": (config.lora.lora_rank, "lora_rank"),
         "documents": (config.data.document_masking, "document_masking"),
     }
-    if not config.task.is_lm:
-        features["documents"] = (True, f"task: {config.task.task}, which packs examples,")
+    if (objective := config.task.objective).reads_examples:
+        features["documents"] = (True, f"{objective.label}, which packs examples,")
     return {feature: key for feature, (is_on, key) in features.items() if is_on}
 
 
@@ -72,10 +72,6 @@ def _xla_limits(config: Sections) -> _Limits:
         "the offload in zero_optimization": (zero.offloads, "remove it"),
         "fp16": (precision.compute == "fp16", f"train in bf16 with {_bf16_override(precision)}"),
         "FP8": (precision.fp8, "use precision: bf16"),
-        f"optimizer.type {config.optim.optimizer_name}": (
-            config.optim.optimizer_name != "adamw",
-            "use Adam",
-        ),
         "context_parallel_size": (parallel.context_parallel_size > 1, "use sequence_parallel"),
         f"pipeline_schedule {parallel.pipeline_schedule}": (
             parallel.stages.splits_backward,
@@ -89,7 +85,6 @@ def _xla_limits(config: Sections) -> _Limits:
         "cuda_graphs": (parallel.cuda_graphs, "remove it"),
         "curriculum_learning": (config.training.curriculum_learning.enabled, _CHANGING),
         "eval_tasks": (config.inference.eval_tasks, f"{_CHANGING}; run eval.py on a checkpoint"),
-        f"task: {config.task.task}": (not config.task.is_lm, _CHANGING),
     }
 
 
@@ -97,15 +92,12 @@ def _neuron_limits(config: Sections) -> _Limits:
     return {
         "engine: deepspeed": (config.parallel.engine == "deepspeed", "remove it"),
         "FP8": (config.precision.fp8, "use precision: bf16"),
-        "8-bit Adam": (config.optim.optimizer_name == "adam8bit", "use Adam"),
-        f"task: {config.task.task}": (not config.task.is_lm, _CHANGING),
     }
 
 
 def _deepspeed_limits(config: Sections) -> _Limits:
     parallel, zero = config.parallel, config.parallel.zero_optimization
     limits = {
-        "optimizer.type Muon": config.optim.optimizer_name == "muon",
         "zero_optimization at stage 0": zero.stage == 0,
         "zero_shard_size": parallel.zero_shard_size,
         "an offload ratio": getattr(zero.offload_optimizer, "ratio", 1) != 1,
@@ -146,7 +138,6 @@ _MODEL_AXES = ("tensor", "pipeline", "context", "expert")
 _ENGINE_LIMITS = {
     "xla": _xla_limits,
     "neuron": _neuron_limits,
-    "offload": lambda c: {"optimizer.type Muon": (c.optim.optimizer_name == "muon", "")},
     "deepspeed": _deepspeed_limits,
     "cuda_graphs": _cuda_graph_limits,
 }

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, TypeVar, get_args
 
 from pydantic import ValidatorFunctionWrapHandler, model_validator
 
-from megatron.config.section import Section
+from megatron.config.section import Section, require
 from megatron.errors import UserError
 
 Feature = Literal[

@@ -161,10 +161,6 @@ def build_section(section: type[_SectionT], settings: Settings) -> _SectionT:
         raise UserError("\n".join(problems)) from None
 
 
-def lift_nested_aliases(settings: Settings) -> Settings:
-    return settings
-
-
 def _key_problems(settings: Settings) -> Iterator[str]:
     known = [*SECTION_OF_KEY, *neox_keys.WITHOUT_EFFECT, *neox_keys.REFUSED]
     for key, value in settings.values.items():

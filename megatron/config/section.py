@@ -90,6 +90,11 @@ class DeepSpeedBlock(Section):
         return self
 
 
+def is_section(annotation: Any) -> bool:
+    is_class = isinstance(annotation, type) and not get_args(annotation)
+    return is_class and issubclass(annotation, Section)
+
+
 def require(condition: object, message: str) -> None:
     """A check that spans several keys. `message` names them."""
     if not condition:

@@ -15,7 +15,7 @@ from megatron.checkpoint.huggingface.checkpoint import HuggingFaceCheckpoint
 from megatron.checkpoint.huggingface.config_rules import Keys
 from megatron.checkpoint.huggingface.family import Family
 from megatron.checkpoint.huggingface.generation_config import SPECIAL_IDS, stop_tokens
-from megatron.checkpoint.huggingface.heads import label_keys, write_pooling
+from megatron.checkpoint.huggingface.heads import exported_head, label_keys, write_pooling
 from megatron.checkpoint.huggingface.model_folder import CONFIG_FILE, GENERATION_FILE, write_json
 from megatron.checkpoint.huggingface.output_folder import replacing_export
 from megatron.checkpoint.huggingface.padding import WithVocabulary, padding_id
@@ -74,7 +74,9 @@ def export(checkpoint: Checkpoint, output: Path, options: ExportOptions) -> str:
     tokenizer = _tokenizer(config, checkpoint) if options.save_tokenizer else None
     tokenizer_size = tokenizer.vocab_size if tokenizer else 0
     check_same_model(config, checkpoint, tokenizer_size, weights_only=False)
-    job = _Export(checkpoint, config, family.for_task(config.task.task), tokenizer, options)
+    job = _Export(
+        checkpoint, config, family.for_task(exported_head(config.task)), tokenizer, options
+    )
     work = digest(weights_fingerprint(checkpoint), options.choices)
     inputs = [*checkpoint_inputs(checkpoint), *config_inputs(options.settings)]
     with replacing_export(output, work, inputs, options.overwrite) as folder:
@@ -123,7 +125,7 @@ class _Export:
         tensors = WithVocabulary(tensors, theirs["vocab_size"])
         dtype = write_weights(folder, tensors, parts, precision, options.max_shard_bytes)
         write_json(folder / CONFIG_FILE, theirs | {"torch_dtype": _name(dtype)})
-        if config.task.task == "embedding":
+        if config.task.objective.head == "embedding":
             write_pooling(folder, config.model.hidden_size)
         return f"{self.family.model_class} in {_name(dtype)}"
 
@@ -136,9 +138,11 @@ class _Export:
         ids, generation = self._special_ids(ids)
         if pad_token_id is not None:
             ids["pad_token_id"] = generation["pad_token_id"] = pad_token_id
-        if task.is_lm:
+        if task.objective.has_lm_head:
             write_json(folder / GENERATION_FILE, generation)
-        rows = checkpoint.vocab_size + (pad_token_id == checkpoint.vocab_size and not task.is_lm)
+        rows = checkpoint.vocab_size + (
+            pad_token_id == checkpoint.vocab_size and not task.objective.has_lm_head
+        )
         theirs = self.family.write_config(self.config.model) | {"vocab_size": rows}
         return theirs | ids | label_keys(task)
 
@@ -150,7 +154,7 @@ class _Export:
             ids = ids | {key: theirs[key] for key in SPECIAL_IDS if key in theirs}
             if checkpoint.folder.has(GENERATION_FILE):
                 return ids, generation
-        elif self.config.task.is_lm:
+        elif self.config.task.objective.has_lm_head:
             ids = ids | {key: generation[key] for key in SPECIAL_IDS if key in generation}
             with suppress(UserError):  # under --no_save_tokenizer there may be none
                 stops = stop_tokens(
@@ -164,7 +168,9 @@ class _Export:
         if given is not None or not self.tokenizer or not self._is_our_sequence_model:
             return given
         # An adapter must fit the base as it is, and an embedding is pooled by its mask.
-        may_grow = self.options.lora == "merged" and self.config.task.task == "classification"
+        may_grow = (
+            self.options.lora == "merged" and self.config.task.objective.head == "classification"
+        )
         return padding_id(self.tokenizer, self.checkpoint.vocab_size + may_grow)
 
     def _batching(self) -> Keys:
@@ -179,7 +185,10 @@ class _Export:
 
     @property
     def _is_our_sequence_model(self) -> bool:
-        return not (self.config.task.is_lm or isinstance(self.checkpoint, HuggingFaceCheckpoint))
+        return not (
+            self.config.task.objective.has_lm_head
+            or isinstance(self.checkpoint, HuggingFaceCheckpoint)
+        )
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -50,7 +50,7 @@ def write_adapter(
     write_weights(folder, tensors.stored, parts, precision, math.inf, "adapter_model.safetensors")
     settings = {
         "peft_type": "LORA",
-        "task_type": _TASK_TYPES[config.task.task],
+        "task_type": _TASK_TYPES[config.task.objective.head],
         "r": lora.lora_rank,
         "lora_alpha": lora.alpha,
         "target_modules": [_target_name(part, family) for part in adapted.values()],

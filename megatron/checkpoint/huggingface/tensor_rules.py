@@ -1,4 +1,4 @@
-"""How the rows of one of our tensors are splitt out to tensors of theirs."""
+"""How the rows of one of deepy's tensors are split among Hugging Face tensors."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -21,7 +21,7 @@ from megatron.checkpoint.neox.progress import Scheduler, counters, gradient_fact
 from megatron.checkpoint.neox.stored_config import stored_settings, stored_tokenizer
 from megatron.checkpoint.neox.weights import Weights
 from megatron.config import Config, ModelConfig, Settings, TrainingConfig, build_section
-from megatron.config.optim import OptimConfig, OptimizerConfig
+from megatron.config.optim import OptimConfig
 from megatron.errors import UserError
 from megatron.model import parameter_shapes
 from megatron.optim import LossScaleState
@@ -119,7 +119,7 @@ class NeoxCheckpoint(Checkpoint):
     @property
     def _state_kind(self) -> str:
         with suppress(ValueError):
-            return OptimConfig(optimizer=OptimizerConfig(type=self._optimizer_name)).state_kind
+            return OptimConfig.model_validate({"optimizer": self._optimizer_name}).state_kind
         return self._optimizer_name
 
     def _joined(self, model: ModelConfig) -> JoinedTensors:

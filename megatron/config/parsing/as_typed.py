@@ -15,7 +15,7 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 from megatron.config.parsing.settings import as_block, entry_of, normalise
 from megatron.config.registry import Spec
 from megatron.config.schema import SECTION_OF_KEY, SECTIONS
-from megatron.config.section import LocalPath, Section, admitted
+from megatron.config.section import LocalPath, Section, admitted, is_section
 from megatron.errors import UserError
 
 OVERRIDES = "overrides"
@@ -79,7 +79,7 @@ class Key(NamedTuple):
     def blocks(self, component: object = None) -> list[type[Section]]:
         """The sections that may hold this key's entries."""
         found: list[type[Section]] = []
-        for section in filter(_is_section, self._parts):
+        for section in filter(is_section, self._parts):
             registry = section.registry if issubclass(section, Spec) else {}
             chosen = registry.get(str(component).lower())
             found += [chosen] if chosen else [section, *registry.values()]
@@ -215,11 +215,3 @@ def _parts(annotation: Any) -> Iterator[Any]:
     if get_origin(annotation) is not dict:
         for argument in get_args(annotation):
             yield from _parts(argument)
-
-
-def _is_section(annotation: Any) -> bool:
-    return (
-        isinstance(annotation, type)
-        and not get_args(annotation)
-        and issubclass(annotation, Section)
-    )

@@ -5,9 +5,9 @@ import json
 import re
 from typing import Any
 
-from megatron.config.optim import OptimizerConfig
+from megatron.config.optim.specs import OptimizerSpec
 from megatron.config.registry import Spec
-from megatron.config.section import Section, admitted
+from megatron.config.section import Section, admitted, is_section
 from megatron.storage.credentials import HIDDEN, SECRET_NAME, without_credentials
 
 _ENTRY = re.compile(rf"(?:.*[\W_])?{SECRET_NAME}(?:[\W_](?:id|key|token))*", re.IGNORECASE)
@@ -31,11 +31,11 @@ def as_stored(section: type[Section], key: str, value: Any) -> Any:
     value = without_secrets(value)
     if not isinstance(value, dict):
         return value
-    if section is OptimizerConfig:
+    if section is OptimizerSpec:
         return {k: v if k in _OPTIMIZER_ARGUMENTS else _digest(v) for k, v in value.items()}
     for kind in admitted(section.model_fields[key].annotation):
-        # A component has no unknown entries: it refuses them.
-        if isinstance(kind, type) and issubclass(kind, Section) and not issubclass(kind, Spec):
+        # Other components refuse the entries that they do not know.
+        if kind is OptimizerSpec or (is_section(kind) and not issubclass(kind, Spec)):
             return {name: as_stored(kind, name, entry) for name, entry in value.items()}
     return value
 

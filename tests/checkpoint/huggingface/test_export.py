@@ -186,9 +186,8 @@ def test_a_gpt_neox_run_keeps_its_logits(neox_dir, tmp_path, monkeypatch, run, s
     ],
 )
 def test_what_an_architecture_cannot_express_is_named(architecture, keys, named):
-    unsupported_keys = Family.registered()[architecture].unsupported_keys(
-        ModelConfig(**SIZES | keys)
-    )
+    family = Family.registered()[architecture]
+    unsupported_keys = family.unsupported_keys(ModelConfig(**SIZES | keys))
     assert [obstacle.split()[0] for obstacle in unsupported_keys] == named
 
 

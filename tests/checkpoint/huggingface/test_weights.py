@@ -59,7 +59,7 @@ def test_a_model_without_its_head_loads_where_none_is_needed(copied, named):
     if named.endswith("LM"):
         (folder / "1_Pooling").mkdir()
         (folder / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode": "lasttoken"}))
-        assert load(folder).config.task.task == "embedding"
+        assert load(folder).config.task.objective.head == "embedding"
 
 
 @pytest.mark.parametrize(("name", "blocks"), [("mixtral", 2), ("qwen3-moe", 1)])
