@@ -10,9 +10,9 @@ from typing import get_args
 
 from megatron.config.data import TokenizerConfig, TokenizerType
 from megatron.errors import UserError, exit_on_user_error
-from megatron.preprocessing.console import SkippedFaults
+from megatron.preprocessing.console import SkippedErrors
 from megatron.preprocessing.files import Listing, unnamed_texts
-from megatron.preprocessing.reading import MAX_LINE_MIB, Corpus
+from megatron.preprocessing.reading import MAX_LINE_MIB, TextCorpus
 from megatron.storage.outputs import add_overwrite_flag
 
 LARGEST_LINE_MIB = 1024  # an index holds a document's length in 31 bits
@@ -53,16 +53,16 @@ def corpus_parser(description: str | None, key: str = "text") -> argparse.Argume
     return parser
 
 
-def corpus_of(arguments: argparse.Namespace, listing: Listing) -> Corpus:
+def corpus_of(arguments: argparse.Namespace, listing: Listing) -> TextCorpus:
     if arguments.max_line_mib > LARGEST_LINE_MIB:
         raise UserError(f"--max-line-mib can be at most {LARGEST_LINE_MIB}")
-    paths, passed_over = listing.each_once()
-    return Corpus(
+    paths, ignored = listing.each_once()
+    return TextCorpus(
         paths,
         list(dict.fromkeys(arguments.jsonl_keys)),
         arguments.max_line_mib,
-        SkippedFaults() if arguments.skip_bad else None,
-        passed_over=passed_over,
+        SkippedErrors() if arguments.skip_bad else None,
+        ignored=ignored,
         joins_lists=arguments.join_lists,
         unnamed_texts=unnamed_texts(paths),
     )

@@ -16,7 +16,7 @@ from megatron.data.cache import ArrayCache, Arrays
 
 LANES = 1024
 LANE_LENGTH = 1024
-RUN_UP = 128  # positions before a lane's start, in which most wrong guesses mend themselves
+WARMUP = 128  # positions before a lane's start, in which most wrong guesses mend themselves
 
 
 class Lanes(NamedTuple):
@@ -71,8 +71,8 @@ class Blend:
     def _run_block(self, number: int) -> Lanes:
         weights, known = self._weights, self._counts_at_block(number)
         starts = (number * LANES + np.arange(LANES, dtype=np.float64)) * LANE_LENGTH
-        guess = _largest_remainder(weights, starts - RUN_UP)
-        before = _run_lanes(weights, starts - RUN_UP, guess, RUN_UP).counts
+        guess = _largest_remainder(weights, starts - WARMUP)
+        before = _run_lanes(weights, starts - WARMUP, guess, WARMUP).counts
         before[0] = known
         sources, numbers, after = _run_lanes(weights, starts, before, LANE_LENGTH)
         while len(wrong := 1 + np.flatnonzero((before[1:] != after[:-1]).any(axis=1))):

@@ -85,16 +85,16 @@ class Corpora:
         if len(corpus.documents) < len(corpus.file):
             what, remedy = f'the {split} part of {what} (split "{shares}")', "Change split"
         if source.losses.too_long and isinstance(corpus.file, LabelledFile):
-            fault = "none has an answer that fits. Raise seq_length"
+            problem = "none has an answer that fits. Raise seq_length"
         elif source.losses.unanswered:
-            fault = f"none has an answer. {remedy}"
+            problem = f"none has an answer. {remedy}"
         elif corpus.tokens > source.seq_length:
-            fault = "every one of them too long. Set allow_chopped or raise seq_length"
+            problem = "every one of them too long. Set allow_chopped or raise seq_length"
         else:
-            fault = f"too few for one sample. {remedy}, or lower seq_length"
+            problem = f"too few for one sample. {remedy}, or lower seq_length"
         return UserError(
             f"{what} has {corpus.tokens:,} tokens in {len(corpus.documents):,} documents: "
-            f"at seq_length {source.seq_length}, {fault}"
+            f"at seq_length {source.seq_length}, {problem}"
         )
 
 
@@ -107,7 +107,7 @@ def split_documents(shares: list[float], documents: int) -> list[range]:
 
 @contextmanager
 def blaming(key: str) -> Iterator[None]:
-    """Say which part of the config a fault comes from."""
+    """Say which part of the config a problem comes from."""
     try:
         yield
     except UserError as error:

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from megatron.config.data import DataPhase, PackImpl, SampleOrder, SplitName
-from megatron.data.packing.base import WHOLE_EPOCHS, Losses
+from megatron.data.packing.base import WHOLE_EPOCHS, DocumentLosses
 
 CorpusKey = tuple[str, int | None, int]
 
@@ -35,7 +35,7 @@ class SourcePlan(_Frozen):
     """For the start-up table, where `epoch_samples` is only a lower bound."""
     labels: str | None = None
     """The prefix of its label file, which the fingerprint covers too."""
-    losses: Losses = Losses()
+    losses: DocumentLosses = DocumentLosses()
 
     @property
     def name(self) -> str:

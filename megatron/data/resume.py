@@ -8,7 +8,7 @@ from megatron.data.plan import DataPlan, PhasePlan, SetPlan, SourcePlan
 from megatron.errors import UserError
 
 ORDER_KEYS = ("sample_order", "seed", "seq_length", "pack_impl", "allow_chopped")
-_FOUND_AT_EACH_START = ("prefix", "labels", "losses", "checksum", "mean_epoch_samples")
+_REFRESHED_FIELDS = ("prefix", "labels", "losses", "checksum", "mean_epoch_samples")
 _PHASE_KEYS = ("train_batch_size", "seq_length", "skip_steps")
 
 
@@ -177,6 +177,6 @@ def _kept_set(stored: DataPlan, wanted: DataPlan, split: SplitName, step: int) -
 def _moved(stored: Sequence[SourcePlan], wanted: Sequence[SourcePlan]) -> tuple[SourcePlan, ...]:
     """The stored weights too: their last bit can decide a tie."""
     return tuple(
-        was.model_copy(update={key: getattr(now, key) for key in _FOUND_AT_EACH_START})
+        was.model_copy(update={key: getattr(now, key) for key in _REFRESHED_FIELDS})
         for was, now in zip(stored, wanted, strict=True)
     )

@@ -23,13 +23,13 @@ from megatron.data.plan import (
 )
 from megatron.data.source import SamplePosition, Source
 
-Places = dict[CorpusKey, SamplePosition]
+Positions = dict[CorpusKey, SamplePosition]
 
 
-class Mixture:
-    def __init__(self, plan: DataPlan, stage: Stage, earlier: Places, replayed: bool) -> None:
+class BlendedSources:
+    def __init__(self, plan: DataPlan, stage: Stage, earlier: Positions, replayed: bool) -> None:
         self._earlier = earlier
-        self._places: Places = {}
+        self._positions: Positions = {}
         weights = []
         for key, planned in zip(corpus_keys(stage.sources), stage.sources, strict=True):
             # In GPT-NeoX's blend, a source without weight can win a tie.
@@ -37,10 +37,10 @@ class Mixture:
                 place = earlier.get(key)
                 if place is None or place.source.seq_length != stage.seq_length:
                     place = SamplePosition(Source(plan, planned, stage.seq_length, place), 0)
-                self._places[key] = place
+                self._positions[key] = place
                 weights.append(planned.weight)
-        self._sources = [place.source for place in self._places.values()]
-        self._given = np.array([place.given for place in self._places.values()])
+        self._sources = [place.source for place in self._positions.values()]
+        self._given = np.array([place.given for place in self._positions.values()])
         self._blend = Blend(weights, cache_beside(stage.sources[0].prefix, plan.data_cache_path))
         self._replay_lengths = None
         if replayed:
@@ -55,7 +55,7 @@ class Mixture:
         sources = [self._sources[index] for index in chosen.tolist()]
         return list(map(SamplePosition, sources, (self._given[chosen] + numbers).tolist()))
 
-    def places_at(self, position: int) -> Places:
+    def positions_at(self, position: int) -> Positions:
         """Where every corpus so far stands, if the blend has come to `position`."""
         if self._replay_lengths is None:
             counts = self._blend.counts_before(position)
@@ -63,7 +63,7 @@ class Mixture:
             position %= int(self._replay_lengths.sum())
             counts = self._blend.counts_before(position) % self._replay_lengths
         places = map(SamplePosition, self._sources, (self._given + counts).tolist())
-        return self._earlier | dict(zip(self._places, places, strict=True))
+        return self._earlier | dict(zip(self._positions, places, strict=True))
 
     def prepare(self) -> None:
         """Build or load the orders. Ranks take them in different turns, and so share the work."""
@@ -96,18 +96,18 @@ class Samples:
     ) -> None:
         self._vocab_size, self._eod, self._with_positions = vocab_size, eod, with_positions
         self._plan, self._stages = plan, plan.stages(split)
-        self._mixtures = [Mixture(plan, self._stages[0], {}, plan.sets[split].replayed)]
+        self._blends = [BlendedSources(plan, self._stages[0], {}, plan.sets[split].replayed)]
 
     def prepare(self, index: int) -> None:
         """Build or load the orders that reading from sample `index` on begins with."""
-        self._mixture(stage_of_sample(self._stages, index)).prepare()
+        self._blend_of(stage_of_sample(self._stages, index)).prepare()
 
     def locate(self, indices: np.ndarray) -> list[SamplePosition]:
         """Samples that are asked for together belong to one stage, as those of a step do."""
         indices = np.asarray(indices, np.int64)
         stage = stage_of_sample(self._stages, indices.min())
         assert stage is stage_of_sample(self._stages, indices.max())
-        return self._mixture(stage).locate(indices - stage.first_sample + stage.position)
+        return self._blend_of(stage).locate(indices - stage.first_sample + stage.position)
 
     def read(self, indices: np.ndarray) -> Rows:
         places = self.locate(indices)
@@ -169,9 +169,9 @@ class Samples:
         check_ids(file.labels, 0, targets.max(initial=0).item(), self._vocab_size)
         return np.where(targets < 0, IGNORED_LABEL, targets)
 
-    def _mixture(self, stage: Stage) -> Mixture:
-        while (known := len(self._mixtures)) <= stage.blend:
+    def _blend_of(self, stage: Stage) -> BlendedSources:
+        while (known := len(self._blends)) <= stage.blend:
             ended, following = last_stages(self._stages)[known - 1 : known + 1]
-            places = self._mixtures[-1].places_at(ended.stop_position)
-            self._mixtures.append(Mixture(self._plan, following, places, replayed=False))
-        return self._mixtures[stage.blend]
+            places = self._blends[-1].positions_at(ended.stop_position)
+            self._blends.append(BlendedSources(self._plan, following, places, replayed=False))
+        return self._blends[stage.blend]

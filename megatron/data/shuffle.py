@@ -18,7 +18,7 @@ def shuffle(values: np.ndarray, random: RandomState) -> None:
         start = stop - math.isqrt(stop)  # so that only a few swaps share a place
         bounds = np.arange(stop, start, -1)
         partners = random.randint(bounds)
-        for swap in _entangled(partners, start, stop):
+        for swap in _dependent_swaps(partners, start, stop):
             place, partner = stop - 1 - swap, partners[swap]
             values[place], values[partner] = values[partner], values[place]
             partners[swap] = place
@@ -36,7 +36,7 @@ def shuffled_range(start: int, stop: int, random: RandomState) -> np.ndarray:
     return numbers
 
 
-def _entangled(partners: np.ndarray, start: int, stop: int) -> list[int]:
+def _dependent_swaps(partners: np.ndarray, start: int, stop: int) -> list[int]:
     """In order, the swaps of the run from `stop` down to `start` that share a place."""
     ordered = np.sort(partners.astype(np.uint32) if stop < 2**32 else partners)
     drawn_twice = ordered[1:][ordered[1:] == ordered[:-1]].tolist()

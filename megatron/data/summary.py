@@ -56,10 +56,10 @@ def _tables(plan: DataPlan, split: SplitName) -> Iterator[str]:
         for key, source in zip(corpus_keys(stage.sources), stage.sources, strict=True):
             yield f"{source.tokens:19,} {source.weight:9.3%} {epochs[key]:9,.2f}  {source.prefix}"
             if any(source.losses) or (source.labels and plan.pack_impl != "packed"):
-                yield f"{'':41}{_fate(source, stage.seq_length)}"
+                yield f"{'':41}{_document_counts(source, stage.seq_length)}"
 
 
-def _fate(source: SourcePlan, seq_length: int) -> str:
+def _document_counts(source: SourcePlan, seq_length: int) -> str:
     """What becomes of its documents."""
     cut, too_long, unanswered = source.losses
     text = (

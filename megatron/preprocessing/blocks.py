@@ -39,7 +39,7 @@ _Parts = tuple[str, ...]
 class InputBlock(NamedTuple):
     """Whole JSON lines, Arrow rows, one document, a fault's message, or a member passed over."""
 
-    kind: Literal["lines", "rows", "text", "fault", "passed_over"]
+    kind: Literal["lines", "rows", "text", "fault", "ignored"]
     source: str
     data: bytes
     first: int = 1
@@ -56,8 +56,8 @@ def fault(cause: str, place: str, message: str) -> InputBlock:
     return InputBlock("fault", place, message.encode(errors="backslashreplace"), cause=cause)
 
 
-def _passed_over(cause: str, place: str) -> InputBlock:
-    return InputBlock("passed_over", place, b"", cause=cause)
+def _ignored(cause: str, place: str) -> InputBlock:
+    return InputBlock("ignored", place, b"", cause=cause)
 
 
 def _unsupported(place: str) -> InputBlock:
@@ -86,7 +86,7 @@ class BlockReader(NamedTuple):
         try:
             with path.open("rb") as file:
                 for block in self._blocks(str(path), form, file):
-                    if is_empty and block.kind == "passed_over":
+                    if is_empty and block.kind == "ignored":
                         only = only or f", only {block.cause} ({block.source})"
                     else:
                         is_empty = is_empty and block.holds_nothing
@@ -105,11 +105,11 @@ class BlockReader(NamedTuple):
             stream = DECOMPRESSORS[form.compression](file)
             match form.kind:
                 case "lines":
-                    yield from self._lines(source, _UpToDamage(stream, file))
+                    yield from self._lines(source, _ReadUntilError(stream, file))
                 case "text":
-                    yield self._text(source, _UpToDamage(stream, file))
+                    yield self._text(source, _ReadUntilError(stream, file))
                 case "unknown":  # `split` and Spark leave JSON Lines without an ending
-                    block = self._text(source, _UpToDamage(stream, file))
+                    block = self._text(source, _ReadUntilError(stream, file))
                     yield _unsupported(source) if _JSON_OBJECT.match(block.data) else block
                 case "tar":
                     yield from self._members(source, tar_members(stream))
@@ -118,9 +118,9 @@ class BlockReader(NamedTuple):
                 case "parquet" | "arrow":
                     yield from self._rows(source, form, stream)
         except Exception as error:
-            yield _damage(source, error)
+            yield _corruption(source, error)
 
-    def _lines(self, source: str, readable: "_UpToDamage") -> Iterator[InputBlock]:
+    def _lines(self, source: str, readable: "_ReadUntilError") -> Iterator[InputBlock]:
         limit, number = self.max_mib << 20, 1
         reader = io.BufferedReader(readable, _BUFFER_BYTES)
         while data := reader.read(BLOCK_BYTES):
@@ -136,16 +136,16 @@ class BlockReader(NamedTuple):
                     last = reader.readline(BLOCK_BYTES)
                 number += 1
         if readable.error:
-            yield _damage(f"{source}, line {number}", readable.error)
+            yield _corruption(f"{source}, line {number}", readable.error)
 
-    def _text(self, source: str, stream: "_UpToDamage") -> InputBlock:
+    def _text(self, source: str, stream: "_ReadUntilError") -> InputBlock:
         data = bytearray()
         while chunk := stream.read(_BUFFER_BYTES):  # each call allocates that much
             data += chunk
             if len(data) > self.max_mib << 20:
                 return _oversized(source, self.max_mib)
         return (
-            _damage(source, stream.error)
+            _corruption(source, stream.error)
             if stream.error
             else InputBlock("text", source, bytes(data))
         )
@@ -163,7 +163,7 @@ class BlockReader(NamedTuple):
             if not is_description(member[-1]):
                 return _unsupported(block.source) if member[:-1] in data_sets else block
             is_described = member[:-1] in described
-            return _passed_over(skips.DESCRIPTION, block.source) if is_described else block
+            return _ignored(skips.DESCRIPTION, block.source) if is_described else block
 
         try:
             for member, block in self._member_blocks(source, members):
@@ -171,7 +171,7 @@ class BlockReader(NamedTuple):
                     folders = [member[:depth] for depth in range(len(member))]
                     described.update(folders)
                     data_sets.update(folders if holds_records(member[-1]) else ())
-                is_undecided = (block.kind != "passed_over" and is_description(member[-1])) or (
+                is_undecided = (block.kind != "ignored" and is_description(member[-1])) or (
                     block.kind == "text" and not format_of(member[-1])
                 )
                 held.append((member if is_undecided else None, block))
@@ -180,7 +180,7 @@ class BlockReader(NamedTuple):
                     held_bytes -= len(held[0][1].data) + BLOCK_COST
                     yield settled(*held.popleft())
         except Exception as error:
-            held.append((None, _damage(source, error)))
+            held.append((None, _corruption(source, error)))
         yield from (settled(*each) for each in held)
 
     def _member_blocks(self, source: str, members: Members) -> Iterator[tuple[_Parts, InputBlock]]:
@@ -194,14 +194,14 @@ class BlockReader(NamedTuple):
             member = (*(folder for folder in folders if folder != "."), last)
             place, form = f"{source}, member {name}", format_of(member[-1])
             is_asked_for = self.reads_hidden_lines and _holds_lines(last)
-            if not is_asked_for and (clutter := _clutter_in(member)):
-                if clutter not in counted:  # a hidden folder counts once
-                    counted.add(clutter)
-                    yield member, _passed_over(clutter[0], f"{source}, member {clutter[1]}")
+            if not is_asked_for and (ignored := _ignored_part(member)):
+                if ignored not in counted:  # a hidden folder counts once
+                    counted.add(ignored)
+                    yield member, _ignored(ignored[0], f"{source}, member {ignored[1]}")
             elif file is None:
-                yield member, _passed_over(skips.REPEATED, place)
+                yield member, _ignored(skips.REPEATED, place)
             elif not form and is_description(member[-1]):
-                yield member, _passed_over(skips.DESCRIPTION, place)
+                yield member, _ignored(skips.DESCRIPTION, place)
             elif not form or form.kind in ("lines", "text"):
                 is_empty = True
                 form = form or usual or (Format("unknown") if may_be_text(last) else None)
@@ -209,7 +209,7 @@ class BlockReader(NamedTuple):
                     is_empty = is_empty and block.holds_nothing
                     yield member, block
                 if is_empty:
-                    yield member, _passed_over(skips.EMPTY_FILE, place)
+                    yield member, _ignored(skips.EMPTY_FILE, place)
             else:
                 message = f"{place} cannot be read inside an archive. Unpack it"
                 yield member, fault(skips.UNSUPPORTED_FILE, place, message)
@@ -232,7 +232,7 @@ class BlockReader(NamedTuple):
                 yield InputBlock("rows", source, data, number)
                 number += rows
         except Exception as error:
-            yield _damage(f"{source}, row {number}", error)
+            yield _corruption(f"{source}, row {number}", error)
 
 
 def _holds_lines(name: str) -> bool:
@@ -240,23 +240,23 @@ def _holds_lines(name: str) -> bool:
     return bool(form and form.kind == "lines" and not name.startswith("._"))
 
 
-def _clutter_in(parts: Sequence[str]) -> tuple[str, str] | None:
+def _ignored_part(parts: Sequence[str]) -> tuple[str, str] | None:
     """Why a member is passed over, and the path of the file or folder that the cause is in."""
     for depth, part in enumerate(parts, 1):
-        if part != ".." and (cause := skips.cause_to_pass_over(part, depth < len(parts))):
+        if part != ".." and (cause := skips.cause_to_ignore(part, depth < len(parts))):
             return cause, "/".join(parts[:depth])
     return None
 
 
-def _damage(place: str, error: Exception) -> InputBlock:
+def _corruption(place: str, error: Exception) -> InputBlock:
     """Decoders raise almost anything on bad bytes. A failing machine is not the file's fault."""
     if isinstance(error, MemoryError) or getattr(error, "errno", None):
         raise error
     reason = str(error).strip().partition("\n")[0]
-    return fault(skips.DAMAGED, place, f"{place}: cannot read the file ({reason}). Fetch it again")
+    return fault(skips.CORRUPT, place, f"{place}: cannot read the file ({reason}). Fetch it again")
 
 
-class _UpToDamage(io.RawIOBase):
+class _ReadUntilError(io.RawIOBase):
     """Ends where its stream fails. A buffered read would lose the lines just before that."""
 
     def __init__(self, stream: io.BufferedIOBase, under: IO[bytes]) -> None:

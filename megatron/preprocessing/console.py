@@ -11,7 +11,7 @@ from megatron.preprocessing.journal import JournalEntry
 from megatron.preprocessing.labelling import Remark
 from megatron.preprocessing.preprocess import PreprocessingJob, add_skips, preprocess
 
-SHOWN_FAULTS = 20
+SHOWN_ERRORS = 20
 LOG_SECONDS = 60
 
 
@@ -19,7 +19,7 @@ def say(message: str) -> None:
     tqdm.write(message, file=sys.stderr)
 
 
-class SkippedFaults:
+class SkippedErrors:
     """Counts them all, and shows the first few."""
 
     def __init__(self) -> None:
@@ -27,9 +27,9 @@ class SkippedFaults:
 
     def __call__(self, fault: str) -> None:
         self.count += 1
-        if self.count <= SHOWN_FAULTS:
+        if self.count <= SHOWN_ERRORS:
             say(f"skipped: {fault}")
-        elif self.count == SHOWN_FAULTS + 1:
+        elif self.count == SHOWN_ERRORS + 1:
             say("further faults are only counted")
 
 
@@ -49,14 +49,14 @@ def run_job(
 
     def show(progress: JournalEntry) -> None:
         nonlocal shown_documents
-        tally, place = progress.tallies[0], progress.place
-        if tally.documents < shown_documents + log_interval:
+        counts, place = progress.counts[0], progress.place
+        if counts.documents < shown_documents + log_interval:
             return
-        done = tally.documents if total_documents else starts[place.file] + place.bytes_read
+        done = counts.documents if total_documents else starts[place.file] + place.bytes_read
         if not shown_documents:  # what an earlier run did must not count as speed
             bar.n = bar.initial = bar.last_print_n = done
-        shown_documents = tally.documents
-        bar.set_postfix_str(f"{tally.documents:,} documents, {tally.tokens:,} tokens", False)
+        shown_documents = counts.documents
+        bar.set_postfix_str(f"{counts.documents:,} documents, {counts.tokens:,} tokens", False)
         bar.update(done - bar.n)
 
     with tqdm(
@@ -69,19 +69,16 @@ def run_job(
         leave=False,
     ) as bar:
         progress = preprocess(job, show, say)
-    for output, tally, empty in zip(job.outputs, progress.tallies, progress.empty, strict=True):
-        counts = (
-            f"{tally.documents:,} documents, {tally.tokens:,} tokens, {empty:,} empty texts skipped"
-        )
-        print(
-            f"wrote {output.prefix}.bin and .idx: {'the labels' if output.holds_labels else counts}"
-        )
+    for output, counts, empty in zip(job.outputs, progress.counts, progress.empty, strict=True):
+        size = f"{counts.documents:,} documents, {counts.tokens:,} tokens"
+        written = "the labels" if output.holds_labels else f"{size}, {empty:,} empty texts skipped"
+        print(f"wrote {output.prefix}.bin and .idx: {written}")
     if texts := [path for path in job.corpus.paths if path in job.corpus.unnamed_texts]:
         first = str(texts[0]).encode(errors="backslashreplace").decode()
         print_remarks(
             {"files of unknown format were read as plain text": Remark(len(texts), first)}
         )
-    print_remarks(add_skips(progress.remarks, job.corpus.passed_over))
+    print_remarks(add_skips(progress.remarks, job.corpus.ignored))
     print(
         f"read {len(job.corpus.paths):,} files of {starts[-1] / 1e6:,.1f} MB in "
         f"{time.monotonic() - started:.1f} s, {progress.bad:,} bad records or files skipped"

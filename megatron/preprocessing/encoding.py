@@ -23,7 +23,7 @@ from megatron.preprocessing.skips import Skip
 from megatron.tokenizer import Tokenizer
 
 
-class Recipe(NamedTuple):
+class EncodingOptions(NamedTuple):
     """All that decides a block's tokens, but for the tokenizer."""
 
     keys: Sequence[str]
@@ -47,22 +47,22 @@ class Encoded(NamedTuple):
     remarks: dict[str, Remark]
 
 
-class Encoder:
-    def __init__(self, tokenizer: Tokenizer, recipe: Recipe, max_line_mib: int) -> None:
-        self._keys, self._max_line_mib = recipe.keys, max_line_mib
+class BlockEncoder:
+    def __init__(self, tokenizer: Tokenizer, options: EncodingOptions, max_line_mib: int) -> None:
+        self._keys, self._max_line_mib = options.keys, max_line_mib
         self._dtype = token_dtype(tokenizer.vocab_size)
-        self._suffix = np.array([] if recipe.eod is None else [recipe.eod], np.uint32)
+        self._suffix = np.array([] if options.eod is None else [options.eod], np.uint32)
         self._clean: Callable[[str], str] = str
-        if recipe.ftfy:
+        if options.ftfy:
             self._clean = import_optional("ftfy", "--ftfy", "ftfy").fix_text
         self._read: Reader = as_text
-        if recipe.labelling:
-            self._read = recipe.labelling.labeller(tokenizer, self._suffix, self._clean)
+        if options.labelling:
+            self._read = options.labelling.labeller(tokenizer, self._suffix, self._clean)
             self._encode_block = self._encode_examples
         else:
             self._encode = tokenizer.array_encoder()
             self._encode_block = self._encode_texts
-        if recipe.joins_lists:
+        if options.joins_lists:
             self._read = joining_lists(self._read)
 
     def __call__(self, blocks: Sequence[tuple[ReadPosition, InputBlock]]) -> list[Encoded]:

@@ -15,7 +15,7 @@ from typing import IO, Any, Literal, NamedTuple
 
 from megatron.errors import UserError
 from megatron.preprocessing import skips
-from megatron.preprocessing.skips import Skip, cause_to_pass_over
+from megatron.preprocessing.skips import Skip, cause_to_ignore
 from megatron.storage.outputs import Receipt, is_same_file
 
 if sys.version_info >= (3, 14):
@@ -75,7 +75,7 @@ _DATA_ENDINGS |= {".feather", ".gzip", ".lz4", ".br", ".7z", ".rar"}
 
 class Listing(NamedTuple):
     paths: list[Path]
-    passed_over: list[Skip]
+    ignored: list[Skip]
 
     def apart_from(self, output: Path, command: str, arguments: Iterable[str]) -> "Listing":
         """Without the command's earlier result, if only a folder or a glob brought that in."""
@@ -85,7 +85,7 @@ class Listing(NamedTuple):
         paths = [path for path in self.paths if not is_same_file(path, output)]
         if len(paths) in (0, len(self.paths)):
             return self
-        return Listing(paths, [*self.passed_over, Skip(skips.OWN_OUTPUT, str(output))])
+        return Listing(paths, [*self.ignored, Skip(skips.OWN_OUTPUT, str(output))])
 
     def of_examples(self) -> list[Path]:
         """Where only records are read, a README is no document in any folder."""
@@ -94,15 +94,15 @@ class Listing(NamedTuple):
     def each_once(self) -> "Listing":
         """A file is read under its first name. Links and overlapping inputs give it others."""
         first_names: dict[tuple[int, int], Path] = {}
-        passed_over = [*self.passed_over]
+        ignored = [*self.ignored]
         for path in self.paths:
             status = path.stat()
             # Some file systems that are mounted over a network number every file 0.
             identity = status.st_dev, status.st_ino or hash(path.resolve())
             if identity in first_names:
-                passed_over.append(Skip(skips.REPEATED, str(path)))
+                ignored.append(Skip(skips.REPEATED, str(path)))
             first_names.setdefault(identity, path)
-        return Listing([*first_names.values()], passed_over)
+        return Listing([*first_names.values()], ignored)
 
 
 def format_of(name: str) -> Format | None:
@@ -159,8 +159,8 @@ def list_inputs(arguments: Iterable[str]) -> Listing:
     try:
         for name in split_names(arguments):
             found = _listing_of(name)
-            if found.passed_over and not found.paths:
-                cause, place, _ = found.passed_over[0]
+            if found.ignored and not found.paths:
+                cause, place, _ = found.ignored[0]
                 raise UserError(
                     f"{name} holds no files but {cause} ({place}). Name each to read it"
                 )
@@ -168,7 +168,7 @@ def list_inputs(arguments: Iterable[str]) -> Listing:
                 folder = Path(name).is_dir()
                 raise UserError(f"{name} holds no files" if folder else f"there is no file {name}")
             listing.paths.extend(found.paths)
-            listing.passed_over.extend(found.passed_over)
+            listing.ignored.extend(found.ignored)
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}") from None
     if not listing.paths:
@@ -197,16 +197,16 @@ def _listing_of(name: str) -> Listing:
         tops = [top for top in tops if folders.isdisjoint(top.parents)]
     found = [each for top in tops for each in _walk(top, frozenset(), named.is_relative_to(top))]
     paths = [each for each in found if isinstance(each, Path)]
-    passed_over = [each for each in found if isinstance(each, Skip)]
+    ignored = [each for each in found if isinstance(each, Skip)]
     if descriptions := _descriptions_among(paths):
-        passed_over += [Skip(skips.DESCRIPTION, str(path)) for path in sorted(descriptions)]
+        ignored += [Skip(skips.DESCRIPTION, str(path)) for path in sorted(descriptions)]
         paths = [path for path in paths if path not in descriptions]
-    return Listing(paths, passed_over)
+    return Listing(paths, ignored)
 
 
 def _walk(path: Path, ancestors: frozenset[Path], is_named: bool = False) -> Iterator[Path | Skip]:
     is_folder = path.is_dir()
-    cause = cause_to_pass_over(path.name, is_folder)
+    cause = cause_to_ignore(path.name, is_folder)
     if skips.WORK_FOLDER_ENDING + os.sep in str(path):  # a glob can reach inside
         cause = skips.TOKEN_FILE
     if cause and not (is_named or path.name == ".."):

@@ -17,7 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 from megatron.data.files.token_file import TokenCounts, TokenWriter
 from megatron.preprocessing.blocks import InputBlock
 from megatron.preprocessing.labelling import Remark
-from megatron.preprocessing.reading import Corpus, ReadPosition
+from megatron.preprocessing.reading import ReadPosition, TextCorpus
 from megatron.preprocessing.skips import WORK_FOLDER_ENDING
 from megatron.storage.atomic import locked, replacing
 
@@ -27,7 +27,7 @@ SAVE_SECONDS = 30
 
 class JournalEntry(NamedTuple):
     place: ReadPosition
-    tallies: tuple[TokenCounts, ...]
+    counts: tuple[TokenCounts, ...]
     """For each output, as is `empty`."""
     empty: tuple[int, ...]
     bad: int = 0
@@ -44,7 +44,7 @@ class Journal:
     compared by its content.
     """
 
-    def __init__(self, folder: Path, corpus: Corpus, settings: int, outputs: int) -> None:
+    def __init__(self, folder: Path, corpus: TextCorpus, settings: int, outputs: int) -> None:
         """`settings` is a hash of what decides the tokens."""
         self.path = folder / JOURNAL_FILE
         self._corpus = corpus
@@ -100,10 +100,10 @@ class Journal:
         kept = (self._file_start, self._previous, self.latest)
         for writer in writers:
             writer.sync()
-        if not any(tally.documents for tally in kept[-1].tallies):
+        if not any(counts.documents for counts in kept[-1].counts):
             self.path.unlink(missing_ok=True)
             return
-        entries = [(self._seal(progress), progress) for progress in kept]
+        entries = [(self._digest(progress), progress) for progress in kept]
         with replacing(self.path) as scratch:
             scratch.write_bytes(_ENTRIES.dump_json(entries))
 
@@ -115,13 +115,13 @@ class Journal:
             entries = _ENTRIES.validate_json(self.path.read_bytes())
         except (FileNotFoundError, ValidationError):
             return []
-        return [progress for seal, progress in entries if seal == self._seal(progress)]
+        return [progress for digest, progress in entries if digest == self._digest(progress)]
 
-    def _seal(self, progress: JournalEntry) -> str:
+    def _digest(self, progress: JournalEntry) -> str:
         """A hash of the progress and of all that it depends on."""
         file, corpus = progress.place.file, self._corpus
-        leniency = (bool(corpus.skip), corpus.max_line_mib) if progress.bad else None
-        facts = (progress, self._stamps[file : file + 1], leniency)
+        skip_options = (bool(corpus.skip), corpus.max_line_mib) if progress.bad else None
+        facts = (progress, self._stamps[file : file + 1], skip_options)
         return xxhash.xxh3_64_hexdigest(repr(facts).encode())
 
 

@@ -90,10 +90,10 @@ def merge(
         if len(records) == len(prefixes):
             widest = max(records.values(), key=lambda record: record.largest_id)
             chat = next(filter(None, (record.chat_settings for record in records.values())), {})
-            update = writer.tally._asdict() | {"cut_from": None, "chat_settings": chat}
+            update = writer.counts._asdict() | {"cut_from": None, "chat_settings": chat}
             merged = widest.model_copy(update=update)
         output.publish(writer, merged.to_json() if merged else None)
-    return writer.tally, merged
+    return writer.counts, merged
 
 
 def _check_alike(records: dict[str, TokenRecord]) -> None:

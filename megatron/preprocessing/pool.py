@@ -22,7 +22,7 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 
-class _Parcel(NamedTuple):
+class _SharedPickle(NamedTuple):
     """A pickle in a slot of shared memory. Pipes are slow, so they take only what does not fit."""
 
     slot: int
@@ -30,7 +30,7 @@ class _Parcel(NamedTuple):
     overflow: bytes
 
     @classmethod
-    def pack(cls, value: object, memory: memoryview, slot: int) -> "_Parcel":
+    def pack(cls, value: object, memory: memoryview, slot: int) -> "_SharedPickle":
         content = memoryview(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
         size = min(len(content), SLOT_BYTES)
         memory[slot * SLOT_BYTES :][:size] = content[:size]
@@ -46,14 +46,14 @@ def map_in_order(
 ) -> Generator[Result, None, None]:
     """Each worker calls `build` once. Keep its pickle small, or they start one after another."""
     # `Executor.map` would read the whole input ahead.
-    pending: deque[Future[_Parcel]] = deque()
+    pending: deque[Future[_SharedPickle]] = deque()
     context, slots = multiprocessing.get_context("spawn"), workers * TASKS_PER_WORKER
     shared = context.RawArray("B", slots * SLOT_BYTES)
     memory = memoryview(shared).cast("B")
     pool = ProcessPoolExecutor(workers, context, _start_worker, (build, shared))
     try:
         for slot, task in zip(cycle(range(slots)), tasks):
-            pending.append(pool.submit(_run_in_worker, _Parcel.pack(task, memory, slot)))
+            pending.append(pool.submit(_run_in_worker, _SharedPickle.pack(task, memory, slot)))
             if len(pending) == slots:
                 yield pending.popleft().result().unpack(memory)
         while pending:
@@ -86,5 +86,5 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def _run_in_worker(task: _Parcel) -> _Parcel:
-    return _Parcel.pack(_function()(task.unpack(_memory)), _memory, task.slot)
+def _run_in_worker(task: _SharedPickle) -> _SharedPickle:
+    return _SharedPickle.pack(_function()(task.unpack(_memory)), _memory, task.slot)

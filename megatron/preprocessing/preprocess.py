@@ -16,11 +16,11 @@ from megatron.data.files.token_file import TokenWriter, scratch_sizes, token_dty
 from megatron.data.files.token_record import TokenRecord
 from megatron.errors import UserError
 from megatron.preprocessing.blocks import BLOCK_BYTES, BLOCK_COST, InputBlock
-from megatron.preprocessing.encoding import Encoded, Encoder, Recipe
+from megatron.preprocessing.encoding import BlockEncoder, Encoded, EncodingOptions
 from megatron.preprocessing.journal import Journal, JournalEntry, work_folder
 from megatron.preprocessing.labelling import Labelling, Remark, add_remarks
 from megatron.preprocessing.pool import map_in_order
-from megatron.preprocessing.reading import Corpus, ReadPosition
+from megatron.preprocessing.reading import ReadPosition, TextCorpus
 from megatron.preprocessing.skips import Skip
 from megatron.preprocessing.token_output import TokenOutput
 from megatron.storage.outputs import OtherWorkError
@@ -40,7 +40,7 @@ class Output(NamedTuple):
 
 @dataclass(frozen=True)
 class PreprocessingJob:
-    corpus: Corpus
+    corpus: TextCorpus
     output_prefix: str
     tokenizer: TokenizerConfig
     append_eod: bool
@@ -73,10 +73,12 @@ def preprocess(
     tokenizer = build_tokenizer(job.tokenizer)
     tokenizer.tokenize_plain("")  # one that takes no text says so here, under its own name
     eod, outputs = tokenizer.eod if job.append_eod else None, job.outputs
-    recipe = Recipe(tuple(job.corpus.keys), eod, job.ftfy, job.labelling, job.corpus.joins_lists)
+    options = EncodingOptions(
+        tuple(job.corpus.keys), eod, job.ftfy, job.labelling, job.corpus.joins_lists
+    )
     dtype = token_dtype(tokenizer.vocab_size)
     if job.labelling:  # a template's faults are found here, under the tokenizer's own name
-        Encoder(tokenizer, recipe, job.corpus.max_line_mib)
+        BlockEncoder(tokenizer, options, job.corpus.max_line_mib)
     with work_folder(job.output_prefix) as work, ExitStack() as stack:
         targets = [
             TokenOutput(
@@ -91,22 +93,22 @@ def preprocess(
         # Workers load this copy, so that they agree, and none of them goes to the network.
         copy = work / "tokenizer" / job.tokenizer.tokenizer_type
         saved = tokenizer.save(copy).inside(copy)
-        journal = Journal(work, job.corpus, _settings_digest(recipe, copy), len(outputs))
+        journal = Journal(work, job.corpus, _settings_digest(options, copy), len(outputs))
         blocks = journal.resume(partial(_is_on_disk, targets))
         if journal.latest.place != ReadPosition():
-            say(f"carrying on after {journal.latest.tallies[0].documents:,} documents")
+            say(f"carrying on after {journal.latest.counts[0].documents:,} documents")
         elif journal.path.exists():
             say(f"starting again: {work} is from other files or settings")
         journal.save()  # before the writers drop what an older entry describes
         writers = [
-            stack.enter_context(closing(TokenWriter(target.folder, target.dtype, tally)))
-            for target, tally in zip(targets, journal.latest.tallies, strict=True)
+            stack.enter_context(closing(TokenWriter(target.folder, target.dtype, counts)))
+            for target, counts in zip(targets, journal.latest.counts, strict=True)
         ]
         tasks, limit = _tasks(blocks), job.corpus.max_line_mib
         if job.workers == 1:
-            results: Iterator[list[Encoded]] = map(Encoder(tokenizer, recipe, limit), tasks)
+            results: Iterator[list[Encoded]] = map(BlockEncoder(tokenizer, options, limit), tasks)
         else:
-            build = partial(_build_encoder, saved, recipe, limit)
+            build = partial(_build_encoder, saved, options, limit)
             results = stack.enter_context(closing(map_in_order(build, tasks, job.workers)))
         try:
             with journal.saving(writers):
@@ -117,7 +119,7 @@ def preprocess(
                     on_progress(journal.latest)
             _publish(job, targets, writers, journal.latest, tokenizer, eod)
         except OtherWorkError:
-            if journal.latest.tallies[0].tokens < TOKENS_WORTH_KEEPING:
+            if journal.latest.counts[0].tokens < TOKENS_WORTH_KEEPING:
                 journal.path.unlink(missing_ok=True)
             raise
     return journal.latest
@@ -133,13 +135,13 @@ def _publish(
 ) -> None:
     for output, writer in zip(job.outputs, writers, strict=True):
         if job.labelling:
-            job.labelling.check(progress.remarks, writer.tally.documents)
-        job.corpus.require_documents(output.key, writer.tally.documents)
+            job.labelling.check(progress.remarks, writer.counts.documents)
+        job.corpus.require_documents(output.key, writer.counts.documents)
         writer.finish()
     chat = job.labelling.chat_settings(tokenizer) if job.labelling else None
     records = [
         TokenRecord.describing(
-            writer.tally, tokenizer, job.tokenizer, eod, job.cut_from, output.holds_labels, chat
+            writer.counts, tokenizer, job.tokenizer, eod, job.cut_from, output.holds_labels, chat
         )
         for output, writer in zip(job.outputs, writers, strict=True)
     ]
@@ -170,7 +172,7 @@ def _append(
     empty = zip(before.empty, encoded.by_output, strict=True)
     return JournalEntry(
         encoded.place,
-        tuple(writer.tally for writer in writers),
+        tuple(writer.counts for writer in writers),
         tuple(count + documents.empty for count, documents in empty),
         before.bad + sum(bool(skip.fault) for skip in encoded.skips),
         add_skips(add_remarks(before.remarks, encoded.remarks), encoded.skips),
@@ -192,12 +194,14 @@ def _tasks(
         yield task
 
 
-def _build_encoder(config: TokenizerConfig, recipe: Recipe, max_line_mib: int) -> Encoder:
-    return Encoder(build_tokenizer(config), recipe, max_line_mib)
+def _build_encoder(
+    config: TokenizerConfig, options: EncodingOptions, max_line_mib: int
+) -> BlockEncoder:
+    return BlockEncoder(build_tokenizer(config), options, max_line_mib)
 
 
-def _settings_digest(recipe: Recipe, tokenizer_folder: Path) -> int:
-    digest = xxhash.xxh3_64(repr(recipe).encode(), READING_RULES)
+def _settings_digest(options: EncodingOptions, tokenizer_folder: Path) -> int:
+    digest = xxhash.xxh3_64(repr(options).encode(), READING_RULES)
     for path in sorted(tokenizer_folder.glob("*")):
         digest.update(path.read_bytes())
     return digest.intdigest()
@@ -206,8 +210,8 @@ def _settings_digest(recipe: Recipe, tokenizer_folder: Path) -> int:
 def _is_on_disk(targets: Sequence[TokenOutput], progress: JournalEntry) -> bool:
     return all(
         path.is_file() and path.stat().st_size >= size
-        for target, tally in zip(targets, progress.tallies, strict=True)
-        for path, size in scratch_sizes(target.folder, target.dtype, tally).items()
+        for target, counts in zip(targets, progress.counts, strict=True)
+        for path, size in scratch_sizes(target.folder, target.dtype, counts).items()
     )
 
 

@@ -27,7 +27,7 @@ class ReadPosition(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Corpus:
+class TextCorpus:
     paths: Sequence[Path]
     keys: Sequence[str] = ("text",)
     max_line_mib: int = MAX_LINE_MIB
@@ -35,7 +35,7 @@ class Corpus:
     """Gets each fault. Without it, the first one stops the job."""
     optional_keys: Sequence[str] = ()
     """More columns to read from the tables that have them."""
-    passed_over: Sequence[Skip] = ()
+    ignored: Sequence[Skip] = ()
     """What lay among `paths` and is not one of them."""
     joins_lists: bool = False
     unnamed_texts: frozenset[Path] = frozenset()

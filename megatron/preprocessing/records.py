@@ -1,4 +1,4 @@
-"""Parsing a block into its texts, with faults that name the file and line."""
+"""Parsing a block into its texts, with errors that name the file and line."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -77,7 +77,7 @@ def parse(block: InputBlock, keys: Sequence[str], max_mib: int, read: Reader = a
             return _parse_text(block, keys, read)
         case "fault":
             return Parsed([], [], [Skip(block.cause, block.source, block.data.decode())])
-        case "passed_over":
+        case "ignored":
             return Parsed([], [], [Skip(block.cause, block.source)])
 
 
@@ -109,7 +109,7 @@ def _parse_lines(block: InputBlock, keys: Sequence[str], read: Reader) -> Parsed
                 raise
             parsed.numbers.append(number)
         except (ValueError, RecursionError) as error:
-            parsed.skips.append(_fault(block, number, error))
+            parsed.skips.append(_skip_for(block, number, error))
     return parsed
 
 
@@ -127,7 +127,7 @@ def _parse_rows(block: InputBlock, keys: Sequence[str], max_mib: int, read: Read
             parsed.records.append([read(record[key], key, record) for key in keys])
             parsed.numbers.append(number)
         except ValueError as error:
-            parsed.skips.append(_fault(block, number, error))
+            parsed.skips.append(_skip_for(block, number, error))
     return parsed
 
 
@@ -147,7 +147,7 @@ def _parse_text(block: InputBlock, keys: Sequence[str], read: Reader) -> Parsed:
         fault = f"{place}: the text is not UTF-8. Convert it"
         return Parsed([], [], [Skip(skips.NOT_UTF8, place, fault)])
     except ValueError as error:
-        return Parsed([], [], [_fault(block, 1, error)])
+        return Parsed([], [], [_skip_for(block, 1, error)])
 
 
 def _values_of(record: object, keys: Sequence[str]) -> list[object]:
@@ -161,7 +161,7 @@ def _values_of(record: object, keys: Sequence[str]) -> list[object]:
         raise _RecordError(skips.MISSING_KEY, message) from None
 
 
-def _fault(block: InputBlock, number: int, error: Exception) -> Skip:
+def _skip_for(block: InputBlock, number: int, error: Exception) -> Skip:
     place = place_of(block, number)
     return Skip(_cause_of(error), place, f"{place}: {_explain(error)}. Mend or remove it")
 

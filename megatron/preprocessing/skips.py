@@ -14,7 +14,7 @@ OWN_OUTPUT = "earlier outputs of this command"
 EMPTY_FILE = "files with no documents"
 EMPTY_TEXT = "empty texts"
 UNSUPPORTED_FILE = "files in an unsupported format"
-DAMAGED = "damaged files or ends of files"
+CORRUPT = "damaged files or ends of files"
 TOO_LARGE = "documents over --max-line-mib"
 NOT_UTF8 = "texts that are not UTF-8"
 NOT_JSON = "lines that are not a JSON object"
@@ -35,7 +35,7 @@ class Skip(NamedTuple):
     """For bad input, the message that stops a job without `--skip-bad`."""
 
 
-def cause_to_pass_over(name: str, is_folder: bool) -> str | None:
+def cause_to_ignore(name: str, is_folder: bool) -> str | None:
     """Why a file or folder of this name is no part of the corpus that it lies in."""
     lower = name.lower()
     if name.startswith("."):

@@ -41,14 +41,14 @@ class TokenOutput:
         if self._must_match and len(tokens):
             new = np.ascontiguousarray(tokens, self.dtype).tobytes()
             with self._pair[0].open("rb") as file:
-                file.seek(writer.tally.tokens * self.dtype.itemsize)
+                file.seek(writer.counts.tokens * self.dtype.itemsize)
                 if file.read(len(new)) != new:
                     raise self._other_work()
         writer.append(tokens, lengths)
 
     def compare(self, writer: TokenWriter) -> None:
         """Once the writer has finished, and before any output is published."""
-        drafts = scratch_sizes(self.folder, self.dtype, writer.tally)
+        drafts = scratch_sizes(self.folder, self.dtype, writer.counts)
         pairs = [pair for pair in zip(self._pair, drafts, strict=True) if pair[0].exists()]
         is_same = all(old.stat().st_size == new.stat().st_size for old, new in pairs) and all(
             file_checksum(old) == file_checksum(new) for old, new in pairs

@@ -32,7 +32,7 @@ SPLIT_PATTERNS = (_WORDS + r"\p{N}{1,3}" + _REST, _WORDS + r"\p{N}" + _REST)
 _NEVER_IN_NFC = "\u0340\u212a\uf900"
 _MODEL_OPTIONS = ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback")
 
-Spec = dict[str, Any]
+Json = dict[str, Any]
 
 
 def fastest_encoder(backend: tokenizers.Tokenizer) -> ArrayEncoder:
@@ -51,7 +51,7 @@ def fastest_encoder(backend: tokenizers.Tokenizer) -> ArrayEncoder:
 
 
 class Accelerated:
-    def __init__(self, backend: tokenizers.Tokenizer, spec: Spec, reference: ArrayEncoder) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, spec: Json, reference: ArrayEncoder) -> None:
         self._reference = reference
         self._normalizer = backend.normalizer
         added = spec["added_tokens"]
@@ -127,26 +127,26 @@ def _is_no_digit(character: str) -> bool:
     return len(pre_tokenizers.Digits().pre_tokenize_str(f"a{character}")) == 1
 
 
-def _lacking_bytes(spec: Spec) -> bytes:
+def _lacking_bytes(spec: Json) -> bytes:
     """The bytes that a text can hold and the vocabulary has no piece for. SmolLM2 has some."""
     pieces = zip(_IN_UTF8, spell_bytes(_IN_UTF8), strict=True)
     return bytes(byte for byte, piece in pieces if piece not in spec["model"]["vocab"])
 
 
-def _splits_digits(pre_tokenizer: Spec) -> bool:
+def _splits_digits(pre_tokenizer: Json) -> bool:
     return pre_tokenizer.get("pretokenizers", [])[:1] == [
         {"type": "Digits", "individual_digits": True}
     ]
 
 
-def _plain_model(model: Spec) -> Spec:
+def _plain_model(model: Json) -> Json:
     # gigatoken would take an added token, such as two spaces, for the piece of the same bytes.
     alphabet = set(pre_tokenizers.ByteLevel.alphabet())
     vocab = {piece: token for piece, token in model["vocab"].items() if alphabet.issuperset(piece)}
     return model | {"vocab": vocab}
 
 
-def _is_supported(spec: Spec) -> bool:
+def _is_supported(spec: Json) -> bool:
     return (
         spec["model"]["type"] == "BPE"
         and not any(spec["model"][option] for option in _MODEL_OPTIONS)
@@ -157,7 +157,7 @@ def _is_supported(spec: Spec) -> bool:
     )
 
 
-def _has_known_splits(pre_tokenizer: Spec) -> bool:
+def _has_known_splits(pre_tokenizer: Json) -> bool:
     match pre_tokenizer.get("pretokenizers", pre_tokenizer):
         case {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}:
             return True
@@ -171,7 +171,7 @@ def _has_known_splits(pre_tokenizer: Spec) -> bool:
     return False
 
 
-def _match_in_one_pass(added: list[Spec]) -> bool:
+def _match_in_one_pass(added: list[Json]) -> bool:
     """`tokenizers` finds the raw tokens and then the normalized ones; gigatoken, all at once."""
     if any(token[flag] for token in added for flag in ("single_word", "lstrip", "rstrip")):
         return False

@@ -11,7 +11,7 @@ import tokenizers
 
 from megatron.storage.atomic import replacing, user_cache
 from megatron.tokenizer.hub import repository_of
-from megatron.tokenizer.rules import Rules, digest
+from megatron.tokenizer.rules import TokenizerRules, digest
 
 CONFIG_FILE = "config.json"
 _CACHE_FORMAT = 1
@@ -21,7 +21,7 @@ class Resolved(NamedTuple):
     tokenizer_json: str
     special_tokens: dict[str, Any]
     """`eos_token` and its like, with the defaults of the tokenizer's class."""
-    rules_in_file: Rules | None
+    rules_in_file: TokenizerRules | None
     """Those of the folder's tokenizer.json, or of its vocabulary and merges, read alone."""
 
 
@@ -42,12 +42,14 @@ def resolve(
     cached = user_cache() / "auto_tokenizers" / f"{key}.json"
     with suppress(OSError, ValueError):
         text, special_tokens, rules = orjson.loads(cached.read_bytes())
-        return Resolved(text, special_tokens, rules and Rules(*rules))
+        return Resolved(text, special_tokens, rules and TokenizerRules(*rules))
     theirs, alone = _load(folder, default_class, overrides), read_alone()
     if not isinstance(getattr(theirs, "backend_tokenizer", None), tokenizers.Tokenizer):
         raise ValueError(f"its class, {type(theirs).__name__}, does not run on `tokenizers`")
     special = {k: v for k, v in theirs.special_tokens_map.items() if isinstance(v, str)}
-    resolved = Resolved(theirs.backend_tokenizer.to_str(), special, alone and Rules.of(alone))
+    resolved = Resolved(
+        theirs.backend_tokenizer.to_str(), special, alone and TokenizerRules.of(alone)
+    )
     with suppress(OSError):  # a read-only home costs only time
         cached.parent.mkdir(parents=True, exist_ok=True)
         with replacing(cached) as scratch:

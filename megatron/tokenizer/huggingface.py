@@ -17,7 +17,7 @@ from megatron.tokenizer import auto, sentencepiece
 from megatron.tokenizer.base import END_OF_TEXT, ArrayEncoder, Tokenizer, existing_file, loading
 from megatron.tokenizer.bpe_training import byte_level_backend
 from megatron.tokenizer.hub import HubRepository
-from megatron.tokenizer.rules import RuleDigests, Rules, digest, surrounding_ids
+from megatron.tokenizer.rules import RuleDigests, TokenizerRules, digest, surrounding_ids
 
 TOKENIZER_FILE = "tokenizer.json"
 SETTINGS_FILE = "tokenizer_config.json"
@@ -51,7 +51,7 @@ class HuggingFaceTokenizer(Tokenizer):
         backend: tokenizers.Tokenizer,
         settings: dict[str, Any],
         eod_candidates: Iterable[str | None],
-        rules_in_file: Rules | None = None,
+        rules_in_file: TokenizerRules | None = None,
     ) -> None:
         backend.no_truncation()
         backend.no_padding()
@@ -122,8 +122,8 @@ class HuggingFaceTokenizer(Tokenizer):
         return {name: [*dict.fromkeys(each[name] for each in (own, *others))] for name in own}
 
     @cached_property
-    def _rules(self) -> Rules:
-        return Rules.of(self.backend)
+    def _rules(self) -> TokenizerRules:
+        return TokenizerRules.of(self.backend)
 
     def inherit_settings(self, source: "HuggingFaceTokenizer") -> None:
         """Take the template that it lacks from the model's tokenizer, and a bare file its EOS."""
@@ -265,7 +265,7 @@ def _from_model(name: str, added: Sequence[str] = ()) -> Tokenizer:
             raise UserError(f"vocab_file: {name} holds neither {TOKENIZER_FILE} nor a vocabulary")
         settings, rules_in_file, eod = _read_settings(folder), None, None
         if own := _saved_by_us(folder, settings):
-            rules_in_file = own["rules_in_file"] and Rules(*own["rules_in_file"])
+            rules_in_file = own["rules_in_file"] and TokenizerRules(*own["rules_in_file"])
             eod = own["end_of_document"]
         if own or _needs_no_resolving(folder, settings):
             backend = _read_alone(folder)

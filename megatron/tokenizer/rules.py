@@ -17,13 +17,13 @@ _IGNORED_MODEL_KEYS = ("vocab", "unk_token", "fuse_unk")
 _NO_TOKEN = 2**32 - 1
 
 
-class Rules(NamedTuple):
+class TokenizerRules(NamedTuple):
     parts: dict[str, str]
     added_tokens: list[list[Any]]
     """Each one's id, and then how it is matched in text."""
 
     @classmethod
-    def of(cls, backend: tokenizers.Tokenizer) -> "Rules":
+    def of(cls, backend: tokenizers.Tokenizer) -> "TokenizerRules":
         spec = orjson.loads(backend.to_str())
         model = {k: v for k, v in spec["model"].items() if v and k not in _IGNORED_MODEL_KEYS}
         if model["type"] == "Unigram":

@@ -40,7 +40,7 @@ class TemplateInput:
 
     def __init__(self, render: Render) -> None:
         self._render = render
-        self._call_verdicts: dict[str, bool] = {}
+        self._shown_calls: dict[str, bool] = {}
 
     def adapt(self, conversation: Conversation) -> list[Message]:
         """The messages as the template reads them."""
@@ -134,10 +134,10 @@ class TemplateInput:
 
     def _shows_call(self, fields: Message) -> bool:
         key = repr(fields)
-        if key not in self._call_verdicts:
+        if key not in self._shown_calls:
             texts = (self._text(call(each) | fields) for each in (_ARGUMENTS, f'"{_VALUE}"'))
-            self._call_verdicts[key] = any(_NAME in text or _VALUE in text for text in texts)
-        return self._call_verdicts[key]
+            self._shown_calls[key] = any(_NAME in text or _VALUE in text for text in texts)
+        return self._shown_calls[key]
 
     @cached_property
     def _call_form(self) -> Message | None:

@@ -23,7 +23,7 @@ _BatchT = TypeVar("_BatchT", bound=StepBatch)
 _SamplesT = TypeVar("_SamplesT")
 
 
-class SampleSource(Protocol):
+class SampleReader(Protocol):
     def read(self, indices: np.ndarray) -> Rows: ...
 
 
@@ -58,7 +58,7 @@ class DataLoader(ABC, Generic[_SamplesT, _BatchT]):
     def _read(self, first_sample: int, length: int, stop: int | None) -> _BatchT: ...
 
 
-class Batches(DataLoader[SampleSource, Batch]):
+class Batches(DataLoader[SampleReader, Batch]):
     """Of a language model."""
 
     @classmethod
@@ -79,15 +79,15 @@ class Batches(DataLoader[SampleSource, Batch]):
         if stop is not None:
             rows.labels[numbers.ravel() >= stop] = IGNORED_LABEL
 
-        def dealt(values: np.ndarray) -> torch.Tensor:
+        def part(values: np.ndarray) -> torch.Tensor:
             return torch.from_numpy(values[:, :length]).unflatten(0, numbers.shape)
 
-        both = torch.stack([dealt(rows.tokens), dealt(rows.labels)])
+        both = torch.stack([part(rows.tokens), part(rows.labels)])
         if backend_of(self._device.type).pins_memory:
             # This thread's current device would otherwise be the host's first.
             with torch.accelerator.device_index(self._device.index):
                 both = both.pin_memory()
-        positions = None if rows.positions is None else dealt(rows.positions).contiguous()
+        positions = None if rows.positions is None else part(rows.positions).contiguous()
         tokens, labels = backend_of(self._device.type).prefetch([*both], self._device)
         return Batch(tokens, labels, numbers[:, 0].tolist(), positions)
 
@@ -115,21 +115,21 @@ def balance_by_length(costs: np.ndarray, size: int) -> np.ndarray:
     """[hands, size] indices into `costs`. In each round the lightest hand gets the most."""
     rounds = np.argsort(-costs, kind="stable").reshape(size, -1)
     loads = np.zeros(rounds.shape[1], costs.dtype)
-    for dealt in rounds:
-        dealt[np.argsort(loads, kind="stable")] = dealt.copy()
-        loads += costs[dealt]
+    for part in rounds:
+        part[np.argsort(loads, kind="stable")] = part.copy()
+        loads += costs[part]
     return rounds.T
 
 
 def batches_of(
-    samples: SampleSource | ExampleOrder, batching: Batching, model: ShardedModel
+    samples: SampleReader | ExampleOrder, batching: Batching, model: ShardedModel
 ) -> DataLoader:
     kind: type[DataLoader] = PackedBatches if isinstance(samples, ExampleOrder) else Batches
     return kind(samples, batching, model.mesh.data, model.device)
 
 
 def training_batches(
-    run: Any, samples: SampleSource | ExampleOrder, model: ShardedModel
+    run: Any, samples: SampleReader | ExampleOrder, model: ShardedModel
 ) -> Iterator[StepBatch]:
     """The batch of every step that is left, through all the phases."""
     curriculum = run.config.training.curriculum_learning

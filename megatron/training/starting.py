@@ -25,7 +25,7 @@ from megatron.training.probe import check_probe_loss
 from megatron.training.run import Run, plan_run
 
 
-class _OtherFaultsError(Exception):
+class _CorruptOnOtherRanksError(Exception):
     """Some ranks have passed over a checkpoint that looked whole to others."""
 
 
@@ -47,7 +47,7 @@ def start_run(settings: Settings, model: ShardedModel | None = None) -> tuple[Ru
                 # On XLA the state is only traced so far, and each later read would compile a graph.
                 backend_of(model.device.type).synchronize()
                 return run, engine
-        except _OtherFaultsError as found:
+        except _CorruptOnOtherRanksError as found:
             faults |= found.args[0]
         except CorruptionError as error:
             if error.folder_name in faults:  # there was no other to choose
@@ -70,7 +70,7 @@ def _join_with_model(run: Run, model: ShardedModel | None) -> ShardedModel:
     if save and isinstance(folder := locate(save), Path):
         check_shared_folder(folder, "save")
     if difference := first_difference(run.faults):
-        raise _OtherFaultsError(difference[2] | difference[1])
+        raise _CorruptOnOtherRanksError(difference[2] | difference[1])
     _check_ranks_agree(run.data_plan, run.start.counters.step)
     if not run.is_rerun:
         check_same_commit(run.config)

@@ -10,7 +10,7 @@ from megatron.data.cache import ArrayCache
 from tests.data import reference
 
 # Small blocks, so that a short sequence has many seams and blocks.
-small_blocks = patch.multiple(blend, LANES=8, LANE_LENGTH=16, RUN_UP=2)
+small_blocks = patch.multiple(blend, LANES=8, LANE_LENGTH=16, WARMUP=2)
 
 
 def locate(weights, folder, positions):

@@ -17,7 +17,7 @@ import pytest
 from megatron.config import TokenizerConfig
 from megatron.data import DataPlan, Samples, describe_data, write_token_file
 from megatron.data.files import checksums
-from megatron.data.files.token_file import HEADER, TokenFile, scratch_writer
+from megatron.data.files.token_file import HEADER, TokenFile, record_path, writing_token_file
 from megatron.data.files.token_record import TokenRecord
 from megatron.errors import UserError
 from megatron.tokenizer import build_tokenizer
@@ -34,11 +34,10 @@ def write_pair(prefix, documents, has_record):
     if not has_record:
         return write_token_file(prefix, documents, 1 << 20)
     config = TokenizerConfig(tokenizer_type="CharLevelTokenizer")
-    with scratch_writer(prefix, np.dtype("<i4")) as writer:
+    with writing_token_file(prefix, 1 << 20) as writer:
         writer.append(documents.ravel(), [len(ids) for ids in documents])
-        writer.finish()
-        record = TokenRecord.describing(writer.tally, build_tokenizer(config), config, None)
-        return writer.publish(prefix, record.to_json())
+    record = TokenRecord.describing(writer.counts, build_tokenizer(config), config, None)
+    return record_path(prefix).write_text(record.to_json())
 
 
 @pytest.fixture(params=[True, False], ids=["ours", "GPT-NeoX's"])

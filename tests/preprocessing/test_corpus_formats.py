@@ -20,7 +20,7 @@ from pyarrow import parquet
 from megatron.errors import UserError
 from megatron.preprocessing import blocks
 from megatron.preprocessing.files import input_files, zstd
-from megatron.preprocessing.reading import Corpus
+from megatron.preprocessing.reading import TextCorpus
 
 TEXTS = ["one\n\ntwo", "caf\xe9 \u2028 \U0001f600", " three "]
 CLEAN = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS).encode()
@@ -81,7 +81,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 def texts_of(name, content, **options):
     Path(name).write_bytes(content)
-    return list(Corpus(input_files([name]), **options).texts())
+    return list(TextCorpus(input_files([name]), **options).texts())
 
 
 @pytest.mark.parametrize(
@@ -192,9 +192,9 @@ def test_blocks_of_any_size_give_the_texts_and_count_the_lines(texts, escaped, b
 
 def test_folders_and_globs_give_their_files_in_order():
     data = ["d/a,[1].jsonl", "d/b/c.txt", "d/b/d.MD", "d/b/e.rst", "d/z.parquet"]
-    clutter = ["d/.git/x", "d/README.md", "d/_SUCCESS", "d/p.bin", "d/p.meta.json"]
-    clutter += ["d/LICENSE.rst", "d/b/c.txt~", "d/b/Thumbs.db", "d/desktop.ini"]
-    for name in reversed(data + clutter):
+    ignored = ["d/.git/x", "d/README.md", "d/_SUCCESS", "d/p.bin", "d/p.meta.json"]
+    ignored += ["d/LICENSE.rst", "d/b/c.txt~", "d/b/Thumbs.db", "d/desktop.ini"]
+    for name in reversed(data + ignored):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).touch()
 
@@ -211,4 +211,4 @@ def test_folders_and_globs_give_their_files_in_order():
         found("d/*.zst")
     Path("d/more.jsonl.lz4").touch()
     with pytest.raises(UserError, match="lz4 is in an unsupported format"):
-        Corpus(input_files(["d"]))
+        TextCorpus(input_files(["d"]))

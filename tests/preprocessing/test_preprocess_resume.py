@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from megatron.config.data import TokenizerConfig
 from megatron.errors import UserError
 from megatron.preprocessing import blocks, preprocess
-from megatron.preprocessing.reading import Corpus
+from megatron.preprocessing.reading import TextCorpus
 
 BYTES = TokenizerConfig(tokenizer_type="CharLevelTokenizer")
 
@@ -36,7 +36,9 @@ def job_in(folder):
     paths = [folder / name for name in ("x.jsonl", "y.jsonl.gz", "z.jsonl")]
     for path, pack in zip(paths, (bytes, gzip.compress, bytes), strict=True):
         path.write_bytes(pack(lines(path.name)))
-    return preprocess.Job(Corpus(paths, ["a", "b"]), str(folder / "out/p"), BYTES, True, False, 1)
+    return preprocess.PreprocessingJob(
+        TextCorpus(paths, ["a", "b"]), str(folder / "out/p"), BYTES, True, False, 1
+    )
 
 
 def run(job, stop_after=None):

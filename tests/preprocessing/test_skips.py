@@ -52,9 +52,9 @@ def test_no_document_is_dropped_for_its_name(ending):
 
 
 def test_what_is_passed_over_is_the_same_in_an_archive_and_is_counted():
-    clutter = [".env", ".git/config", ".git/HEAD", "data/.notes.txt", "data/a.jsonl~", "Thumbs.db"]
-    clutter += ["README.md", "LICENSE", "data/_SUCCESS", "p_text_document.bin"]
-    write_tree(["data/a.jsonl", *clutter])
+    ignored = [".env", ".git/config", ".git/HEAD", "data/.notes.txt", "data/a.jsonl~", "Thumbs.db"]
+    ignored += ["README.md", "LICENSE", "data/_SUCCESS", "p_text_document.bin"]
+    write_tree(["data/a.jsonl", *ignored])
     counts = {"hidden": 3, "backups": 1, "system": 2, "READMEs": 2, "token": 1}
     for source in forms():
         assert read(source) == (["data/a.jsonl"], counts)

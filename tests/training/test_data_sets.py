@@ -38,8 +38,8 @@ def test_unfit_files_are_refused_before_the_run_starts(blend, key):
     os.truncate("short.bin", 100)
     write_token_file("bytes", [list(b"text " * 99)], 512)
     maker = TokenizerConfig(tokenizer_type="CharLevelTokenizer")
-    tally = TokenCounts(1, len(TokenFile("bytes").tokens), ord("x"))
-    record = TokenRecord.describing(tally, build_tokenizer(maker), maker, None)
+    counts = TokenCounts(1, len(TokenFile("bytes").tokens), ord("x"))
+    record = TokenRecord.describing(counts, build_tokenizer(maker), maker, None)
     record_path("bytes").write_text(record.to_json())
     for prefix, fault in [
         ("past", "holds the token id 301"),

@@ -17,13 +17,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     with writing_output(arguments.output_prefix):
         reasons = choose_inputs(arguments.input, arguments.output_prefix)
         prefixes = [prefix for prefix, reason in reasons.items() if not reason]
-        tally, record = merge(prefixes, arguments.output_prefix, arguments.overwrite)
+        counts, record = merge(prefixes, arguments.output_prefix, arguments.overwrite)
     for prefix, reason in reasons.items():
         if reason:
             print(f"skipped {prefix}: {reason}")
     print(
         f"wrote {arguments.output_prefix}.bin and .idx from {len(prefixes):,} files: "
-        f"{tally.documents:,} documents, {tally.tokens:,} tokens"
+        f"{counts.documents:,} documents, {counts.tokens:,} tokens"
     )
     if record is None:
         print("it has no record of its tokenizer, since an input has none")

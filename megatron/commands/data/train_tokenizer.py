@@ -8,7 +8,7 @@ from megatron.commands.arguments import corpus_of, corpus_parser, positive_int, 
 from megatron.preprocessing.console import print_remarks
 from megatron.preprocessing.files import list_inputs
 from megatron.preprocessing.preprocess import add_skips
-from megatron.preprocessing.reading import Corpus
+from megatron.preprocessing.reading import TextCorpus
 from megatron.preprocessing.skips import Skip
 from megatron.storage.outputs import OutputFile, digest, file_checksum
 from megatron.tokenizer.bpe_training import train_byte_level_bpe
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
         output = _output_file(arguments, corpus)
         output.check()
-        remarks = add_skips({}, corpus.passed_over)
+        remarks = add_skips({}, corpus.ignored)
 
         def count(skips: Sequence[Skip]) -> None:
             nonlocal remarks
@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     print_remarks(remarks)
 
 
-def _output_file(arguments: argparse.Namespace, corpus: Corpus) -> OutputFile:
+def _output_file(arguments: argparse.Namespace, corpus: TextCorpus) -> OutputFile:
     work = None
     if all(path.is_file() for path in corpus.paths):  # a pipe can be read only once
         texts = sorted(map(file_checksum, corpus.paths))

@@ -35,11 +35,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     with exit_on_user_error():
         named = arguments.tokenizer_type or arguments.vocab_file
         tokenizer = build_tokenizer(tokenizer_of(arguments)) if named else None
-        faults = []
+        errors = []
         for prefix in find_prefixes(arguments.input):
             try:
                 print(f"ok {prefix}: {verify(prefix, tokenizer)}", flush=True)
             except UserError as error:
-                faults.append(str(error))
-        if faults:
-            raise UserError("\n".join(faults))
+                errors.append(str(error))
+        if errors:
+            raise UserError("\n".join(errors))

@@ -28,14 +28,14 @@ class LabelledFile(TokenFile):
         self.labels = labels = TokenFile(label_prefix)
         self._checksums, self._cache = checksums, cache_beside(prefix, checksums.cache_path)
         if len(labels) != len(self):
-            fault = f"it has {len(labels):,} documents, not {len(self):,}"
+            problem = f"it has {len(labels):,} documents, not {len(self):,}"
         elif (unequal := labels.lengths != self.lengths).any():
             at = int(unequal.argmax())
-            fault = f"document {at:,} has {labels.lengths[at]:,} for {self.lengths[at]:,} tokens"
+            problem = f"document {at:,} has {labels.lengths[at]:,} for {self.lengths[at]:,} tokens"
         else:
             return
         raise UserError(
-            f"{label_prefix} does not hold the labels of {prefix}: {fault}. "
+            f"{label_prefix} does not hold the labels of {prefix}: {problem}. "
             "List the label files in the order of the token files, or preprocess both again"
         )
 
@@ -65,9 +65,9 @@ class LabelledFile(TokenFile):
         tokens, labels = tokens[compared], labels[compared]
         if 2 * np.count_nonzero(labels == tokens) >= len(labels):
             return
-        fault = "a mask of 0 and 1" if labels.max() <= 1 else "shifted labels, or another text's"
+        problem = "a mask of 0 and 1" if labels.max() <= 1 else "shifted labels, or another text's"
         raise UserError(
-            f"{self.labels.prefix} seems to hold {fault}: most of its labels differ from the "
+            f"{self.labels.prefix} seems to hold {problem}: most of its labels differ from the "
             f"tokens of {self.prefix}. A label is the token in the same place, or -100 where that "
             "is not scored; training does the shift. Write the label file again"
         )

@@ -49,9 +49,9 @@ class TokenFile:
         content = _map(f"{prefix}.bin")
         expected = int(self.lengths.sum(dtype=np.int64)) * dtype.itemsize
         if len(content) != expected:
-            fault = "is cut short" if len(content) < expected else "does not belong to its index"
+            problem = "is cut short" if len(content) < expected else "does not belong to its index"
             raise UserError(
-                f"{prefix}.bin {fault}: it has {len(content):,} bytes, and {prefix}.idx "
+                f"{prefix}.bin {problem}: it has {len(content):,} bytes, and {prefix}.idx "
                 f"describes {expected:,}. Copy or preprocess the pair again"
             )
         self.tokens = np.frombuffer(content, dtype)
@@ -167,13 +167,13 @@ class TokenCounts(NamedTuple):
 class TokenWriter:
     """Appends documents to two scratch files in `folder`, and holds none of them in memory."""
 
-    def __init__(self, folder: Path, dtype: np.dtype, tally: TokenCounts | None = None) -> None:
-        """With a `tally`, carry on from it: whatever was written after it is dropped."""
-        self.tally = tally or TokenCounts()
+    def __init__(self, folder: Path, dtype: np.dtype, counts: TokenCounts | None = None) -> None:
+        """With a `counts`, carry on from it: whatever was written after it is dropped."""
+        self.counts = counts or TokenCounts()
         self._dtype = dtype
         folder.mkdir(parents=True, exist_ok=True)
         self._content, self._index = (
-            _open_at(path, size) for path, size in scratch_sizes(folder, dtype, self.tally).items()
+            _open_at(path, size) for path, size in scratch_sizes(folder, dtype, self.counts).items()
         )
 
     def append(self, tokens: Integers, lengths: Integers) -> None:
@@ -181,11 +181,11 @@ class TokenWriter:
         ids = np.ascontiguousarray(tokens, self._dtype)
         self._content.write(ids.data)
         self._index.write(np.array(lengths, LENGTH).data)
-        self.tally = TokenCounts(
-            self.tally.documents + len(lengths),
-            self.tally.tokens + len(ids),
-            int(ids.max(initial=self.tally.largest_id)),
-            zlib.crc32(ids.data, self.tally.crc32),
+        self.counts = TokenCounts(
+            self.counts.documents + len(lengths),
+            self.counts.tokens + len(ids),
+            int(ids.max(initial=self.counts.largest_id)),
+            zlib.crc32(ids.data, self.counts.crc32),
         )
 
     def sync(self) -> None:
@@ -199,7 +199,7 @@ class TokenWriter:
 
     def finish(self) -> None:
         """Follow the lengths with the byte offsets and boundaries that they imply."""
-        index, documents, offset = self._index, self.tally.documents, 0
+        index, documents, offset = self._index, self.counts.documents, 0
         for first in range(0, documents, WRITE_CHUNK):
             end = index.tell()
             index.seek(HEADER.size + first * LENGTH.itemsize)
@@ -230,11 +230,11 @@ class TokenWriter:
         sync(index_path.parent)
 
 
-def scratch_sizes(folder: Path, dtype: np.dtype, tally: TokenCounts) -> dict[Path, int]:
-    """A writer's two files, and the bytes that each has at `tally`."""
+def scratch_sizes(folder: Path, dtype: np.dtype, counts: TokenCounts) -> dict[Path, int]:
+    """A writer's two files, and the bytes that each has at `counts`."""
     return {
-        folder / "tokens": tally.tokens * dtype.itemsize,
-        folder / "index": HEADER.size + tally.documents * LENGTH.itemsize,
+        folder / "tokens": counts.tokens * dtype.itemsize,
+        folder / "index": HEADER.size + counts.documents * LENGTH.itemsize,
     }
 
 
@@ -267,7 +267,7 @@ def write_token_file(prefix: str | Path, documents: Iterable[Integers], vocab_si
 def prefetch(views: Iterable[np.ndarray]) -> None:
     """Ask for just these pages, all at once.
 
-    Left to page faults, they come one at a time, each with a hundred times as much around it.
+    Left to page errors, they come one at a time, each with a hundred times as much around it.
     """
     for view in views:
         address = view.ctypes.data

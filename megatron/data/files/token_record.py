@@ -46,7 +46,7 @@ class TokenRecord(BaseModel, frozen=True):
     @classmethod
     def describing(
         cls,
-        tally: TokenCounts,
+        counts: TokenCounts,
         tokenizer: Tokenizer,
         config: TokenizerConfig,
         eod: int | None,
@@ -59,13 +59,13 @@ class TokenRecord(BaseModel, frozen=True):
             tokenizer=with_absolute_paths(config),
             vocab_size=tokenizer.vocab_size,
             vocabulary_digest=tokenizer.vocabulary_digest(tokenizer.vocab_size),
-            used_vocabulary_digest=tokenizer.vocabulary_digest(tally.largest_id + 1),
-            rule_digests=tokenizer.rule_digests(tally.largest_id + 1),
+            used_vocabulary_digest=tokenizer.vocabulary_digest(counts.largest_id + 1),
+            rule_digests=tokenizer.rule_digests(counts.largest_id + 1),
             eod=eod,
             cut_from=cut_from,
             holds_labels=holds_labels,
             chat_settings=chat_settings or {},
-            **tally._asdict(),
+            **counts._asdict(),
         )
 
     @property

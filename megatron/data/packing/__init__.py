@@ -6,12 +6,12 @@ The order is defined by the calls made on a `RandomState`, whose stream NumPy ne
 from megatron.config.data import PackImpl
 from megatron.data.packing.base import WHOLE_EPOCHS, Corpus, Order, Packing, Passage
 from megatron.data.packing.whole_documents import BestFit, PackedUntilOverflow, Unpacked
-from megatron.data.packing.windows import Packed, PackedEpochs
+from megatron.data.packing.windows import PackedEpochs, PackedWindows
 
 __all__ = ["Corpus", "Order", "Packing", "Passage", "pack"]
 
 _PACKINGS: dict[PackImpl, type[Packing]] = {
-    "packed": Packed,
+    "packed": PackedWindows,
     "unpacked": Unpacked,
     "pack_until_overflow": PackedUntilOverflow,
     "best_fit": BestFit,

@@ -61,7 +61,7 @@ class Order:
         return len(self.arrays["shuffle"])
 
 
-class Losses(NamedTuple):
+class DocumentLosses(NamedTuple):
     """How many documents do not get into the samples whole."""
 
     cut: int = 0
@@ -99,8 +99,8 @@ class Packing(ABC):
         return 1.0
 
     @property
-    def losses(self) -> Losses:
-        return Losses()
+    def losses(self) -> DocumentLosses:
+        return DocumentLosses()
 
     @abstractmethod
     def build_order(self, samples: int, random: RandomState) -> Arrays:

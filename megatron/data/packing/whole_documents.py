@@ -12,7 +12,7 @@ from numpy.random import RandomState
 from megatron.data.cache import Arrays
 from megatron.data.files.labels import NO_ANSWER, LabelledFile
 from megatron.data.files.token_file import CHUNK, TokenFile, chunks
-from megatron.data.packing.base import WHOLE_EPOCHS, Losses, Order, Packing, Passage
+from megatron.data.packing.base import WHOLE_EPOCHS, DocumentLosses, Order, Packing, Passage
 from megatron.data.shuffle import shuffle, shuffled_range
 
 ESTIMATED_FROM = 8192  # documents
@@ -22,7 +22,7 @@ class WholeDocuments(Packing):
     """Sample i is the documents from `first[i]` up to `first[i + 1]`, cut if one is too long."""
 
     @property
-    def losses(self) -> Losses:
+    def losses(self) -> DocumentLosses:
         file, cut, skipped, unanswered = self.corpus.file, 0, 0, 0
         for documents in self._all_documents():
             lengths, used = self.corpus.lengths_of(documents), self._used_lengths(documents)
@@ -32,7 +32,7 @@ class WholeDocuments(Packing):
                 skipped += int(np.count_nonzero(used == 0))
             else:
                 skipped += int(np.count_nonzero((used == 0) & (lengths > 0)))
-        return Losses(cut, skipped - unanswered, unanswered)
+        return DocumentLosses(cut, skipped - unanswered, unanswered)
 
     def read(self, order: Order, number: int, file: TokenFile) -> list[Passage]:
         sample, first = order.arrays["shuffle"].item(number), order.arrays["first"]
@@ -72,7 +72,7 @@ class WholeDocuments(Packing):
         return documents
 
 
-class InTurn(WholeDocuments):
+class SequentialPacking(WholeDocuments):
     """Documents go into the samples in the order in which they come."""
 
     @abstractmethod
@@ -92,7 +92,7 @@ class InTurn(WholeDocuments):
         return {"doc": documents, "first": first, "shuffle": np.concatenate([planned, rest])}
 
 
-class Unpacked(InTurn):
+class Unpacked(SequentialPacking):
     """One document a sample."""
 
     @cached_property
@@ -110,7 +110,7 @@ class Unpacked(InTurn):
         return np.arange(len(documents) + 1)
 
 
-class PackedUntilOverflow(InTurn):
+class PackedUntilOverflow(SequentialPacking):
     """Shuffled documents fill a sample until the next would not fit."""
 
     @property

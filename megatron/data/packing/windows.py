@@ -11,7 +11,7 @@ from megatron.data.shuffle import shuffle, shuffled_range
 STRIDE = 16  # an order stores where each run of this many documents ends
 
 
-class Packed(Packing):
+class PackedWindows(Packing):
     """Windows on one stream of shuffled documents. Neighbours share a token."""
 
     @property
@@ -67,7 +67,7 @@ class Packed(Packing):
         return pieces
 
 
-class PackedEpochs(Packed):
+class PackedEpochs(PackedWindows):
     """Windows on an endless stream of epochs, shuffled within each epoch.
 
     An order's last window runs over into the next epoch and is read last. So no token is left
