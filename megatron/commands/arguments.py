@@ -1,4 +1,4 @@
-"""What the data commands share."""
+"""The flags and the error handling that the data commands share."""
 
 import argparse
 import os
@@ -95,7 +95,7 @@ def add_workers_flag(parser: argparse.ArgumentParser) -> None:
 
 @contextmanager
 def writing_output(name: object) -> Iterator[None]:
-    """Wrap a script's body: a failure is one message, and a signal lets it clear up first."""
+    """Wrap a script's body: a failure is one message, and a signal lets it clean up first."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda received, _frame: sys.exit(128 + received))
     with exit_on_user_error():

@@ -23,7 +23,7 @@ def print_step(settings: Settings, step: int, world_size: int | None, as_json: b
 
 
 def _plan(settings: Settings, world_size: int | None) -> Run:
-    """The number of ranks matters only where the batch size is derived from it."""
+    """Plan the run. The number of ranks matters only where it decides the batch size."""
     fewest = build_section(ParallelConfig, settings).ranks_per_model
     if settings.values.get("train_batch_size"):
         any_layout = {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": None}

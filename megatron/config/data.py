@@ -133,22 +133,22 @@ def _check_labels(split: SplitName, paths: list[str] | None, labels: list[str] |
 
 
 class DataPhase(Section):
-    """What changes from a step on. What it leaves out stays as it was."""
+    """A change to the data from one step on. Keys that it leaves out keep their values."""
 
     step: PositiveInt
     """The first step, counted from 1, that trains with the change."""
     train_data_paths: Annotated[list[LocalPath], Field(min_length=1)] | None = None
-    """The prefixes of a new blend. One that the run has read goes on from where it stopped."""
+    """The prefixes of a new blend. A file that the run has read continues where it stopped."""
     train_label_data_paths: list[LocalPath] | None = None
-    """Their label files."""
+    """The label files of those prefixes."""
     train_data_weights: list[NonNegativeFloat] | None = None
-    """Their relative shares, equal by default. Alone: new shares for the present prefixes."""
+    """The blend's relative shares, equal by default. Alone, new shares for the present prefixes."""
     train_batch_size: PositiveInt | None = None
     """Samples in a step, over all ranks."""
     seq_length: PositiveInt | None = None
     """Tokens in a sample."""
     skip_steps: NonNegativeInt = 0
-    """Pass over the batches of this many steps: `step` trains on the one after them."""
+    """Skip the batches of this many steps: `step` trains on the one after them."""
 
     @property
     def only_skips(self) -> bool:
@@ -207,7 +207,7 @@ class DataConfig(Section):
     pack_impl: PackImpl = "packed"
     """Cut samples from a stream, or fill them with documents: in turn, one each, or by length."""
     allow_chopped: bool = True
-    """Outside `packed`: cut a document that is too long for a sample. False skips it."""
+    """Cut a document that is too long for a sample, or else skip it. `packed` ignores this."""
     eod_mask_loss: bool = False
     """Do not train on the prediction that follows an end-of-document token."""
     document_masking: bool = False

@@ -3,7 +3,7 @@
 Position p goes to the source with the largest `weight * max(p, 1) - samples given so far`.
 That is sequential, but it soon forgets a wrong state. So a block of positions is cut into lanes
 that run side by side from guessed counts. A lane whose guess is not what the lane before it ended
-with runs again. Once every seam agrees, the result is exactly the sequential one.
+with runs again. Once every boundary agrees, the result is exactly the sequential one.
 """
 
 from collections.abc import Sequence
@@ -16,11 +16,11 @@ from megatron.data.cache import ArrayCache, Arrays
 
 LANES = 1024
 LANE_LENGTH = 1024
-WARMUP = 128  # positions before a lane's start, in which most wrong guesses mend themselves
+WARMUP = 128  # positions before a lane's start, in which most wrong guesses correct themselves
 
 
 class Lanes(NamedTuple):
-    """The source and its sample number at each [place, lane]; the last counts [lane, source]."""
+    """The source and its sample number at each [position, lane]; final counts [lane, source]."""
 
     sources: np.ndarray
     numbers: np.ndarray
@@ -37,7 +37,7 @@ class Blend:
         self._block = lru_cache(maxsize=2)(self._run_block)
 
     def locate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each position, its source and how many samples that source gave before it."""
+        """Each position's source, and how many samples that source gave before it."""
         if len(self._weights) == 1:
             return np.zeros_like(positions), positions
         blocks, within = np.divmod(positions, LANES * LANE_LENGTH)
@@ -50,7 +50,7 @@ class Blend:
         return sources, numbers
 
     def counts_before(self, position: int) -> np.ndarray:
-        """How many samples each source has given. Cached, so that a resume need not replay them."""
+        """The number of samples from each source. Cached, so that a resume need not replay them."""
         if len(self._weights) == 1 or position == 0:
             return np.full(len(self._weights), position)
         inputs = [self._weights.tolist(), position]
@@ -84,7 +84,7 @@ class Blend:
 
 
 def _largest_remainder(weights: np.ndarray, totals: np.ndarray) -> np.ndarray:
-    """Each total shared out in whole samples, as [total, source]."""
+    """Each total divided into whole samples by weight, as [total, source]."""
     counts, remainders = np.divmod(np.outer(totals, weights), 1)
     ranks = (-remainders).argsort(axis=1, kind="stable").argsort(axis=1)
     return counts + (ranks < (totals - counts.sum(axis=1))[:, None])

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 class ArrayCache:
-    """Any number of processes may ask at once: on each file system one builds and the rest wait.
+    """A disk cache of arrays. On each file system one process builds an entry, and others wait.
 
     Where `folder` is not writable the user's cache folder serves, and failing that, memory.
     """
@@ -37,7 +37,7 @@ class ArrayCache:
     def get(
         self, label: str, inputs: object, build: Callable[[], Arrays], prefers_locks: bool = False
     ) -> Arrays:
-        """What `build` returns. `inputs`, as JSON, must determine it.
+        """Load the arrays, or build and store them. `inputs`, as JSON, must determine them.
 
         With `prefers_locks`, the user's cache folder also serves where `folder` has no locks.
         """
@@ -63,7 +63,7 @@ def cache_beside(prefix: str, data_cache_path: str | None) -> ArrayCache:
 def _load_or_store(
     folder: Path, name: str, build: Callable[[], Arrays], needs_lock: bool
 ) -> Arrays:
-    """The lock file holds the checksums too, for the processes that waited.
+    """Load or build an entry under its lock. The lock file also holds the arrays' checksums.
 
     An NFS client remembers for up to a minute that a name was absent, so they would not find the
     JSON file. What they read under a lock is current, and they have not looked up the arrays yet.
@@ -125,11 +125,11 @@ def _content(path: Path) -> bytes | None:
 
 
 def _load(folder: Path, name: str, listing: bytes | None) -> Arrays | None:
-    """The arrays whose checksums `listing` gives, unless any is missing or damaged."""
+    """The arrays whose checksums `listing` gives, unless any is missing or corrupt."""
     try:
         checksums = json.loads(listing or b"")
         arrays = {key: _mapped(_array_path(folder, name, key)) for key in checksums}
-    except Exception:  # NumPy parses a header as Python, so damage there raises anything
+    except Exception:  # NumPy parses a header as Python, so corruption there raises anything
         return None
     return arrays if _checksums(arrays) == checksums else None
 

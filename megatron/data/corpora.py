@@ -20,7 +20,7 @@ class FileCheck(Protocol):
 
 
 class Corpora:
-    """Opens each file once, however many sets and phases name it."""
+    """The corpora of a config. Each file is opened once, however many splits and phases name it."""
 
     def __init__(self, data: DataConfig, check: FileCheck | None, checksums: Checksums) -> None:
         if not (data.data_path or data.train_data_paths):
@@ -33,7 +33,7 @@ class Corpora:
         return "data_path" if self._data.data_path else f"{split}_data_paths"
 
     def of_set(self, split: SplitName) -> list[Corpus]:
-        """Empty if there is no such set."""
+        """The corpora of a split, which are none if the config has no such split."""
         with blaming(self.key(split)):
             if not self._data.data_path:
                 return self.named(self._data.paths(split), self._data.label_paths(split))
@@ -42,7 +42,7 @@ class Corpora:
         return [Corpus(file, part)] if part or split == "train" else []
 
     def named(self, prefixes: Sequence[str], labels: Sequence[str] | None) -> list[Corpus]:
-        """Whole files, but of `data_path` only the part that is not held out."""
+        """The corpora of whole files. The file in `data_path` gives only its training part."""
         parts = self.of_set("train") if self._data.data_path else []
         trained_on = {part.file.fingerprint: part.documents for part in parts}
         files = self._open(list(zip_longest(prefixes, labels or ())))
@@ -57,7 +57,7 @@ class Corpora:
         return packings
 
     def _open(self, pairs: Sequence[tuple[str, str | None]]) -> list[TokenFile]:
-        """The files of these prefixes, each with that of its labels."""
+        """Open each token file, together with its label file."""
         new = {
             pair: self._checked(*pair) for pair in dict.fromkeys(pairs) if pair not in self._files
         }
@@ -107,7 +107,7 @@ def split_documents(shares: list[float], documents: int) -> list[range]:
 
 @contextmanager
 def blaming(key: str) -> Iterator[None]:
-    """Say which part of the config a problem comes from."""
+    """Put a config key before the message of any `UserError`."""
     try:
         yield
     except UserError as error:

@@ -19,7 +19,7 @@ class _Frozen(BaseModel):
 
 
 class SourcePlan(_Frozen):
-    """A run of one token file's documents."""
+    """One source of a blend: a range of a token file's documents, or a generated source."""
 
     prefix: str
     fingerprint: str
@@ -28,11 +28,11 @@ class SourcePlan(_Frozen):
     epoch_samples: int
     weight: float
     ordered_samples: int
-    """The count that GPT-NeoX's order is built for. With 0, epochs come one at a time."""
+    """The sample count that GPT-NeoX's order is built for, or 0 for one epoch at a time."""
     checksum: int | None = None
     """The CRC-32 of the whole `.bin`. Checkpoint formats 1 to 3 have none."""
     mean_epoch_samples: float | None = None
-    """For the start-up table, where `epoch_samples` is only a lower bound."""
+    """The mean samples in an epoch, where `epoch_samples` is only a lower bound."""
     labels: str | None = None
     """The prefix of its label file, which the fingerprint covers too."""
     losses: DocumentLosses = DocumentLosses()
@@ -53,9 +53,9 @@ class SetPlan(_Frozen):
     """The config key that names its files."""
     sources: tuple[SourcePlan, ...]
     samples: int
-    """How many the run expects to read. The order does not depend on it."""
+    """The number of samples that the run expects to read. The order does not depend on it."""
     replayed: bool
-    """Under `train_epochs` in GPT-NeoX's order, one epoch's order repeats."""
+    """Whether one epoch's order repeats, as under `train_epochs` in GPT-NeoX's order."""
     since: int = 0
     """The step after which these files replaced others, or 0."""
 
@@ -63,7 +63,7 @@ class SetPlan(_Frozen):
 class PhasePlan(_Frozen):
     change: DataPhase
     sources: tuple[SourcePlan, ...] | None = None
-    """The blend from here on, if it or the length of its samples is new."""
+    """The blend from this phase on, if the blend or the sample length changes."""
 
 
 @dataclass(frozen=True)
@@ -75,9 +75,9 @@ class Stage:
     seq_length: int
     sources: tuple[SourcePlan, ...]
     first_sample: int = 0
-    """How many samples the run has trained on before."""
+    """The number of samples that the run trains on before this stage."""
     blend: int = 0
-    """How many blends came before. Each has its own positions, from 0."""
+    """The index of the stage's blend. Each blend counts its positions from 0."""
     position: int = 0
     """The first sample's position in the blend."""
 
@@ -90,11 +90,13 @@ class Stage:
 
 
 class DataPlan(_Frozen):
+    """All that fixes a run's sample order. Checkpoints store it."""
+
     revision: int = WHOLE_EPOCHS
     seed: int
     batch_size: int
     seq_length: int
-    """These two hold until a phase changes them, and for evaluation throughout."""
+    """The initial length. Evaluation keeps it and `batch_size` through all phases."""
     pack_impl: PackImpl
     allow_chopped: bool
     train_iters: int
@@ -104,10 +106,10 @@ class DataPlan(_Frozen):
     """The batches that were skipped after loss spikes. The run chose these, not its config."""
     weight_by_num_documents: bool
     weight_by_size: bool = False
-    """The run began under `train_epochs`, where files without weights are read equally often."""
+    """Whether files without weights are read equally often, as under `train_epochs`."""
     data_cache_path: str | None
     checksums: dict[str, int] = {}
-    """By each file's size and times, so that a resume need not read a file that is untouched."""
+    """Checksums by each file's size and times, so that a resume need not read unchanged files."""
     data_source: dict[str, Any] = {}
     """The type and keys of a source that generates its samples. Empty for files."""
 
@@ -116,7 +118,7 @@ class DataPlan(_Frozen):
         return "whole_epochs" if self.revision >= WHOLE_EPOCHS else "neox"
 
     def stages(self, split: SplitName = "train") -> list[Stage]:
-        """Only training has more than one. A stage has no steps if the next starts with it."""
+        """A split's stages. Only training has several; one is empty if the next starts with it."""
         planned = self.sets[split]
         count = self.train_iters if split == "train" else planned.samples // self.batch_size
         stages = [Stage(range(1, count + 1), self.batch_size, self.seq_length, planned.sources)]
@@ -128,7 +130,7 @@ class DataPlan(_Frozen):
         return stages
 
     def alone(self, split: SplitName, source: SourcePlan) -> "DataPlan":
-        """With one source as the set, in an order that does not depend on the run's length."""
+        """The plan of one source as the split, in an order independent of the run's length."""
         only = source.model_copy(update={"weight": 1.0, "ordered_samples": 0})
         planned = self.sets[split].model_copy(update={"sources": (only,), "replayed": False})
         return self.model_copy(update={"sets": {split: planned}})
@@ -148,7 +150,7 @@ def last_stages(stages: Sequence[Stage]) -> list[Stage]:
 
 
 def corpus_keys(sources: Sequence[SourcePlan]) -> list[CorpusKey]:
-    """What makes sources of two blends the same one. A blend may list a file more than once."""
+    """Keys that identify sources across blends. A blend may list a file more than once."""
     seen: Counter[tuple[str, int | None]] = Counter()
     keys = []
     for source in sources:
@@ -159,7 +161,7 @@ def corpus_keys(sources: Sequence[SourcePlan]) -> list[CorpusKey]:
 
 
 def expected_epochs(stages: Sequence[Stage], at_most: bool = False) -> list[dict[CorpusKey, float]]:
-    """For each blend, how far each corpus so far has been read when it ends."""
+    """The epochs read of each corpus by the end of each blend."""
     totals: list[dict[CorpusKey, float]] = [{}]
     for stage in last_stages(stages):
         total = dict(totals[-1])

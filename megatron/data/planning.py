@@ -1,4 +1,4 @@
-"""From a config and its token files to a data plan. No index is built."""
+"""Making a data plan from a config and its token files. No index is built."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -37,7 +37,7 @@ def plan_data(
     check: FileCheck | None = None,
     stored: DataPlan | None = None,
 ) -> DataPlan:
-    """`check` sees each token file once, and may refuse it. `stored` is a resumed run's plan."""
+    """Plan the token files. `check` may refuse each file; `stored` is a resumed run's plan."""
     if stored and not data.sample_order:
         data = data.model_copy(update={"sample_order": stored.sample_order})
     checksums = Checksums(data.data_cache_path, stored.checksums if stored else None)
@@ -122,7 +122,7 @@ def _iters_for_epochs(
 
 
 def _size(source: Packing) -> int:
-    """The samples that it takes to read every document."""
+    """The number of samples that it takes to read every document."""
     return math.ceil(source.mean_epoch_samples)
 
 
@@ -168,7 +168,7 @@ def _in_neox_order(source: SourcePlan, key: str, samples: int, replayed: bool) -
 def _plan_blend(
     corpora: Corpora, packings: list[Packing], weights: list[float]
 ) -> tuple[SourcePlan, ...]:
-    """Under whole epochs a file that is listed again adds its weight to its first entry."""
+    """Plan a blend. Under whole epochs, a repeated file adds its weight to its first entry."""
     checksums = [corpora.checksums.of(packing.corpus.file) for packing in packings]
     if corpora.revision >= WHOLE_EPOCHS:
         first: dict[tuple[str, int], int] = {}
@@ -224,7 +224,7 @@ def _plan_phases(
 
 
 def _without_unread_epochs(plan: DataPlan) -> DataPlan:
-    """GPT-NeoX shuffles planned epochs together, so one too many leaves some text unread."""
+    """Drop GPT-NeoX's order where it plans too many epochs, which would leave some text unread."""
     train, needed = plan.sets["train"], expected_epochs(plan.stages(), at_most=True)[-1]
     sources, margin = [], 1 if train.key == "data_path" else BLEND_MARGIN
     for key, source in zip(corpus_keys(train.sources), train.sources, strict=True):

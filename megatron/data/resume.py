@@ -1,4 +1,4 @@
-"""Carrying a checkpoint's data order into the run that resumes from it."""
+"""Continuing a checkpoint's sample order, and refusing a config that contradicts it."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ _PHASE_KEYS = ("train_batch_size", "seq_length", "skip_steps")
 
 
 def phases_to_follow(stored: DataPlan, asked: list[DataPhase] | None, step: int) -> list[DataPhase]:
-    """Those that began by `step` stay. The config's, if it has the key, replace those ahead."""
+    """The phases that began by `step`, then the config's later ones, or else the stored ones."""
     if asked is None:
         return [phase.change for phase in stored.phases]
     restated = {change.step: change for change in asked if change.step <= step}
@@ -28,7 +28,7 @@ def phases_to_follow(stored: DataPlan, asked: list[DataPhase] | None, step: int)
 
 
 def resume_plan(stored: DataPlan, wanted: DataPlan, step: int) -> DataPlan:
-    """`wanted`, in the order of `stored`. Files may have moved, and the run may be longer."""
+    """Return `wanted` in the order of `stored`. Files may have moved, and the run may grow."""
     past = [phase for phase in stored.phases if phase.change.step <= step]
     _refuse_another_source(stored, wanted)
     _refuse_rewritten_files(stored, past, wanted)
@@ -66,7 +66,7 @@ def blend_changes(
     paths_key: str = "train_data_paths",
     weights_key: str = "train_data_weights",
 ) -> list[str]:
-    """The config keys that make a blend another one, each with what became different."""
+    """The config keys in which two blends differ, each with the difference."""
     if len(old) != len(new):
         return [f"{paths_key} ({len(new)} files, was {len(old)})"]
     pairs = list(zip(old, new, strict=True))
@@ -88,7 +88,7 @@ def blend_changes(
 
 
 def _refuse_another_source(stored: DataPlan, wanted: DataPlan) -> None:
-    """A key that only one plan has may differ: the source's fingerprint covers its effect."""
+    """Compare generated sources. The fingerprint covers a key that only one plan has."""
     old, new = stored.data_source, wanted.data_source
     changes = [
         f"data_source.{key} ({value}, was {old[key]})"
@@ -109,7 +109,7 @@ def _refuse_another_source(stored: DataPlan, wanted: DataPlan) -> None:
 
 
 def _refuse_rewritten_files(stored: DataPlan, past: list[PhasePlan], wanted: DataPlan) -> None:
-    """A file under its old name must hold what it held, in validation and test sets too."""
+    """Refuse a file that kept its name and changed its content, in any split."""
     blends = [
         (planned.key, stored.sets[split].sources, planned.sources)
         for split, planned in wanted.sets.items()
@@ -125,7 +125,7 @@ def _refuse_rewritten_files(stored: DataPlan, past: list[PhasePlan], wanted: Dat
             if not by_name.get((now.prefix, now.labels), now).holds_same(now):
                 raise UserError(
                     f"{key}: {now.name} does not hold what it held when the checkpoint was saved. "
-                    "Restore it. To go on with the new content, give it another name: in an entry "
+                    "Restore it. To continue with the new content, give it another name: in an entry "
                     "of data_phases for training, or in place of the old for validation or test"
                 )
 
@@ -166,7 +166,7 @@ def _kept_phase(was: PhasePlan, now: PhasePlan, step: int) -> PhasePlan:
 
 
 def _kept_set(stored: DataPlan, wanted: DataPlan, split: SplitName, step: int) -> SetPlan:
-    """In the stored order, unless the config names other files or weights for it."""
+    """A split in the stored order, unless the config names other files or weights for it."""
     old, new = stored.sets[split], wanted.sets[split]
     if _set_changes(stored, wanted, split):
         return new.model_copy(update={"since": step})
@@ -175,7 +175,7 @@ def _kept_set(stored: DataPlan, wanted: DataPlan, split: SplitName, step: int) -
 
 
 def _moved(stored: Sequence[SourcePlan], wanted: Sequence[SourcePlan]) -> tuple[SourcePlan, ...]:
-    """The stored weights too: their last bit can decide a tie."""
+    """The stored sources at their new paths. The weights stay: their last bit can decide a tie."""
     return tuple(
         was.model_copy(update={key: getattr(now, key) for key in _REFRESHED_FIELDS})
         for was, now in zip(stored, wanted, strict=True)

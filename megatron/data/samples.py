@@ -1,4 +1,4 @@
-"""A set's samples by number, as the tokens and labels that a model trains on."""
+"""A split's token files, blended, as the numbered samples that a model trains on."""
 
 import random
 from typing import NamedTuple
@@ -27,6 +27,8 @@ Positions = dict[CorpusKey, SamplePosition]
 
 
 class BlendedSources:
+    """A blend and its sources, each of which continues where earlier blends left it."""
+
     def __init__(self, plan: DataPlan, stage: Stage, earlier: Positions, replayed: bool) -> None:
         self._earlier = earlier
         self._positions: Positions = {}
@@ -56,7 +58,7 @@ class BlendedSources:
         return list(map(SamplePosition, sources, (self._given[chosen] + numbers).tolist()))
 
     def positions_at(self, position: int) -> Positions:
-        """Where every corpus so far stands, if the blend has come to `position`."""
+        """The position of every corpus so far, once the blend has reached `position`."""
         if self._replay_lengths is None:
             counts = self._blend.counts_before(position)
         else:
@@ -66,22 +68,22 @@ class BlendedSources:
         return self._earlier | dict(zip(self._positions, places, strict=True))
 
     def prepare(self) -> None:
-        """Build or load the orders. Ranks take them in different turns, and so share the work."""
+        """Build or load the orders. Ranks take them in random order, and so share the work."""
         for source in random.SystemRandom().sample(self._sources, len(self._sources)):
             source.locate(0)
 
 
 class Rows(NamedTuple):
-    """Each is int64 [samples, seq_length]."""
+    """Samples as int64 arrays of [samples, seq_length]."""
 
     tokens: np.ndarray
     labels: np.ndarray
     positions: np.ndarray | None = None
-    """0 at the start of a row, of each document and of the padding."""
+    """Position ids, which restart at each document and at the padding."""
 
 
 class Samples:
-    """An endless sequence. `read` is a pure function of the numbers; call it from one thread.
+    """A split as an endless sequence. `read` is a pure function; call it from one thread.
 
     With `eod`, what follows that token gets no label.
     """
@@ -99,11 +101,11 @@ class Samples:
         self._blends = [BlendedSources(plan, self._stages[0], {}, plan.sets[split].replayed)]
 
     def prepare(self, index: int) -> None:
-        """Build or load the orders that reading from sample `index` on begins with."""
+        """Build or load the orders that are needed to read from sample `index` on."""
         self._blend_of(stage_of_sample(self._stages, index)).prepare()
 
     def locate(self, indices: np.ndarray) -> list[SamplePosition]:
-        """Samples that are asked for together belong to one stage, as those of a step do."""
+        """Each sample's source and number there. All must be in one stage, as a step's are."""
         indices = np.asarray(indices, np.int64)
         stage = stage_of_sample(self._stages, indices.min())
         assert stage is stage_of_sample(self._stages, indices.max())

@@ -37,7 +37,7 @@ def shuffled_range(start: int, stop: int, random: RandomState) -> np.ndarray:
 
 
 def _dependent_swaps(partners: np.ndarray, start: int, stop: int) -> list[int]:
-    """In order, the swaps of the run from `stop` down to `start` that share a place."""
+    """The swaps from `stop` down to `start` that share an index, in order."""
     ordered = np.sort(partners.astype(np.uint32) if stop < 2**32 else partners)
     drawn_twice = ordered[1:][ordered[1:] == ordered[:-1]].tolist()
     in_the_run = ordered[ordered >= start].tolist()

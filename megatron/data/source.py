@@ -31,14 +31,16 @@ class SamplePosition(NamedTuple):
 
 
 class Located(NamedTuple):
+    """A sample's order, and its number in that order."""
+
     order: Order
     number: int
     next_epoch: int
-    """Which further epoch follows that order."""
+    """The further epoch that follows the order."""
 
 
 class Source:
-    """An opening order, then further epochs, each with a seed of its own. Nothing opens until read.
+    """One corpus as samples: an opening order, then epochs with their own seeds. It opens lazily.
 
     The opening is the first epoch, or GPT-NeoX's order for the planned count, or the rest of the
     order in which `before`, the same corpus at another length, stopped.
@@ -65,7 +67,7 @@ class Source:
         return passages
 
     def check_unchanged(self) -> None:
-        """Stop if the file's content has changed. One that was only touched is opened anew."""
+        """Raise if the file's content has changed. A file that was only touched is reopened."""
         if self.file.has_new_stamp():
             self.file = self._open()
             vars(self).pop("_packing", None)
@@ -124,7 +126,7 @@ class Source:
         return self._order([parent.inputs, given], seeds, build, parent, given), next_epoch
 
     def _build_opening(self, samples: int, random: RandomState) -> Arrays:
-        """GPT-NeoX's order is built whole, so it can outgrow the host's memory."""
+        """Build the opening order. GPT-NeoX's is built whole, so it can exceed host memory."""
         planned = self.planned
         if samples <= planned.epoch_samples:
             return self._packing.build_order(samples, random)

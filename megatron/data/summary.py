@@ -47,7 +47,7 @@ def describe_phases(plan: DataPlan) -> Iterator[str]:
 
 
 def _tables(plan: DataPlan, split: SplitName) -> Iterator[str]:
-    """One for each blend. Epochs count from the start of the run to the end of that blend."""
+    """A table for each blend. Epochs count from the start of the run to the end of that blend."""
     stages = plan.stages(split)
     blends = last_stages(stages)
     for stage, epochs in zip(blends, expected_epochs(stages), strict=True):
@@ -60,7 +60,7 @@ def _tables(plan: DataPlan, split: SplitName) -> Iterator[str]:
 
 
 def _document_counts(source: SourcePlan, seq_length: int) -> str:
-    """What becomes of its documents."""
+    """The counts of a source's documents that are cut or skipped."""
     cut, too_long, unanswered = source.losses
     text = (
         f"{len(range(*source.documents)):,} documents: {cut:,} cut to {seq_length + 1:,} tokens, "

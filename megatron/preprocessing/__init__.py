@@ -1,1 +1,1 @@
-"""From text, in the files that it comes in, to token files."""
+"""Tokenizing text files into token files."""

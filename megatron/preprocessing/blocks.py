@@ -28,7 +28,7 @@ BLOCK_BYTES = 1 << 19  # at most the smallest limit, so only a block's last line
 BLOCK_COST = 1 << 10  # in bytes, so that no number of empty files counts as nothing
 _BUFFER_BYTES = 1 << 16
 LOOKAHEAD_BYTES = 16 << 20
-"""How far past an archive's README we look for the records that it may describe."""
+"""The bytes past an archive's README that are searched for records that it may describe."""
 
 _JSON_OBJECT = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"')
 
@@ -37,23 +37,23 @@ _Parts = tuple[str, ...]
 
 
 class InputBlock(NamedTuple):
-    """Whole JSON lines, Arrow rows, one document, a fault's message, or a member passed over."""
+    """Whole JSON lines, Arrow rows, one document, an error message, or an ignored member."""
 
-    kind: Literal["lines", "rows", "text", "fault", "ignored"]
+    kind: Literal["lines", "rows", "text", "error", "ignored"]
     source: str
     data: bytes
     first: int = 1
     """The number of its first line or row."""
     cause: str = ""
-    """For the last two kinds, what the summary counts it under."""
+    """The summary's heading for an error or an ignored member."""
 
     @property
     def holds_nothing(self) -> bool:
         return self.kind == "lines" and not self.data.strip()
 
 
-def fault(cause: str, place: str, message: str) -> InputBlock:
-    return InputBlock("fault", place, message.encode(errors="backslashreplace"), cause=cause)
+def _error_block(cause: str, place: str, message: str) -> InputBlock:
+    return InputBlock("error", place, message.encode(errors="backslashreplace"), cause=cause)
 
 
 def _ignored(cause: str, place: str) -> InputBlock:
@@ -61,11 +61,11 @@ def _ignored(cause: str, place: str) -> InputBlock:
 
 
 def _unsupported(place: str) -> InputBlock:
-    return fault(skips.UNSUPPORTED_FILE, place, f"{place} {UNSUPPORTED}")
+    return _error_block(skips.UNSUPPORTED_FILE, place, f"{place} {UNSUPPORTED}")
 
 
 def _oversized(place: str, max_mib: int) -> InputBlock:
-    return fault(skips.TOO_LARGE, place, too_large(place, max_mib))
+    return _error_block(skips.TOO_LARGE, place, too_large(place, max_mib))
 
 
 def too_large(place: str, max_mib: int) -> str:
@@ -73,6 +73,8 @@ def too_large(place: str, max_mib: int) -> str:
 
 
 class BlockReader(NamedTuple):
+    """A reader that cuts a file of any supported format into blocks."""
+
     keys: Sequence[str]
     max_mib: int
     optional_keys: Sequence[str] = ()
@@ -80,7 +82,7 @@ class BlockReader(NamedTuple):
     """Read all of an archive's JSON Lines but macOS's `._` files, as earlier releases did."""
 
     def read(self, path: Path, is_unnamed_text: bool = False) -> Iterator[tuple[InputBlock, int]]:
-        """At least one block, each with the bytes of the file that have been read so far."""
+        """Yield at least one block, each with the number of the file's bytes read so far."""
         is_empty, only = True, ""
         form = Format("unknown") if is_unnamed_text else format_of(path.name)
         try:
@@ -95,7 +97,7 @@ class BlockReader(NamedTuple):
             raise UserError(f"cannot read {path}: {error.strerror}") from None
         if is_empty:
             message = f"{path} holds no documents{only}. Leave it out"
-            yield fault(skips.EMPTY_FILE, str(path), message), 0
+            yield _error_block(skips.EMPTY_FILE, str(path), message), 0
 
     def _blocks(self, source: str, form: Format | None, file: IO[bytes]) -> Iterator[InputBlock]:
         if form is None:
@@ -151,7 +153,7 @@ class BlockReader(NamedTuple):
         )
 
     def _members(self, source: str, members: Members) -> Iterator[InputBlock]:
-        """As in a folder, a README or a text of unknown format is no document above records."""
+        """An archive's blocks. READMEs and unknown files above records are no documents."""
         held: deque[tuple[_Parts | None, InputBlock]] = deque()
         held_bytes = 0
         described: set[_Parts] = set()
@@ -212,7 +214,7 @@ class BlockReader(NamedTuple):
                     yield member, _ignored(skips.EMPTY_FILE, place)
             else:
                 message = f"{place} cannot be read inside an archive. Unpack it"
-                yield member, fault(skips.UNSUPPORTED_FILE, place, message)
+                yield member, _error_block(skips.UNSUPPORTED_FILE, place, message)
 
     def _rows(self, source: str, form: Format, file: IO[bytes]) -> Iterator[InputBlock]:
         from megatron.preprocessing import tables
@@ -224,7 +226,7 @@ class BlockReader(NamedTuple):
             columns, batches = tables.arrow_batches(file)
         if missing := [key for key in self.keys if key not in columns]:
             message = f'{source} has no column "{missing[0]}", only {columns}. Set --jsonl-keys'
-            yield fault(skips.MISSING_KEY, source, message)
+            yield _error_block(skips.MISSING_KEY, source, message)
             return
         number = 1
         try:
@@ -241,7 +243,7 @@ def _holds_lines(name: str) -> bool:
 
 
 def _ignored_part(parts: Sequence[str]) -> tuple[str, str] | None:
-    """Why a member is passed over, and the path of the file or folder that the cause is in."""
+    """The cause for ignoring a member, and the path of the file or folder that has it."""
     for depth, part in enumerate(parts, 1):
         if part != ".." and (cause := skips.cause_to_ignore(part, depth < len(parts))):
             return cause, "/".join(parts[:depth])
@@ -249,15 +251,17 @@ def _ignored_part(parts: Sequence[str]) -> tuple[str, str] | None:
 
 
 def _corruption(place: str, error: Exception) -> InputBlock:
-    """Decoders raise almost anything on bad bytes. A failing machine is not the file's fault."""
+    """An error block for whatever a decoder raised. Memory and system errors are raised again."""
     if isinstance(error, MemoryError) or getattr(error, "errno", None):
         raise error
     reason = str(error).strip().partition("\n")[0]
-    return fault(skips.CORRUPT, place, f"{place}: cannot read the file ({reason}). Fetch it again")
+    return _error_block(
+        skips.CORRUPT, place, f"{place}: cannot read the file ({reason}). Fetch it again"
+    )
 
 
 class _ReadUntilError(io.RawIOBase):
-    """Ends where its stream fails. A buffered read would lose the lines just before that."""
+    """A stream that ends at its first error. A buffered read would lose the lines before it."""
 
     def __init__(self, stream: io.BufferedIOBase, under: IO[bytes]) -> None:
         self._stream, self._under = stream, under

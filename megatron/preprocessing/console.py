@@ -1,4 +1,4 @@
-"""A preprocessing job as its user sees it: a progress bar, and a closing summary."""
+"""The progress bar and the closing summary of a preprocessing job."""
 
 import sys
 import time
@@ -20,17 +20,17 @@ def say(message: str) -> None:
 
 
 class SkippedErrors:
-    """Counts them all, and shows the first few."""
+    """A counter of skipped errors, which prints the first few."""
 
     def __init__(self) -> None:
         self.count = 0
 
-    def __call__(self, fault: str) -> None:
+    def __call__(self, message: str) -> None:
         self.count += 1
         if self.count <= SHOWN_ERRORS:
-            say(f"skipped: {fault}")
+            say(f"skipped: {message}")
         elif self.count == SHOWN_ERRORS + 1:
-            say("further faults are only counted")
+            say("further errors are only counted")
 
 
 def print_remarks(remarks: Mapping[str, Remark]) -> None:
@@ -41,7 +41,7 @@ def print_remarks(remarks: Mapping[str, Remark]) -> None:
 def run_job(
     job: PreprocessingJob, total_documents: int | None = None, log_interval: int = 1
 ) -> None:
-    """The bar counts the bytes of the input, unless it knows how many documents there are."""
+    """Run a job under a progress bar, which counts input bytes unless given `total_documents`."""
     started = time.monotonic()
     starts = list(accumulate((path.stat().st_size for path in job.corpus.paths), initial=0))
     pause = 0.1 if sys.stderr.isatty() else LOG_SECONDS

@@ -22,7 +22,7 @@ TIMEOUT_SECONDS = 60
 
 
 def enwik8(folder: Path, url: str, force: bool, overwrite: bool = False) -> Path:
-    """As JSON Lines, a Wikipedia page to a document. `split` could not divide one whole file."""
+    """Fetch enwik8 as JSON Lines with one Wikipedia page a document, so that `split` works."""
     archive, pages = folder / "enwik8.zip", folder / "enwik8.jsonl"
     output = OutputFile(pages, "--data-dir", overwrite, [archive], opening=rb'\{"text": ')
     output.check()
@@ -59,7 +59,7 @@ def _download_zip(url: str, path: Path) -> None:
 def hugging_face(
     name: str, subset: str | None, split: str, folder: Path, force: bool
 ) -> list[Path]:
-    """The Arrow files of a data set on the hub or in a folder. Downloads carry on if stopped."""
+    """The Arrow files of a data set on the hub or in a folder. A stopped download resumes."""
     datasets = import_optional("datasets", "A Hugging Face data set", "datasets")
     try:
         splits = datasets.load_dataset(

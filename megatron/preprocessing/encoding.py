@@ -1,4 +1,4 @@
-"""A worker's job: from blocks to token ids."""
+"""Tokenizing blocks, which is the work of each worker process."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -24,7 +24,7 @@ from megatron.tokenizer import Tokenizer
 
 
 class EncodingOptions(NamedTuple):
-    """All that decides a block's tokens, but for the tokenizer."""
+    """The options that decide a block's tokens, apart from the tokenizer."""
 
     keys: Sequence[str]
     eod: int | None

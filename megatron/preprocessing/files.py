@@ -1,4 +1,4 @@
-"""Which files an input names, and what format each is in."""
+"""Listing the files of an input or an archive, and telling their formats."""
 
 import bz2
 import glob
@@ -78,7 +78,7 @@ class Listing(NamedTuple):
     ignored: list[Skip]
 
     def apart_from(self, output: Path, command: str, arguments: Iterable[str]) -> "Listing":
-        """Without the command's earlier result, if only a folder or a glob brought that in."""
+        """Drop the command's earlier result, if only a folder or a glob brought that in."""
         is_named = any(is_same_file(output, Path(name)) for name in split_names(arguments))
         if is_named or Receipt.beside(output).command != command:
             return self
@@ -88,11 +88,11 @@ class Listing(NamedTuple):
         return Listing(paths, [*self.ignored, Skip(skips.OWN_OUTPUT, str(output))])
 
     def of_examples(self) -> list[Path]:
-        """Where only records are read, a README is no document in any folder."""
+        """The paths without READMEs, for commands that read only records."""
         return [path for path in self.paths if not is_description(path.name)] or self.paths
 
     def each_once(self) -> "Listing":
-        """A file is read under its first name. Links and overlapping inputs give it others."""
+        """Keep each file under its first name. Links and overlapping inputs give it others."""
         first_names: dict[tuple[int, int], Path] = {}
         ignored = [*self.ignored]
         for path in self.paths:
@@ -122,7 +122,7 @@ def may_be_text(name: str) -> bool:
 
 
 def holds_records(name: str) -> bool:
-    """Judged by the name. A bare `.json` does not count, since source trees have them too."""
+    """Whether the name is that of records. A bare `.json` is not: source trees have those too."""
     form = format_of(name)
     return bool(form and form.kind != "text" and not name.lower().endswith(".json"))
 
@@ -154,7 +154,7 @@ def input_files(arguments: Iterable[str]) -> list[Path]:
 
 
 def list_inputs(arguments: Iterable[str]) -> Listing:
-    """Each argument is a comma-separated list of files, folders and globs. Their order is kept."""
+    """List the files of comma-separated files, folders and globs, in the given order."""
     listing = Listing([], [])
     try:
         for name in split_names(arguments):
@@ -187,7 +187,7 @@ def matching(pattern: str) -> list[Path]:
 
 
 def _listing_of(name: str) -> Listing:
-    """What is named is always taken. Only what a folder or a glob holds can be passed over."""
+    """List one name. A named file is always taken, while one in a folder or glob may not be."""
     named = Path(name)
     if named.exists() and not named.is_dir():
         return Listing([named], [])
@@ -223,7 +223,7 @@ def _walk(path: Path, ancestors: frozenset[Path], is_named: bool = False) -> Ite
 
 
 def _descriptions_among(paths: list[Path]) -> set[Path]:
-    """A README describes the records beside and below it. Among plain texts it is a document."""
+    """The READMEs with records beside or below them. Among plain texts a README is a document."""
     candidates = [path for path in paths if is_description(path.name)]
     if not candidates:
         return set()
@@ -242,7 +242,7 @@ def zip_members(file: IO[bytes]) -> Members:
 
 
 class _StrictHeader(tarfile.TarInfo):
-    """`tarfile` takes a missing or broken header for the archive's end."""
+    """A tar header that raises if missing or corrupt, which `tarfile` takes for the end."""
 
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Any:

@@ -1,4 +1,4 @@
-"""How far a job has come, kept beside its unfinished outputs so that it can carry on."""
+"""A job's progress, kept beside its unfinished outputs so that it can resume."""
 
 import shutil
 import threading
@@ -28,7 +28,7 @@ SAVE_SECONDS = 30
 class JournalEntry(NamedTuple):
     place: ReadPosition
     counts: tuple[TokenCounts, ...]
-    """For each output, as is `empty`."""
+    """The totals of each output. `empty` has one for each output too."""
     empty: tuple[int, ...]
     bad: int = 0
     remarks: Mapping[str, Remark] = {}
@@ -38,14 +38,14 @@ _ENTRIES = TypeAdapter(list[tuple[str, JournalEntry]])
 
 
 class Journal:
-    """Holds the progress at the last two blocks and at their file's start, as it may be mended.
+    """The progress at the last two blocks, and at the start of their file, which a user may fix.
 
     Earlier files must keep their names, sizes and times. The current one is read again, and
     compared by its content.
     """
 
     def __init__(self, folder: Path, corpus: TextCorpus, settings: int, outputs: int) -> None:
-        """`settings` is a hash of what decides the tokens."""
+        """Start with no progress. `settings` is a hash of all that decides the tokens."""
         self.path = folder / JOURNAL_FILE
         self._corpus = corpus
         self._stamps = list(accumulate(corpus.paths, partial(_stamp, Path.cwd()), initial=settings))
@@ -80,7 +80,7 @@ class Journal:
 
     @contextmanager
     def saving(self, writers: Sequence[TokenWriter]) -> Iterator[None]:
-        """Save now and then, and at the end. A thread does it, so that no core waits for a disk."""
+        """Save periodically and at the end, in a thread, so that no core waits for a disk."""
         started, done = time.monotonic(), threading.Event()
 
         def keep_saving() -> None:
@@ -138,7 +138,7 @@ def _stamp(folder: Path, before: int, path: Path) -> int:
 
 @contextmanager
 def work_folder(output_prefix: str) -> Iterator[Path]:
-    """For one job at a time. It stays behind only if it holds progress that a failure left."""
+    """Lock a job's work folder. It stays behind only if it holds a failed job's progress."""
     folder, is_done = Path(output_prefix + WORK_FOLDER_ENDING), False
     try:
         with locked(folder, output_prefix):

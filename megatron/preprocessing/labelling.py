@@ -1,4 +1,4 @@
-"""Which tokens of an example are scored: those after a marker, or a chat's answers."""
+"""Choosing the scored tokens of an example: those after a marker, or a chat's answers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -34,12 +34,12 @@ Clean = Callable[[str], str]
 
 
 class Example(NamedTuple):
-    """One without tokens is skipped."""
+    """A tokenized example. One without tokens is skipped."""
 
     tokens: np.ndarray = np.zeros(0, np.int64)
     is_scored: np.ndarray = np.zeros(0, bool)
     remark: str | None = None
-    """What the summary counts it under, worded to follow a number."""
+    """The summary's heading for it, worded to follow a number."""
 
 
 class Remark(NamedTuple):
@@ -51,22 +51,22 @@ Labeller = Callable[[object, str, Mapping[str, object]], Example]
 
 
 class Labelling(ABC):
-    """Settings, which travel to the workers. Their `repr` decides whether a job can carry on."""
+    """A labelling rule, which is sent to the workers. A job resumes only if its `repr` is equal."""
 
     optional_keys: tuple[str, ...] = ()
     """The other fields of a record that the labeller reads, where a record has them."""
 
     def chat_settings(self, tokenizer: Tokenizer) -> dict[str, Any]:
-        """For the token file's record: the chat template, if one made its text."""
+        """The chat template that made the text, if any, for the token file's record."""
         return {}
 
     @abstractmethod
     def label_ending(self, key: str) -> str:
-        """What follows the output prefix in the name of a key's label file."""
+        """The end of the name of a key's label file, after the output prefix."""
 
     @abstractmethod
     def labeller(self, tokenizer: Tokenizer, suffix: np.ndarray, clean: Clean) -> Labeller:
-        """It is given a field's value, its key and the record. `suffix` ends each example."""
+        """A function of a field's value, its key and the record. `suffix` ends each example."""
 
     @abstractmethod
     def check(self, remarks: Mapping[str, Remark], documents: int) -> None:
@@ -106,7 +106,7 @@ class AfterMarker(Labelling):
             )
 
     def _end_of_marker(self, tokens: np.ndarray) -> int:
-        """The place after its first match, or 0."""
+        """The index after the marker's first match, or 0."""
         ends = np.arange(len(self.marker), len(tokens) + 1)
         for back, token in enumerate(reversed(self.marker), 1):
             ends = ends[tokens[ends - back] == token]

@@ -26,7 +26,7 @@ _ENDING = re.compile(r"\.(bin|idx|meta\.json)$")
 
 
 def find_prefixes(arguments: Iterable[str]) -> list[str]:
-    """Each name is a prefix, one file of a pair, a folder or a glob."""
+    """The prefixes of the names, each of which is a prefix, a file, a folder or a glob."""
     prefixes: list[str] = []
     for name in split_names(arguments):
         stem = _ENDING.sub("", name)
@@ -44,7 +44,7 @@ def find_prefixes(arguments: Iterable[str]) -> list[str]:
 
 
 def choose_inputs(arguments: Sequence[str], output_prefix: str) -> dict[str, str | None]:
-    """For each prefix that the arguments name, why a merge leaves it out, or None."""
+    """Map each prefix that the arguments name to the reason why a merge skips it, or None."""
     named = (Path(_ENDING.sub("", name) + ".idx") for name in split_names(arguments))
     output, prefixes = Path(f"{output_prefix}.idx"), find_prefixes(arguments)
     is_named = any(is_same_file(path, output) for path in named)
@@ -57,7 +57,7 @@ def choose_inputs(arguments: Sequence[str], output_prefix: str) -> dict[str, str
 def merge(
     prefixes: Sequence[str], output_prefix: str, overwrite: bool = False
 ) -> tuple[TokenCounts, TokenRecord | None]:
-    """The result has a record if every input has one. Each input is verified as it is copied."""
+    """Join token files, and verify each on the way. The result has a record if every input does."""
     if not prefixes:
         raise UserError("--input is empty; name prefixes, folders or globs")
     for prefix in prefixes:
@@ -125,7 +125,7 @@ def _check_alike(records: dict[str, TokenRecord]) -> None:
 
 
 def without_repeats(prefixes: Sequence[str], own_output: str | None) -> dict[str, str | None]:
-    """For each prefix, why it is left out, or None.
+    """Map each prefix to the reason why it is skipped as a repeat, or None.
 
     An earlier merge is known by its content: it is other inputs end to end. A copy of one input
     counts as that only at `own_output`.

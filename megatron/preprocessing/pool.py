@@ -44,7 +44,7 @@ class _SharedPickle(NamedTuple):
 def map_in_order(
     build: Callable[[], Callable[[Task], Result]], tasks: Iterable[Task], workers: int
 ) -> Generator[Result, None, None]:
-    """Each worker calls `build` once. Keep its pickle small, or they start one after another."""
+    """Map tasks in workers, which each call `build` once. A large `build` slows their start."""
     # `Executor.map` would read the whole input ahead.
     pending: deque[Future[_SharedPickle]] = deque()
     context, slots = multiprocessing.get_context("spawn"), workers * TASKS_PER_WORKER
@@ -80,7 +80,7 @@ def _start_worker(build: Callable[[], Callable[[Any], Any]], shared: Any) -> Non
 
 
 def _exit_with_parent() -> None:
-    """A pool's workers would otherwise wait for ever once their parent is killed."""
+    """End this worker when its parent is killed. It would otherwise wait for ever."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)

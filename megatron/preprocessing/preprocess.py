@@ -1,4 +1,4 @@
-"""From a corpus to token files: on many cores, in the order of the input, and resumably."""
+"""Tokenizing a corpus into token files: on many cores, in input order, and resumably."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -27,9 +27,9 @@ from megatron.storage.outputs import OtherWorkError
 from megatron.tokenizer import Tokenizer, build_tokenizer
 
 READING_RULES = 2
-"""Raise it when the same files give other documents, so that no job carries on across that."""
+"""A version that rises when the same files give other documents. No job resumes across it."""
 TOKENS_WORTH_KEEPING = 1 << 24
-"""A job that is refused after this many keeps them, so that `--overwrite` carries on."""
+"""The tokens after which a refused job keeps its work, so that `--overwrite` resumes it."""
 
 
 class Output(NamedTuple):
@@ -47,7 +47,7 @@ class PreprocessingJob:
     ftfy: bool
     workers: int
     cut_from: str | None = None
-    """For a shard, the `listing_digest` of the whole input."""
+    """A shard's `listing_digest` of the whole input."""
     labelling: Labelling | None = None
     overwrite: bool = False
 
@@ -77,7 +77,7 @@ def preprocess(
         tuple(job.corpus.keys), eod, job.ftfy, job.labelling, job.corpus.joins_lists
     )
     dtype = token_dtype(tokenizer.vocab_size)
-    if job.labelling:  # a template's faults are found here, under the tokenizer's own name
+    if job.labelling:  # a template's errors are found here, under the tokenizer's own name
         BlockEncoder(tokenizer, options, job.corpus.max_line_mib)
     with work_folder(job.output_prefix) as work, ExitStack() as stack:
         targets = [
@@ -96,7 +96,7 @@ def preprocess(
         journal = Journal(work, job.corpus, _settings_digest(options, copy), len(outputs))
         blocks = journal.resume(partial(_is_on_disk, targets))
         if journal.latest.place != ReadPosition():
-            say(f"carrying on after {journal.latest.counts[0].documents:,} documents")
+            say(f"resuming after {journal.latest.counts[0].documents:,} documents")
         elif journal.path.exists():
             say(f"starting again: {work} is from other files or settings")
         journal.save()  # before the writers drop what an older entry describes
@@ -154,7 +154,7 @@ def _publish(
 
 
 def add_skips(remarks: Mapping[str, Remark], skips: Iterable[Skip]) -> Mapping[str, Remark]:
-    """Count each under its cause."""
+    """Count each skip under its cause."""
     for cause, place, _ in skips:
         printable = place.encode(errors="backslashreplace").decode()
         remarks = add_remarks(remarks, {f"{cause} were skipped": Remark(1, printable)})
@@ -174,7 +174,7 @@ def _append(
         encoded.place,
         tuple(writer.counts for writer in writers),
         tuple(count + documents.empty for count, documents in empty),
-        before.bad + sum(bool(skip.fault) for skip in encoded.skips),
+        before.bad + sum(bool(skip.message) for skip in encoded.skips),
         add_skips(add_remarks(before.remarks, encoded.remarks), encoded.skips),
     )
 
@@ -182,7 +182,7 @@ def _append(
 def _tasks(
     blocks: Iterable[tuple[ReadPosition, InputBlock]],
 ) -> Iterator[list[tuple[ReadPosition, InputBlock]]]:
-    """Small files travel together."""
+    """Group the blocks into tasks, so that small files go to a worker together."""
     task, size = [], 0
     for place, block in blocks:
         task.append((place, block))

@@ -1,4 +1,4 @@
-"""The files of a job, and what becomes of their faults."""
+"""The text files of a job, and the handling of their errors."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class ReadPosition(NamedTuple):
     file: int = 0
     blocks: int = 0
     digest: int = 0
-    """Of those blocks."""
+    """A hash of those blocks."""
     bytes_read: int = 0
 
 
@@ -32,14 +32,14 @@ class TextCorpus:
     keys: Sequence[str] = ("text",)
     max_line_mib: int = MAX_LINE_MIB
     skip: Callable[[str], object] | None = None
-    """Gets each fault. Without it, the first one stops the job."""
+    """A function that gets each error. Without it, the first error stops the job."""
     optional_keys: Sequence[str] = ()
     """More columns to read from the tables that have them."""
     ignored: Sequence[Skip] = ()
-    """What lay among `paths` and is not one of them."""
+    """The files among the inputs that are not in `paths`."""
     joins_lists: bool = False
     unnamed_texts: frozenset[Path] = frozenset()
-    """Those of `paths` that are plain text although their names do not say so."""
+    """The `paths` that are plain text although their names do not say so."""
 
     def __post_init__(self) -> None:
         for path in self.paths:
@@ -47,14 +47,14 @@ class TextCorpus:
                 raise UserError(f"{path} {UNSUPPORTED}")
 
     def blocks(self, first_file: int = 0) -> Iterator[tuple[ReadPosition, InputBlock]]:
-        """Each block with the place after it."""
+        """Yield each block with the position after it."""
         reader = BlockReader(self.keys, self.max_line_mib, self.optional_keys)
         for file, path in enumerate(self.paths[first_file:], first_file):
             digest, is_text = xxhash.xxh3_64(), path in self.unnamed_texts
             for count, (block, bytes_read) in enumerate(reader.read(path, is_text), 1):
                 digest.update(block.data)
                 yield ReadPosition(file, count, digest.intdigest(), bytes_read), block
-                if block.kind == "fault" and not self.skip:
+                if block.kind == "error" and not self.skip:
                     return
 
     def texts(self, count: Callable[[Sequence[Skip]], object] = len) -> Iterator[str]:
@@ -74,10 +74,10 @@ class TextCorpus:
         self.require_documents(self.keys[0], documents)
 
     def report(self, skips: Sequence[Skip]) -> None:
-        for fault in filter(None, (skip.fault for skip in skips)):
+        for message in filter(None, (skip.message for skip in skips)):
             if not self.skip:
-                raise UserError(f"{fault}, or pass --skip-bad")
-            self.skip(fault)
+                raise UserError(f"{message}, or pass --skip-bad")
+            self.skip(message)
 
     def require_documents(self, key: str, documents: int) -> None:
         if not documents:

@@ -15,14 +15,14 @@ from megatron.preprocessing.skips import Skip
 _MOST_NULS_SHARE = 1 / 32
 
 Reader = Callable[[Any, str, Mapping[str, Any]], Any]
-"""Given a field's value, its key and its record. A `ValueError` is a fault of that record."""
+"""A function of a field's value, its key and its record. `ValueError` marks a bad record."""
 
 
 class Parsed(NamedTuple):
     records: list[list[Any]]
-    """For each good record, what was read under each key."""
+    """The values under the keys, for each good record."""
     numbers: list[int]
-    """Their lines or rows."""
+    """The records' line or row numbers."""
     skips: list[Skip]
 
 
@@ -48,7 +48,7 @@ def as_text(value: object, key: str, record: object = None) -> str:
 
 
 def joining_lists(read: Reader) -> Reader:
-    """`read`, but a list of strings is one text, with a blank line between its parts."""
+    """Wrap `read` so that a list of strings is one text, with blank lines between its parts."""
 
     def read_joined(value: object, key: str, record: Mapping[str, Any]) -> Any:
         if isinstance(value, list) and all(isinstance(part, str) for part in value):
@@ -75,7 +75,7 @@ def parse(block: InputBlock, keys: Sequence[str], max_mib: int, read: Reader = a
             return _parse_rows(block, keys, max_mib, read)
         case "text":
             return _parse_text(block, keys, read)
-        case "fault":
+        case "error":
             return Parsed([], [], [Skip(block.cause, block.source, block.data.decode())])
         case "ignored":
             return Parsed([], [], [Skip(block.cause, block.source)])
@@ -137,15 +137,15 @@ def _size(value: object) -> int:
 
 def _parse_text(block: InputBlock, keys: Sequence[str], read: Reader) -> Parsed:
     if len(keys) > 1:
-        fault = f"{block.source} is plain text, with no fields. Set one --jsonl-keys"
-        return Parsed([], [], [Skip(skips.MISSING_KEY, block.source, fault)])
+        message = f"{block.source} is plain text, with no fields. Set one --jsonl-keys"
+        return Parsed([], [], [Skip(skips.MISSING_KEY, block.source, message)])
     try:
         text = block.data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
         return Parsed([[read(text, keys[0], {})]], [1], [])
     except UnicodeDecodeError as error:
         place = place_of(block, error.object.count(b"\n", 0, error.start) + 1)
-        fault = f"{place}: the text is not UTF-8. Convert it"
-        return Parsed([], [], [Skip(skips.NOT_UTF8, place, fault)])
+        message = f"{place}: the text is not UTF-8. Convert it"
+        return Parsed([], [], [Skip(skips.NOT_UTF8, place, message)])
     except ValueError as error:
         return Parsed([], [], [_skip_for(block, 1, error)])
 
@@ -163,7 +163,7 @@ def _values_of(record: object, keys: Sequence[str]) -> list[object]:
 
 def _skip_for(block: InputBlock, number: int, error: Exception) -> Skip:
     place = place_of(block, number)
-    return Skip(_cause_of(error), place, f"{place}: {_explain(error)}. Mend or remove it")
+    return Skip(_cause_of(error), place, f"{place}: {_explain(error)}. Fix or remove it")
 
 
 def _cause_of(error: Exception) -> str:

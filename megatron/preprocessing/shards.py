@@ -26,10 +26,10 @@ class CorpusShard(NamedTuple):
         return cls(int(found[1]), int(found[2]))
 
     def files(self, paths: Sequence[Path]) -> Sequence[Path]:
-        """Shards in order hold the files in order, so merging them gives one job's bytes."""
+        """This shard's files. They are consecutive, so merging the shards gives one job's bytes."""
         if len(paths) < self.total:
             raise UserError(
-                f"--shard deals out whole files, and there are {len(paths)} for {self.total} "
+                f"--shard assigns whole files, and there are {len(paths)} for {self.total} "
                 "shards. Ask for fewer shards, or cut the files with `split -n l/N`"
             )
         first, end = (len(paths) * at // self.total for at in (self.number, self.number + 1))
@@ -40,12 +40,12 @@ class CorpusShard(NamedTuple):
 
 
 def listing_digest(paths: Sequence[Path]) -> str:
-    """Of the files that the shards are cut from. Their folder may differ between machines."""
+    """A hash of the input files' names, without their folder, which may differ between hosts."""
     return xxhash.xxh3_128_hexdigest(b"/".join(os.fsencode(path.name) for path in paths))
 
 
 def check_complete(cut_from: Mapping[str, str | None]) -> None:
-    """Refuse prefixes, each with its listing, among which a corpus's shards are not each once."""
+    """Refuse prefixes, each given with its listing, in which a shard is missing or repeated."""
     corpora: dict[str, list[_Found]] = defaultdict(list)
     for prefix, listing in cut_from.items():
         if name := _NAME.fullmatch(Path(prefix).name):

@@ -1,4 +1,4 @@
-"""What is left out of a corpus, and why. Folders and archives follow the same rules."""
+"""The causes for skipping input. Folders and archives follow the same rules."""
 
 import re
 from typing import NamedTuple
@@ -14,7 +14,7 @@ OWN_OUTPUT = "earlier outputs of this command"
 EMPTY_FILE = "files with no documents"
 EMPTY_TEXT = "empty texts"
 UNSUPPORTED_FILE = "files in an unsupported format"
-CORRUPT = "damaged files or ends of files"
+CORRUPT = "corrupt files or ends of files"
 TOO_LARGE = "documents over --max-line-mib"
 NOT_UTF8 = "texts that are not UTF-8"
 NOT_JSON = "lines that are not a JSON object"
@@ -31,12 +31,16 @@ _DESCRIPTION = re.compile(r"(?i:readme|licen[cs]e)(\.\w+){0,2}|(README|LICEN[CS]
 class Skip(NamedTuple):
     cause: str
     place: str
-    fault: str | None = None
-    """For bad input, the message that stops a job without `--skip-bad`."""
+    message: str | None = None
+    """The error message for bad input, which stops a job without `--skip-bad`."""
+
+    @property
+    def fault(self) -> str | None:
+        return self.message
 
 
 def cause_to_ignore(name: str, is_folder: bool) -> str | None:
-    """Why a file or folder of this name is no part of the corpus that it lies in."""
+    """The cause, if any, for leaving a file or folder of this name out of a corpus."""
     lower = name.lower()
     if name.startswith("."):
         return HIDDEN

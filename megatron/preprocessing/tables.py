@@ -53,7 +53,7 @@ def serialized(
 
 
 def records_of(data: bytes) -> Iterator[Callable[[], dict[str, Any]]]:
-    """For each row, a function that reads it as the JSON record that it was made from.
+    """Yield a function for each row, which reads it as the JSON record that it was made from.
 
     That function raises `ValueError` for a bad row, which leaves the other rows readable.
     """

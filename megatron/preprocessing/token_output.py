@@ -1,4 +1,4 @@
-"""Token files that are already at an output's prefix, under the rule of `megatron.storage.outputs`.
+"""Replacing the token files at an output's prefix, by the rule of `megatron.storage.outputs`.
 
 The same work is that which gives the same bytes, so the files of any release or of GPT-NeoX count.
 """
@@ -26,7 +26,7 @@ class TokenOutput:
         self._is_unchanged = False
 
     def check(self, inputs: Iterable[Path]) -> None:
-        """Before the work."""
+        """Check that the files may be written, before the work starts."""
         record = record_path(self.prefix)
         refuse_own_input(_KEY, [*self._pair, record], inputs)
         for path in [*self._pair, record]:
@@ -37,7 +37,7 @@ class TokenOutput:
                     raise OtherWorkError(_KEY, record)
 
     def append(self, writer: TokenWriter, tokens: np.ndarray, lengths: Integers) -> None:
-        """Stops at the first tokens that differ from the old file's."""
+        """Append tokens, and raise at the first that differ from the old file's."""
         if self._must_match and len(tokens):
             new = np.ascontiguousarray(tokens, self.dtype).tobytes()
             with self._pair[0].open("rb") as file:
@@ -47,7 +47,7 @@ class TokenOutput:
         writer.append(tokens, lengths)
 
     def compare(self, writer: TokenWriter) -> None:
-        """Once the writer has finished, and before any output is published."""
+        """Compare a finished writer's files with the old ones, before any output is published."""
         drafts = scratch_sizes(self.folder, self.dtype, writer.counts)
         pairs = [pair for pair in zip(self._pair, drafts, strict=True) if pair[0].exists()]
         is_same = all(old.stat().st_size == new.stat().st_size for old, new in pairs) and all(
@@ -63,7 +63,7 @@ class TokenOutput:
             self._pair[1].unlink(missing_ok=True)
 
     def publish(self, writer: TokenWriter, record: str | None) -> None:
-        """An unchanged pair is left alone, since a run may be reading it."""
+        """Publish the files. An unchanged pair is left alone, since a run may be reading it."""
         path, draft = record_path(self.prefix), self.folder / "record"
         if not self._is_unchanged:
             writer.publish(self.prefix, record)

@@ -51,6 +51,8 @@ def fastest_encoder(backend: tokenizers.Tokenizer) -> ArrayEncoder:
 
 
 class Accelerated:
+    """An encoder on `gigatoken`, which falls back to `reference` for any text that could differ."""
+
     def __init__(self, backend: tokenizers.Tokenizer, spec: Json, reference: ArrayEncoder) -> None:
         self._reference = reference
         self._normalizer = backend.normalizer
@@ -172,7 +174,7 @@ def _has_known_splits(pre_tokenizer: Json) -> bool:
 
 
 def _match_in_one_pass(added: list[Json]) -> bool:
-    """`tokenizers` finds the raw tokens and then the normalized ones; gigatoken, all at once."""
+    """Whether `gigatoken`'s one pass finds the added tokens that `tokenizers` finds in two."""
     if any(token[flag] for token in added for flag in ("single_word", "lstrip", "rstrip")):
         return False
     raw = [token["content"] for token in added if not token["normalized"]]

@@ -1,4 +1,4 @@
-"""Where the model's own text lies in a rendered conversation."""
+"""Finding the model's own text in a rendered conversation."""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -16,7 +16,7 @@ _OWN_RESULTS = "tool_responses"  # Gemma's field for results that are stored wit
 
 
 class AnswerFinder:
-    """Finds answers in what one template renders.
+    """A finder of answers in the text that one template renders.
 
     An answer is its `{% generation %}` blocks. Without those, it is what the template wrote for
     the message, less the header that the generation prompt supplies. Headers and endings are
@@ -90,7 +90,7 @@ class AnswerFinder:
         return None
 
     def _with_ending(self, text: str, span: Span, is_last: bool) -> Span:
-        """Adds the token that ends the turn, where it was written after the message's own text."""
+        """Extend a span by the token that ends the turn, if that follows the message's text."""
         start, stop = span
         if not ((is_last or self._is_open_ended) and (token := self._next_token.match(text, stop))):
             return span
@@ -122,7 +122,7 @@ class AnswerFinder:
     def _by_rendering(
         self, messages: Sequence[Message], turn: int, rendered: Rendered, render: Render
     ) -> Span:
-        """What the turn adds to its prompt. This serves templates whose loop gives no position."""
+        """The span that a turn adds to its prompt, for templates whose loop gives no position."""
         with suppress(ValueError):
             prompt = render(messages[:turn], add_generation_prompt=True).text
             answered = render(messages[: turn + 1]).text
@@ -212,7 +212,7 @@ class AnswerFinder:
 
     @cached_property
     def _missing_endings(self) -> list[str]:
-        """What a last answer lacks, and what a last tool call does."""
+        """The endings that a last answer and a last tool call lack."""
         pairs = (ANSWER, self._ending_of_answer), (probes.call(), self._ending_of_call)
         return [
             ending if self._is_open_ended and self._last_token(QUESTION, last) != ending else ""
@@ -221,7 +221,7 @@ class AnswerFinder:
 
     @cached_property
     def _end_of_results(self) -> str:
-        """What closes the tools' results, if a call's own text is written after them."""
+        """The text that closes the tools' results, if a call's own text follows them."""
         text = self._probe(QUESTION, probes.call() | ANSWER, probes.RESULT).text
         between, found, _ = text.partition(probes.RESULT["content"])[2].partition(ANSWER["content"])
         return [between, *self._token.findall(between)][-1] if found else ""
@@ -275,6 +275,6 @@ def _mixed_with_results(turn: int) -> ValueError:
 
 
 def _shared_length(one: str, other: str) -> int:
-    """How many characters both start with."""
+    """The length of the common prefix."""
     places = range(min(len(one), len(other)))
     return bisect_left(places, True, key=lambda place: not other.startswith(one[: place + 1]))

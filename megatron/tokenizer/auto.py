@@ -22,7 +22,7 @@ class Resolved(NamedTuple):
     special_tokens: dict[str, Any]
     """`eos_token` and its like, with the defaults of the tokenizer's class."""
     rules_in_file: TokenizerRules | None
-    """Those of the folder's tokenizer.json, or of its vocabulary and merges, read alone."""
+    """The rules of the folder's tokenizer.json, or of its vocabulary and merges, read alone."""
 
 
 def resolve(
@@ -32,7 +32,7 @@ def resolve(
     overrides: dict[str, Any],
     read_alone: Callable[[], tokenizers.Tokenizer | None],
 ) -> Resolved:
-    """Cached by the content of `files`, since importing `transformers` takes seconds.
+    """Resolve a folder. The result is cached, since importing `transformers` takes seconds.
 
     `default_class` stands in for `AutoTokenizer` where the folder does not say what it holds.
     `overrides` replace settings, and must follow from the files.

@@ -1,4 +1,4 @@
-"""What every tokenizer offers."""
+"""The base class of tokenizers, and the byte tokenizer."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -45,7 +45,7 @@ class Tokenizer(ABC):
 
     @property
     def leading_ids(self) -> list[int]:
-        """What `tokenize` puts before every text, such as a BOS token."""
+        """The ids that `tokenize` puts before every text, such as a BOS token."""
         return []
 
     @property
@@ -61,7 +61,7 @@ class Tokenizer(ABC):
         return self.tokenize(text)
 
     def tokenize_prompt(self, text: str) -> list[int]:
-        """The ids of a text that is to go on: with its beginning token, but no end token."""
+        """The ids of a prompt: with the beginning token, but no end token."""
         return self.leading_ids + self.tokenize_plain(text)
 
     def tokenize_batch(self, texts: Sequence[str]) -> list[list[int]]:
@@ -81,7 +81,7 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def pieces(self) -> dict[int, str]:
-        """What each id stands for, as a tokenizer.json would spell it."""
+        """The piece of each id, as a tokenizer.json would spell it."""
 
     def vocabulary_digest(self, size: int) -> str:
         """A hash of what the first `size` ids stand for, the same in every file format."""
@@ -105,7 +105,7 @@ class Tokenizer(ABC):
 
 
 def spell_bytes(piece: bytes) -> str:
-    """As the vocabulary of a byte-level BPE does."""
+    """Spell bytes as the vocabulary of a byte-level BPE does."""
     return piece.decode("latin-1").translate(_STAND_INS)
 
 
@@ -120,7 +120,7 @@ def existing_file(key: str, name: str | None) -> Path:
 
 @contextmanager
 def loading(name: object, expected: str) -> Iterator[None]:
-    """Blame the file for a failure to load it. The libraries raise plain `Exception`."""
+    """Report any failure as one of loading `name`. The libraries raise plain `Exception`."""
     try:
         yield
     except UserError:
@@ -133,6 +133,8 @@ def loading(name: object, expected: str) -> Iterator[None]:
 
 
 class ByteTokenizer(Tokenizer):
+    """`CharLevelTokenizer`, whose ids are the text's UTF-8 bytes."""
+
     def __init__(self) -> None:
         super().__init__("CharLevelTokenizer", vocab_size=512, eod=0)
 

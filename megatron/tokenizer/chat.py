@@ -44,11 +44,11 @@ class ChatTemplate:
             self._templates = {name: CompiledTemplate(text) for name, text in sources.items()}
         except jinja2.TemplateSyntaxError as error:
             raise UserError(
-                f"the chat template of {tokenizer.name}, line {error.lineno}: {error}. Mend it"
+                f"the chat template of {tokenizer.name}, line {error.lineno}: {error}. Fix it"
             ) from None
         except (SyntaxError, RecursionError) as error:  # from the Python that Jinja generates
             raise UserError(
-                f"the chat template of {tokenizer.name} does not compile ({error}). Mend it"
+                f"the chat template of {tokenizer.name} does not compile ({error}). Fix it"
             ) from None
         self._special_tokens = {
             key: token_named(tokenizer.settings, key)
@@ -62,7 +62,7 @@ class ChatTemplate:
         self._variant = lru_cache(maxsize=64)(self._build_variant)
 
     def prompt(self, messages: Sequence[Message], tools: object = None) -> list[int]:
-        """The ids after which the assistant's answer follows."""
+        """The ids of a prompt, which the assistant's answer follows."""
         conversation = conversation_of(list(messages), "the conversation", {"tools": tools})
         render, template_input, _ = self._for(conversation)
         text = render(template_input.adapt(conversation), add_generation_prompt=True).text
@@ -141,7 +141,7 @@ def _sources(tokenizer: HuggingFaceTokenizer) -> dict[str, str]:
 
 
 class SpanEncoder:
-    """Adds no beginning or end token. Nothing is built until the first text."""
+    """An encoder that marks the tokens in given character spans. It adds no BOS or EOS."""
 
     def __init__(self, tokenizer: HuggingFaceTokenizer) -> None:
         self._tokenizer = tokenizer
@@ -155,7 +155,7 @@ class SpanEncoder:
         return ids, overlaps
 
     def _by_lengths(self, text: str, spans: Sequence[Span]) -> tuple[np.ndarray, list[Span]] | None:
-        """The accelerated encoder gives no offsets, but its tokens have known lengths in bytes."""
+        """Find the spans from the tokens' byte lengths, since `Accelerated` gives no offsets."""
         if not (self._accelerated and text):
             return None
         edges, size = list(chain.from_iterable(spans)), len(text)

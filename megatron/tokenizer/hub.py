@@ -22,9 +22,9 @@ from megatron.runtime import heartbeat
 from megatron.storage.atomic import replacing
 
 LISTING_SECONDS = 60
-"""For this long after one process has resolved a branch, the others take its answer."""
+"""The time for which other processes reuse one process's resolution of a branch."""
 MAX_WAIT_SECONDS = 1800
-"""In all, for the rate limit to let one request through. The Hub's window is five minutes."""
+"""The longest total wait for the rate limit. The Hub's window is five minutes."""
 _SERVER_ERROR_RETRIES = 4
 _RATE_LIMIT_RESET = re.compile(r"\br=0\s*;\s*t=(\d+)")
 
@@ -168,7 +168,7 @@ def _with_retries(request: Callable[[], _Result]) -> _Result:
 
 
 def _seconds_to_wait(error: Exception, attempt: int) -> int | None:
-    """None for an error that waiting will not cure."""
+    """The time to wait before a retry, or None if a retry cannot help."""
     response = getattr(error, "response", getattr(error.__cause__, "response", None))
     if response is None:
         return None

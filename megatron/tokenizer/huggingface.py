@@ -31,7 +31,7 @@ VOCABULARY_FILES = (TOKENIZER_FILE, "vocab.json", "vocab.txt", "tekken.json", "*
 _FILES_THAT_DECIDE_IDS = (*VOCABULARY_FILES, MERGES_FILE, *_SETTINGS_FILES, auto.CONFIG_FILE)
 MODEL_FILES = (*_FILES_THAT_DECIDE_IDS, CHAT_TEMPLATE_FILE, _NAMED_TEMPLATES)
 _OWN_KEY = "deepy"
-"""In a tokenizer_config.json that we wrote. While its digest holds, tokenizer.json is final."""
+"""Our key in a tokenizer_config.json. While its digest holds, tokenizer.json is final."""
 _UNRESOLVED = {"digest": None}  # under `_OWN_KEY`, in a copy of files that are not final
 _TOKEN_VARIABLE = re.compile(r"(?:bos|eos|unk|sep|pad|cls|mask)_token")
 GPT2_MODEL = "openai-community/gpt2"
@@ -43,7 +43,7 @@ CHARACTERS_BEFORE_ACCELERATING = 1 << 19
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    """`backend` is the `tokenizers` object, and `settings` what tokenizer_config.json holds."""
+    """A `tokenizers` object as `backend`, with its tokenizer_config.json as `settings`."""
 
     def __init__(
         self,
@@ -126,7 +126,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return TokenizerRules.of(self.backend)
 
     def inherit_settings(self, source: "HuggingFaceTokenizer") -> None:
-        """Take the template that it lacks from the model's tokenizer, and a bare file its EOS."""
+        """Take a missing template, and a bare file's special tokens, from a model's tokenizer."""
         is_bare = self.settings.keys() <= {"eos_token", "chat_template"} and len(self.end_ids) < 2
         for key in ("bos_token", "eos_token", "pad_token", "unk_token") if is_bare else ():
             token = token_named(source.settings, key)
@@ -242,7 +242,7 @@ def from_vocab_and_merges(vocab_file: str | None, merge_file: str | None) -> Hug
 
 
 def from_file_or_model(name: str | None) -> Tokenizer:
-    """`name` is a tokenizer.json, a model's folder or a hub name."""
+    """Load a tokenizer.json, a model's folder or a hub name."""
     if name is not None and not name.endswith(".json") and not Path(name).is_file():
         return _from_model(name)
     path = existing_file("vocab_file", name)
@@ -296,7 +296,7 @@ def _download(name: str) -> Path:
 
 
 def _saved_by_us(folder: Path, settings: dict[str, Any]) -> dict[str, Any] | None:
-    """What `write` recorded, unless the files have been changed since."""
+    """The record that `write` left, unless the files have changed since."""
     own = settings.get(_OWN_KEY)
     if not (own and (folder / TOKENIZER_FILE).is_file()) or (folder / ADDED_TOKENS_FILE).exists():
         return None
@@ -310,7 +310,7 @@ def _digest_of_saved(tokenizer_json: bytes, settings: dict[str, Any]) -> str:
 
 
 def _needs_no_resolving(folder: Path, settings: dict[str, Any]) -> bool:
-    """Whether it has no settings to apply, or we wrote it before there was `_OWN_KEY`."""
+    """Whether the folder has no settings to apply, or we wrote it before there was `_OWN_KEY`."""
     if settings.get(_OWN_KEY) == _UNRESOLVED:
         return False
     if (folder / ".deepy_export.json").is_file() and _OWN_KEY not in settings:
@@ -378,7 +378,7 @@ def _add_listed_tokens(
 
 
 def _read_settings(folder: Path) -> dict[str, Any]:
-    """Some releases of `transformers` keep parts of the settings in files of their own."""
+    """Read the settings, parts of which some releases of `transformers` keep in separate files."""
     settings = _read_json(folder / SPECIAL_TOKENS_FILE) | _read_json(folder / SETTINGS_FILE)
     files = {"default": folder / CHAT_TEMPLATE_FILE}
     files |= {path.stem: path for path in sorted(folder.glob(_NAMED_TEMPLATES))}

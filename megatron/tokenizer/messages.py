@@ -45,7 +45,7 @@ def conversation_of(value: object, name: str, record: Mapping[str, Any]) -> Conv
 
 
 def messages_of(value: object, name: str) -> list[Message]:
-    """Raises `ValueError`, with `name` for the conversation."""
+    """Parse and check messages. A `ValueError` calls the conversation `name`."""
     if isinstance(value, str) and value.startswith("["):
         value = _decoded(value, name)
     if not isinstance(value, list):
@@ -134,7 +134,7 @@ def _objects(value: object, name: str) -> list[dict[str, Any]] | None:
 
 
 def _decoded(value: object, name: str) -> Any:
-    """Tables often hold nested values as JSON text."""
+    """Decode JSON text, as which tables often hold nested values."""
     if not (isinstance(value, str) and value):
         return value
     try:

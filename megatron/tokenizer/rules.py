@@ -8,7 +8,7 @@ import tokenizers
 import xxhash
 
 RuleDigests = dict[str, list[str]]
-"""For each rule its digest, followed by that of the rule in tokenizer.json where the two differ.
+"""Each rule's digest, followed by that of the rule in tokenizer.json where the two differ.
 
 `AutoTokenizer` may rebuild a rule. The file alone and its folder still count as one tokenizer.
 """
@@ -20,7 +20,7 @@ _NO_TOKEN = 2**32 - 1
 class TokenizerRules(NamedTuple):
     parts: dict[str, str]
     added_tokens: list[list[Any]]
-    """Each one's id, and then how it is matched in text."""
+    """Each added token's id, text and matching flags."""
 
     @classmethod
     def of(cls, backend: tokenizers.Tokenizer) -> "TokenizerRules":
@@ -42,7 +42,7 @@ class TokenizerRules(NamedTuple):
         return cls({name: digest(part) for name, part in parts.items()}, sorted(added))
 
     def digests(self, size: int, ignored_token: str) -> dict[str, str]:
-        """Added tokens count only below the id `size`."""
+        """The digest of each rule. Added tokens count only below the id `size`."""
         added = [t for t in self.added_tokens if t[0] < size and t[1] != ignored_token]
         return self.parts | {"added tokens": digest(added)}
 

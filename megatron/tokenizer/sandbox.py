@@ -1,4 +1,4 @@
-"""The Jinja sandbox for chat templates, which come from strangers."""
+"""The Jinja sandbox for chat templates, which are untrusted code."""
 
 import json
 from datetime import datetime
@@ -26,7 +26,7 @@ class ChatSandbox(ImmutableSandboxedEnvironment):
     """Jinja with the settings, filters and functions that Hugging Face's chat templates expect.
 
     Jinja's checks take most of a template's time. The overrides skip them for the common
-    look-ups and calls whose verdict is known, and leave all others to Jinja.
+    look-ups and calls whose result is known, and leave all others to Jinja.
     """
 
     def __init__(self, *extensions: type[ext.Extension]) -> None:
@@ -83,7 +83,7 @@ def _entries(namespace: Namespace) -> dict[str, Any]:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML."""
+    """The `tojson` filter, without the HTML escapes of Jinja's own."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

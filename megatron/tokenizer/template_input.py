@@ -14,7 +14,7 @@ from megatron.tokenizer.messages import ASSISTANT, Conversation, Message, functi
 from megatron.tokenizer.templates import Rendered
 
 Render = Callable[..., Rendered]
-"""Takes messages, and the template's variables as keywords."""
+"""A function of messages, with the template's variables as keywords."""
 
 _QUESTION, ANSWER_TEXT, _REASONING, _NAME, _VALUE, _RESULT, _TOOL = (f"probe{n}z" for n in range(7))
 QUESTION = {"role": "user", "content": _QUESTION}
@@ -36,7 +36,7 @@ def call(arguments: object = _ARGUMENTS, name: str = _NAME) -> Message:
 
 
 class TemplateInput:
-    """Fits conversations to one template. Raises `ValueError` for what that cannot show."""
+    """An adapter of conversations to one template. What that cannot show raises `ValueError`."""
 
     def __init__(self, render: Render) -> None:
         self._render = render
@@ -200,7 +200,7 @@ class TemplateInput:
 
 
 def _ends_with_inline_reasoning(messages: Sequence[Message]) -> bool:
-    """Only the last turn counts, since templates drop the reasoning of earlier ones by design."""
+    """Whether the last turn has a <think> block. Templates drop earlier ones by design."""
     if not (messages and messages[-1]["role"] == ASSISTANT):
         return False
     reasoning, closing, _ = messages[-1].get("content", "").partition("</think>")

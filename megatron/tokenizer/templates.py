@@ -28,7 +28,7 @@ _BUFFERED = (nodes.Macro, nodes.AssignBlock, nodes.FilterBlock, nodes.CallBlock)
 class Rendered(NamedTuple):
     text: str
     turns: dict[int, Span]
-    """By a message's index, what the template wrote while its loop was at that message."""
+    """The span that the template's loop wrote for each message, by the message's index."""
     marks: list[Span]
     """The `{% generation %}` blocks."""
 
@@ -54,7 +54,7 @@ class CompiledTemplate:
         }
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> Rendered:
-        """Raises `ValueError` if the template fails."""
+        """Render messages. A failing template raises `ValueError`."""
         rendered = self._render(messages, variables)
         if not self._buffers_marks:
             return rendered
@@ -99,7 +99,7 @@ def _pairs(edges: list[int]) -> list[Span]:
 
 
 class _EventGenerator(CodeGenerator):
-    """Compiles `ExprStmt`, which no template can write without the `do` extension, to an event."""
+    """A compiler that yields an event for `ExprStmt`, which only the `do` extension can write."""
 
     def visit_ExprStmt(self, node: nodes.ExprStmt, frame: Frame) -> None:
         if frame.buffer is None:

@@ -1,4 +1,4 @@
-"""Dealing a set's samples out to the data ranks, one step ahead of the device."""
+"""Data loaders, which give each data-parallel rank its samples, one step ahead of the device."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -28,6 +28,8 @@ class SampleReader(Protocol):
 
 
 class DataLoader(ABC, Generic[_SamplesT, _BatchT]):
+    """The base class of loaders, which read the next batch in a background thread."""
+
     def __init__(
         self, samples: _SamplesT, batching: Batching, data: Axis, device: torch.device
     ) -> None:
@@ -39,7 +41,7 @@ class DataLoader(ABC, Generic[_SamplesT, _BatchT]):
     def stream(
         self, first_sample: int, lengths: Iterable[int], stop: int | None = None
     ) -> Iterator[_BatchT]:
-        """Consecutive global batches, one for each length that their samples are cut to.
+        """Yield consecutive global batches, one for each length that their samples are cut to.
 
         Samples from `stop` on only fill a batch up, and are not scored.
         """
@@ -59,7 +61,7 @@ class DataLoader(ABC, Generic[_SamplesT, _BatchT]):
 
 
 class Batches(DataLoader[SampleReader, Batch]):
-    """Of a language model."""
+    """The loader of token samples."""
 
     @classmethod
     def of(
@@ -72,7 +74,7 @@ class Batches(DataLoader[SampleReader, Batch]):
 
     def _read(self, first_sample: int, length: int, stop: int | None) -> Batch:
         batching, data = self._batching, self._data
-        # Each run of micro x data ranks samples is one micro-step, of which a rank takes its turn.
+        # Each run of micro x data ranks samples is one micro-step, split among the ranks.
         offsets = np.arange(batching.size).reshape(batching.accumulation, data.size, batching.micro)
         numbers = first_sample + offsets[:, data.rank]
         rows = self.samples.read(numbers.ravel())
@@ -93,7 +95,7 @@ class Batches(DataLoader[SampleReader, Batch]):
 
 
 class PackedBatches(DataLoader[ExampleOrder, PackedBatch]):
-    """Of examples, which were cut when they were read, and are never only filling."""
+    """The loader of examples. They are already cut to length, so `length` and `stop` are unused."""
 
     def _read(self, first_sample: int, length: int, stop: int | None) -> PackedBatch:
         examples, batching = self.samples.examples, self._batching
@@ -112,7 +114,7 @@ class PackedBatches(DataLoader[ExampleOrder, PackedBatch]):
 
 
 def balance_by_length(costs: np.ndarray, size: int) -> np.ndarray:
-    """[hands, size] indices into `costs`. In each round the lightest hand gets the most."""
+    """Group the indices of `costs` as [groups, size]. Each round, the lightest gets the largest."""
     rounds = np.argsort(-costs, kind="stable").reshape(size, -1)
     loads = np.zeros(rounds.shape[1], costs.dtype)
     for part in rounds:

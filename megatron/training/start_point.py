@@ -220,7 +220,7 @@ class Resume(FromWeights):
 
 
 def _without_second_warmup(wanted: Schedule, stored: Progress) -> Schedule:
-    """`warmup` is a share of the schedule, so it would begin again in a run that is extended."""
+    """Keep a finished warm-up's length. `warmup` is a share, so an extended run would repeat it."""
     steps = stored.schedule.warmup_iters
     kept = wanted.model_copy(update={"warmup_iters": steps})
     has_ended = steps <= stored.counters.updates

@@ -1,4 +1,4 @@
-"""From the settings to an engine in the run's starting state, past any damaged checkpoints."""
+"""Building a run and its engine in the starting state, past any corrupt checkpoints."""
 
 import gc
 from dataclasses import replace
@@ -26,11 +26,11 @@ from megatron.training.run import Run, plan_run
 
 
 class _CorruptOnOtherRanksError(Exception):
-    """Some ranks have passed over a checkpoint that looked whole to others."""
+    """An error raised when some ranks found a checkpoint corrupt and others did not."""
 
 
 def start_run(settings: Settings, model: ShardedModel | None = None) -> tuple[Run, TorchEngine]:
-    """What one rank finds damaged, all pass over, and plan again.
+    """Plan the run and build its engine. If any rank finds a corrupt checkpoint, all plan again.
 
     A run that starts again in one process fills its old `model`, whose hooks never let it be freed.
     """
@@ -57,7 +57,7 @@ def start_run(settings: Settings, model: ShardedModel | None = None) -> tuple[Ru
 
 
 def with_fitted_micro_batch(run: Run) -> Run:
-    """`auto` waits until the ranks have met, and know their devices."""
+    """Resolve a micro-batch size of `auto`, which needs the ranks' devices."""
     if run.config.training.train_micro_batch_size_per_gpu != "auto":
         return run
     batching = fit_micro_batch(run.config, run.vocab_size, run.batching, *join_job(run.config))
@@ -102,7 +102,7 @@ def _check_ranks_agree(plan: DataPlan, step: int) -> None:
 
 
 def _check_folders_are_free(run: Run) -> None:
-    """Before the model is built, or anything is written. Both are checked again under a lock."""
+    """Refuse another run's `log_dir` or `s3_path` early. Both are checked again under a lock."""
     ranks = join_job(run.config)[0].host
     with failing_together(ranks, UserError):
         if ranks.rank == 0 and run.config.reporting.log_dir:

@@ -1,4 +1,4 @@
-"""A few lines that say what a config amounts to."""
+"""The start-up lines that describe a config and a run."""
 
 from collections.abc import Iterator
 
@@ -17,7 +17,7 @@ _GPT2_TOKENS = 50257
 
 
 def likely_vocab_size(config: Config) -> int:
-    """For commands that need no tokenizer."""
+    """The padded vocabulary size, or GPT-2's if the tokenizer cannot be loaded."""
     try:
         tokens = build_tokenizer(config.tokenizer).vocab_size
     except UserError:

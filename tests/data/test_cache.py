@@ -43,7 +43,7 @@ def test_a_second_start_builds_nothing(prefix, monkeypatch):
     ],
     ids=["zeroed", "cut short", "empty", "broken header"],
 )
-def test_a_damaged_cache_is_rebuilt(prefix, tmp_path, pattern, damage):
+def test_a_corrupt_cache_is_rebuilt(prefix, tmp_path, pattern, damage):
     plan = make_plan(data_path=prefix)
     first = read(plan, range(100))
     (path,) = (tmp_path / "data" / "index_cache").glob(pattern)
@@ -144,7 +144,7 @@ def test_a_host_that_remembers_a_name_as_absent_does_not_build_again(tmp_path):
 
 @pytest.mark.parametrize("link", [os.link, Mock(side_effect=PermissionError)])
 def test_a_file_that_is_right_is_never_replaced(tmp_path, link):
-    """Neither beside a damaged one, nor by a host that built at the same time for lack of locks."""
+    """Neither beside a corrupt one, nor by a host that built at the same time for lack of locks."""
     arrays, cache = {"a": np.arange(9), "b": np.arange(5)}, ArrayCache(tmp_path)
     inodes = {}
 
@@ -156,7 +156,7 @@ def test_a_file_that_is_right_is_never_replaced(tmp_path, link):
     with patch("fcntl.flock", side_effect=OSError), patch("os.link", link):
         cache.get("x", 1, build_while_another_host_stores)
         assert _inodes(tmp_path) == inodes
-        (damaged,) = tmp_path.glob("*_b_idx.npy")
-        damaged.write_bytes(b"")
+        (corrupt,) = tmp_path.glob("*_b_idx.npy")
+        corrupt.write_bytes(b"")
         assert cache.get("x", 1, lambda: arrays)["b"].tolist() == list(range(5))
-    assert {name for name, _ in _inodes(tmp_path).items() - inodes.items()} == {damaged.name}
+    assert {name for name, _ in _inodes(tmp_path).items() - inodes.items()} == {corrupt.name}

@@ -38,7 +38,7 @@ def test_the_bytes_are_gpt_neoxs(tmp_path, monkeypatch, vocab_size, code, width)
         ("idx", lambda content: content[:17] + b"\x63" + content[18:], "has version 1 and"),
     ],
 )
-def test_a_damaged_file_is_named_with_its_key(tmp_path, extension, damage, message):
+def test_a_corrupt_file_is_named_with_its_key(tmp_path, extension, damage, message):
     prefix = write(tmp_path / "a", DOCUMENTS)
     path = Path(f"{prefix}.{extension}")
     path.write_bytes(damage(path.read_bytes()))
@@ -52,7 +52,7 @@ def test_a_wrong_offset_gives_no_tokens(tmp_path, offset):
     content = bytearray(index.read_bytes())
     struct.pack_into("<q", content, 34 + 4 * 4 + 8 * 2, offset)
     index.write_bytes(content)
-    with pytest.raises(UserError, match="idx is damaged at document 2"):
+    with pytest.raises(UserError, match="idx is corrupt at document 2"):
         TokenFile(tmp_path / "a")[2]
 
 

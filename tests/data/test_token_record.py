@@ -89,18 +89,18 @@ def test_a_file_without_a_record_is_searched_for_ids_past_the_vocabulary():
             check(TokenFile(prefix), config)
 
 
-def test_a_damaged_or_strange_record_is_refused():
+def test_a_corrupt_or_strange_record_is_refused():
     config = trained("maker")
     file, other = made_with(config), made_with(config, "b", "the")
     record_path(other.prefix).replace(record_path(file.prefix))
     with pytest.raises(UserError, match="describes 1 documents and 2 tokens"):
         check(file, config)
     record_path(file.prefix).write_text("{")
-    with pytest.raises(UserError, match=r"meta\.json is damaged"):
+    with pytest.raises(UserError, match=r"meta\.json is corrupt"):
         check(file, config)
 
 
-def test_merging_keeps_the_record_and_refuses_mixed_or_damaged_files():
+def test_merging_keeps_the_record_and_refuses_mixed_or_corrupt_files():
     config = trained("maker")
     a, b = made_with(config, "a", "z"), made_with(config, "b")
     merge([a.prefix, b.prefix], "all")
@@ -140,5 +140,5 @@ def test_verifying_finds_a_wrong_offset():
     index = bytearray(Path("a.idx").read_bytes())
     struct.pack_into("<q", index, 34 + 4 * 4 + 8 * 3, 2)
     Path("a.idx").write_bytes(index)
-    with pytest.raises(UserError, match="damaged at document 3"):
+    with pytest.raises(UserError, match="corrupt at document 3"):
         checksums.id_range(TokenFile("a"), None)

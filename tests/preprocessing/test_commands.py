@@ -164,7 +164,7 @@ def test_shards_merge_to_the_bytes_of_one_job_and_the_tools_read_them():
     with Path("out/p_text_document.bin").open("r+b") as content:
         content.write(b"C")
     result = run(*verify)
-    assert result.returncode == 2 and "out/p_text_document.bin is damaged" in result.stderr
+    assert result.returncode == 2 and "out/p_text_document.bin is corrupt" in result.stderr
     assert result.stdout.count("the checksum matches") == 2
 
 
@@ -194,7 +194,7 @@ def test_a_stopped_job_leaves_no_output_and_no_worker_and_carries_on(stop):
 
     Path("b.jsonl").unlink()
     Path("b.jsonl").write_bytes(json_lines(["last"]))
-    assert "carrying on after" in run(*command, "--workers", "1").stderr
+    assert "resuming after" in run(*command, "--workers", "1").stderr
     assert documents() == [*texts, "last"]
     assert len(outputs()) == 3
 

@@ -284,7 +284,7 @@ def test_a_job_carries_on_with_its_labels_and_counts(capsys):
     write_lines([chat("q"), chat("q", "b")])
     assert run_chat(source="first.jsonl,in.jsonl") == [["a</s>\n"], ["b</s>\n"]]
     said = capsys.readouterr()
-    assert "carrying on after 1 documents" in said.err
+    assert "resuming after 1 documents" in said.err
     assert "2 conversations with no answer were skipped; the first is first.jsonl" in said.out
 
 

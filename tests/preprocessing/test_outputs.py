@@ -71,7 +71,7 @@ def test_a_refusal_comes_at_the_first_difference_and_much_work_is_kept(monkeypat
     write_texts("more.jsonl", ["more"])
     with pytest.raises(SystemExit):
         deepy(f"{PREPROCESS} a.jsonl more.jsonl")
-    assert "carrying on after" in deepy(f"{PREPROCESS} a.jsonl more.jsonl --overwrite")
+    assert "resuming after" in deepy(f"{PREPROCESS} a.jsonl more.jsonl --overwrite")
     assert documents("out/p_text_document") == [*TEXTS, "more"]
 
 

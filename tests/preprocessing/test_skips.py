@@ -143,7 +143,7 @@ def test_bad_input_is_counted_by_cause():
     said = deepy(f"{PREPROCESS} corpus --skip-bad")
     assert [line.partition(" were")[0] for line in said.splitlines() if "; the first" in line] == [
         "1 files in an unsupported format",
-        "1 damaged files or ends of files",
+        "1 corrupt files or ends of files",
         "2 lines that are not a JSON object",
         "1 records or files without the key",
         "1 records with an unusable value",

@@ -68,7 +68,7 @@ def test_a_billion_steps_start_at_once_or_are_refused(values):
 
 
 @pytest.mark.slow
-def test_a_resume_takes_a_copy_and_refuses_edited_or_damaged_text(values):
+def test_a_resume_takes_a_copy_and_refuses_edited_or_corrupt_text(values):
     def preprocess(letter):
         lines = [json.dumps({"text": f"{'a' * 3000}{letter}{'b' * 999}"})] + [
             json.dumps({"text": "c" * 4000})

@@ -1,4 +1,4 @@
-"""Tokenize text into the .bin/.idx pairs that training reads. Run it again to carry on."""
+"""Tokenize text into the .bin/.idx pairs that training reads. Run it again to resume."""
 
 import sys
 from pathlib import Path

@@ -35,7 +35,7 @@ def summary(file: TokenFile, record: TokenRecord | None) -> Iterator[str]:
 
 
 def _histogram(file: TokenFile) -> Iterator[str]:
-    """Row n has the lengths of n bits."""
+    """A histogram of document lengths, in which row n has the lengths of n bits."""
     documents, tokens = np.zeros(32, np.int64), np.zeros(32)
     for lengths in chunks(file.lengths):
         rows = np.searchsorted(_POWERS_OF_TWO, lengths, side="right")
@@ -51,7 +51,7 @@ def _histogram(file: TokenFile) -> Iterator[str]:
 
 
 def document(file: TokenFile, number: int, tokenizer: Tokenizer | None) -> str:
-    """Its text (of labels, the scored parts), or without a tokenizer its ids. -1 is the last."""
+    """A document's text (of labels, the scored parts), or without a tokenizer its ids."""
     if not -len(file) <= number < len(file):
         raise UserError(f"--show {number}: {file.prefix} has documents 0 to {len(file) - 1}")
     tokens = file[number % len(file)]

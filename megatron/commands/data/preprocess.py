@@ -1,4 +1,4 @@
-"""Tokenize text into the .bin/.idx pairs that training reads. Run it again to carry on."""
+"""Tokenize text into the .bin/.idx pairs that training reads. Run it again to resume."""
 
 import argparse
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ def job_parser(description: str | None, key: str = "text") -> argparse.ArgumentP
     add = parser.add_argument
     add("--output-prefix", required=True, help="writes PREFIX_<key>_document.bin and .idx")
     add("--append-eod", action="store_true", help="end each document with the EOD token")
-    add("--ftfy", action="store_true", help="mend garbled text with ftfy first")
+    add("--ftfy", action="store_true", help="fix garbled text with ftfy first")
     add("--dataset-impl", choices=["mmap"], default="mmap", help="lazy and cached are not written")
     add_workers_flag(parser)
     add("--shard", metavar="I/N", help="do part I, from 0, of N; deepy merge-data joins them")

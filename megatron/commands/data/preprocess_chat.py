@@ -42,5 +42,5 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _folder(name: str) -> str:
-    """A folder's EOS is its own, while a file's may be GPT-NeoX's end-of-document token."""
+    """The folder of a tokenizer.json, whose EOS would otherwise be GPT-NeoX's end-of-document."""
     return str(Path(name).parent) if Path(name).name == TOKENIZER_FILE else name

@@ -1,4 +1,4 @@
-"""Checksums of whole token files. A file is read only when its size or its times are new."""
+"""Checksums and verification of whole token files."""
 
 import logging
 import time
@@ -24,10 +24,10 @@ logger = logging.getLogger(__name__)
 
 
 class Checksums:
-    """The CRC-32 of each `.bin`, as its record gives it.
+    """The CRC-32 of each `.bin`, which is read only when its size or its times are new.
 
     `known` maps versions of files to their checksums, and is what a data plan stores. A run that
-    knows none takes a record's word for a file that is no newer than the record.
+    knows none trusts the record of a file that is no newer than the record.
     """
 
     def __init__(self, cache_path: str | None, known: Mapping[str, int] | None = None) -> None:
@@ -66,7 +66,7 @@ class Checksums:
         return checksum
 
     def _report(self, file: TokenFile, bytes_read: int) -> None:
-        """At the start of a large file, and then by the clock, since many small ones add up."""
+        """Log progress at the start of a large file, and then by the clock, for many small ones."""
         size, now = file.tokens.nbytes, time.monotonic()
         is_large_start = not bytes_read and size >= ANNOUNCED_BYTES
         if is_large_start or now - self._last_report >= PROGRESS_SECONDS:
@@ -85,7 +85,7 @@ def _predates_record(file: TokenFile) -> bool:
 
 
 def _read_checksum(file: TokenFile, report: Callable[[TokenFile, int], None]) -> int:
-    """Not through the memory map, where a file that shrinks meanwhile would kill the process."""
+    """Compute a checksum without the memory map, where a shrinking file would kill the process."""
     path, checksum = Path(f"{file.prefix}.bin"), 0
     report(file, 0)
     try:
@@ -103,14 +103,14 @@ def _read_checksum(file: TokenFile, report: Callable[[TokenFile, int], None]) ->
 
 
 def check_index(file: TokenFile) -> None:
-    """Each document must start where the one before it ends."""
+    """Check that each document starts where the one before it ends."""
     documents = end = 0
     for lengths, offsets in zip(chunks(file.lengths), chunks(file.offsets), strict=True):
         sizes = lengths.astype(OFFSET) * file.tokens.itemsize
         wrong = (sizes < 0) | (offsets != end + sizes.cumsum() - sizes)
         if wrong.any():
             raise UserError(
-                f"{file.prefix}.idx is damaged at document {documents + wrong.argmax()}. "
+                f"{file.prefix}.idx is corrupt at document {documents + wrong.argmax()}. "
                 "Copy or preprocess it again"
             )
         documents, end = documents + len(sizes), end + int(sizes.sum())
@@ -125,13 +125,13 @@ def checked_tokens(file: TokenFile, record: TokenRecord | None) -> Iterator[np.n
         yield tokens
     if record and record.crc32 != crc32:
         raise UserError(
-            f"{file.prefix}.bin is damaged: its checksum is not the one in "
+            f"{file.prefix}.bin is corrupt: its checksum is not the one in "
             f"{record_path(file.prefix)}. Copy or preprocess it again"
         )
 
 
 def id_range(file: TokenFile, record: TokenRecord | None) -> tuple[int, int]:
-    """The smallest and the largest id of a file that is whole."""
+    """The smallest and the largest id of a file, which is verified on the way."""
     ranges = [(int(tokens.min()), int(tokens.max())) for tokens in checked_tokens(file, record)]
     if not ranges:
         raise UserError(f"{file.prefix}.bin holds no tokens. Preprocess the text again")

@@ -44,11 +44,11 @@ class LabelledFile(TokenFile):
 
     @property
     def fingerprint(self) -> str:
-        """It covers every label, since two masks of one text may differ anywhere."""
+        """A fingerprint that covers every label, since two masks may differ anywhere."""
         return f"{self.sampled_hash}+{self._checksums.of(self.labels):08x}"
 
     def check_answers(self) -> None:
-        """Refuse labels that score nothing, or that are mostly not the tokens in their places."""
+        """Refuse labels that score nothing, or that mostly differ from the tokens."""
         answered = np.flatnonzero(self.answer_starts != NO_ANSWER)
         if not len(answered):
             raise UserError(f"{self.labels.prefix} scores no token. Preprocess the text again")
@@ -74,7 +74,7 @@ class LabelledFile(TokenFile):
 
     @cached_property
     def answer_starts(self) -> np.ndarray:
-        """The place of each document's first scored token, not counting place 0, or `NO_ANSWER`."""
+        """The index of each document's first scored token, not counting index 0, or `NO_ANSWER`."""
         return self._cache.get("answers", self.fingerprint, self._find_answers)["start"]
 
     def _find_answers(self) -> Arrays:

@@ -66,7 +66,7 @@ class TokenFile:
         # Every document but the empty ones at the front starts past byte 0.
         if len(tokens) != length or (start == 0 and self.lengths[:document].any()):
             raise UserError(
-                f"{self.prefix}.idx is damaged at document {document}. Copy or preprocess it again"
+                f"{self.prefix}.idx is corrupt at document {document}. Copy or preprocess it again"
             )
         return tokens
 
@@ -76,7 +76,7 @@ class TokenFile:
 
     @property
     def fingerprint(self) -> str:
-        """What a data plan and the cached orders know the file by."""
+        """The file's identity in data plans and cached orders."""
         return self.sampled_hash
 
     @cached_property
@@ -95,7 +95,7 @@ class TokenFile:
 
 
 def _allow_many_open_files() -> None:
-    """Each source maps five files, and the usual soft limit of 1,024 is too low for a big blend."""
+    """Raise the soft limit. Each source maps five files, so 1,024 is too few for a big blend."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < OPEN_FILES:
         with suppress(ValueError, OSError):
@@ -156,7 +156,7 @@ def record_path(prefix: str | Path) -> Path:
 
 
 class TokenCounts(NamedTuple):
-    """What a writer has written, which is also all that another needs to carry on from there."""
+    """A writer's totals so far, from which another writer can resume."""
 
     documents: int = 0
     tokens: int = 0
@@ -165,10 +165,10 @@ class TokenCounts(NamedTuple):
 
 
 class TokenWriter:
-    """Appends documents to two scratch files in `folder`, and holds none of them in memory."""
+    """A writer that appends documents to two scratch files in `folder`, and buffers none."""
 
     def __init__(self, folder: Path, dtype: np.dtype, counts: TokenCounts | None = None) -> None:
-        """With a `counts`, carry on from it: whatever was written after it is dropped."""
+        """Open the files. Given `counts`, resume there and drop what was written later."""
         self.counts = counts or TokenCounts()
         self._dtype = dtype
         folder.mkdir(parents=True, exist_ok=True)
@@ -218,7 +218,7 @@ class TokenWriter:
         self.sync()
 
     def publish(self, prefix: str | Path, record: str | None) -> None:
-        """Give the finished files their names. Until the index has its own, nothing opens them."""
+        """Rename the finished files. The index goes last, since nothing opens them without it."""
         index_path = Path(f"{prefix}.idx")
         for old in (index_path, record_path(prefix), Path(f"{prefix}.bin")):
             old.unlink(missing_ok=True)

@@ -21,24 +21,26 @@ _REMEDY = (
 
 
 class TokenRecord(BaseModel, frozen=True):
+    """The content of PREFIX.meta.json."""
+
     version: int = 1
-    """2 added `rule_digests` and `chat_settings`."""
+    """The format's version. 2 added `rule_digests` and `chat_settings`."""
     tokenizer: TokenizerConfig
     vocab_size: int
     vocabulary_digest: str
     used_vocabulary_digest: str
-    """Of the ids up to `largest_id`. Tokens that are added or dropped past it change nothing."""
+    """A digest of the ids up to `largest_id`, which later tokens do not affect."""
     rule_digests: RuleDigests = {}
-    """Of the merges, the normalizer and the other rules."""
+    """Digests of the merges, the normalizer and the other rules."""
     eod: int | None
     """The id that was appended to each document."""
     documents: int
     tokens: int
     largest_id: NonNegativeInt
     crc32: int
-    """Of the .bin."""
+    """The checksum of the .bin."""
     cut_from: str | None = None
-    """For a shard, a digest of the list of all the shards' input files."""
+    """A shard's digest of the list of all the shards' input files."""
     holds_labels: bool = False
     chat_settings: dict[str, Any] = {}
     """The chat template that made the text, if any, and the special tokens that it names."""
@@ -78,14 +80,14 @@ class TokenRecord(BaseModel, frozen=True):
 
 
 def with_absolute_paths(config: TokenizerConfig) -> TokenizerConfig:
-    """A name that is no local file, such as one on the hub, stays as it is."""
+    """Make local paths absolute. Other names, such as the hub's, stay as they are."""
     files = {key: getattr(config, key) for key in ("vocab_file", "merge_file")}
     local = {key: Path(name) for key, name in files.items() if name and Path(name).exists()}
     return config.model_copy(update={key: str(path.absolute()) for key, path in local.items()})
 
 
 def read_record(file: TokenFile) -> TokenRecord | None:
-    """None for a file without one, such as GPT-NeoX's."""
+    """A file's record, or None for a file without one, such as GPT-NeoX's."""
     path = record_path(file.prefix)
     remedy = "Copy the three files again. If another tool wrote the pair, delete the record"
     try:
@@ -95,7 +97,7 @@ def read_record(file: TokenFile) -> TokenRecord | None:
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}. {remedy}") from None
     except ValidationError:
-        raise UserError(f"{path} is damaged. {remedy}") from None
+        raise UserError(f"{path} is corrupt. {remedy}") from None
     if (record.documents, record.tokens) != (len(file), len(file.tokens)):
         raise UserError(
             f"{path} describes {record.documents:,} documents and {record.tokens:,} tokens, but "
@@ -161,7 +163,7 @@ def check_ids(
 
 
 def take_template_of_data(tokenizer: Tokenizer, prefixes: Iterable[str]) -> None:
-    """Of several templates, the tokenizer keeps its own, or else takes the first."""
+    """Give the tokenizer the files' first chat template, unless its own is among theirs."""
     if not isinstance(tokenizer, HuggingFaceTokenizer):
         return
     found = []

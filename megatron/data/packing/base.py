@@ -1,4 +1,4 @@
-"""What the packings have in common."""
+"""The base class of packings, and the corpora and orders that they work on."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ Passage = list[np.ndarray]
 
 @dataclass(frozen=True)
 class Corpus:
-    """A run of a file's documents."""
+    """A range of a token file's documents."""
 
     file: TokenFile
     documents: range
@@ -36,7 +36,7 @@ class Corpus:
         return self.file.lengths[self.documents.start : self.documents.stop]
 
     def lengths_of(self, documents: np.ndarray) -> np.ndarray:
-        """As raw bytes, since the file's numbers are unaligned, which triples NumPy's time."""
+        """The documents' lengths, gathered as bytes: unaligned numbers triple NumPy's time."""
         lengths = self.file.lengths
         return lengths.view(f"V{lengths.itemsize}").take(documents).view(lengths.dtype)
 
@@ -47,7 +47,7 @@ class Corpus:
 
 @dataclass(frozen=True)
 class Order:
-    """Numbered samples: whole epochs, or what was left unread of a `parent` of another length."""
+    """A sample order: whole epochs, or the unread part of a `parent` of another length."""
 
     arrays: Arrays
     seq_length: int
@@ -55,14 +55,14 @@ class Order:
     """All that the arrays depend on."""
     parent: "Order | None" = None
     given: int = 0
-    """How many of the parent's samples were read."""
+    """The number of the parent's samples that were read."""
 
     def __len__(self) -> int:
         return len(self.arrays["shuffle"])
 
 
 class DocumentLosses(NamedTuple):
-    """How many documents do not get into the samples whole."""
+    """The counts of documents that are cut or skipped."""
 
     cut: int = 0
     too_long: int = 0
@@ -72,7 +72,7 @@ class DocumentLosses(NamedTuple):
 
 
 class Packing(ABC):
-    """Makes samples of up to `seq_length` + 1 tokens from a corpus."""
+    """A rule that makes samples of up to `seq_length` + 1 tokens from a corpus."""
 
     epochs_vary = False
     """An epoch may have more than `epoch_samples`."""
@@ -86,11 +86,11 @@ class Packing(ABC):
     @property
     @abstractmethod
     def epoch_samples(self) -> int:
-        """How many samples one pass over the documents is sure to give."""
+        """The least number of samples that one pass over the documents gives."""
 
     @property
     def mean_epoch_samples(self) -> float:
-        """How many samples a pass gives on average. It may be an estimate."""
+        """The mean number of samples in a pass, which may be an estimate."""
         return self.epoch_samples
 
     @property

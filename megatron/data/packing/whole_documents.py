@@ -19,7 +19,7 @@ ESTIMATED_FROM = 8192  # documents
 
 
 class WholeDocuments(Packing):
-    """Sample i is the documents from `first[i]` up to `first[i + 1]`, cut if one is too long."""
+    """A packing in which sample i is the documents `first[i] : first[i + 1]`, cut if too long."""
 
     @property
     def losses(self) -> DocumentLosses:
@@ -44,7 +44,7 @@ class WholeDocuments(Packing):
         return (np.arange(at, min(at + CHUNK, stop)) for at in self.corpus.documents[::CHUNK])
 
     def _used_lengths(self, documents: np.ndarray) -> np.ndarray:
-        """How many tokens of each document a sample takes: 0 for one that is skipped."""
+        """The tokens of each document that a sample takes, or 0 if it is skipped."""
         file, lengths = self.corpus.file, self.corpus.lengths_of(documents)
         room = self.seq_length + 1
         used = np.where(lengths <= room, lengths, room if self.allow_chopped else 0)
@@ -73,11 +73,11 @@ class WholeDocuments(Packing):
 
 
 class SequentialPacking(WholeDocuments):
-    """Documents go into the samples in the order in which they come."""
+    """A packing that puts documents into samples in the order in which they come."""
 
     @abstractmethod
     def _firsts(self, documents: np.ndarray) -> np.ndarray:
-        """Where each sample starts among these documents, and where the last one ends."""
+        """The index of each sample's first document, and the end of the last sample."""
 
     def build_rest(self, parent: Order, given: int, random: RandomState) -> Arrays:
         documents = self._unread(parent, given, random)
@@ -87,7 +87,7 @@ class SequentialPacking(WholeDocuments):
     def _order(
         documents: np.ndarray, first: np.ndarray, planned: np.ndarray, random: RandomState
     ) -> Arrays:
-        """GPT-NeoX stops at the planned samples. The rest of the last epoch follows them here."""
+        """The planned samples, where GPT-NeoX stops, and then the rest of the last epoch."""
         rest = shuffled_range(len(planned), len(first) - 1, random)
         return {"doc": documents, "first": first, "shuffle": np.concatenate([planned, rest])}
 
@@ -111,7 +111,7 @@ class Unpacked(SequentialPacking):
 
 
 class PackedUntilOverflow(SequentialPacking):
-    """Shuffled documents fill a sample until the next would not fit."""
+    """A packing in which shuffled documents fill a sample until the next would not fit."""
 
     @property
     def epochs_vary(self) -> bool:  # type: ignore[override]
@@ -128,7 +128,7 @@ class PackedUntilOverflow(SequentialPacking):
 
     @property
     def mean_epoch_samples(self) -> float:
-        """Padding adds samples. How many is estimated by packing documents drawn at random."""
+        """An estimate that includes padding, from packing documents drawn at random."""
         documents = self.corpus.documents
         drawn = documents.start + RandomState(0).randint(len(documents), size=ESTIMATED_FROM)
         lengths = self._used_lengths(self._usable(drawn))
@@ -179,7 +179,7 @@ def _fill(lengths: np.ndarray, room: int) -> np.ndarray:
 
 
 class BestFit(WholeDocuments):
-    """Each sample takes the longest document that still fits, until none does.
+    """A packing in which each sample takes the longest document that still fits, until none does.
 
     An order is one epoch. All epochs have the same lengths in their samples, and so as many
     samples. Which document of a length goes where, and the order of the samples, are drawn anew.

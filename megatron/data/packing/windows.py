@@ -44,7 +44,7 @@ class PackedWindows(Packing):
         return {"doc": documents, "end": np.concatenate(sums).cumsum()}
 
     def build_rest(self, parent: Order, given: int, random: RandomState) -> Arrays:
-        """The unread windows make a new stream, in which neighbours are joined again."""
+        """An order over a new stream of the unread windows, with neighbours joined again."""
         unread = np.sort(parent.arrays["shuffle"][given:])
         windows = len(unread) * parent.seq_length // self.seq_length
         return {"unread": unread, "shuffle": shuffled_range(0, windows, random)}
@@ -87,7 +87,7 @@ class PackedEpochs(PackedWindows):
         return {"unread": unread} | self._windows(0, tokens, random)
 
     def read(self, order: Order, number: int, file: TokenFile) -> list[Passage]:
-        """The last sample stops at the end of the epoch. `head` gives the rest of it."""
+        """A sample. The last one stops at the end of the epoch, and `head` gives the rest."""
         start = order.arrays["shuffle"].item(number) * self.seq_length
         stop = min(start + self.seq_length, order.arrays["bounds"].item(1))
         epoch, spans = _spans_in_epochs(order, start, stop)
@@ -100,7 +100,7 @@ class PackedEpochs(PackedWindows):
 
     @staticmethod
     def overrun(order: Order) -> int:
-        """How many input tokens the last sample takes from the next epoch."""
+        """The number of input tokens that the last sample takes from the next epoch."""
         return len(order) * order.seq_length - order.arrays["bounds"].item(1)
 
     def _windows(self, skip: int, tokens: int, random: RandomState) -> Arrays:
@@ -122,7 +122,7 @@ def _spans_in_epochs(order: Order, start: int, stop: int) -> tuple[Arrays, list[
 def _spans_in_parent(
     spans: list[tuple[int, int]], unread: np.ndarray, width: int
 ) -> list[tuple[int, int]]:
-    """From the stream of `unread` windows to the one that they were cut from."""
+    """Map spans in the stream of `unread` windows to the stream that those were cut from."""
     found: list[tuple[int, int]] = []
     for start, stop in spans:
         for place in range(start // width, (stop - 1) // width + 1):
