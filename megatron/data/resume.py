@@ -125,7 +125,7 @@ def _refuse_rewritten_files(stored: DataPlan, past: list[PhasePlan], wanted: Dat
             if not by_name.get((now.prefix, now.labels), now).holds_same(now):
                 raise UserError(
                     f"{key}: {now.name} does not hold what it held when the checkpoint was saved. "
-                    "Restore it. To continue with the new content, give it another name: in an entry "
+                    "Restore it. To use the new content, give it another name: in an entry "
                     "of data_phases for training, or in place of the old for validation or test"
                 )
 

@@ -1,7 +1,7 @@
 """A run: its config, checked against the tokenizer, the data and the checkpoint."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -40,6 +40,8 @@ class Run:
     start: Progress
     faults: Faults
     """The corrupt checkpoints that were skipped."""
+    callback_states: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The callbacks' saved state, once `start_run` has read it. Each callback takes its own out."""
 
     @property
     def source(self) -> Checkpoint | None:

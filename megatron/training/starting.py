@@ -7,6 +7,7 @@ from pathlib import Path
 from megatron.backends import backend_of
 from megatron.checkpoint import CorruptionError, Faults, load_optimizer, load_weights
 from megatron.checkpoint.huggingface.same_commit import check_same_commit
+from megatron.checkpoint.native.callback_state import read_states
 from megatron.checkpoint.native.lock import unless_unreachable
 from megatron.checkpoint.native.upload import check_upload
 from megatron.checkpoint.object_collectives import failing_together
@@ -44,9 +45,11 @@ def start_run(settings: Settings, model: ShardedModel | None = None) -> tuple[Ru
             with explaining_out_of_memory(run):
                 model = _join_with_model(run, model)
                 engine = build_engine(run, model)
+                with failing_together(model.mesh.host, UserError):
+                    states = read_states(run.source, run.start, model)
                 # On XLA the state is only traced so far, and each later read would compile a graph.
                 backend_of(model.device.type).synchronize()
-                return run, engine
+                return replace(run, callback_states=states), engine
         except _CorruptOnOtherRanksError as found:
             faults |= found.args[0]
         except CorruptionError as error:
