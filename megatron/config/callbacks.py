@@ -1,10 +1,10 @@
-"""The config keys that select callbacks."""
+"""The config keys that select callbacks, and those of the guards against bad steps."""
 
 import re
 from abc import abstractmethod
 from typing import Any, ClassVar
 
-from pydantic import SerializeAsAny, model_validator
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, SerializeAsAny, model_validator
 
 from megatron.config.registry import ALL_FEATURES, Spec
 from megatron.config.section import Section, require
@@ -52,3 +52,20 @@ class CallbackConfig(Section):
                 f"{name} is in both callbacks and discard_callback_state. Remove it from one.",
             )
         return self
+
+
+class GuardConfig(Section):
+    """Bad steps"""
+
+    max_skipped_steps: PositiveInt = 50
+    """Stop after this many steps in a row whose loss or gradients are not finite."""
+    divergence_threshold: NonNegativeFloat = 0.5
+    """A run fails if it ends with its loss this far above its best. 0 turns this off."""
+    spike_threshold: PositiveFloat | None = None
+    """Roll back, and skip the batches, when the loss stays this far above its running mean."""
+    spike_steps: PositiveInt = 3
+    """How many such steps in a row make a spike."""
+    spike_margin: PositiveInt = 20
+    """The batches of this many steps before a spike, and after it, are skipped with its own."""
+    max_rollbacks: PositiveInt = 20
+    """Stop at a spike once the run has rolled back this often."""
