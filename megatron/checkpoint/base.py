@@ -13,11 +13,11 @@ from megatron.mpu import Box
 from megatron.optim import LossScaleState
 
 
-class Record(BaseModel):
+class StoredRecord(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
 
-class Health(Record):
+class Health(StoredRecord):
     """The record from which a run judges whether its loss has risen. See `health.py`."""
 
     losses: tuple[float, ...] = ()
@@ -33,7 +33,7 @@ class Health(Record):
     """The last one whose weights gave losses that do not count as diverged."""
 
 
-class Counters(Record):
+class Counters(StoredRecord):
     """How far a run has come. The defaults are those of a new one."""
 
     step: int = 0
@@ -60,7 +60,7 @@ class Counters(Record):
         return min(self.skips_in_a_row, self.bad_losses_in_a_row)
 
 
-class Progress(Record):
+class Progress(StoredRecord):
     """All that it takes, beside the tensors, to carry a run on."""
 
     counters: Counters

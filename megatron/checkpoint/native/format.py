@@ -11,7 +11,7 @@ import xxhash
 from pydantic import StringConstraints, ValidationError
 from torch import Tensor
 
-from megatron.checkpoint.base import Progress, Record
+from megatron.checkpoint.base import Progress, StoredRecord
 from megatron.checkpoint.corruption import damaged, reading
 from megatron.checkpoint.native.tensor_file import bytes_of
 from megatron.config import TokenizerConfig
@@ -31,14 +31,14 @@ SHARD_NAME = re.compile(r"rank\d+\.safetensors")
 _FileName = Annotated[str, StringConstraints(pattern=r"^(tokenizer/)?\w[\w.-]*$")]
 
 
-class Origin(Record):
+class Origin(StoredRecord):
     """The checkpoint that a run started from. Empty for a start from scratch."""
 
     load: str | None = None
     fingerprint: str | None = None
 
 
-class Lineage(Record):
+class Lineage(StoredRecord):
     """What stays the same through all the checkpoints of a run."""
 
     run_id: str
@@ -50,12 +50,12 @@ class Lineage(Record):
     """None in formats 1 to 3."""
 
 
-class FileRecord(Record):
+class FileRecord(StoredRecord):
     size: int
     checksum: str
 
 
-class Manifest(Record):
+class Manifest(StoredRecord):
     lineage: Lineage
     progress: Progress
     vocab_size: int
