@@ -6,7 +6,6 @@ from contextlib import ExitStack, closing
 from typing import Any, SupportsFloat
 
 from megatron.checkpoint import Counters
-from megatron.checkpoint.native.callback_state import read_states
 from megatron.engines import TorchEngine
 from megatron.engines.batch import StepBatch
 from megatron.errors import UserError
@@ -93,7 +92,6 @@ class Trainer:
         self.stop_reason: str | None = None
         self.stops_at_once = self.has_ended = False
         self._resources = resources
-        self._states = read_states(run.source, run.start, engine.model)
         # The saver comes first, for its lock: a second job must not touch the logs either.
         self.saver = resources.enter_context(closing(Saver(run, engine)))
         self.reporter = reporter = Reporter(run, engine.model, self.saver)
@@ -143,7 +141,7 @@ class Trainer:
         if not isinstance(callback, Callback):
             raise UserError(f"callbacks: build() of {name} must return a Callback")
         self.callbacks[name] = self._resources.enter_context(closing(callback))
-        if state := self._states.pop(name, None):
+        if state := self.run.callback_states.pop(name, None):
             callback.load_state_dict(state)
 
     def call(self, hook: str, *arguments: object) -> None:

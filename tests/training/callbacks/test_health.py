@@ -9,12 +9,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from megatron.config.commands.export import ExportOptions
 from safetensors.torch import load_file, save_file
 
 from megatron import api
 from megatron.checkpoint import Counters, Manifest, open_checkpoint
-from megatron.checkpoint.huggingface.export import export
+from megatron.checkpoint.huggingface.export import ExportOptions, export
 from megatron.checkpoint.native.retention import steps_to_keep
 from megatron.errors import UserError
 from megatron.training.callbacks import guards
