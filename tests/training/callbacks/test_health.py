@@ -20,7 +20,7 @@ from megatron.training.callbacks import guards
 from megatron.training.callbacks.health import Rules
 from tests.support.checkpoints import plan, steps_in
 from tests.support.harness import run_ranks
-from tests.training.callbacks.commands import both_ways, give
+from tests.support.train_command import both_ways, give
 from tests.training.callbacks.test_bad_steps import _ruin_weight, _train_with_fault, events
 
 RULES = Rules(threshold=0.5, chance_loss=math.log(50_000))

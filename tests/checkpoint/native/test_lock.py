@@ -16,7 +16,7 @@ from megatron.training.saver import Saver
 from megatron.training.starting import start_run
 from tests.support.checkpoints import attempt, named, settings_of, steps_in
 from tests.support.harness import run_ranks
-from tests.training.callbacks.commands import give
+from tests.support.train_command import give
 
 
 def _unsupported(*_):

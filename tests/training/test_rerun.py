@@ -15,9 +15,9 @@ from megatron.inference.loading import StoredModel
 from megatron.training import rerun
 from tests.support.checkpoints import attempts, named, plan, settings_of, steps_in
 from tests.support.harness import column, read_metrics, run_ranks, run_script, write_config
-from tests.training.callbacks.commands import both_ways, contents, give
+from tests.support.train_command import both_ways, contents, give
 
-RELEASED = Path(__file__).parents[2] / "checkpoint/format3"
+RELEASED = Path(__file__).parents[1] / "checkpoint/format3"
 
 
 @both_ways

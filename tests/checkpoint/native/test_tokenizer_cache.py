@@ -11,7 +11,7 @@ def test_a_cached_file_is_replaced_only_if_it_is_wrong(tmp_path, monkeypatch):
     """On NFS, a replaced file goes stale for the hosts that have it open."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     url = f"memory://{tmp_path.name}"
-    released = Path(__file__).parent / "format3/save"
+    released = Path(__file__).parents[1] / "format3/save"
     fsspec.filesystem("memory").put(str(released), url, recursive=True)
     checkpoints.main(["verify", url])
     [folder] = tmp_path.glob("deepy/tokenizers/*")

@@ -12,7 +12,7 @@ from megatron.training.logging import async_logger, metrics_file
 from megatron.training.logging.metrics_file import MetricsFile
 from tests.support.checkpoints import attempt, named, repeatable
 from tests.support.harness import read_metrics, run_ranks
-from tests.training.callbacks.commands import both_ways, give
+from tests.support.train_command import both_ways, give
 
 
 def _attempt_with_room_for(lines, values):

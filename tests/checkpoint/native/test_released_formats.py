@@ -14,7 +14,7 @@ from tests.support.harness import column, train
 @pytest.fixture
 def released(tmp_path, monkeypatch):
     """The config that carries the run on from step 3, past its planned 6 steps, to step 12."""
-    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "format1", tmp_path / "run"))
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "format1", tmp_path / "run"))
     return json.loads(Path("config.json").read_text())
 
 
@@ -39,7 +39,7 @@ def test_format_1_can_be_steered_but_not_masked(released):
 
 
 def test_format_2_resumes_between_two_phases_and_two_lines_of_the_log(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "format2", tmp_path / "run"))
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "format2", tmp_path / "run"))
     values, caches = json.loads(Path("config.json").read_text()), set(Path("index_cache").iterdir())
     metrics = [line for line in train(values, 2) if line["step"] > 3]
     for key, expected in json.loads(Path("expected.json").read_text()).items():
@@ -51,7 +51,7 @@ def test_format_2_resumes_between_two_phases_and_two_lines_of_the_log(tmp_path, 
 
 
 def test_format_3_resumes_to_the_same_losses_and_continues_its_log(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "format3", tmp_path / "run"))
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "format3", tmp_path / "run"))
     values = json.loads(Path("config.json").read_text())
     train(values | {"exit_interval": 7})
     metrics = train(values)

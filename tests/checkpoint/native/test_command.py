@@ -22,7 +22,7 @@ def test_verify_finds_what_list_cannot(finished, capsys):
     _, root = finished
     shutil.copytree(root / "global_step2", root / "milestones/global_step2")
     (root / "global_step2").rename(root / "global_step2.superseded-1")
-    main(["verify", str(root), str(Path(__file__).parent / "format1/save/global_step3")])
+    main(["verify", str(root), str(Path(__file__).parents[1] / "format1/save/global_step3")])
     assert capsys.readouterr().out.count("weights and optimizer, whole") == 5
     flip_last_bit(root / "global_step4/rank00001.safetensors")
     main(["list", str(root)])
