@@ -80,12 +80,12 @@ def main() -> None:
         for _ in range(1 + args.repeats):  # The first pass builds the mask, and may compile.
             backend.synchronize()
             start = clock()
-            plan = None
+            metadata = None
             if positions is not None:  # Planned anew, as for each micro-batch.
-                plan = core.prepare(
+                metadata = core.prepare(
                     MaskMetadataCache(Queries(args.length, device, positions=positions))
                 )
-            mixed = core(query, key, value, plan=plan, bias_table=table)
+            mixed = core(query, key, value, metadata=metadata, bias_table=table)
             torch.autograd.grad(mixed, leaves, gradient, allow_unused=True)
             backend.synchronize()
             best = min(best, clock() - start)

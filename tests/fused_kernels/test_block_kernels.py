@@ -9,7 +9,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from megatron.fused_kernels import FUSED_ACTIVATIONS, activate, add_and_norm, rotate, scaled_softmax
-from megatron.model.mixers.attention.materialised import attend
+from megatron.model.mixers.attention.score_mod import ScoreMod
+from megatron.model.mixers.attention.sdpa import attend
 from tests.fused_kernels.cases import (
     DEVICE,
     TOLERANCE,
@@ -99,9 +100,9 @@ def test_attention_through_the_softmax_kernel(mask):
     options = (masks[mask], 0.0, mask == "causal")
     traced = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
-        actual = (traced if mask == "causal" else attend)(*inputs, *options, fused_softmax=True)
+        actual = (traced if mask == "causal" else attend)(*inputs, *options, True, ScoreMod(0.7))
     assert "deepy::scaled_softmax" in {event.name for event in trace.events()}
-    expected = F.scaled_dot_product_attention(*inputs, *options, enable_gqa=True)
+    expected = F.scaled_dot_product_attention(*inputs, *options, scale=0.7, enable_gqa=True)
     assert_near(actual, expected, 1e-5)
     gradients = (torch.autograd.grad(y.square().sum(), inputs) for y in (actual, expected))
     for ours, theirs in zip(*gradients, strict=True):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from megatron.config import Config
-from megatron.model.autotune import tuner
+from megatron.fused_kernels import tuner
 from megatron.model.autotune.block_kernel_trials import operations_of, seconds_of
 from megatron.mpu import Mesh
 from tests.fused_kernels.cases import DEVICE, needs_triton

@@ -10,8 +10,9 @@ import torch
 from megatron.backends import backend_of
 from megatron.config import Config
 from megatron.errors import UserError
+from megatron.fused_kernels import tuner
 from megatron.model import Transformer
-from megatron.model.autotune import kernel_choice, tuner
+from megatron.model.autotune import kernel_choice
 from megatron.model.ffn.mlp import Activation
 from megatron.model.mixers.attention import backend
 from megatron.model.norms import Norm

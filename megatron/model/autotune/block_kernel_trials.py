@@ -9,8 +9,7 @@ from torch import Tensor
 
 from megatron.backends import DTYPES, backend_of
 from megatron.config import Config, ModelConfig
-from megatron.fused_kernels import FUSED_ACTIVATIONS, activate, add_and_norm, rotate
-from megatron.model.autotune import tuner
+from megatron.fused_kernels import FUSED_ACTIVATIONS, activate, add_and_norm, rotate, tuner
 from megatron.mpu import Mesh
 
 _CHECKED_TOKENS = 64

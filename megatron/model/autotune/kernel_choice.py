@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from megatron.config import Config
-from megatron.fused_kernels import runs_triton
-from megatron.model.autotune import block_kernel_trials, tuner
+from megatron.fused_kernels import runs_triton, tuner
+from megatron.model.autotune import block_kernel_trials
 from megatron.model.ffn.mlp import Activation
 from megatron.model.mixers.attention.backend import choose_attention_backend, runs_varlen
 from megatron.model.mixers.attention.masked import MaskedAttention

@@ -13,14 +13,9 @@ from torch.utils.checkpoint import checkpoint
 from megatron.config import ModelConfig
 from megatron.config.model.attention_types import SPARSE_TYPES
 from megatron.model.mixers.attention.core import AttentionCore
-from megatron.model.mixers.attention.masked import (
-    MaskMetadataCache,
-    Queries,
-    flex,
-    gathered,
-    plans_without_documents,
-)
-from megatron.model.mixers.attention.position_bias import alibi_slopes, rpe_bucket
+from megatron.model.mixers.attention.masked import MaskMetadataCache, Queries, flex, gathered
+from megatron.model.mixers.attention.masked.module import masks_without_documents
+from megatron.model.mixers.attention.score_mod import alibi_slopes, rpe_bucket
 from megatron.model.mixers.attention.sparse_layout import SparsePattern
 from megatron.model.utils import configure_sparse_attention
 
@@ -282,8 +277,8 @@ def compiled_layers(config, backend, device=CPU):
         compiled = torch.compile(core.forward, fullgraph=True, backend=backend)
 
         def run(query, *args, **kwargs):
-            plan = core.prepare(MaskMetadataCache(Queries(query.shape[2], device)))
-            return compiled(query, *args, plan=plan, **kwargs)
+            metadata = core.prepare(MaskMetadataCache(Queries(query.shape[2], device)))
+            return compiled(query, *args, metadata=metadata, **kwargs)
 
         return run
 
@@ -365,10 +360,10 @@ def flex_on_the_cpu(monkeypatch):
     monkeypatch.setattr(flex, "runs_on", lambda device: True)
     monkeypatch.delattr(gathered, "attend")
     torch.compiler.reset()
-    # Plans are kept, with or without FlexAttention's tiles.
-    plans_without_documents.cache_clear()
+    # Metadata is cached, with or without FlexAttention's tiles.
+    masks_without_documents.cache_clear()
     yield
-    plans_without_documents.cache_clear()
+    masks_without_documents.cache_clear()
 
 
 @pytest.mark.parametrize("config", FLEX_CASES)
@@ -379,6 +374,18 @@ def test_flex_traces_once_for_all_layers(flex_on_the_cpu, monkeypatch, config):
     for index, layer in enumerate(compiled_layers(config, counter)):
         assert_matches_reference(layer, config, tensors, 1e-5, index)
     assert counter.frame_count == 1
+
+
+@torch.no_grad()
+def test_the_scale_reaches_flex_and_cached_decoding(flex_on_the_cpu, monkeypatch):
+    monkeypatch.setattr(flex, "_compiled", lambda: torch.compile(flex._attend, backend="eager"))
+    config = FLEX_CASES[2]
+    core, (query, *others) = core_of(config), inputs(config, 40, torch.float32)
+    core.scale = 3 / config.head_width**0.5
+    expected = reference(config, 3 * query, *others)
+    for positions in (None, torch.arange(40)[None]):
+        found = call(core, query, *others, positions=positions)
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from megatron.config import Config
 from megatron.model import Context, Transformer
-from megatron.model.mixers.attention.masked import plans_without_documents
+from megatron.model.mixers.attention.masked.module import masks_without_documents
 from megatron.mpu import Mesh
 
 TOKENS = torch.randint(50, (2, 40), generator=torch.Generator().manual_seed(0))
@@ -63,10 +63,10 @@ def test_evaluation_at_other_lengths_frees_nothing_that_a_recorded_step_reads():
     model = build("alibi")
     model(TOKENS)
     mask = model.blocks[0].attention.core.masked.mask
-    ticket = weakref.ref(plans_without_documents(40, TOKENS.device, None).under(mask).ticket)
+    handle = weakref.ref(masks_without_documents(40, TOKENS.device, None).under(mask).handle)
     for length in (5, 6, 7):
         model.eval()(TOKENS[:, :length])
-    assert ticket() is not None
+    assert handle() is not None
 
 
 def test_blocks_share_a_compilation_and_recompute_their_dropout():

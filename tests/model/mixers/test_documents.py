@@ -80,7 +80,7 @@ def assert_matches_each_alone(config, rows, places=None, tolerance=1e-10, run=No
     several = any(len(row) > 1 for row in rows)
     queries = Queries(length, tensors[0].device, places, positions_of(rows) if several else None)
     attend = functools.partial(
-        run or type(core).forward, core, plan=core.prepare(MaskMetadataCache(queries))
+        run or type(core).forward, core, metadata=core.prepare(MaskMetadataCache(queries))
     )
 
     def together(query, key, value, table=None):
@@ -111,19 +111,37 @@ def test_every_dtype(dtype):
     assert_matches_each_alone(model(), ROWS, tolerance=TOLERANCES[dtype], dtype=dtype)
 
 
+def assert_scale_is_that_of_the_queries(config, rows, dtype=torch.float64):
+    core, tensors = core_of(config), inputs(config, LENGTH, dtype)
+    queries = Queries(LENGTH, CPU, positions=rows and positions_of(rows))
+    attend = functools.partial(core, metadata=core.prepare(MaskMetadataCache(queries)))
+    expected = with_gradients(lambda query, *others: attend(3 * query, *others), tensors)
+    core.scale = 3 / config.head_width**0.5
+    torch.testing.assert_close(with_gradients(attend, tensors), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("config", "rows"),
+    [(model(), None), (model(), ROWS), (model("local", "alibi"), None)],
+    ids=["causal", "by_document", "gathered"],
+)
+def test_the_scale_reaches_each_kernel(config, rows):
+    assert_scale_is_that_of_the_queries(config, rows)
+
+
 def test_dropout_stays_inside_documents_and_is_replayed():
     config = model(attention_dropout=0.25, head_dim=100, num_kv_heads=HEADS)
     rows, core = [[70, 30], [1, 99]], core_of(config)
     query, key, _ = inputs(config, 100)
     value = torch.eye(100).double().repeat(2, HEADS, 1, 1).requires_grad_()
     probabilities = each_alone(config, rows, query, key, value)
-    plans = MaskMetadataCache(Queries(100, CPU, positions=positions_of(rows)))
+    masks = MaskMetadataCache(Queries(100, CPU, positions=positions_of(rows)))
     torch.manual_seed(0)
-    dropped = core(query, key, value, plan=core.prepare(plans))
+    dropped = core(query, key, value, metadata=core.prepare(masks))
     kept = dropped > 0
     assert kept.sum() / (probabilities > 0).sum() == pytest.approx(0.75, abs=0.01)
     torch.testing.assert_close(dropped, probabilities * kept / 0.75)
-    del plans  # The backward pass must keep what it needs.
+    del masks  # The backward pass must keep what it needs.
     dropped.backward(query)
     torch.testing.assert_close(value.grad, dropped.mT @ query)
 
@@ -145,9 +163,12 @@ def test_the_cpu_keeps_no_more_than_plain_attention():
     core, tensors = core_of(config), [x.requires_grad_() for x in inputs(config, LENGTH)]
 
     def kept_floats(positions):
-        kept, plan = [], core.prepare(MaskMetadataCache(Queries(LENGTH, CPU, positions=positions)))
+        kept, metadata = (
+            [],
+            core.prepare(MaskMetadataCache(Queries(LENGTH, CPU, positions=positions))),
+        )
         with torch.autograd.graph.saved_tensors_hooks(kept.append, id):
-            core(*tensors, plan=plan)
+            core(*tensors, metadata=metadata)
         return sum(x.numel() for x in kept if x.is_floating_point())
 
     assert kept_floats(positions_of(ROWS)) == kept_floats(None) > 0
@@ -215,8 +236,10 @@ def test_flex_traces_once_for_all_documents(flex_on_the_cpu, monkeypatch, config
 def test_flex_kernel_forward(flex_on_the_cpu, config, places):  # noqa: F811
     core, own = core_of(config), list(places or range(LENGTH))
     query, key, value, *table = tensors = inputs(config, LENGTH, torch.float32)
-    plan = core.prepare(MaskMetadataCache(Queries(LENGTH, CPU, places, positions_of(ROWS))))
-    found = core(query[:, :, own], key, value, plan=plan, bias_table=table[0] if table else None)
+    metadata = core.prepare(MaskMetadataCache(Queries(LENGTH, CPU, places, positions_of(ROWS))))
+    found = core(
+        query[:, :, own], key, value, metadata=metadata, bias_table=table[0] if table else None
+    )
     expected = each_alone(config, ROWS, *(tensor.double() for tensor in tensors))
     torch.testing.assert_close(found, expected[:, :, own].float())
 
@@ -291,11 +314,11 @@ def test_a_mask_is_planned_once_and_freed_with_its_micro_batch():
     gc.collect()
     gc.disable()
     try:
-        before = len(chunks._by_ticket)
+        before = len(chunks._by_handle)
         loss = loss_of(transformer, PACKED)
-        assert len(chunks._by_ticket) == before + 1
+        assert len(chunks._by_handle) == before + 1
         loss.backward()
         del loss
-        assert len(chunks._by_ticket) == before
+        assert len(chunks._by_handle) == before
     finally:
         gc.enable()

@@ -39,7 +39,12 @@ from tests.model.mixers.test_documents import (
 from tests.support.probes import LLAMA
 
 
-def scores_of(query, key, bounds, longest, is_causal, left, right):
+def scale_of(query, options):
+    return options.get("scale") or query.shape[2] ** -0.5
+
+
+def scores_of(query, key, bounds, longest, is_causal, options):
+    left, right = options["window_size_left"], options["window_size_right"]
     assert (bounds.dtype, bounds[0], bounds[-1]) == (torch.int32, 0, len(query))
     assert bounds.diff().min() > 0
     assert bounds.diff().max() <= longest
@@ -51,7 +56,7 @@ def scores_of(query, key, bounds, longest, is_causal, left, right):
         seen &= -distance <= (0 if is_causal else right)
     if left >= 0:
         seen &= distance <= left
-    scores = by_head(query, query) @ by_head(key, query).mT / query.shape[2] ** 0.5
+    scores = by_head(query, query) @ by_head(key, query).mT * scale_of(query, options)
     return scores.masked_fill(~seen, -torch.inf)
 
 
@@ -64,18 +69,22 @@ def calls(monkeypatch):
     """Counts of the stand-in's calls. Attention cores are switched to the kernel."""
     counts = Counter()
 
-    def forward(query, key, value, bounds, _, longest, _k, dropout, is_causal, _debug, **window):
+    def forward(query, key, value, bounds, _, longest, _k, dropout, is_causal, _debug, **options):
         counts["forward"] += 1
-        scores = scores_of(query, key, bounds, longest, is_causal, *window.values())
+        scores = scores_of(query, key, bounds, longest, is_causal, options)
         mixed = (scores.softmax(2) @ by_head(value, query)).transpose(0, 1).to(query.dtype)
         return mixed, scores.logsumexp(2), *torch.empty(3, 0)
 
-    def backward(gradient, query, key, value, mixed, log_sums, bounds, _, longest, *rest, **window):
+    def backward(
+        gradient, query, key, value, mixed, log_sums, bounds, _, longest, *rest, **options
+    ):
         counts["backward"] += 1
-        scores = scores_of(query, key, bounds, longest, rest[2], *window.values())
+        scores = scores_of(query, key, bounds, longest, rest[2], options)
         weights, of_mixed = (scores - log_sums[..., None]).exp(), by_head(gradient, query)
         shift = (of_mixed * by_head(mixed, query)).sum(2, keepdim=True)
-        of_scores = weights * (of_mixed @ by_head(value, query).mT - shift) / query.shape[2] ** 0.5
+        of_scores = (
+            weights * (of_mixed @ by_head(value, query).mT - shift) * scale_of(query, options)
+        )
         found = [of_scores @ by_head(key, query), of_scores.mT @ by_head(query, query)]
         return tuple(
             grad.unflatten(0, (x.shape[1], -1)).sum(1).transpose(0, 1).to(x.dtype)
@@ -114,6 +123,11 @@ def test_each_document_gets_what_it_gets_alone(
     assert calls["forward"] == calls["backward"] == expected
 
 
+def test_the_scale_reaches_the_kernel(calls):
+    test_documents.assert_scale_is_that_of_the_queries(model(), ROWS, torch.float32)
+    assert calls == {"forward": 2, "backward": 2}
+
+
 def test_one_graph_serves_any_number_of_documents(calls):
     counter = CompileCounterWithBackend("aot_eager")
     run = compiled_core(counter)
@@ -122,7 +136,7 @@ def test_one_graph_serves_any_number_of_documents(calls):
     assert (counter.frame_count, calls["forward"], calls["backward"]) == (1, 3, 3)
 
 
-def test_a_plan_sends_one_list_to_the_device_and_reads_nothing_back(monkeypatch):
+def test_a_micro_batch_sends_one_list_to_the_device_and_reads_nothing_back(monkeypatch):
     """Fake tensors have no values to read, and PyTorch's own shape functions check the calls."""
     sent, meta = [], torch.device("meta")
 
@@ -134,13 +148,13 @@ def test_a_plan_sends_one_list_to_the_device_and_reads_nothing_back(monkeypatch)
     monkeypatch.setattr(varlen, "to_device", to_device)
     layer = MaskedAttention(None)
     layer.varlen = True
-    plan = layer.prepare(MaskMetadataCache(Queries(LENGTH, CPU, positions=positions_of(ROWS))))
-    assert plan.flex_tiles is None
+    metadata = layer.prepare(MaskMetadataCache(Queries(LENGTH, CPU, positions=positions_of(ROWS))))
+    assert metadata.flex_tiles is None
     query, key = (torch.empty(2 * LENGTH, heads, 64, device=meta).bfloat16() for heads in (4, 2))
     for _layer in range(3):
-        mixed, log_sums = varlen._forward._init_fn(query, key, key, plan.ticket)
+        mixed, log_sums = varlen._forward._init_fn(query, key, key, metadata.handle, None)
         gradients = varlen._backward._init_fn(
-            mixed, [query, key, key, mixed], log_sums, plan.ticket
+            mixed, [query, key, key, mixed, log_sums], metadata.handle, None
         )
     assert [x.shape for x in (mixed, *gradients)] == [query.shape] * 2 + [key.shape] * 2
     assert log_sums.shape == varlen._empty_results(query)[1].shape
@@ -186,7 +200,7 @@ def test_it_is_taken_untimed_once_it_has_passed_the_check(calls, mask, untimed):
 
 @pytest.mark.parametrize("mask", MASKS)
 def test_a_kernel_that_ignores_the_mask_is_passed_over(calls, monkeypatch, capsys, mask):
-    def whole_rows(plan, tokens):
+    def whole_rows(metadata, tokens):
         bounds = torch.arange(0, tokens + 1, 16, dtype=torch.int32)
         return [varlen._Call(slice(0, tokens), bounds, 16, -1)]
 
@@ -224,10 +238,10 @@ def test_the_host_never_waits_for_a_gpu():
     x = torch.randn(2, LENGTH, 4, 64, device=device).bfloat16().transpose(1, 2).requires_grad_()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        plan = layer.prepare(
+        metadata = layer.prepare(
             MaskMetadataCache(Queries(LENGTH, device, positions=positions_of(ROWS)))
         )
-        layer(x, x, x, plan=plan).sum().backward()
+        layer(x, x, x, metadata=metadata).sum().backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert x.grad.isfinite().all()

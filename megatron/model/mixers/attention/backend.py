@@ -1,4 +1,4 @@
-"""Plain causal attention, and which fused kernel runs it, or documents and windows."""
+"""Choosing the fused attention kernel, by `attention_backend` or by timing."""
 
 import contextlib
 import math
@@ -9,16 +9,14 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from megatron.backends import backend_of
 from megatron.config import Config
 from megatron.errors import UserError
-from megatron.model.autotune import tuner
-from megatron.model.autotune.attention_trial import Attend, AttentionTrial, has_documents, window_of
+from megatron.fused_kernels import tuner
 from megatron.model.context_parallel.ulysses import ulysses_group_of
-from megatron.model.mixers.attention.materialised import attend
+from megatron.model.mixers.attention.sdpa import causal_attention
+from megatron.model.mixers.attention.trial import Attend, AttentionTrial, has_documents, window_of
 from megatron.mpu import Mesh
 
 _KERNELS = {
@@ -27,29 +25,15 @@ _KERNELS = {
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
 _FLASH_REPLACEMENTS = {"flash3": ("FA3", "flash_attn_interface"), "flash4": ("FA4", "flash_attn")}
-"""PyTorch's name for each, and its package."""
+"""Each newer FlashAttention's name in PyTorch, and its package."""
 _FLASH = ("flash", *_FLASH_REPLACEMENTS)
 _preference = contextlib.ExitStack()
-
-
-def causal_attention(
-    query: Tensor, key: Tensor, value: Tensor, dropout: float, fused_softmax: bool = False
-) -> Tensor:
-    if query.device.type == "xla" and not dropout:
-        mixed = backend_of("xla").causal_attention(query, key, value)
-        if mixed is not None:
-            return mixed
-    group = query.shape[1] // key.shape[1]
-    if group > 1 and query.is_cuda and query.dtype == torch.float32:
-        # Under PyTorch 2.11 no fused fp32 kernel takes grouped heads, so all scores would be kept.
-        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
-    return attend(query, key, value, None, dropout, True, fused_softmax)
 
 
 def choose_attention_backend(
     config: Config, mesh: Mesh, device: torch.device, training: bool
 ) -> str | None:
-    """Put one kernel first in this process, and return its name. None keeps PyTorch's order."""
+    """Give one kernel priority in this process, and return its name. None keeps PyTorch's order."""
     name, model = config.parallel.attention_backend, config.model
     trial = partial(_trial, config, mesh, device, training)
     if name != "auto":
@@ -61,7 +45,7 @@ def choose_attention_backend(
         works = is_masked and tuner.attempt("attention", "flash", untimed) < math.inf
         return "flash" if works else None
     if not is_masked and (has_documents(config) or window_of(model)):
-        return None  # It never makes the plain call.
+        return None  # The model never calls plain causal attention.
     names = ["flash", "flex"] if is_masked else list(_KERNELS)
     names += [name for name, (_, package) in _FLASH_REPLACEMENTS.items() if find_spec(package)]
     fastest = tuner.fastest("attention", names, trial, config, mesh, device)
@@ -86,7 +70,7 @@ def _suits_varlen(config: Config, mesh: Mesh, training: bool) -> bool:
 
 
 def _force(name: str, trial: partial[float]) -> str:
-    if name == "flex":  # It is what masks get unless a flash kernel is chosen.
+    if name == "flex":  # the default for masks, unless a flash kernel is chosen
         return name
     try:
         trial(name, timed=False)
@@ -99,7 +83,7 @@ def _force(name: str, trial: partial[float]) -> str:
 
 
 def _prefer(name: str) -> str:
-    """The others stay allowed, for calls that this one does not take."""
+    """Give a kernel priority. The others stay allowed, for calls that it does not support."""
     _preference.close()
     _preference.enter_context(_selected(name, *_KERNELS.values(), SDPBackend.MATH))
     # A compiled graph holds the kernel, but the compiler's cache does not key on the preference.
@@ -123,7 +107,7 @@ def _selected(name: str, *fallbacks: SDPBackend) -> Iterator[None]:
 def _trial(
     config: Config, mesh: Mesh, device: torch.device, training: bool, name: str, timed: bool = True
 ) -> float:
-    """Check a kernel, and return its time. It raises an error if it cannot run or is wrong."""
+    """Check a kernel and return its time, or raise if it cannot run or is wrong."""
     trial = AttentionTrial(config, mesh, device, training)
     dropout = config.model.attention_dropout * training
     work: Attend = partial(causal_attention, dropout=dropout)

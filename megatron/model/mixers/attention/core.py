@@ -1,29 +1,32 @@
-"""softmax(q.k / sqrt(d) + position bias) . v under a layer's mask."""
+"""Core attention: softmax(scale x q.k + position bias) . v under a layer's mask."""
 
 import torch
 from torch import Tensor, nn
 
 from megatron.config import ModelConfig
 from megatron.errors import UserError
-from megatron.model.autotune.attention_trial import window_of
-from megatron.model.mixers.attention.backend import causal_attention
-from megatron.model.mixers.attention.masked import (
+from megatron.model.mixers.attention.masked.module import (
     MaskedAttention,
     MaskMetadata,
     MaskMetadataCache,
-    plans_without_documents,
+    masks_without_documents,
 )
-from megatron.model.mixers.attention.position_bias import (
-    PositionBias,
+from megatron.model.mixers.attention.score_mod import (
+    ScoreMod,
     alibi_slopes,
     rpe_bucket,
     rpe_by_distance,
 )
+from megatron.model.mixers.attention.sdpa import causal_attention
 from megatron.model.mixers.attention.sparse_layout import SparsePattern
+from megatron.model.mixers.attention.trial import window_of
 
 
 class AttentionCore(nn.Module):
-    """`heads` are this rank's global query heads. Sparse patterns are defined at `seq_length`."""
+    """Core attention for the global query heads `heads`.
+
+    Sparse patterns are defined at `seq_length`.
+    """
 
     def __init__(
         self,
@@ -41,17 +44,19 @@ class AttentionCore(nn.Module):
         window, biased = window_of(config), config.pos_emb in ("alibi", "rpe")
         self.plain = pattern is None and window is None and not biased
         self.dropout = config.attention_dropout
+        self.scale: float | None = None
+        """The factor on q.k. By default 1 / sqrt(head width)."""
         self.fused_softmax = False
         self.masked = MaskedAttention(pattern, window, self.dropout)
         self.slopes: Tensor | None = None
         self.bucket_of_distance: Tensor | None = None
         self.device: torch.device | None = None
 
-    def prepare(self, plans: MaskMetadataCache) -> MaskMetadata:
-        """The `plan` for `forward`. Compiled callers make it first, outside their graph."""
-        if plans.queries.device != self.device:
-            self._place_bias_constants(plans.queries.device)
-        return self.masked.prepare(plans)
+    def prepare(self, masks: MaskMetadataCache) -> MaskMetadata:
+        """Return the `metadata` for `forward`. Call it outside any compiled graph."""
+        if masks.queries.device != self.device:
+            self._place_bias_constants(masks.queries.device)
+        return self.masked.prepare(masks)
 
     def forward(
         self,
@@ -59,31 +64,34 @@ class AttentionCore(nn.Module):
         key: Tensor,
         value: Tensor,
         *,
-        plan: MaskMetadata | None = None,
+        metadata: MaskMetadata | None = None,
         query_positions: Tensor | None = None,
         bias_table: Tensor | None = None,
     ) -> Tensor:
-        """Tensors are [batch, heads, length, width], and key j stands at position j.
+        """Attend over [batch, heads, length, width] tensors, in which key j is at position j.
 
-        Queries stand at the [batch or 1, queries] `query_positions` of cached decoding, or where
-        `plan` says. With neither, query i stands at position i.
+        Queries are at the [batch or 1, queries] `query_positions` of cached decoding, or where
+        `metadata` says. With neither, query i is at position i.
         """
-        if self.plain and query_positions is None and (plan is None or plan.queries.are_plain):
-            dropout = self.dropout if self.training else 0.0
-            return causal_attention(query, key, value, dropout, self.fused_softmax)
-        if plan is None:
-            plan = self.prepare(plans_without_documents(query.shape[2], query.device))
+        is_causal = query_positions is None and (metadata is None or metadata.queries.are_plain)
+        if self.plain and is_causal:
+            dropout, mod = self.dropout if self.training else 0.0, ScoreMod(self.scale)
+            return causal_attention(query, key, value, dropout, self.fused_softmax, mod)
+        if metadata is None:
+            metadata = self.prepare(masks_without_documents(query.shape[2], query.device))
         table = None
         if self.bucket_of_distance is not None:
             if bias_table is None:
                 raise ValueError("pos_emb: rpe needs bias_table")
             table = rpe_by_distance(bias_table, self.bucket_of_distance, query.shape[3])
-        bias = PositionBias(self.slopes, table)
-        return self.masked(query, key, value, bias=bias, plan=plan, query_positions=query_positions)
+        mod = ScoreMod(self.scale, self.slopes, table)
+        return self.masked(
+            query, key, value, mod=mod, metadata=metadata, query_positions=query_positions
+        )
 
     @torch.inference_mode(False)
     def _place_bias_constants(self, device: torch.device) -> None:
-        """Not buffers, so that neither `to_empty` nor a cast reaches them."""
+        """Create the bias tables. As buffers, they would be lost to `to_empty` or a cast."""
         config, self.device = self.config, device
         if config.pos_emb == "alibi":
             slopes = alibi_slopes(config.num_attention_heads)

@@ -14,11 +14,11 @@ from megatron.model.context import Context
 from megatron.model.context_parallel.ulysses import Ulysses, ulysses_group_of
 from megatron.model.dropout import fold
 from megatron.model.mixers.attention.core import AttentionCore
-from megatron.model.mixers.attention.masked import (
+from megatron.model.mixers.attention.masked import Queries
+from megatron.model.mixers.attention.masked.module import (
     MaskMetadata,
     MaskMetadataCache,
-    Queries,
-    plans_without_documents,
+    masks_without_documents,
 )
 from megatron.model.norms import AllHeadsNorm, Norm
 from megatron.model.positions import Rotary
@@ -133,7 +133,7 @@ class Attention(Mixer):
             query.transpose(1, 2),
             key.transpose(1, 2),
             value.transpose(1, 2),
-            plan=metadata,
+            metadata=metadata,
             query_positions=context.positions if context.continues else None,
             bias_table=table,
         ).transpose(1, 2)
@@ -172,7 +172,7 @@ def _ulysses_and_masks(context: Context, group: Axis) -> tuple[Ulysses | None, M
     ulysses = Ulysses(axis, group, length, device) if axis.size > 1 else None
     places = ulysses.query_places if ulysses else None
     if context.documents is None:
-        return ulysses, plans_without_documents(length, device, places)
+        return ulysses, masks_without_documents(length, device, places)
     return ulysses, MaskMetadataCache(Queries(length, device, places, context.documents))
 
 

@@ -1,17 +1,6 @@
 """Causal attention inside documents, or under a sparse pattern, a window or a position bias."""
 
-from megatron.model.mixers.attention.masked.module import MaskedAttention
-from megatron.model.mixers.attention.masked.plans import (
-    MaskMetadata,
-    MaskMetadataCache,
-    plans_without_documents,
-)
-from megatron.model.mixers.attention.masked.queries import Queries
+from megatron.model.mixers.attention.masked.mask import Queries
+from megatron.model.mixers.attention.masked.module import MaskedAttention, MaskMetadataCache
 
-__all__ = [
-    "MaskMetadata",
-    "MaskMetadataCache",
-    "MaskedAttention",
-    "Queries",
-    "plans_without_documents",
-]
+__all__ = ["MaskMetadataCache", "MaskedAttention", "Queries"]

@@ -1,6 +1,6 @@
 """The CPU kernel for documents with no other mask: PyTorch's fused attention on each in turn.
 
-It keeps what plain causal attention keeps, and computes no more. The whole is one operator, opaque
+It saves and computes no more than plain causal attention does. It is one custom operator, opaque
 to the compiler, so that documents may differ under one compiled graph.
 """
 
@@ -13,16 +13,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megatron.model.mixers.attention.masked.varlen import register_gradients
+from megatron.model.mixers.attention.score_mod import ScoreMod
+
 _SHORT = 64
 """Neighbours that fit in this many tokens share a call, which costs more than their scores."""
-# What SDPA runs on a CPU. Called directly, they hand over the log-sum-exp that the backward needs.
+# What SDPA runs on a CPU. Called directly, they return the log-sum-exp that the backward needs.
 _fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _fused_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, starts: Tensor) -> Tensor:
-    """`starts` is [batch, length]: where each token's document starts in its row."""
-    mixed, _ = _forward(*(x.transpose(1, 2).flatten(0, 1) for x in (query, key, value)), starts)
+def attend(query: Tensor, key: Tensor, value: Tensor, starts: Tensor, mod: ScoreMod) -> Tensor:
+    """Attend inside documents. `starts` is [batch, length]: where each token's document starts."""
+    inputs = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+    mixed, _ = _forward(*inputs, starts, mod.scale)
     return mixed.unflatten(0, starts.shape).transpose(1, 2)
 
 
@@ -46,50 +50,43 @@ def _runs(firsts: bytes, dtype: torch.dtype) -> tuple[list[int], list[Tensor | N
 
 
 def _calls(starts: Tensor, *tensors: Tensor) -> Iterator[tuple[Any, ...]]:
-    """Each one's mask, and its [1, heads, run, ...] views of the [tokens, heads, ...] tensors."""
+    """Each call's mask, and its [1, heads, run, ...] views of the [tokens, heads, ...] tensors."""
     is_first = starts == torch.arange(starts.shape[1])
     sizes, masks = _runs(is_first.numpy().tobytes(), tensors[0].dtype)
     return zip(masks, *(x[None].transpose(1, 2).split(sizes, 2) for x in tensors), strict=True)
 
 
 @torch.library.custom_op("deepy::attention_by_document", mutates_args=())
-def _forward(query: Tensor, key: Tensor, value: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
-    """Tensors are [tokens, heads, width]. Returns the result, and the scores' log-sum-exp."""
+def _forward(
+    query: Tensor, key: Tensor, value: Tensor, starts: Tensor, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    """The result for [tokens, heads, width] tensors, and the scores' log-sum-exp."""
     results = _empty_results(query)
     for mask, *views in _calls(starts, query, key, value, *results):
-        torch._foreach_copy_(views[3:], _fused(*views[:3], is_causal=True, attn_mask=mask))
+        torch._foreach_copy_(
+            views[3:], _fused(*views[:3], is_causal=True, attn_mask=mask, scale=scale)
+        )
     return results
 
 
 @torch.library.custom_op("deepy::attention_by_document_backward", mutates_args=())
-def _backward(gradient: Tensor, kept: list[Tensor], starts: Tensor) -> list[Tensor]:
-    """`kept` is the query, the key, the value and both results."""
-    gradients = _empty_gradients(gradient, kept)
+def _backward(
+    gradient: Tensor, kept: list[Tensor], starts: Tensor, scale: float | None
+) -> list[Tensor]:
+    """The inputs' gradients. `kept` is the query, the key, the value and both results."""
+    gradients = [x.new_empty(x.shape) for x in kept[:3]]
     for mask, *views in _calls(starts, gradient.contiguous(), *kept, *gradients):
         # Left unnamed, so that one document's gradients are freed before the next one's are made.
-        torch._foreach_copy_(views[-3:], _fused_backward(*views[:-3], 0.0, True, attn_mask=mask))
+        torch._foreach_copy_(
+            views[-3:], _fused_backward(*views[:-3], 0.0, True, attn_mask=mask, scale=scale)
+        )
     return gradients
 
 
-def _empty_results(query: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
+def _empty_results(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     wide = torch.promote_types(query.dtype, torch.float32)
     return query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=wide)
 
 
-def _empty_gradients(gradient: Tensor, kept: list[Tensor], *_: Tensor) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in kept[:3]]
-
-
-def _keep(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, starts = inputs
-    ctx.save_for_backward(starts, *tensors, *output)
-
-
-def _input_gradients(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    starts, *kept = ctx.saved_tensors
-    return *_backward(gradient, kept, starts), None
-
-
 _forward.register_fake(_empty_results)
-_backward.register_fake(_empty_gradients)
-_forward.register_autograd(_input_gradients, setup_context=_keep)
+register_gradients(_forward, _backward)

@@ -1,4 +1,4 @@
-"""The gathered kernel's plan: tiles of queries that see about as many blocks form a chunk."""
+"""The gathered kernel's schedule: query tiles that see about as many key blocks form a chunk."""
 
 import itertools
 import weakref
@@ -10,8 +10,7 @@ from torch import Tensor
 
 from megatron.backends.host_to_device import to_device
 from megatron.model.context_parallel.zigzag import ZIGZAG_CHUNK
-from megatron.model.mixers.attention.masked.mask import Mask, flagged_first
-from megatron.model.mixers.attention.masked.queries import Queries
+from megatron.model.mixers.attention.masked.mask import Mask, Queries, flagged_first
 
 _TILE = 64
 _LEAST_FILL = 0.75
@@ -28,6 +27,8 @@ class Chunk(NamedTuple):
 
 
 class Chunks:
+    """A mask and its queries, with their chunks for each chunk size that has been asked for."""
+
     def __init__(self, mask: Mask, queries: Queries) -> None:
         self.mask = mask
         self.queries = queries
@@ -67,20 +68,20 @@ class Chunks:
         return chunks
 
 
-_by_ticket: dict[int, Chunks] = {}
-_ticket_numbers = itertools.count()
+_by_handle: dict[int, Chunks] = {}
+_handle_numbers = itertools.count()
 
 
 @torch.inference_mode(False)
-def ticket_for(mask: Mask, queries: Queries) -> Tensor:
-    """A host tensor that stands for the chunks while it lives, as operators take no objects."""
-    number = next(_ticket_numbers)
-    ticket = torch.tensor([number], device="cpu")
-    _by_ticket[number] = Chunks(mask, queries)
-    # Its memory, since autograd may keep an alias in its place.
-    weakref.finalize(ticket.untyped_storage(), _by_ticket.pop, number)
-    return ticket
+def handle_for(mask: Mask, queries: Queries) -> Tensor:
+    """A host tensor that identifies the chunks while it lives. Operators take no objects."""
+    number = next(_handle_numbers)
+    handle = torch.tensor([number], device="cpu")
+    _by_handle[number] = Chunks(mask, queries)
+    # Watch the storage, since autograd may keep an alias in its place.
+    weakref.finalize(handle.untyped_storage(), _by_handle.pop, number)
+    return handle
 
 
-def chunks_of(ticket: Tensor) -> Chunks:
-    return _by_ticket[int(ticket)]
+def chunks_of(handle: Tensor) -> Chunks:
+    return _by_handle[int(handle)]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,9 +12,8 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from megatron.backends import backend_of
 from megatron.backends.base import allow_many_graphs
 from megatron.backends.host_to_device import to_device
-from megatron.model.mixers.attention.masked.mask import Mask, flagged_first
-from megatron.model.mixers.attention.masked.queries import Queries
-from megatron.model.mixers.attention.position_bias import PositionBias
+from megatron.model.mixers.attention.masked.mask import Mask, Queries, flagged_first
+from megatron.model.mixers.attention.score_mod import ScoreMod
 from megatron.model.mixers.attention.sparse_layout import Flags
 
 TILE = 128
@@ -23,23 +22,23 @@ TILE = 128
 
 @functools.cache
 def runs_on(device: torch.device) -> bool:
-    """Elsewhere FlexAttention has no backward."""
+    """Whether FlexAttention can train here. Only CUDA has its backward pass."""
     return device.type == "cuda" and backend_of("cuda").can_compile()
 
 
-def serves(query: Tensor, bias: PositionBias, dropout: float) -> bool:
+def supports(query: Tensor, mod: ScoreMod, dropout: float) -> bool:
     # Triton multiplies nothing narrower than 16, and the kernels are tuned for widths up to 256.
     if dropout or query.dtype == torch.float64 or not 16 <= query.shape[3] <= 256:
         return False
     # The gradient of a captured tensor is summed with atomics.
-    return bias.table is None or not torch.are_deterministic_algorithms_enabled()
+    return mod.table is None or not torch.are_deterministic_algorithms_enabled()
 
 
 class Tiles(NamedTuple):
     lists: dict[str, Tensor]
     """The tensors of a `BlockMask`, by its constructor's names for them."""
     key_order: Tensor | None
-    """The position of the key in each column, unless the keys stay in their places."""
+    """The position of the key in each column, unless the keys keep their order."""
 
 
 def list_tiles(mask: Mask, queries: Queries) -> Tiles:
@@ -67,18 +66,9 @@ def _in_tiles(by_key: Flags) -> Flags:
     return padded.reshape(*by_key.shape[:3], -1, TILE)
 
 
-def attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Mask,
-    queries: Queries,
-    tiles: Tiles,
-    bias: PositionBias,
-) -> Tensor:
-    # Uncompiled, FlexAttention computes and stores every score.
-    run = _attend if torch.compiler.is_compiling() else _compiled()
-    return run(query, key, value, mask, queries, tiles, bias)
+def attend(*inputs: Any) -> Tensor:
+    """Run `_attend` compiled. Otherwise FlexAttention computes and stores every score."""
+    return (_attend if torch.compiler.is_compiling() else _compiled())(*inputs)
 
 
 @functools.cache
@@ -94,7 +84,7 @@ def _attend(
     mask: Mask,
     queries: Queries,
     tiles: Tiles,
-    bias: PositionBias,
+    mod: ScoreMod,
 ) -> Tensor:
     order = tiles.key_order
     if order is not None:
@@ -110,7 +100,7 @@ def _attend(
     def score_mod(
         score: Tensor, batch: Tensor, head: Tensor, row: Tensor, column: Tensor
     ) -> Tensor:
-        return bias.add_to_score(score, head, queries.place_of(row) - position(column))
+        return mod.add_bias(score, head, queries.place_of(row) - position(column))
 
     # Assembled in the graph: the compiler would take a stored length for a constant.
     block_mask = BlockMask(
@@ -128,6 +118,7 @@ def _attend(
         value,
         score_mod,
         block_mask,
+        scale=mod.scale,
         enable_gqa=grouped,
         kernel_options={"BACKEND": "TRITON"},
     )

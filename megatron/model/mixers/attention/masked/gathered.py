@@ -3,7 +3,7 @@
 Tiles go through SDPA a chunk at a time. The backward pass computes each chunk again, so only the
 inputs are kept and memory grows linearly with the length.
 
-The whole is one operator, opaque to the compiler. So chunks may differ between layers and lengths
+It is one custom operator, opaque to the compiler. So chunks may differ between layers and lengths
 under one compiled graph, and gradients are added in a fixed order.
 """
 
@@ -17,8 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron.model.mixers.attention.masked.chunks import Chunk, chunks_of
-from megatron.model.mixers.attention.masked.dense import dense_attention
-from megatron.model.mixers.attention.position_bias import PositionBias
+from megatron.model.mixers.attention.score_mod import ScoreMod
+from megatron.model.mixers.attention.sdpa import dense_attention
 
 # A CPU is fastest within its caches; an accelerator needs large launches.
 _CPU_SCORES_PER_CHUNK = 2**20
@@ -26,9 +26,9 @@ _ACCELERATOR_SCORES_PER_CHUNK = 2**26
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, ticket: Tensor, bias: PositionBias, dropout: float
+    query: Tensor, key: Tensor, value: Tensor, handle: Tensor, mod: ScoreMod, dropout: float
 ) -> Tensor:
-    return _forward(query, key, value, ticket, bias.slopes, bias.table, dropout)[0]
+    return _forward(query, key, value, handle, *mod, dropout)[0]
 
 
 class _Tiling:
@@ -37,9 +37,9 @@ class _Tiling:
     Rows that have one mask lie along the first dimension, and rows with their own along the second.
     """
 
-    def __init__(self, query: Tensor, key: Tensor, value: Tensor, ticket: Tensor) -> None:
-        self.plan = plan = chunks_of(ticket)
-        self.mask, self.queries, self.tile, self.block = plan.mask, plan.queries, *plan.sizes
+    def __init__(self, query: Tensor, key: Tensor, value: Tensor, handle: Tensor) -> None:
+        self.chunk_lists = lists = chunks_of(handle)
+        self.mask, self.queries, self.tile, self.block = lists.mask, lists.queries, *lists.sizes
         self.batch = len(query) if self.queries.starts is None else 1
         self.heads, self.query_count, self.kv_heads = *query.shape[1:3], key.shape[1]
         self.inputs = [
@@ -59,14 +59,14 @@ class _Tiling:
         return padded[:, :, : like.shape[2]].contiguous().to(like.dtype)
 
     def chunks(self) -> Iterator[tuple[Chunk, list[Tensor], list[Tensor]]]:
-        """Each chunk, with the indices of its pieces in each input, and those pieces."""
+        """Yield each chunk, with the indices of its pieces in each input, and those pieces."""
         on_cpu = self.mask.device.type == "cpu"
         scores = _CPU_SCORES_PER_CHUNK if on_cpu else _ACCELERATOR_SCORES_PER_CHUNK
         head = self._count(self.heads)[:, None]
         kv_head = head // (self.heads // self.kv_heads)
         tile_count = -(-self.query_count // self.tile)
         block_count = -(-self.queries.length // self.block)
-        for chunk in self.plan.of_size(scores // (self.batch * self.heads)):
+        for chunk in self.chunk_lists.of_size(scores // (self.batch * self.heads)):
             tiles = (chunk.rows * self.heads + head) * tile_count + chunk.tiles
             first_blocks = (chunk.rows * self.kv_heads + kv_head) * block_count
             blocks = (first_blocks[..., None] + chunk.blocks).flatten()
@@ -78,7 +78,7 @@ class _Tiling:
         self,
         chunk: Chunk,
         dropout: float,
-        slopes: Tensor | None,
+        mod: ScoreMod,
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -92,8 +92,8 @@ class _Tiling:
         allowed = self.mask.allows(self._count(self.mask.heads)[:, None, None, None], rows, columns)
         scores_shape = (1, query.shape[1], self.tile, columns.shape[3])
         bias = None
-        if slopes is not None or table is not None:
-            bias = PositionBias(slopes, table).at((rows - columns).flatten(1, 2)[None])
+        if mod.slopes is not None or table is not None:
+            bias = mod._replace(table=table).bias_at((rows - columns).flatten(1, 2)[None])
         keys_shape = (self.batch, query.shape[1], columns.shape[3], -1)
         return dense_attention(
             query,
@@ -102,6 +102,8 @@ class _Tiling:
             allowed.expand(self.heads, -1, -1, -1).reshape(scores_shape),
             None if bias is None else bias.reshape(scores_shape),
             dropout,
+            False,
+            mod,
         )
 
     def _count(self, stop: int) -> Tensor:
@@ -136,17 +138,18 @@ def _forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    ticket: Tensor,
+    handle: Tensor,
+    scale: float | None,
     slopes: Tensor | None,
     table: Tensor | None,
     dropout: float,
 ) -> tuple[Tensor, Tensor]:
     """The result, and the state of the generator from which dropout drew."""
     state = _generator_state(query.device, dropout)
-    tiling = _Tiling(query, key, value, ticket)
+    tiling = _Tiling(query, key, value, handle)
     mixed = query.new_empty(tiling.inputs[0].shape)
     for chunk, indices, (queries, keys, values) in tiling.chunks():
-        part = tiling.attend(chunk, dropout, slopes, queries, keys, values, table)
+        part = tiling.attend(chunk, dropout, ScoreMod(scale, slopes), queries, keys, values, table)
         mixed.index_copy_(1, indices[0], part)
     return tiling.join(mixed, query), state
 
@@ -158,13 +161,14 @@ def _backward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    ticket: Tensor,
+    handle: Tensor,
+    scale: float | None,
     slopes: Tensor | None,
     table: Tensor | None,
     dropout: float,
 ) -> list[Tensor]:
     """The gradients of the query, the key, the value and, if there is one, the table."""
-    tiling = _Tiling(query, key, value, ticket)
+    tiling = _Tiling(query, key, value, handle)
     gradient = tiling.cut(gradient, tiling.tile)
     wide = torch.promote_types(query.dtype, torch.float32)
     sums = [x.new_zeros(x.shape, dtype=wide) for x in tiling.inputs]
@@ -173,7 +177,7 @@ def _backward(
     with _replaying(query.device, state) if dropout else contextlib.nullcontext():
         for chunk, indices, pieces in tiling.chunks():
             # Autograd is off inside an operator, but `torch.func` is not.
-            attend_chunk = functools.partial(tiling.attend, chunk, dropout, slopes)
+            attend_chunk = functools.partial(tiling.attend, chunk, dropout, ScoreMod(scale, slopes))
             pull_back = torch.func.vjp(attend_chunk, *pieces, *tables)[1]
             parts = pull_back(gradient.index_select(1, indices[0]))
             for total, index, part in zip(sums, indices, parts[:3], strict=True):
@@ -193,18 +197,19 @@ def _forward_shapes(query: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
 
 @_backward.register_fake
 def _backward_shapes(gradient: Tensor, state: Tensor, *inputs: Any) -> list[Tensor]:
-    query, key, value, _, _, table, _ = inputs
+    query, key, value, *_, table, _dropout = inputs
     return [x.new_empty(x.shape) for x in (query, key, value, table) if x is not None]
 
 
 def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, ctx.dropout = inputs
-    ctx.save_for_backward(output[1], *tensors)
+    *tensors, ctx.scale, slopes, table, ctx.dropout = inputs
+    ctx.save_for_backward(output[1], *tensors, slopes, table)
 
 
 def _input_gradients(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    query, key, value, *table = _backward(gradient, *ctx.saved_tensors, ctx.dropout)
-    return query, key, value, None, None, table[0] if table else None, None
+    *tensors, slopes, table = ctx.saved_tensors
+    gradients = _backward(gradient, *tensors, ctx.scale, slopes, table, ctx.dropout)
+    return *gradients[:3], None, None, None, None if table is None else gradients[3], None
 
 
 _forward.register_autograd(_input_gradients, setup_context=_keep_inputs)

@@ -1,4 +1,4 @@
-"""Which keys a query sees: token by token for the kernels, and tile by tile for their plans."""
+"""Which keys a query sees, token by token and tile by tile."""
 
 import hashlib
 import weakref
@@ -9,14 +9,60 @@ import torch
 from torch import Tensor
 
 from megatron.backends.host_to_device import Indices, to_device
-from megatron.model.mixers.attention.masked.queries import Queries
 from megatron.model.mixers.attention.sparse_layout import Flags, SparsePattern
+
+
+class Queries:
+    """Where a micro-batch's queries are among its keys.
+
+    Rows have `length` keys, and a query at each of the ascending indices `places`, or at all.
+    `positions` is [batch, length], and 0 where a document starts. Without it a row is one document.
+    """
+
+    def __init__(
+        self,
+        length: int,
+        device: torch.device,
+        places: tuple[int, ...] | None = None,
+        positions: Indices | None = None,
+    ) -> None:
+        self.length = length
+        self.device = device
+        self.host_places = np.arange(length) if places is None else np.array(places)
+        self.host_starts: Indices | None = None
+        """[batch, queries]: the index at which each query's document starts."""
+        if positions is not None:
+            starts = np.maximum.accumulate(np.where(positions == 0, np.arange(length), 0), axis=1)
+            self.host_starts = starts[:, self.host_places]
+        self.places = None if places is None else self._send(self.host_places)
+        self.starts = None if self.host_starts is None else self._send(self.host_starts)
+
+    @property
+    def are_plain(self) -> bool:
+        """Whether query i sees keys 0 to i."""
+        return self.places is None and self.starts is None
+
+    def locate(self, row: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+        """The query's and the key's positions within the query's document, elementwise."""
+        place = self.place_of(query)
+        if self.starts is None:
+            return place, key
+        start = self.starts[row, query.clamp(max=self.starts.shape[1] - 1)]
+        return place - start, key - start
+
+    def place_of(self, query: Tensor) -> Tensor:
+        # A kernel's last tile may overhang the queries.
+        places = self.places
+        return query if places is None else places[query.clamp(max=places.shape[0] - 1)]
+
+    def _send(self, indices: Indices) -> Tensor:
+        return to_device(indices.astype(np.int32), self.device)
 
 
 class Mask:
     """The causal mask, a window of `window` earlier keys and a layout of blocks, all at once.
 
-    It starts anew in each document.
+    It restarts with each document.
     """
 
     def __init__(
@@ -31,11 +77,11 @@ class Mask:
 
     @property
     def heads(self) -> int:
-        """1 where all heads have one mask."""
+        """The number of masks: 1 where all heads share one."""
         return 1 if self.layout is None else self.layout.shape[0]
 
     def allows(self, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        """Elementwise over heads and positions. A key of an earlier document has a negative one."""
+        """Whether a query sees a key, elementwise. Earlier documents' positions are negative."""
         first = 0 if self.window is None else (query - self.window).clamp(min=0)
         allowed = (key <= query) & (key >= first)
         if self.layout is None:
@@ -82,7 +128,7 @@ class Mask:
         )
 
     def seen_by_all_later(self, length: int) -> Flags:
-        """For each position, whether its block is global in some head's layout."""
+        """Whether each position's block is global in some head's layout."""
         assert self.host_layout is not None
         hidden = np.logical_or.reduce(np.tril(~self.host_layout.any(0)))
         return ~hidden[np.arange(length) // self.block]
@@ -92,7 +138,7 @@ _masks: weakref.WeakValueDictionary[tuple[Any, ...], Mask] = weakref.WeakValueDi
 
 
 def shared_mask(pattern: SparsePattern | None, window: int | None, device: torch.device) -> Mask:
-    """Layers with equal masks get one object, and so share its plans."""
+    """Return one object for all equal masks, so that layers share its metadata."""
     mask = Mask(pattern, window, device)
     layout = mask.host_layout
     content = None if layout is None else (layout.shape, hashlib.sha256(layout.data).digest())

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from megatron.backends.host_to_device import to_device
 from megatron.model.mixers.attention.masked.chunks import Chunks, chunks_of
+from megatron.model.mixers.attention.score_mod import ScoreMod
 
 _DOCUMENTS_PER_CALL = 512
 """The backward kernel allocates 128 more rows of fp32 gradient for each document."""
@@ -38,27 +39,28 @@ class _Call(NamedTuple):
         return {"window_size_left": self.window, "window_size_right": 0}
 
 
-_calls_by_plan: weakref.WeakKeyDictionary[Chunks, dict[int, list[_Call]]]
-_calls_by_plan = weakref.WeakKeyDictionary()
+_calls_by_chunks: weakref.WeakKeyDictionary[Chunks, dict[int, list[_Call]]]
+_calls_by_chunks = weakref.WeakKeyDictionary()
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, ticket: Tensor) -> Tensor:
-    """Tensors are [batch, heads, length, width]. `ticket` is that of the micro-batch's plan."""
-    mixed, _ = _forward(*(x.transpose(1, 2).flatten(0, 1) for x in (query, key, value)), ticket)
+def attend(query: Tensor, key: Tensor, value: Tensor, handle: Tensor, mod: ScoreMod) -> Tensor:
+    """Attend over [batch, heads, length, width] tensors. `handle` is from `MaskMetadata`."""
+    inputs = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+    mixed, _ = _forward(*inputs, handle, mod.scale)
     return mixed.unflatten(0, (query.shape[0], query.shape[2])).transpose(1, 2)
 
 
-def _calls(ticket: Tensor, tokens: int) -> list[_Call]:
-    """Listed once for all layers and both passes. A plan without documents serves any batch."""
-    plan = chunks_of(ticket)
-    by_tokens = _calls_by_plan.setdefault(plan, {})
+def _calls(handle: Tensor, tokens: int) -> list[_Call]:
+    """The kernel's calls, listed once for all layers and both passes."""
+    chunks = chunks_of(handle)
+    by_tokens = _calls_by_chunks.setdefault(chunks, {})
     if tokens not in by_tokens:
-        by_tokens[tokens] = _list_calls(plan, tokens)
+        by_tokens[tokens] = _list_calls(chunks, tokens)
     return by_tokens[tokens]
 
 
-def _list_calls(plan: Chunks, tokens: int) -> list[_Call]:
-    queries, window = plan.queries, _NO_LIMIT if plan.mask.window is None else plan.mask.window
+def _list_calls(chunks: Chunks, tokens: int) -> list[_Call]:
+    queries, window = chunks.queries, chunks.mask.window or _NO_LIMIT
     firsts = np.arange(0, tokens, queries.length)
     if queries.host_starts is not None:
         firsts = np.flatnonzero(queries.host_starts == queries.host_places)
@@ -73,22 +75,29 @@ def _list_calls(plan: Chunks, tokens: int) -> list[_Call]:
 
 
 @torch.library.custom_op("deepy::varlen_attention", mutates_args=())
-def _forward(query: Tensor, key: Tensor, value: Tensor, ticket: Tensor) -> tuple[Tensor, Tensor]:
-    """Tensors are [tokens, heads, width]. Returns the result and a [heads, tokens] log-sum-exp."""
+def _forward(
+    query: Tensor, key: Tensor, value: Tensor, handle: Tensor, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    """The result for [tokens, heads, width] tensors, and a [heads, tokens] log-sum-exp."""
     results = [
         torch.ops.aten._flash_attention_forward(
-            *(x[call.tokens] for x in (query, key, value)), *call.arguments, False, **call.options
+            *(x[call.tokens] for x in (query, key, value)),
+            *call.arguments,
+            False,
+            scale=scale,
+            **call.options,
         )
-        for call in _calls(ticket, len(query))
+        for call in _calls(handle, len(query))
     ]
     return _joined([parts[0] for parts in results]), _joined([parts[1] for parts in results], 1)
 
 
 @torch.library.custom_op("deepy::varlen_attention_backward", mutates_args=())
 def _backward(
-    gradient: Tensor, kept: list[Tensor], log_sums: Tensor, ticket: Tensor
+    gradient: Tensor, kept: list[Tensor], handle: Tensor, scale: float | None
 ) -> list[Tensor]:
-    """`kept` is the query, the key, the value and the result."""
+    """The inputs' gradients. `kept` is the query, the key, the value and both results."""
+    *kept, log_sums = kept
     no_dropout = gradient.new_zeros(2, dtype=torch.uint64), log_sums.new_empty(0)
     results = [
         torch.ops.aten._flash_attention_backward(
@@ -97,9 +106,10 @@ def _backward(
             log_sums[:, call.tokens].contiguous(),
             *call.arguments,
             *no_dropout,
+            scale=scale,
             **call.options,
         )
-        for call in _calls(ticket, len(gradient))
+        for call in _calls(handle, len(gradient))
     ]
     return [_joined(list(parts)) for parts in zip(*results, strict=True)]
 
@@ -108,21 +118,26 @@ def _joined(parts: list[Tensor], dim: int = 0) -> Tensor:
     return (parts[0] if len(parts) == 1 else torch.cat(parts, dim)).contiguous()
 
 
-def _empty_results(query: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
+def _empty_results(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     tokens, heads, _width = query.shape
     return query.new_empty(query.shape), query.new_empty((heads, tokens), dtype=torch.float32)
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(*inputs[:3], *output, inputs[3])
+def register_gradients(forward: Any, backward: Any) -> None:
+    """Connect two operators with the signatures of this module's `_forward` and `_backward`."""
 
+    def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        *tensors, documents, ctx.scale = inputs
+        ctx.mark_non_differentiable(output[1])
+        ctx.save_for_backward(documents, *tensors, *output)
 
-def _gradients(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    *kept, log_sums, ticket = ctx.saved_tensors
-    return *_backward(gradient, kept, log_sums, ticket), None
+    def gradients(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        documents, *kept = ctx.saved_tensors
+        return *backward(gradient, kept, documents, ctx.scale), None, None
+
+    backward.register_fake(lambda gradient, kept, *_: [x.new_empty(x.shape) for x in kept[:3]])
+    forward.register_autograd(gradients, setup_context=save)
 
 
 _forward.register_fake(_empty_results)
-_backward.register_fake(lambda gradient, kept, *_: [x.new_empty(x.shape) for x in kept[:3]])
-_forward.register_autograd(_gradients, setup_context=_save)
+register_gradients(_forward, _backward)

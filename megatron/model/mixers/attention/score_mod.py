@@ -1,4 +1,4 @@
-"""What alibi and rpe add to a score. Both depend only on the head and the distance to the key."""
+"""`ScoreMod`, which says how q.k becomes an attention score, and the position biases."""
 
 import math
 from typing import NamedTuple
@@ -7,16 +7,21 @@ import torch
 from torch import Tensor
 
 
-class PositionBias(NamedTuple):
-    """At most one of the two is given, in fp32 or wider: bf16 cannot tell 256 from 257."""
+class ScoreMod(NamedTuple):
+    """What is done to q.k before the softmax. Every attention kernel is given this one value.
 
+    It has at most one position bias, in fp32 or wider: bf16 cannot tell 256 from 257.
+    """
+
+    scale: float | None = None
+    """The factor on q.k. By default 1 / sqrt(head width)."""
     slopes: Tensor | None = None
-    """[heads]. The bias is -slope x distance."""
+    """[heads], for ALiBi. The bias is -slope x distance."""
     table: Tensor | None = None
     """[heads, distances]. The last entry serves all longer distances."""
 
-    def at(self, distance: Tensor) -> Tensor | None:
-        """The bias at [any, heads or 1, queries, keys] distances."""
+    def bias_at(self, distance: Tensor) -> Tensor | None:
+        """The position bias at [any, heads or 1, queries, keys] distances."""
         if self.slopes is not None:
             return -self.slopes[:, None, None] * distance
         if self.table is None:
@@ -27,13 +32,16 @@ class PositionBias(NamedTuple):
         picked = self.table.expand(len(index), -1, -1).gather(2, index)
         return picked.unflatten(2, distance.shape[2:])
 
-    def add_to_score(self, score: Tensor, head: Tensor, distance: Tensor) -> Tensor:
-        """The same for one score, as FlexAttention needs it."""
+    def add_bias(self, score: Tensor, head: Tensor, distance: Tensor) -> Tensor:
+        """Add the position bias to one scaled score, as FlexAttention needs it."""
         if self.slopes is not None:
             return score - self.slopes[head] * distance
         if self.table is None:
             return score
         return score + self.table[head, distance.clamp(0, self.table.shape[1] - 1)]
+
+
+PLAIN_SCORES = ScoreMod()
 
 
 def alibi_slopes(heads: int) -> list[float]:
@@ -52,7 +60,7 @@ def rpe_bucket(distance: int, buckets: int, max_distance: int) -> int:
 
 
 def rpe_by_distance(bucket_table: Tensor, bucket_of_distance: Tensor, head_width: int) -> Tensor:
-    """[heads, distances] biases from the [buckets, heads] parameter."""
+    """Compute [heads, distances] biases from the [buckets, heads] parameter."""
     wide = bucket_table.to(torch.promote_types(bucket_table.dtype, torch.float32))
     buckets = torch.arange(len(wide), device=wide.device)
     # A sum, as the compiled backward of a look-up would add with atomics, in no fixed order.

@@ -1,4 +1,4 @@
-"""A rank's attention on random inputs, on which a kernel is checked and timed at start-up."""
+"""Checking and timing an attention kernel at start-up, on random inputs of this rank's shape."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron.backends import DTYPES
 from megatron.config import Config, ModelConfig
-from megatron.model.autotune import tuner
+from megatron.fused_kernels import tuner
 from megatron.model.context_parallel.ulysses import ulysses_group_of
 from megatron.model.mixers.attention.masked import MaskedAttention, MaskMetadataCache, Queries
 from megatron.mpu import Mesh
@@ -23,7 +23,7 @@ _MEAN_DOCUMENT = 1024
 
 
 def window_of(config: ModelConfig) -> int | None:
-    """None too where it hides nothing, so that the faster plain kernel serves."""
+    """The sliding window, or None where it hides nothing and the faster plain kernel will do."""
     window = config.sliding_window_width
     return window if window and window + 1 < config.max_position_embeddings else None
 
@@ -33,7 +33,7 @@ def has_documents(config: Config) -> bool:
 
 
 class AttentionTrial:
-    """Its inputs are this rank's heads, laid out as a layer leaves them."""
+    """Random inputs for this rank's heads, with the strides that a layer gives them."""
 
     def __init__(self, config: Config, mesh: Mesh, device: torch.device, training: bool) -> None:
         model, self._device, self._training = config.model, device, training
@@ -51,7 +51,7 @@ class AttentionTrial:
         self._inputs = [part.detach().requires_grad_(training) for part in parts]
         self._window: int | None = None
         self._first_key = 0
-        """Of the checked queries' document."""
+        """Where the checked queries' document starts."""
 
     def masked(self, varlen: bool) -> Attend:
         """Attention under the config's window and made-up documents. Later checks expect both."""
@@ -64,8 +64,10 @@ class AttentionTrial:
             positions = np.where(is_first, 0, 1)  # Only the zeros are read.
         module = MaskedAttention(None, self._window)
         module.varlen = varlen
-        plan = module.prepare(MaskMetadataCache(Queries(length, self._device, positions=positions)))
-        return lambda *inputs: module(*inputs, plan=plan)
+        metadata = module.prepare(
+            MaskMetadataCache(Queries(length, self._device, positions=positions))
+        )
+        return lambda *inputs: module(*inputs, metadata=metadata)
 
     def seconds(self, attend: Attend) -> float:
         def work() -> None:
@@ -76,7 +78,7 @@ class AttentionTrial:
         return tuner.seconds_of(work, self._device)
 
     def check(self, attend: Attend) -> None:
-        """The last row's last queries and their gradients, against the definition in fp32."""
+        """Compare the last row's last queries and their gradients with an fp32 reference."""
         length = self._inputs[0].shape[2]
         first = max(length - _CHECKED_QUERIES, self._first_key)
         exact = [x[-1].detach().float().requires_grad_(self._training) for x in self._inputs]

@@ -1,0 +1,116 @@
+"""Attention through SDPA, or through the Triton softmax where that has no fused kernel."""
+
+import contextlib
+import functools
+import operator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.backends import cuda
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from megatron.backends import backend_of
+from megatron.fused_kernels import scaled_softmax
+from megatron.model.mixers.attention.score_mod import PLAIN_SCORES, ScoreMod
+
+_MASKED_CUDA_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""cuDNN is left out: it builds a plan for each new shape, and these shapes keep changing."""
+
+
+def causal_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout: float,
+    fused_softmax: bool = False,
+    mod: ScoreMod = PLAIN_SCORES,
+) -> Tensor:
+    """Attention under the causal mask alone, without a position bias."""
+    if query.device.type == "xla" and not dropout:
+        mixed = backend_of("xla").causal_attention(query, key, value, mod.scale)
+        if mixed is not None:
+            return mixed
+    group = query.shape[1] // key.shape[1]
+    if group > 1 and query.is_cuda and query.dtype == torch.float32:
+        # Under PyTorch 2.11 no fused fp32 kernel takes grouped heads, so all scores would be kept.
+        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+    return attend(query, key, value, None, dropout, True, fused_softmax, mod)
+
+
+def dense_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    allowed: Tensor,
+    bias: Tensor | None,
+    dropout: float,
+    fused_softmax: bool,
+    mod: ScoreMod,
+) -> Tensor:
+    """Compute every score. `allowed` and `bias` broadcast to [batch, heads, queries, keys]."""
+    shape, dtype, mask = query.shape, query.dtype, allowed
+    if bias is not None:
+        # CUDA's kernels want the bias in the inputs' dtype, and 16 bits are too few for it.
+        wide = torch.promote_types(dtype, torch.float32)
+        query, key, value = query.to(wide), key.to(wide), value.to(wide)
+        mask = torch.where(allowed, bias.to(wide), -torch.inf)
+    if key.shape[1] < shape[1]:
+        # A group's heads become more queries of one head, so its keys and values are read once.
+        query, mask = (
+            x.expand(-1, *shape[1:3], -1).unflatten(1, (key.shape[1], -1)).flatten(2, 3)
+            for x in (query, mask)
+        )
+    kernels = sdpa_kernel(_MASKED_CUDA_KERNELS) if query.is_cuda else contextlib.nullcontext()
+    on_xla = query.device.type == "xla"
+    with kernels, torch.autocast("xla", enabled=False) if on_xla else contextlib.nullcontext():
+        mixed = attend(query, key, value, mask, dropout, False, fused_softmax, mod)
+    return mixed.reshape(shape).to(dtype)
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    causal: bool,
+    fused_softmax: bool,
+    mod: ScoreMod = PLAIN_SCORES,
+) -> Tensor:
+    """`F.scaled_dot_product_attention`. With `fused_softmax`, ours replaces its slow fallback."""
+    # `index` turns the compiler's symbolic sizes into numbers.
+    heads, kv_heads, width = map(operator.index, (query.shape[1], key.shape[1], query.shape[3]))
+    grouped, masked = heads != kv_heads, mask is not None
+    if not (fused_softmax and _falls_back(query.device, query.dtype, width, grouped, masked)):
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, dropout, causal, scale=mod.scale, enable_gqa=grouped
+        )
+    # In fp32, like that fallback: fp16 scores overflow, and bf16 ones are too coarse.
+    batch, queries, scale = query.shape[0], query.shape[2], mod.scale or width**-0.5
+    # The queries of a group form one matrix, so its keys and values are not repeated.
+    by_group = (batch, kv_heads, heads // kv_heads * queries, -1)
+    scores = (query.float().reshape(by_group) @ key.float().mT).view(batch, heads, queries, -1)
+    if mask is not None and mask.dtype != torch.bool:
+        scores, mask = scores.add(mask, alpha=1 / scale), None
+    probabilities = F.dropout(scaled_softmax(scores, scale, mask, causal, True), dropout)
+    mixed = probabilities.view(by_group) @ value.float()
+    return mixed.view(batch, heads, queries, -1).to(query.dtype)
+
+
+@torch.compiler.assume_constant_result
+def _falls_back(
+    device: torch.device, dtype: torch.dtype, width: int, grouped: bool, masked: bool
+) -> bool:
+    """Whether SDPA has no fused kernel. The compiler cannot trace PyTorch's own test."""
+    return not _has_fused_kernel(device, dtype, width, grouped, masked)
+
+
+@functools.cache
+def _has_fused_kernel(
+    device: torch.device, dtype: torch.dtype, width: int, grouped: bool, masked: bool
+) -> bool:
+    query = torch.empty((1, 1 + grouped, 16, width), dtype=dtype, device=device)
+    key, mask = query[:, :1], query.new_empty((16, 16)) if masked else None
+    call = cuda.SDPAParams(query, key, key, mask, 0.0, not masked, grouped)
+    return cuda.can_use_flash_attention(call) or cuda.can_use_efficient_attention(call)
