@@ -19,7 +19,7 @@ from megatron.inference.language_model import LanguageModel
 from megatron.inference.loading import StoredModel, require_task
 from megatron.inference.prediction import NOT_FINITE, Prediction, likelihoods, predictions_for
 from megatron.tasks import Record
-from megatron.tasks.reading import Encoder
+from megatron.tasks.reading import TextEncoder
 from megatron.tokenizer.chat import ChatTemplate, end_of_turn_ids
 from megatron.tokenizer.messages import Message
 
@@ -102,7 +102,7 @@ class Model:
         return model
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
-        encoder = Encoder(self.tokenizer, self.config)
+        encoder = TextEncoder(self.tokenizer, self.config)
         records = [Record(f"text {number}", {"text": text}) for number, text in enumerate(texts)]
         sequences = encoder.encode(records, "text")
         if encoder.cut:
