@@ -29,7 +29,7 @@ _SAMPLING_KEYS = ("maximum_tokens", "temperature", "top_k", "top_p", "seed")
 
 
 def load(checkpoint: str | Path, configs: Iterable[str | Path] = (), **keys: Any) -> "Model":
-    """A deepy or GPT-NeoX checkpoint, or a Hugging Face folder or name.
+    """Load a deepy or GPT-NeoX checkpoint, or a Hugging Face folder or name.
 
     `configs` are YAML files, and `keys` config keys such as `precision="bf16"`. The layout that
     they describe is ignored.
@@ -41,14 +41,14 @@ def load(checkpoint: str | Path, configs: Iterable[str | Path] = (), **keys: Any
 
 
 class Model:
-    """Given one text, a method returns one result. Given several, it returns them in order."""
+    """A loaded model. A method returns one result for one text, and a list for several."""
 
     def __init__(self, model: LanguageModel) -> None:
         self._model = model
         self.config, self.tokenizer = model.config, model.tokenizer
 
     def generate(self, prompts: Texts, **sampling: Any) -> Any:
-        """The text that follows. Takes maximum_tokens, temperature, top_k, top_p and seed."""
+        """Continue prompts. Takes maximum_tokens, temperature, top_k, top_p and seed."""
         model = self._sampling(sampling)
         return self._each(prompts, lambda texts: _texts_of(generate_samples(model, texts)))
 
@@ -114,14 +114,14 @@ class Model:
         return _finite(predictions_for(self._model, self._encode(texts))) if texts else []
 
     def _score_after(self, prompt: str, endings: list[str]) -> list[Prediction]:
-        """A token that spans the seam is scored, since the ending decides it."""
+        """Score each ending after the prompt, including any token that spans the boundary."""
         start, pairs = self.tokenizer.tokenize_prompt(prompt), []
         for ending in endings:
             ids = self.tokenizer.tokenize_prompt(prompt + ending)
-            seam = min(len(start), len(ids))
-            while ids[:seam] != start[:seam]:
-                seam -= 1
-            pairs.append((ids[:seam] or [self.tokenizer.eod], ids[seam:]))
+            shared = min(len(start), len(ids))
+            while ids[:shared] != start[:shared]:
+                shared -= 1
+            pairs.append((ids[:shared] or [self.tokenizer.eod], ids[shared:]))
         return _finite(likelihoods(self._model, pairs))
 
     def _embed(self, texts: list[str]) -> Tensor:

@@ -14,7 +14,7 @@ FUSED_ACTIVATIONS = ("gelu", "gelu_tanh", "silu")
 def activate(
     x: Tensor, bias: Tensor | None, function: str, gated: bool, fused: bool = False
 ) -> Tensor:
-    """When `gated`, the last dimension of x + bias holds all the values and then all the gates."""
+    """Apply `function` to x + bias. When `gated`, a row is all values and then all gates."""
     if fused:
         return _forward(x, bias, function, gated)
     x = x if bias is None else x + bias

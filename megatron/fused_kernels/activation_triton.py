@@ -14,7 +14,7 @@ _TILES_PER_SUM = 32
 
 @triton.jit
 def _value_and_slope(x: tl.tensor, FUNCTION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Each function is x times a share that climbs from 0 to 1."""
+    """The value and the derivative. Each function is x times a share that climbs from 0 to 1."""
     if FUNCTION == "gelu":
         share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
         density = 0.3989422804014327 * tl.exp(-0.5 * x * x)
@@ -100,7 +100,7 @@ def backward_kernel(
 
 
 def forward(x: Tensor, bias: Tensor | None, output: Tensor, function: str, gated: bool) -> None:
-    rows, width, tile = _cut(output)
+    rows, width, tile = _tiling(output)
     forward_kernel[tile.count(rows), triton.cdiv(width, tile.COLUMNS)](
         *contiguous(x, bias), output, rows, width, width * gated, function, **tile._asdict()
     )
@@ -110,7 +110,7 @@ def backward(
     x: Tensor, bias: Tensor | None, gradient: Tensor, function: str, gated: bool
 ) -> tuple[Tensor, Tensor]:
     """The gradients of `x` and, in fp32, of the bias. That is empty if there is none."""
-    rows, width, tile = _cut(gradient)
+    rows, width, tile = _tiling(gradient)
     tiles, bias_width = (1, 0) if bias is None else (_TILES_PER_SUM, len(bias))
     groups = triton.cdiv(tile.count(rows), tiles)
     input_gradient = x.new_empty(x.shape)
@@ -123,6 +123,6 @@ def backward(
     return input_gradient, partial_sums.sum(0)
 
 
-def _cut(output: Tensor) -> tuple[int, int, Tile]:
+def _tiling(output: Tensor) -> tuple[int, int, Tile]:
     width = output.shape[-1]
     return output.shape[:-1].numel(), width, Tile.spanning(min(width, _MAX_COLUMNS))

@@ -107,7 +107,7 @@ def adamw_kernel(
 
 
 class AdamWLaunch:
-    """For tensors that keep their sizes from step to step, and whose copies have one dtype."""
+    """The kernel's launcher, for tensors of fixed sizes whose copies have one dtype."""
 
     def __init__(self, sizes: list[int], copy_dtype: torch.dtype | None, device: torch.device):
         blocks = [triton.cdiv(size, _BLOCK) for size in sizes]
@@ -152,7 +152,7 @@ class AdamWLaunch:
 
 
 def _check(operands: Operands, size: int, device: torch.device) -> None:
-    """The kernel sees bare addresses, so it would not notice."""
+    """Refuse a wrong dtype, size, device or layout. The kernel sees only addresses."""
     for name, x in operands._asdict().items():
         if name == "copy" and x is None:
             continue

@@ -8,7 +8,7 @@ from megatron.backends import backend_of
 
 @functools.cache
 def runs_triton(device_type: str) -> bool:
-    """On CUDA, or else on the CPU under Triton's interpreter, which is for tests and debugging."""
+    """Whether Triton runs here: on CUDA, or on the CPU under its interpreter, for debugging."""
     if os.environ.get("TRITON_INTERPRET") == "1":
         return device_type == "cpu"
     backend = backend_of(device_type)

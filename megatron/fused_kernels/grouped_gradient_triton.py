@@ -1,4 +1,4 @@
-"""The experts' weight gradients, added straight to their fp32 sums.
+"""The experts' weight gradients, added directly to their fp32 gradient buffers.
 
 PyTorch's grouped matmul can neither return fp32 for bf16 operands nor add to a tensor.
 """
@@ -44,7 +44,7 @@ def grouped_gradient_kernel(
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """One program owns one tile of one group's sum, so it needs no atomics and repeats exactly."""
+    """Each program adds one tile of one group, so it needs no atomics and is deterministic."""
     tile, group = tl.program_id(0), tl.program_id(1)
     across = (WIDTH + TILE - 1) // TILE
     i = tile // across * TILE + tl.arange(0, TILE)

@@ -1,7 +1,7 @@
 """The output layer and its cross-entropy in one pass that never holds all the logits.
 
 Tokens are taken a chunk at a time. A chunk's logits are turned into their gradient in place and
-multiplied out at once, so the backward pass only hands over what the forward pass computed.
+multiplied out at once, so the backward pass only returns what the forward pass computed.
 """
 
 import math
@@ -34,7 +34,7 @@ def linear_cross_entropy(
     sink: GradientSink | None = None,
     kernels: ModuleType | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Sums over the tokens whose label is not negative: the objective, and its cross-entropy part.
+    """Return the objective and its cross-entropy part, summed over the non-negative labels.
 
     `weight` is this rank's share of the `vocab_size` rows, and the gradient of `hidden` is this
     rank's part. `gradient_scale` is the gradient that the objective will receive. It changes
@@ -43,7 +43,7 @@ def linear_cross_entropy(
     """
     if gradient_scale is None:
         gradient_scale = hidden.new_ones((), dtype=torch.float32)
-    # Autocast does not reach products with `out`.
+    # Autocast does not reach matmuls with `out`.
     if hidden.device.type == "xla" and torch.is_autocast_enabled("xla"):
         dtype = torch.get_autocast_dtype("xla")
         hidden, weight = hidden.to(dtype), weight.to(dtype)

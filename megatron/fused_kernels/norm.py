@@ -16,7 +16,7 @@ def add_and_norm(
     centred: bool,
     fused: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """x + branch, and its norm over the last dimension. Only a `centred` norm has a bias."""
+    """Return x + branch, and its norm over the last axis. Only a `centred` norm has a bias."""
     if fused:
         total, normed, _ = _forward(x, branch, weight, bias, epsilon, centred)
         return x if branch is None else total, normed

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, fused: bool = False) -> Tensor:
-    """Turn channel i with channel i + half, in fp32. Channels past the tables' width pass.
+    """Rotate channel i with channel i + half, in fp32. Channels past the tables are unchanged.
 
     `x` is [batch, length, heads, width], and the tables are [batch or 1, length, 1, half].
     """
@@ -15,8 +15,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, fused: bool = False) -> Tensor:
         return _rotate(x, cos, sin, False)
     half = cos.shape[-1]
     first, second, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
-    turned = [first * cos - second * sin, second * cos + first * sin]
-    return torch.cat([*(part.to(x.dtype) for part in turned), rest], dim=-1)
+    rotated = [first * cos - second * sin, second * cos + first * sin]
+    return torch.cat([*(part.to(x.dtype) for part in rotated), rest], dim=-1)
 
 
 @torch.library.custom_op("deepy::rotate", mutates_args=())

@@ -1,4 +1,4 @@
-"""`rotary` in Triton. It reads strided views, such as those of the fused QKV, where they lie."""
+"""`rotary` in Triton. It reads strided views, such as those of the fused QKV, in place."""
 
 import triton
 import triton.language as tl
@@ -54,10 +54,10 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, backwards: bool) -> Tensor:
     x = x if x.stride(-1) == 1 else x.contiguous()
     batch, length, heads, width = x.shape
     rows, half, tile = batch * length * heads, cos.shape[-1], Tile.spanning(width)
-    turned = x.new_empty(x.shape)
+    rotated = x.new_empty(x.shape)
     rotate_kernel[(tile.count(rows),)](
-        *(x, cos.contiguous(), sin.contiguous(), turned, rows, length, *x.stride()[:3]),
+        *(x, cos.contiguous(), sin.contiguous(), rotated, rows, length, *x.stride()[:3]),
         *(heads, width, half, triton.next_power_of_2(half), len(cos) == 1, backwards),
         **tile._asdict(),
     )
-    return turned
+    return rotated

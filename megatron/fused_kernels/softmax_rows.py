@@ -10,7 +10,10 @@ from megatron.mpu.cross_entropy import target_logits
 
 
 class SoftmaxRows:
-    """Uses up `logits`. A target outside its columns belongs to another rank, or is masked."""
+    """The softmax of one rank's columns of the logits, which it overwrites.
+
+    A target outside these columns belongs to another rank, or is masked.
+    """
 
     def __init__(self, logits: Tensor, targets: Tensor) -> None:
         self._logits, self._targets = logits, targets
@@ -19,12 +22,12 @@ class SoftmaxRows:
         self._softmax = logits.float()
         torch.softmax(self._softmax, -1, out=self._softmax)
         self.statistics = torch.stack([peak - self._softmax.amax(-1).log(), picked])
-        """[2, rows] in fp32: each row's log-sum-exp, and its target's logit or 0."""
+        """A [2, rows] fp32 tensor: each row's log-sum-exp, and its target's logit or 0."""
 
     def write_gradient(
         self, log_sum: Tensor, softmax_weight: Tensor, target_weight: Tensor
     ) -> None:
-        """Leave softmax x softmax_weight - one_hot(target) x target_weight in the logits."""
+        """Write softmax x softmax_weight - one_hot(target) x target_weight to the logits."""
         own_share = (self.statistics[0] - log_sum).exp()
         gradient = self._softmax.mul_((own_share * softmax_weight)[:, None])
         column = self._targets.clamp(0, gradient.shape[1] - 1)

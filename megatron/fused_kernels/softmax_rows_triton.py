@@ -102,7 +102,7 @@ def gradient_kernel(
 def loss_and_gradient(
     logits: Tensor, targets: Tensor, weights: Tensor, log_sum: Tensor, picked: Tensor, z_loss: float
 ) -> None:
-    """Both passes in one kernel, for rows that hold the whole vocabulary.
+    """Run both passes in one kernel, for rows that hold the whole vocabulary.
 
     It fills `log_sum` and `picked`, and replaces the logits with the weighted loss's gradient.
     """
@@ -110,7 +110,7 @@ def loss_and_gradient(
 
 
 class SoftmaxRows:
-    """All the tensors must be contiguous."""
+    """`softmax_rows.SoftmaxRows`, for contiguous tensors."""
 
     def __init__(self, logits: Tensor, targets: Tensor) -> None:
         self._logits, self._targets = logits, targets

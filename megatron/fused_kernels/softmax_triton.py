@@ -1,6 +1,6 @@
 """`softmax` in Triton, for any number of keys. It never reads what the causal mask hides.
 
-A row is passed over twice, in pieces. The second pass finds it in the cache.
+A row is read twice, in pieces. The second pass finds it in the cache.
 """
 
 import triton
@@ -117,7 +117,7 @@ def backward_kernel(
 
 
 def forward(scores: Tensor, allowed: Tensor | None, scale: float, causal: bool) -> Tensor:
-    rows, queries, keys, tile = _cut(scores)
+    rows, queries, keys, tile = _tiling(scores)
     strides: tuple[int, ...] = (0, 0, 0)
     if allowed is not None:
         allowed = allowed.expand(*allowed.shape[:-1], keys)
@@ -133,7 +133,7 @@ def forward(scores: Tensor, allowed: Tensor | None, scale: float, causal: bool) 
 
 
 def backward(probabilities: Tensor, gradient: Tensor, scale: float, causal: bool) -> Tensor:
-    rows, queries, keys, tile = _cut(probabilities)
+    rows, queries, keys, tile = _tiling(probabilities)
     score_gradient = probabilities.new_empty(probabilities.shape)
     backward_kernel[(tile.count(rows),)](
         *contiguous(probabilities, gradient),
@@ -143,6 +143,6 @@ def backward(probabilities: Tensor, gradient: Tensor, scale: float, causal: bool
     return score_gradient
 
 
-def _cut(scores: Tensor) -> tuple[int, int, int, Tile]:
+def _tiling(scores: Tensor) -> tuple[int, int, int, Tile]:
     queries, keys = scores.shape[2:]
     return scores.shape[:-1].numel(), queries, keys, Tile.spanning(min(keys, _MAX_COLUMNS))

@@ -1,4 +1,4 @@
-"""How the kernels cut a matrix among their programs."""
+"""Tiling of a matrix over Triton programs."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ _VALUES_PER_WARP = 512
 
 
 class Tile(NamedTuple):
-    """The fields are the launch's keywords."""
+    """A program's tile. The fields are keywords of the launch."""
 
     ROWS: int
     COLUMNS: int
@@ -19,7 +19,7 @@ class Tile(NamedTuple):
 
     @classmethod
     def spanning(cls, columns: int) -> "Tile":
-        """Narrow rows share a tile, so that every thread has 16 values in flight."""
+        """A tile of whole rows. Narrow ones share it, so that a thread has 16 values."""
         padded = triton.next_power_of_2(columns)
         rows = max(_VALUES_PER_TILE // padded, 1)
         return cls(rows, padded, min(rows * padded // _VALUES_PER_WARP, 16))

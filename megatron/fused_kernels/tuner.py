@@ -25,7 +25,7 @@ _MODEL_SETTINGS = (
     *("hidden_size", "num_attention_heads", "kv_heads", "head_width", "sliding_window_width"),
     *("rotary_width", "norm_kind", "ffn_width", "activation_function", "gated"),
 )
-"""With other values, a kept kernel has not been checked."""
+"""The settings that a stored choice of kernel was checked with."""
 
 
 class WrongResultError(RuntimeError):
@@ -48,7 +48,7 @@ def seconds_of(work: Callable[[], object], device: torch.device) -> float:
         backend_of(device.type).synchronize()
         return (time.perf_counter() - start) / count
 
-    timed(1)  # It compiles here, or cuDNN builds its plan.
+    timed(1)  # warm-up: it compiles here, or cuDNN builds its plan
     return min(timed(_PASSES) for _ in range(_REPEATS))
 
 
@@ -108,7 +108,7 @@ def fastest(
 def _seconds_on_slowest_rank(
     topic: str, names: Sequence[str], trial: Callable[[str], float], mesh: Mesh
 ) -> dict[str, float]:
-    """Of the kernels that work on every rank."""
+    """Each kernel's time on the slowest rank, for those that work on every rank."""
     own = torch.tensor([attempt(topic, name, trial) for name in names], dtype=torch.float64)
     # Having seen a trial's shapes, the compiler would build slower code for any shape from then on.
     torch.compiler.reset()
@@ -117,7 +117,7 @@ def _seconds_on_slowest_rank(
 
 
 def _read(folder: str | None) -> dict[str, Any]:
-    """A file that is absent or damaged only costs another timing."""
+    """The stored choices. A missing or corrupt file only costs another timing."""
     kept = None
     with contextlib.suppress(OSError, UserError, ValueError):
         kept = folder and json.loads((locate(folder) / CHOICES_FILE).read_bytes())

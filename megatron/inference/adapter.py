@@ -1,4 +1,4 @@
-"""The model as lm-eval sees it. This module imports lm-eval, which is optional."""
+"""The adapter to lm-eval's model interface. This module imports lm-eval, which is optional."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _DEFAULT_NEW_TOKENS = 128
 
 
 class LmEvalAdapter(TemplateLM):
-    """To lm-eval there is one process. Its requests are shared out among the ranks from here."""
+    """An lm-eval model on rank 0, which distributes lm-eval's requests over all ranks."""
 
     def __init__(self, leader: Leader) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ class LmEvalAdapter(TemplateLM):
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any
     ) -> list[int]:
-        """Never with an end token: a context and its continuation are encoded as one text."""
+        """Tokenize without an end token: a context and its continuation are one text."""
         if add_special_tokens is False:
             return self._tokenizer.tokenize_plain(string)
         return self._tokenizer.tokenize_prompt(string)
@@ -95,7 +95,7 @@ def _sampling(options: dict[str, Any]) -> Sampling:
 
 
 def _start_token(tokenizer: Tokenizer) -> int:
-    """What stands before a text that has no context: the BOS token, where there is one."""
+    """The token before a text that has no context: BOS, where there is one."""
     if added := tokenizer.leading_ids:
         return added[0]
     settings = tokenizer.settings if isinstance(tokenizer, HuggingFaceTokenizer) else {}

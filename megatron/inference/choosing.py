@@ -1,4 +1,4 @@
-"""Which weights a config means, for `generate`, `eval`, `predict` and `export`."""
+"""Choosing the checkpoint that a config means, for `generate`, `eval`, `predict` and `export`."""
 
 from megatron.checkpoint import own_progress
 from megatron.checkpoint.locate import is_under
@@ -9,7 +9,7 @@ _TYPED = ("--set", "the command line")
 
 
 def choose_run(settings: Settings) -> tuple[Settings, str | None]:
-    """Settings whose `load` is the model to run, and a note if that passes over `save`.
+    """Settings whose `load` is the model to run, and a note if that ignores `save`.
 
     A training config means its run: the progress in `save`, whatever the run started from.
     `load` wins if it is set on the command line, or names a model that the run did not start from.

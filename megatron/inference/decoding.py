@@ -1,4 +1,4 @@
-"""Continuing prompts, a token at a time."""
+"""Autoregressive decoding of batches of prompts."""
 
 import time
 from collections.abc import Sequence
@@ -17,23 +17,27 @@ from megatron.model.dropout import fold
 
 @dataclass(frozen=True)
 class Prompt:
+    """Token ids to continue, and when to stop."""
+
     tokens: Sequence[int]
     room: int
     """The most tokens to add, 1 or more."""
     number: int = 0
-    """Together with the seed, it decides the random draws."""
+    """The number that, with the seed, decides the random draws."""
     stop_texts: Sequence[str] = ()
 
 
 @dataclass
 class Continuation:
+    """What was generated for one prompt."""
+
     tokens: list[int] = field(default_factory=list)
-    """Without the stop token."""
+    """The new ids, without the stop token."""
     stopped: bool = False
-    """It reached a stop token, or a stop text."""
+    """Whether it reached a stop token or a stop text."""
     logits: list[list[float]] = field(default_factory=list)
     seconds: float = 0.0
-    """What its batch took."""
+    """The time that its batch took."""
 
 
 def continue_prompts(
@@ -48,7 +52,7 @@ def continue_prompts(
 
 
 def _uses_cache(model: LanguageModel) -> bool:
-    """Without a cache, each step runs the whole text again."""
+    """Whether every layer can decode from a state. If not, each step reruns the whole text."""
     return not model.config.inference.recompute and model.config.model.supports("decoding")
 
 
@@ -71,7 +75,7 @@ def _continue_batch(
 
 
 def _steps_between_reads(device: torch.device) -> int:
-    """Reading tokens back stalls an accelerator."""
+    """How many steps to queue before reading their tokens back, which is a host sync."""
     return 1 if device.type == "cpu" else 8
 
 
@@ -81,14 +85,14 @@ def _room_left(result: Continuation, prompt: Prompt) -> int:
 
 def _steps_left(model: LanguageModel, prompts: list[Prompt], results: list[Continuation]) -> int:
     steps = max(map(_room_left, results, prompts))
-    # Gathering weights, or visiting experts, takes every data rank in each pass.
+    # Gathering weights, or an all-to-all to the experts, needs every data rank.
     if model.model.zero or model.mesh.expert.size > 1:
         return int(model.mesh.data.max_(torch.tensor(steps, device=model.device)))
     return steps
 
 
 def _add(token: int, result: Continuation, prompt: Prompt, model: LanguageModel) -> bool:
-    """Whether the token became part of the continuation."""
+    """Append the token unless the continuation has ended, and return whether it was added."""
     if not _room_left(result, prompt):
         return False
     if token in model.stop_tokens:
@@ -102,7 +106,7 @@ def _add(token: int, result: Continuation, prompt: Prompt, model: LanguageModel)
 
 
 class _Decoder:
-    """One batch on the device. A row that has ended runs on, and its tokens are ignored."""
+    """The decoding of one batch. A row that has ended runs on, and its tokens are ignored."""
 
     def __init__(self, model: LanguageModel, sampling: Sampling, prompts: list[Prompt]) -> None:
         self._model = model
@@ -115,7 +119,7 @@ class _Decoder:
         self._tokens = F.pad(tokens, (0, width - self._longest))
         column = partial(torch.tensor, device=model.device)
         self._positions = column([[len(prompt.tokens) - 1] for prompt in prompts])
-        """Of each row's newest token."""
+        """The position of each row's newest token."""
         seed = model.config.training.seed
         self._keys = column([fold(seed, prompt.number) for prompt in prompts])
 

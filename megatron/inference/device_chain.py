@@ -18,7 +18,7 @@ from megatron.mpu import Mesh, TensorParallel
 
 
 class DeviceChain(ShardedModel):
-    """For inference. Inputs and outputs are on the head's device, so that logits never move."""
+    """A model for inference, with inputs and outputs on the head's device: logits never move."""
 
     def __init__(self, config: Config, stages: Sequence[ShardedModel]) -> None:
         last = stages[-1]
@@ -31,7 +31,7 @@ class DeviceChain(ShardedModel):
 
 
 class _Chain(Transformer):
-    """Its layers are the stages."""
+    """A transformer whose layers are the stages."""
 
     def __init__(self, stages: Sequence[ShardedModel]) -> None:
         SequentialWrapper.__init__(self, map(_OnDevice, stages), 0, lambda run, *x: run(*x))
@@ -40,7 +40,7 @@ class _Chain(Transformer):
         self.eval()
 
     def begin(self, x: Any, labels: Tensor | None, context: Context | None) -> tuple[Any, Context]:
-        """Each stage fills in a context of its own."""
+        """Leave the context as it is, since each stage fills in its own."""
         return x, context or Context(x, labels)
 
 

@@ -38,7 +38,7 @@ def generate(settings: Settings, overwrite: bool = False) -> None:
     stored, texts = plan_generation(settings, overwrite)
     model = stored.load()
     if texts is None:
-        lead(model, _converse)
+        lead(model, _run_interactive)
     else:
         _write_samples(model, texts, samples_file(stored, texts, overwrite))
 
@@ -55,7 +55,7 @@ def generate_samples(
 def samples_after(
     model: LanguageModel, texts: Sequence[str], rows: Sequence[Sequence[int]], first_number: int = 0
 ) -> list[Sample]:
-    """The same, where `rows` are the texts' ids."""
+    """`generate_samples` for texts that are already tokenized, as `rows`."""
     inference, limit = model.config.inference, model.config.seq_length
     prompts = [
         Prompt(tokens, min(inference.maximum_tokens, limit - len(tokens)), number)
@@ -105,7 +105,7 @@ def _write_samples(model: LanguageModel, texts: list[str], output: OutputFile) -
     print(f"wrote {output.path} ({rate:,.0f} tokens/s)")
 
 
-def _converse(leader: Leader) -> None:
+def _run_interactive(leader: Leader) -> None:
     for number, text in enumerate(ask_for_prompts(leader.model.config.inference.prompt_end)):
         (sample,) = leader.on_all_ranks(generate_samples, [text], number)
         _show("Generated Text: ", sample)

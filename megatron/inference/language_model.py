@@ -1,4 +1,4 @@
-"""A model and its tokenizer, and how the ranks share out work on them."""
+"""A model and its tokenizer, and how batches are distributed over the ranks."""
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -18,7 +18,7 @@ _Result = TypeVar("_Result")
 
 
 class LanguageModel:
-    """Every rank makes the same calls with the same arguments, and gets the same results."""
+    """A model and its tokenizer. All ranks make the same calls, and get the same results."""
 
     def __init__(
         self, model: ShardedModel, tokenizer: Tokenizer, stop_tokens: Iterable[int] = ()
@@ -37,7 +37,7 @@ class LanguageModel:
         return self._own_stop_tokens.union(self.tokenizer.end_ids)
 
     def padded(self, rows: Sequence[Sequence[int]]) -> Tensor:
-        """Padding goes on the right, where causal attention hides it."""
+        """The rows as one tensor, padded on the right, where no causal layer sees the padding."""
         width = max(map(len, rows))
         return torch.tensor([[*row, *[0] * (width - len(row))] for row in rows], device=self.device)
 
@@ -50,11 +50,11 @@ class LanguageModel:
     ) -> list[_Result]:
         """Each item's result, as the last stage's `work` gives it. `batches` index `items`.
 
-        The data ranks take one batch each at a time. One without a batch repeats another's, since
+        The data ranks each take one batch at a time. One without a batch repeats another's, since
         a pass may need the weights or the experts of all of them.
         """
         mesh = self.mesh
-        speaks = mesh.is_last_stage and mesh.tensor.rank == 0
+        has_results = mesh.is_last_stage and mesh.tensor.rank == 0
         results: dict[int, _Result] = {}
         starts = range(0, len(batches), mesh.data.size)
         is_quiet = mesh.world.rank > 0 or not sys.stderr.isatty()
@@ -63,7 +63,7 @@ class LanguageModel:
                 turn = start + mesh.data.rank
                 batch = batches[min(turn, len(batches) - 1)]
                 outcome = work([items[index] for index in batch])
-                is_new = speaks and turn < len(batches)
+                is_new = has_results and turn < len(batches)
                 own = dict(zip(batch, outcome, strict=True)) if is_new else {}
                 for part in mesh.host.all_gather_object(own):
                     results |= part

@@ -1,4 +1,4 @@
-"""Work that rank 0 directs alone, such as a dialogue, while the other ranks stand by."""
+"""Work that rank 0 drives, such as interactive generation, while the other ranks wait."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -17,11 +17,11 @@ _WAIT, _LEAVE = "wait", "leave"
 
 
 class Leader:
-    """Rank 0's handle on all ranks."""
+    """Rank 0's handle for calling a function on all ranks."""
 
     def __init__(self, model: LanguageModel) -> None:
         self.model = model
-        self._speaking = threading.Lock()
+        self._lock = threading.Lock()
 
     def on_all_ranks(
         self,
@@ -29,7 +29,7 @@ class Leader:
         *args: _Arguments.args,
         **kwargs: _Arguments.kwargs,
     ) -> _Result:
-        with self._speaking:
+        with self._lock:
             _broadcast(self.model, (function, args, kwargs))
             return function(self.model, *args, **kwargs)
 
@@ -40,7 +40,7 @@ class Leader:
 
         def beat() -> None:
             while not is_over.wait(HEARTBEAT_SECONDS):
-                with self._speaking:
+                with self._lock:
                     _broadcast(self.model, _WAIT)
 
         thread = threading.Thread(target=beat, daemon=True)
@@ -53,22 +53,22 @@ class Leader:
 
 
 def lead(model: LanguageModel, direct: Callable[[Leader], _Result]) -> _Result | None:
-    """Every rank calls this. Rank 0 runs `direct`, and gets its result."""
+    """Run `direct` on rank 0, and return its result there. Every rank calls this."""
     if model.mesh.host.rank == 0:
         leader = Leader(model)
         with leader.heartbeat():
             result = direct(leader)
         _broadcast(model, _LEAVE)
         return result
-    while (order := _broadcast(model, None)) != _LEAVE:
-        if order != _WAIT:
-            function, args, kwargs = order
+    while (message := _broadcast(model, None)) != _LEAVE:
+        if message != _WAIT:
+            function, args, kwargs = message
             function(model, *args, **kwargs)
     return None
 
 
-def _broadcast(model: LanguageModel, order: object) -> Any:
-    ranks, parcel = model.mesh.host, [order]
+def _broadcast(model: LanguageModel, message: object) -> Any:
+    ranks, objects = model.mesh.host, [message]
     if ranks.size > 1:
-        dist.broadcast_object_list(parcel, group=ranks.group, group_src=0)
-    return parcel[0]
+        dist.broadcast_object_list(objects, group=ranks.group, group_src=0)
+    return objects[0]

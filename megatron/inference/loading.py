@@ -43,7 +43,7 @@ class StoredModel:
     tokenizer: Tokenizer
     checkpoint: Checkpoint
     note: str | None
-    """For the user, on the choice of checkpoint."""
+    """A message for the user about the choice of checkpoint."""
 
     @classmethod
     def find(cls, settings: Settings, any_task: bool = False) -> "StoredModel":
@@ -68,7 +68,7 @@ class StoredModel:
             )
         tokenizer = tokenizer_for(config, checkpoint)
         if stored_head(checkpoint.settings)["task"] != "lm" and not config.training.seq_length:
-            config = _cutting_as_in_training(config, checkpoint, tokenizer)
+            config = _with_training_length(config, checkpoint, tokenizer)
         if head == "embedding":  # any model can embed, as that head adds no weights
             checkpoint = with_head_for(config, checkpoint)
         check_same_model(config, checkpoint, tokenizer.vocab_size, weights_only=True)
@@ -93,7 +93,7 @@ class StoredModel:
         return model
 
     def load_alone(self) -> LanguageModel:
-        """The whole model in this process, with no process group."""
+        """Load the whole model in this process, with no process group."""
         return self._filled(spread_over_devices(self.config, self.checkpoint.vocab_size))
 
     def _filled(self, model: ShardedModel) -> LanguageModel:
@@ -101,8 +101,8 @@ class StoredModel:
         return LanguageModel(model, self.tokenizer, stop_tokens(self.checkpoint, self.tokenizer))
 
 
-def _cutting_as_in_training(config: Config, checkpoint: Checkpoint, tokenizer: Tokenizer) -> Config:
-    """An exported model keeps its run's length with the tokenizer."""
+def _with_training_length(config: Config, checkpoint: Checkpoint, tokenizer: Tokenizer) -> Config:
+    """The config with the training run's `seq_length`, which an export keeps in its tokenizer."""
     length = checkpoint.settings.get("seq_length")
     if not length and isinstance(tokenizer, HuggingFaceTokenizer):
         length = tokenizer.settings.get("model_max_length")

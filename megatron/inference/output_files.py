@@ -40,7 +40,7 @@ def samples_file(stored: StoredModel, prompts: Sequence[str], overwrite: bool) -
 
 
 def results_file(stored: StoredModel, overwrite: bool = False) -> OutputFile:
-    """Named after the time. Evaluations that end in the same second get numbers too."""
+    """The results file, named after the time, and numbered if that name is taken."""
     prefix = os.path.expanduser(stored.config.inference.eval_results_prefix)  # noqa: PTH111
     stem = f"{prefix and prefix + '_'}eval_results_{time.strftime('%m-%d-%Y-%H-%M-%S')}"
     names = itertools.chain([f"{stem}.json"], (f"{stem}_{n}.json" for n in itertools.count(2)))

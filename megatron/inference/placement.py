@@ -1,4 +1,4 @@
-"""How many blocks each device gets of a model that is too large for one. No device is touched."""
+"""Dividing the blocks of a model that is too large for one device. This is arithmetic only."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -8,29 +8,31 @@ from typing import NamedTuple
 from megatron.errors import UserError
 
 COMFORTABLE = 0.8
-"""Of a device's free memory. The rest is for activations and the key/value cache."""
+"""The share of a device's free memory for weights. Activations and caches need the rest."""
 GIB = 2**30
 
 
 class Weights(NamedTuple):
-    """Bytes."""
+    """The bytes of a model's weights."""
 
     embedding: int
     blocks: Sequence[int]
     head: int
     tied: int = 0
-    """Of the embedding, what a head on another device needs a copy of."""
+    """The embedding's bytes that a tied head on another device needs a copy of."""
 
 
 class DeviceMap(NamedTuple):
+    """An assignment of blocks to devices."""
+
     fullness: float
     """The share of its free memory that the fullest device gives."""
     blocks: tuple[int, ...]
-    """For each device. The first also has the embedding, and the last the head."""
+    """Each device's number of blocks. The first also has the embedding, and the last the head."""
 
 
 def place(weights: Weights, choices: Iterable[Sequence[float]]) -> DeviceMap:
-    """On the first choice with room to spare, else the roomiest. Each lists devices' free bytes."""
+    """Pick the first choice with room to spare, else the roomiest. Each lists free bytes."""
     best = DeviceMap(math.inf, ())
     for free in choices:
         best = min(best, evenest(weights, free))
@@ -47,7 +49,7 @@ def place(weights: Weights, choices: Iterable[Sequence[float]]) -> DeviceMap:
 
 
 def evenest(weights: Weights, free: Sequence[float]) -> DeviceMap:
-    """Each device gets a run of one block or more, and the fullest is as empty as can be."""
+    """Give each device one or more consecutive blocks, minimising the fullest one's share."""
     totals = list(accumulate(weights.blocks, initial=0))
     extras = [weights.embedding, *[0] * (len(free) - 1)]
     extras[-1] += weights.head + (weights.tied if len(free) > 1 else 0)
@@ -64,6 +66,6 @@ def evenest(weights: Weights, free: Sequence[float]) -> DeviceMap:
 
 
 def stage_memory(free_by_rank: Sequence[float], stages: int) -> list[float]:
-    """Every replica is cut alike, so a stage has what the poorest of its ranks has."""
+    """Each stage's free memory: the least among its ranks, as all replicas are split alike."""
     size = len(free_by_rank) // stages
     return [min(free_by_rank[first : first + size]) for first in range(0, len(free_by_rank), size)]

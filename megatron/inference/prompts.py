@@ -24,7 +24,7 @@ def read_prompts(name: str | None, prompt_end: str) -> list[str]:
 
 
 def ask_for_prompts(prompt_end: str) -> Iterator[str]:
-    """What the user types, until the input ends."""
+    """Yield the prompts that the user types, until the input ends."""
     while typed := _read_typed(prompt_end):
         yield from _split(typed, prompt_end)
     print(flush=True)

@@ -11,7 +11,7 @@ from megatron.model.dropout import fold
 
 @dataclass(frozen=True)
 class Sampling:
-    """0 turns a setting off. With all three off, the likeliest token is taken."""
+    """Sampling settings. 0 turns one off, and with all three off decoding is greedy."""
 
     temperature: float = 0.0
     top_k: int = 0
@@ -41,7 +41,7 @@ class Sampling:
         return logits.log_softmax(-1)
 
     def _draw(self, scores: Tensor, ids: Tensor, keys: Tensor) -> Tensor:
-        """`scores` are the log-probabilities of `ids`, for one key or for several."""
+        """Draw one of `ids` for each key, given their log-probabilities in `scores`."""
         if 0 < self.top_p < 1:
             ranked, places = scores.exp().sort(descending=True, stable=True)
             is_past = ranked.cumsum(-1) - ranked > self.top_p

@@ -13,13 +13,15 @@ from megatron.inference.language_model import LanguageModel, longest_first
 from megatron.model import Context
 
 MAX_LOGITS = 2**27
-"""Of one pass on one rank: 512 MiB in fp32."""
+"""The most logits in one pass on one rank: 512 MiB in fp32."""
 
 
 class Score(NamedTuple):
+    """The score of one continuation."""
+
     log_probability: float = 0.0
     is_greedy: bool = True
-    """Greedy decoding would have written the continuation."""
+    """Whether greedy decoding would have written the continuation."""
 
     def joined(self, other: "Score") -> "Score":
         total = self.log_probability + other.log_probability
@@ -29,25 +31,25 @@ class Score(NamedTuple):
 class _Row(NamedTuple):
     tokens: tuple[int, ...]
     targets: list[Sequence[int]]
-    """Each is scored at the row's last positions. Answers of one token all share one row."""
+    """The ids to score at the row's last positions. One-token answers all share one row."""
 
 
 def score_continuations(
     model: LanguageModel, pairs: Sequence[tuple[Sequence[int], Sequence[int]]]
 ) -> list[Score]:
-    """Of (context, continuation) pairs. A context is never empty, and is cut from the left."""
+    """Score (context, continuation) pairs. A context is never empty, and is left-truncated."""
     reach = model.config.model.max_position_embeddings
     most_scored = max(MAX_LOGITS * model.mesh.tensor.size // model.model.vocab_size, 1)
-    askers: dict[tuple[int, ...], list[tuple[int, Sequence[int]]]] = defaultdict(list)
+    requests: dict[tuple[int, ...], list[tuple[int, Sequence[int]]]] = defaultdict(list)
     for index, (context, continuation) in enumerate(pairs):
         for tokens, target in _pieces(context, continuation, reach, min(most_scored, reach)):
-            askers[tokens].append((index, target))
-    rows = [_Row(tokens, [target for _, target in asked]) for tokens, asked in askers.items()]
+            requests[tokens].append((index, target))
+    rows = [_Row(tokens, [target for _, target in asked]) for tokens, asked in requests.items()]
     batches = _batches(rows, model.config.inference.inference_batch_size, most_scored)
     row_scores = model.map_batches(partial(_score_batch, model), rows, batches)
 
     totals = [Score()] * len(pairs)
-    for asked, scores in zip(askers.values(), row_scores, strict=True):
+    for asked, scores in zip(requests.values(), row_scores, strict=True):
         for (index, _), score in zip(asked, scores, strict=True):
             totals[index] = totals[index].joined(score)
     return totals

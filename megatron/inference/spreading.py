@@ -1,4 +1,4 @@
-"""A model too large for one device becomes pipeline stages, sized by the devices' free memory."""
+"""Splitting a model too large for one device into pipeline stages, by the devices' free memory."""
 
 import math
 from collections import Counter
@@ -18,7 +18,7 @@ from megatron.mpu import Axis, Mesh
 
 
 def spread_over_ranks(config: Config, vocab_size: int, mesh: Mesh, device: torch.device) -> Config:
-    """`config` itself if the model fits, or has a pipeline. All ranks call this together."""
+    """Add a pipeline to `config` if the model needs one. All ranks call this together."""
     if mesh.pipe.size > 1:
         return config
     own = _free_memory(config, device, RankInfo.from_environment().local_rank)
@@ -30,7 +30,7 @@ def spread_over_ranks(config: Config, vocab_size: int, mesh: Mesh, device: torch
 
 
 def spread_over_devices(config: Config, vocab_size: int) -> ShardedModel:
-    """In this one process: on its current device if that has room, else on the emptiest ones."""
+    """Build the model in this process: on the current device, or else on the emptiest ones."""
     weights, (devices, current) = _weights(config, vocab_size), _devices(config)
     # Asking a GPU for its memory takes some of it, so the others are asked only if need be.
     if evenest(weights, [_free_memory(config, devices[current], current)]).fullness <= COMFORTABLE:
@@ -50,7 +50,7 @@ def spread_over_devices(config: Config, vocab_size: int) -> ShardedModel:
 
 
 def _devices(config: Config) -> tuple[list[torch.device], int]:
-    """This host's, and which of them is the current one."""
+    """This host's devices, and the index of the current one."""
     backend, limits = select_backend(config.parallel.device), config.inference.inference_memory_gib
     if backend.name == "cuda":
         count = backend.device_count() or 0
@@ -72,12 +72,12 @@ def _free_memory(config: Config, device: torch.device, number: int) -> float:
 
 
 def _weights(config: Config, vocab_size: int) -> Weights:
-    """On one tensor and expert rank."""
+    """The bytes of weights on one tensor and expert rank."""
     parallel, width = config.parallel, DTYPES[config.precision.compute].itemsize
     sizes, layers = {}, Counter[str]()
-    for name, sharding in parameter_shardings(config, vocab_size).items():
-        sharers = parallel.tensor * (parallel.expert_parallel_size if sharding.is_expert else 1)
-        sizes[name] = math.prod(sharding.shape) * width // sharers
+    for name, spec in parameter_shardings(config, vocab_size).items():
+        sharers = parallel.tensor * (parallel.expert_parallel_size if spec.is_expert else 1)
+        sizes[name] = math.prod(spec.shape) * width // sharers
         layers[name.partition(".")[0]] += sizes[name]
     blocks = [layers[f"block{index}"] for index in range(config.model.num_layers)]
     is_tied = config.task.objective.has_lm_head and not config.model.no_weight_tying

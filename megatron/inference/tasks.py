@@ -27,8 +27,8 @@ class Tasks:
     def __init__(self, config: InferenceConfig) -> None:
         self._limit = config.eval_limit
         patterns = config.eval_tasks or DEFAULT_TASKS
-        catalogue = _catalogue(config.eval_task_dir, patterns)
-        self._loaded = _load(catalogue, _matching(catalogue, patterns))
+        manager = _task_manager(config.eval_task_dir, patterns)
+        self._loaded = _load(manager, _matching(manager, patterns))
         for name, task in self._loaded["tasks"].items():
             for flag, reason in _REFUSED.items():
                 if getattr(task, flag, False):
@@ -41,7 +41,7 @@ class Tasks:
 
     @heartbeat.phase("evaluating")
     def run(self, leader: Leader, with_errors: bool = True) -> dict[str, Any]:
-        """lm-eval's result dict. Some standard errors take long to estimate."""
+        """Return lm-eval's results. Some standard errors take long to estimate."""
         from lm_eval.evaluator import evaluate
 
         from megatron.inference.adapter import LmEvalAdapter
@@ -59,7 +59,7 @@ class Tasks:
 
 
 def metrics_of(results: dict[str, Any]) -> dict[str, float]:
-    """`{task}_{metric}` to its value. A filter other than `none` follows after a comma."""
+    """The results by `{task}_{metric}`. A filter other than `none` follows after a comma."""
     return {
         f"{task}_{metric.removesuffix(',none')}": float(value)
         for task, metrics in results["results"].items()
@@ -73,34 +73,34 @@ def _seed_like_lm_eval() -> None:
     np.random.seed(_NUMPY_SEED)
 
 
-def _catalogue(folder: str | None, patterns: Sequence[str]) -> Any:
-    manager = import_optional("lm_eval.tasks", "eval_tasks", "eval").TaskManager
+def _task_manager(folder: str | None, patterns: Sequence[str]) -> Any:
+    new_manager = import_optional("lm_eval.tasks", "eval_tasks", "eval").TaskManager
     if folder is None:
-        return manager()
+        return new_manager()
     if not Path(folder).is_dir():
         raise UserError(f"eval_task_dir: there is no folder {folder}")
     # Listing lm-eval's own tasks means parsing thousands of files.
-    own = manager(include_path=folder, include_defaults=False)
+    own = new_manager(include_path=folder, include_defaults=False)
     if not own.all_tasks:
         raise UserError(
             f"eval_task_dir: {folder} holds no task: no valid .yaml file with a `task` key"
         )
-    return own if set(patterns) <= set(own.all_subtasks) else manager(include_path=folder)
+    return own if set(patterns) <= set(own.all_subtasks) else new_manager(include_path=folder)
 
 
-def _matching(catalogue: Any, patterns: Sequence[str]) -> list[str]:
+def _matching(manager: Any, patterns: Sequence[str]) -> list[str]:
     for pattern in patterns:
-        if not catalogue.match_tasks([pattern]):
-            nearest = difflib.get_close_matches(pattern, catalogue.all_tasks, n=1)
+        if not manager.match_tasks([pattern]):
+            nearest = difflib.get_close_matches(pattern, manager.all_tasks, n=1)
             advice = f"Did you mean {nearest[0]}?" if nearest else "`lm-eval ls tasks` lists them."
             raise UserError(f"eval_tasks: no task matches {pattern}. {advice}")
-    return catalogue.match_tasks(list(patterns))
+    return manager.match_tasks(list(patterns))
 
 
-def _load(catalogue: Any, names: list[str]) -> dict[str, Any]:
+def _load(manager: Any, names: list[str]) -> dict[str, Any]:
     _seed_like_lm_eval()  # some tasks shuffle their answers as they load
     try:
-        return catalogue.load(names)
+        return manager.load(names)
     except Exception as error:  # from a task's file, its template, its code or its download
         reason = str(error).strip().partition("\n")[0]
         raise UserError(

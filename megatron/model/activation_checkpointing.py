@@ -23,7 +23,7 @@ _COSTLY = re.compile(r"mm\b|attention|reduce|all_to_all")
 
 
 def keeping_only_matmuls(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, but norms, rotations, activations and gathers run again in the backward pass."""
+    """Wrap `function` in selective activation checkpointing, which recomputes its cheap ops."""
 
     def selective(*inputs: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -44,7 +44,7 @@ _selective_contexts = partial(create_selective_checkpoint_contexts, _policy)
 
 
 class ActivationCheckpointing:
-    """Runs a function now, keeping only its inputs, and again during the backward pass."""
+    """Full activation checkpointing: saves only the inputs, partitioned or on the host if asked."""
 
     def __init__(self, config: ParallelConfig, tensor_axis: Axis) -> None:
         # Sequence parallelism has split the inputs already.

@@ -1,7 +1,7 @@
 """Dropout whose mask is a hash of the seed, sample, position, layer and channel.
 
-It has no generator state, so a mask is the same on every layout and device, compiled or not, on
-resume and on recomputation. The compiler fuses it into its neighbours.
+With no generator state, a mask is the same on every layout and device, compiled or not, on resume
+and under activation checkpointing. The compiler fuses it into its neighbours.
 """
 
 from typing import TypeVar
@@ -21,7 +21,7 @@ def _scramble(x: _Bits) -> _Bits:
 
 
 def _shifted(word: _Bits, places: int) -> _Bits:
-    """Trainium computes int64 as int32, where a word's top bit is a sign that a shift copies."""
+    """A logical right shift. Trainium computes int64 as int32, where `>>` copies the sign bit."""
     return (word >> places) & (_WORD >> places)
 
 
@@ -31,7 +31,7 @@ def fold(key: _Bits, value: _Bits | int) -> _Bits:
 
 
 def token_keys(seed: int, samples: Tensor, places: Tensor, layers: int) -> Tensor:
-    """[tokens, layers, 2]: a key for each layer's branches, and each place in a sample.
+    """Derive [tokens, layers, 2] keys: one for each token, layer and branch.
 
     `samples` and `places` broadcast to [rows, length].
     """

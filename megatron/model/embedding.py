@@ -14,6 +14,8 @@ _SINUSOID_BASE = 10000.0
 
 
 class LearnedPositions(ShardedModule):
+    """The table of `pos_emb: learned`."""
+
     weight: Tensor
 
     def __init__(self, config: ModelConfig, parallel: TensorParallel) -> None:
@@ -30,6 +32,8 @@ class LearnedPositions(ShardedModule):
 
 
 class Embedding(Layer):
+    """Word embeddings, any absolute position embeddings, and dropout."""
+
     def __init__(
         self, config: ModelConfig, vocab_size: int, parallel: TensorParallel, stages: Axis
     ) -> None:

@@ -30,7 +30,7 @@ class Norm(ShardedModule):
         self.declare("bias", spec("zeros") if config.norm_bias else None)
 
     def sum_gradients_over_tensor_ranks(self) -> None:
-        """Declare that each tensor rank passes different tokens or heads through this norm."""
+        """All-reduce the gradients, as each tensor rank normalises different tokens or heads."""
         for name, spec in self.param_specs.items():
             pieces = tuple(replace(piece, partial=True) for piece in spec.pieces)
             self.param_specs[name] = replace(spec, pieces=pieces)
@@ -39,7 +39,7 @@ class Norm(ShardedModule):
         return self.of_sum(x, None)[1]
 
     def of_sum(self, x: Tensor, branch: Tensor | None) -> tuple[Tensor, Tensor]:
-        """x + branch, and its norm."""
+        """Return x + branch and its norm, which one kernel can compute together."""
         if self.kind != "scalenorm":
             centred = self.kind != "rmsnorm"
             return add_and_norm(

@@ -17,9 +17,9 @@ from megatron.model.context import Context
 def angle_tables(
     length: int, width: int, base: float, scaling: RopeScaling | None, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """Cosines and sines, [length, width / 2].
+    """The [length, width / 2] tables of cosines and sines.
 
-    Not buffers, so that no cast reaches them: late positions need all of fp32.
+    They are not buffers, so that no cast reaches them: late positions need all of fp32.
     """
     with torch.inference_mode(False):
         frequencies = base ** (-torch.arange(0, width, 2, dtype=torch.float64) / width)

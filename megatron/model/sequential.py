@@ -44,8 +44,8 @@ def recursive_setattr(
 class SequentialWrapper(nn.Module):
     """Calls each layer on the output of the one before.
 
-    Runs of `activation_checkpoint_interval` blocks go through `activation_checkpoint_func(run, *x)`
-    in training. Blocks are the layers of the class named `parent_class_name`, where that is given.
+    In training, each `activation_checkpoint_interval` blocks go through one call of
+    `activation_checkpoint_func(run, *x)`. Blocks are the layers of the class `parent_class_name`.
     """
 
     def __init__(
@@ -95,10 +95,10 @@ class SequentialWrapper(nn.Module):
         if curriculum_seqlen:
             x, labels = shorten(x, curriculum_seqlen), shorten(labels, curriculum_seqlen)
         x, context = self.begin(x, labels, context)
-        for recomputed, layers in self._runs(list(self.sequential)[part]):
+        for checkpointed, layers in self._runs(list(self.sequential)[part]):
             run = partial(_run, layers, context)
             inputs = x if isinstance(x, tuple) else (x,)
-            x = self.activation_checkpoint_func(run, *inputs) if recomputed else run(*inputs)
+            x = self.activation_checkpoint_func(run, *inputs) if checkpointed else run(*inputs)
         return (x, context.moe_losses if context else []) if return_moe_losses else x
 
     def begin(
@@ -112,10 +112,10 @@ class SequentialWrapper(nn.Module):
         if not (interval and self.training and torch.is_grad_enabled()):
             yield False, sequence
             return
-        for recomputed, group in groupby(sequence, self._is_block):
+        for checkpointed, group in groupby(sequence, self._is_block):
             layers = list(group)
             for start in range(0, len(layers), interval):
-                yield recomputed, layers[start : start + interval]
+                yield checkpointed, layers[start : start + interval]
 
     def _is_block(self, layer: nn.Module) -> bool:
         if self.parent_class_name is None:

@@ -1,4 +1,4 @@
-"""The model: an embedding, blocks and a head, of which a pipeline rank builds its own runs."""
+"""The model: an embedding, blocks and a head, of which a pipeline rank builds its own stages."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -30,7 +30,7 @@ from megatron.mpu import ALONE, Mesh, ParamSpec, ShardedModule, TensorParallel
 
 
 class RelativePositionTable(ShardedModule):
-    """[buckets, heads] biases that all blocks, on all stages, share."""
+    """The [buckets, heads] biases of `pos_emb: rpe`, which all blocks on all stages share."""
 
     weight: Tensor
 
@@ -75,7 +75,7 @@ class Transformer(SequentialWrapper):
         self.config = model
         self.stages = stages
         self.chunks = chunks
-        """For each of this rank's stages, its `part` of the sequence."""
+        """Each of this rank's stages, as a `part` of the sequence of layers."""
         self.seed = seed
         self._packs = config.task.objective.reads_examples
         self.parallel = self._training_parallel = parallel
@@ -89,11 +89,11 @@ class Transformer(SequentialWrapper):
         return [layer for layer in self.sequential if isinstance(layer, Block)]
 
     def compile_layers(self, device_type: str = "cpu") -> None:
-        """Compile methods, not modules: FSDP's hooks stay outside, and no name changes."""
+        """Compile each block's methods, so that FSDP's hooks stay outside and no name changes."""
         allow_many_graphs()
         # With the eager generator, attention dropout draws the same masks compiled or not.
         options: dict[str, Any] = {"fallback_random": True}
-        if self.stages.splits_backward:  # Weight products read the graph's buffers after its end.
+        if self.stages.splits_backward:  # Weight matmuls read the graph's buffers after its end.
             options |= {"allow_buffer_reuse": False, "inplace_buffers": False}
         backend = backend_of(device_type)
 
@@ -108,7 +108,7 @@ class Transformer(SequentialWrapper):
                 layer.dropout = compiled(layer.dropout)
 
     def inference_mode(self, use_cache: bool = True, any_length: bool = True) -> None:
-        """`any_length` gives up sequence parallelism, which needs lengths that it can split."""
+        """Switch to inference. `any_length` turns sequence parallelism off."""
         super().inference_mode(use_cache)
         if any_length:
             recursive_setattr(self, "parallel", replace(self.parallel, sequence=False))

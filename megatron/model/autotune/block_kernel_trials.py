@@ -1,4 +1,4 @@
-"""The norm, rotation and activation on random inputs, to check and time their Triton kernels."""
+"""Checking and timing the Triton norm, rotary and activation kernels on random inputs."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,13 +14,15 @@ from megatron.mpu import Mesh
 
 _CHECKED_TOKENS = 64
 _MICRO_BATCHES = 4
-"""Timed as one. In a block, the host launches these kernels while the GPU runs the matmuls."""
+"""How many are timed in one call, since in a block the matmuls hide the cost of a launch."""
 _MOST_VALUES = 2**27
 _FUSION_HANDICAP = 1.1
-"""The compiler also fuses its own kernel with neighbours that a trial lacks."""
+"""The factor on Triton's time: the compiler also fuses its kernel with neighbouring ops."""
 
 
 class Operation(NamedTuple):
+    """A function that has a Triton kernel, and the shapes of its inputs."""
+
     function: Callable[..., Any]
     """Takes the tensors below, in that order, and `fused`."""
     per_token: list[tuple[int, ...]]
@@ -32,7 +34,7 @@ class Operation(NamedTuple):
 
 
 def operations_of(model: ModelConfig, tensor_ranks: int) -> dict[str, Operation]:
-    """Those of the model that have a Triton kernel, by their names in `fused_kernels`."""
+    """The model's operations that have a Triton kernel, by their names in `fused_kernels`."""
 
     def norm(x: Tensor, branch: Tensor, *weights: Tensor, fused: bool) -> tuple[Tensor, Tensor]:
         gain, bias, *_ = (*weights, None, None)
@@ -64,7 +66,7 @@ def seconds_of(
     compiled: bool,
     kernel: str,
 ) -> float:
-    """Of both passes. `kernel` is `triton`, which is checked first, or the reference's name."""
+    """Time both passes. `kernel` is `triton`, which is checked first, or the reference's name."""
     dtype, fused = DTYPES[config.precision.compute], kernel == "triton"
     function: Callable[..., Any] = partial(operation.function, fused=fused)
     if fused:

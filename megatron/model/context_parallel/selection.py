@@ -15,10 +15,11 @@ def gather_selected(
     parallel: TensorParallel,
     before: Callable[[Tensor], Tensor] = lambda rows: rows,
 ) -> Tensor:
-    """The states of `context.select`, on every rank. `before` runs where each token is held.
+    """Gather the states of `context.select` on every rank.
 
-    Tensor ranks must then each take the gradient of the whole loss, as they do between any two
-    layers. Context ranks must each take that of an equal share, since their gradients are summed.
+    `before` runs on the rank that holds each token. Tensor ranks must then each take the gradient
+    of the whole loss, as they do between any two layers. Context ranks must each take that of an
+    equal share, since their gradients are summed.
     """
     select = context.select
     assert select is not None

@@ -1,8 +1,8 @@
-"""Context parallelism inside attention: ranks trade their tokens of all heads for more of a few.
+"""Ulysses context parallelism: all-to-alls turn a split by tokens into a split by heads.
 
-Neighbouring context ranks form teams. Each member takes its own share of the heads, with the
-queries of its whole team and the keys and values of the whole row. One team of all ranks runs
-ordinary attention on whole rows. More teams lift the cap that the number of heads would set.
+Neighbouring context ranks form Ulysses groups. Each member takes its share of the heads, with the
+queries of its whole group and the keys and values of the whole row. A single group runs ordinary
+attention on whole rows. More groups lift the cap that the number of heads would set.
 """
 
 import functools
@@ -20,18 +20,18 @@ from megatron.mpu import Axis
 
 
 def ulysses_group_of(config: ModelConfig, tensor_ranks: int, context: Axis) -> Axis:
-    """This rank's place in its team, which has no process group of its own."""
+    """This rank's Ulysses group. It has no process group of its own."""
     size = config.ulysses_size(tensor_ranks, context.size)
     return Axis(context.rank % size, size)
 
 
 class _Route(NamedTuple):
-    """Among which ranks tokens travel, and how they are put in order on arrival."""
+    """The ranks of one all-to-all, and the permutation that sorts the tokens that they send."""
 
     members: tuple[int, ...]
     """1 for each context rank that takes part, and 0 for the others."""
     places: tuple[int, ...]
-    """Where in the row the members' tokens stand, in order."""
+    """The indices in the row of the members' tokens, in order."""
     order: Tensor
     inverse: Tensor
 
@@ -49,48 +49,48 @@ def _route(length: int, ranks: int, members: range, device: torch.device) -> _Ro
 
 
 class Ulysses:
-    """For rows of `length` tokens. Tensors are [batch, tokens, heads, width]."""
+    """The all-to-alls on [batch, tokens, heads, width] tensors, for rows of `length` tokens."""
 
-    def __init__(self, axis: Axis, team: Axis, length: int, device: torch.device) -> None:
+    def __init__(self, axis: Axis, group: Axis, length: int, device: torch.device) -> None:
         self.axis = axis
-        self.team = team
-        first = axis.rank - team.rank
-        self._queries = _route(length, axis.size, range(first, first + team.size), device)
+        self.group = group
+        first = axis.rank - group.rank
+        self._queries = _route(length, axis.size, range(first, first + group.size), device)
         self._keys = _route(length, axis.size, range(axis.size), device)
 
     @property
     def query_places(self) -> tuple[int, ...] | None:
-        """Where this rank's queries stand after the exchange, unless they fill the row."""
-        return None if self.team.size == self.axis.size else self._queries.places
+        """The indices in the row of this rank's queries, or None if it has them all."""
+        return None if self.group.size == self.axis.size else self._queries.places
 
     @property
     def orders(self) -> tuple[Tensor, ...]:
-        """The permutations of tokens that the exchange applies."""
+        """The permutations of tokens that the all-to-alls apply."""
         return self._queries.order, self._queries.inverse, self._keys.order, self._keys.inverse
 
     def to_heads(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         both = self._collect(torch.cat([key, value], dim=3), self._keys)
         key, value = both.chunk(2, dim=3)
-        return (query if self.team.size == 1 else self._collect(query, self._queries)), key, value
+        return (query if self.group.size == 1 else self._collect(query, self._queries)), key, value
 
     def to_tokens(self, mixed: Tensor) -> Tensor:
-        if self.team.size == 1:
+        if self.group.size == 1:
             return mixed
         route = self._queries
         by_holder = _Reorder.apply(mixed, route.inverse, route.order)
-        parts = by_holder.unflatten(1, (self.team.size, -1)).transpose(0, 1)
-        return self._trade(parts, route).movedim(0, 2).flatten(2, 3)
+        parts = by_holder.unflatten(1, (self.group.size, -1)).transpose(0, 1)
+        return self._all_to_all(parts, route).movedim(0, 2).flatten(2, 3)
 
     def _collect(self, x: Tensor, route: _Route) -> Tensor:
-        # With fewer heads than members, neighbours get copies of one. So does every other team.
-        shares = min(self.team.size, x.shape[2])
+        # With fewer heads than members, neighbours get copies of one. So does every other group.
+        shares = min(self.group.size, x.shape[2])
         by_share = x.unflatten(2, (shares, -1)).movedim(2, 0)
-        copies = (sum(route.members) // self.team.size, shares, self.team.size // shares)
+        copies = (sum(route.members) // self.group.size, shares, self.group.size // shares)
         parts = by_share[None, :, None].expand(*copies, -1, -1, -1, -1).flatten(0, 2)
-        arrived = self._trade(parts, route)
+        arrived = self._all_to_all(parts, route)
         return _Reorder.apply(arrived.transpose(0, 1).flatten(1, 2), route.order, route.inverse)
 
-    def _trade(self, parts: Tensor, route: _Route) -> Tensor:
+    def _all_to_all(self, parts: Tensor, route: _Route) -> Tensor:
         """Send the i-th member `parts[i]`, and put what it sends in that place."""
         counts = list(route.members)
         assert self.axis.group is not None

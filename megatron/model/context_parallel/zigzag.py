@@ -1,6 +1,6 @@
-"""Which tokens of a row each context rank holds.
+"""The zigzag split: which tokens of a row each context rank holds.
 
-The row is cut into stripes, dealt out back and forth: to ranks 0, 1, 2, 2, 1, 0, 0, 1 and so on.
+The row is cut into chunks, assigned in zigzag order: to ranks 0, 1, 2, 2, 1, 0, 0, 1 and so on.
 So each rank's queries see as many keys under the causal mask, and nearly so inside documents.
 """
 
@@ -15,15 +15,15 @@ from megatron.backends.host_to_device import Indices, to_device
 from megatron.mpu import Axis
 
 ZIGZAG_CHUNK = 128
-"""One tile of the attention kernels. Stripes are narrower if the length needs it."""
+"""One tile of the attention kernels. Chunks are shorter if the length needs it."""
 
 
 def held_places(length: int, ranks: int) -> Indices:
-    """[ranks, length / ranks]: the places in the row of each rank's tokens, in order."""
+    """The [ranks, length / ranks] indices in the row of each rank's tokens, in order."""
     if length % ranks:
         raise ValueError(f"{ranks} context ranks cannot share a row of {length} tokens")
-    stripe = max(math.gcd(length // ranks, 2 * ZIGZAG_CHUNK) // 2, 1)
-    turn = np.arange(length) // stripe % (2 * ranks)
+    chunk = max(math.gcd(length // ranks, 2 * ZIGZAG_CHUNK) // 2, 1)
+    turn = np.arange(length) // chunk % (2 * ranks)
     holder = np.minimum(turn, 2 * ranks - 1 - turn)
     return np.argsort(holder, kind="stable").reshape(ranks, -1)
 

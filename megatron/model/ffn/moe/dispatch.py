@@ -10,7 +10,7 @@ from torch import Tensor
 class Permutation(NamedTuple):
     """A reordering in which a token may become several rows.
 
-    Both ways are gathers, and so are their gradients: no atomic additions, the same sums each run.
+    Both directions and their gradients are gathers, which need no atomics and are deterministic.
     """
 
     sources: Tensor
@@ -20,7 +20,7 @@ class Permutation(NamedTuple):
 
     @classmethod
     def sorting(cls, keys: Tensor, spares: int = 0) -> "Permutation":
-        """By [tokens] or [tokens, k] `keys`. Each key below `spares` gets one more row.
+        """Sort by [tokens] or [tokens, k] `keys`. Each key below `spares` gets one more row.
 
         A spare row repeats a token, and nothing is ever read back from it.
         """

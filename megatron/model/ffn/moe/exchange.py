@@ -1,6 +1,6 @@
-"""Expert parallelism: all-to-alls that carry rows to their experts' ranks and back.
+"""Expert parallelism: all-to-alls that send rows to their experts' ranks and back.
 
-The rows travel in two parts, so that one is on its way while the experts work on the other.
+The rows are sent in two parts, so that one's all-to-all overlaps the other's matmuls.
 """
 
 from collections.abc import Callable, Sequence
@@ -42,11 +42,11 @@ class Splits(NamedTuple):
     sent: list[int]
     received: list[int]
     arriving: Tensor
-    """[ranks, experts], on the device."""
+    """The [ranks, experts] counts of received rows, on the device."""
 
 
 def start_counting(counts: Tensor, axis: Axis) -> Callable[[], list[Splits]]:
-    """Exchanges the rows for each key. The result waits for that alone, not for later kernels.
+    """Start an all-to-all of the row counts. Return a function that waits for it alone.
 
     NCCL takes its sizes from the host. Fixed sizes would drop tokens, or send a worst case that is
     as many times larger as there are ranks.
@@ -66,14 +66,14 @@ def start_counting(counts: Tensor, axis: Axis) -> Callable[[], list[Splits]]:
     return wait
 
 
-def run_where_held(
+def run_on_expert_ranks(
     experts: Sequence[Callable[[Tensor, Tensor, Tensor], Tensor]],
     rows: Tensor,
     weights: Tensor,
     splits: list[Splits],
     axis: Axis,
 ) -> Tensor:
-    """`experts[part](rows, weights, counts)` on the ranks that hold them, for sorted rows.
+    """Run `experts[part](rows, weights, counts)` on the ranks that hold them, for sorted rows.
 
     Autograd runs its nodes in the reverse of this order, so the backward pass overlaps likewise.
     """
@@ -93,7 +93,7 @@ def run_where_held(
 def _run_by_expert(
     run: Callable[..., Tensor], rows: Tensor, weights: Tensor, arriving: Tensor
 ) -> Tensor:
-    """Rows arrive rank by rank, and are needed expert by expert."""
+    """Run the experts on rows that arrive sorted by rank, by sorting them by expert."""
     ranks, own = arriving.shape
     if own == 1:
         return run(rows, weights, arriving.sum(0))
@@ -110,7 +110,7 @@ class _Channel:
         self._pending: list[tuple[Tensor, Tensor, dist.Work]] = []
 
     def start(self, x: Tensor, backwards: bool) -> Tensor:
-        """Returns an empty tensor, which links this to `finish` in autograd's graph."""
+        """Start sending `x`. The empty result links this to `finish` in autograd's graph."""
         received, sent = self._sizes[::-1] if backwards else self._sizes
         x, arrived = x.detach().contiguous(), x.new_empty((sum(received), *x.shape[1:]))
         work = dist.all_to_all_single(arrived, x, received, sent, self._axis.group, async_op=True)
@@ -124,7 +124,7 @@ class _Channel:
 
 
 class _AllToAll:
-    """Starts at once. Its gradient starts where it was waited for, and ends where it started."""
+    """An asynchronous all-to-all, started on creation. Its backward pass is asynchronous too."""
 
     def __init__(self, x: Tensor, sent: list[int], received: list[int], axis: Axis) -> None:
         self._channel = _Channel(sent, received, axis)

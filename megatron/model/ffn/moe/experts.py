@@ -17,9 +17,9 @@ from megatron.mpu.matmul import Operand
 
 
 class Experts(WeightedLayer):
-    """The expert ranks hold a run of the experts each, and the tensor ranks split their width.
+    """This rank's experts: expert ranks split their number, and tensor ranks their width.
 
-    Both tensors are [rows, hidden], expert below expert. A gated expert's rows of `w1` are its
+    Both tensors are [rows, hidden], with the experts stacked. A gated expert's rows of `w1` are its
     values and then its gates.
     """
 
@@ -65,14 +65,14 @@ class Experts(WeightedLayer):
         runs = exchange.PARTS if exchange.splits_experts(self.count) else 1
         pairs = zip(w1.split(runs), w2.split(runs), strict=True)
         parts = [partial(self._run, *pair, in_fp8) for pair in pairs] * (exchange.PARTS // runs)
-        return exchange.run_where_held(parts, rows, weights, counts, self.axis)
+        return exchange.run_on_expert_ranks(parts, rows, weights, counts, self.axis)
 
     def features(
         self, inner: Tensor, weights: Tensor, in_fp8: bool
     ) -> tuple[Tensor, Operand | None]:
         """The input of `w2`, and its FP8 cast, which the compiler makes in the same kernel.
 
-        Weighting here, not after `w2`, spares keeping the outputs for the backward pass.
+        Weighting here, not after `w2`, avoids saving the outputs for the backward pass.
         """
         features = self.activation(inner) * weights.unsqueeze(-1)
         return features, cast_rows(features.detach()) if in_fp8 else None
@@ -88,15 +88,15 @@ class Experts(WeightedLayer):
     ) -> Tensor:
         ends, cast = counts.cumsum(0, dtype=torch.int32), self._cast if in_fp8 else None
         inner = grouped_linear(rows, w1, ends, cast)
-        inner, weights = self._any_rows(inner), self._any_rows(weights)
+        inner, weights = self._dynamic(inner), self._dynamic(weights)
         features, cast_features = self.features(inner, weights, in_fp8)
         return grouped_linear(features, w2, ends, cast, cast_features)
 
     def _cast(self, rows: Tensor) -> Operand:
-        return self._cast_rows(self._any_rows(rows))
+        return self._cast_rows(self._dynamic(rows))
 
-    def _any_rows(self, tensor: Tensor) -> Tensor:
-        """Marks it for the compiler: with expert ranks, the number of rows follows the routing."""
+    def _dynamic(self, tensor: Tensor) -> Tensor:
+        """Mark the number of rows as dynamic: under expert parallelism it follows the routing."""
         if self.is_wrapped:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
         return tensor
@@ -108,7 +108,7 @@ class Experts(WeightedLayer):
         return Matrices(weight, self._by_expert(name, sink.total), sink.anchor, copy)
 
     def _by_expert(self, name: str, stacked: Tensor) -> Tensor:
-        """As [experts, outputs, inputs]."""
+        """View stacked matrices as [experts, outputs, inputs]."""
         matrices = stacked.unflatten(0, (self.count, -1))
         return matrices if name == "w1" else matrices.mT
 

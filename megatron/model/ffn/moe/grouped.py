@@ -1,4 +1,4 @@
-"""Grouped matmuls: each run of rows times its own expert's matrix. `ends` says where runs end."""
+"""Grouped matmuls: each group of rows times its expert's matrix. `ends` says where groups end."""
 
 import functools
 from collections.abc import Callable
@@ -24,14 +24,14 @@ class Matrices(NamedTuple):
     weight: Tensor
     """[experts, outputs, inputs]."""
     total: Tensor | None = None
-    """Like `weight`: the fp32 sum that takes its gradient in place of autograd."""
+    """The fp32 buffer, shaped like `weight`, that its gradient is added to directly."""
     anchor: Tensor | None = None
-    """Of the sink that `total` belongs to."""
+    """The anchor of the `GradientSink` that `total` belongs to."""
     fp8: Fp8Weight | None = None
-    """The step's copy. Without one, FP8 casts `weight` in each pass."""
+    """The step's FP8 copy. Without one, FP8 casts `weight` in each pass."""
 
     def split(self, count: int) -> list["Matrices"]:
-        """Into `count` equal runs of experts."""
+        """Split the experts into `count` equal ranges."""
         if count == 1:
             return [self]
         totals = [None] * count if self.total is None else self.total.chunk(count)
@@ -51,9 +51,10 @@ def grouped_linear(
     cast: Cast | None = None,
     cast_rows: Operand | None = None,
 ) -> Tensor:
-    """With `cast`, the output and the rows' gradient are FP8 matmuls. `cast_rows` is `cast(rows)`.
+    """A linear layer for each expert. `cast_rows` is `cast(rows)`, if that is known.
 
-    The weight gradient never is: in FP8 it would need every run padded to 16 rows.
+    With `cast`, the output and the rows' gradient are FP8 matmuls. The weight gradient never is:
+    in FP8 it would need every group padded to 16 rows.
     """
     weight, total, anchor, fp8 = matrices
     if total is None and cast is None:
@@ -63,16 +64,16 @@ def grouped_linear(
 
 
 def grouped_matmul(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    """`matrices` is [experts, inputs, outputs]."""
+    """Multiply each group by its own of the [experts, inputs, outputs] `matrices`."""
     if _fits_kernel(rows, matrices):
         return F.grouped_mm(rows, matrices, offs=ends)
-    runs = _runs(rows, ends)
+    runs = _groups(rows, ends)
     return torch.cat([run @ matrix for run, matrix in zip(runs, matrices, strict=True)])
 
 
 @functools.cache
 def has_grouped_fp8(device: torch.device) -> bool:
-    """PyTorch's kernel for scales by row is Hopper's alone. A CPU emulates it."""
+    """Whether the FP8 grouped matmul runs here: on Hopper, or emulated on a CPU."""
     return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9
 
 
@@ -82,12 +83,12 @@ def _fits_kernel(rows: Tensor, matrices: Tensor) -> bool:
     return is_aligned and len(rows) > 0 and len(matrices) <= MAX_GROUPS
 
 
-def _runs(rows: Tensor, ends: Tensor) -> tuple[Tensor, ...]:
+def _groups(rows: Tensor, ends: Tensor) -> tuple[Tensor, ...]:
     return rows.tensor_split(ends[:-1].tolist())
 
 
 def _fp8_matmul(rows: Operand, matrices: Tensor, scales: Tensor, ends: Tensor) -> Tensor:
-    """`matrices` is [experts, inputs, outputs], by columns, and has a scale for each expert."""
+    """`grouped_matmul` in FP8. `matrices` is column-major, and has a scale for each expert."""
     assert rows.scale is not None
     if rows.values.is_cpu or not len(rows.values):
         left = rows.values.float() * rows.scale[:, None]
@@ -99,7 +100,7 @@ def _fp8_matmul(rows: Operand, matrices: Tensor, scales: Tensor, ends: Tensor) -
 
 
 def _add_gradients_(total: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
-    """`total[expert] += left[run].T @ right[run]`."""
+    """`total[expert] += left[group].T @ right[group]`."""
     if total.stride(-1) != 1:
         total, left, right = total.mT, right, left
     if runs_triton(total.device.type):
@@ -107,7 +108,7 @@ def _add_gradients_(total: Tensor, left: Tensor, right: Tensor, ends: Tensor) ->
 
         add_grouped_gradient_(total, left, right, ends)
         return
-    for own, a, b in zip(total, _runs(left, ends), _runs(right, ends), strict=True):
+    for own, a, b in zip(total, _groups(left, ends), _groups(right, ends), strict=True):
         add_plain_matmul_(own, a.T, b)
 
 

@@ -1,4 +1,4 @@
-"""Which experts a token goes to, and the losses that keep those choices healthy."""
+"""The router, which chooses each token's experts, and its auxiliary losses."""
 
 from typing import NamedTuple
 
@@ -17,6 +17,8 @@ _SINKHORN_EPSILON = 1e-8
 
 
 class Choices(NamedTuple):
+    """The router's output."""
+
     experts: Tensor
     """[tokens, k]."""
     weights: Tensor
@@ -24,11 +26,11 @@ class Choices(NamedTuple):
     counts: Tensor
     """How many tokens chose each expert."""
     loss_sums: Tensor | None
-    """The balancing loss and the z loss, summed over the scored tokens, and their number."""
+    """The balancing loss and the z loss, summed over the loss tokens, and their number."""
 
 
 class Router(ShardedModule):
-    """Works in fp32, where half precision would make ties common.
+    """A top-k or Sinkhorn router. It works in fp32, since half precision makes ties common.
 
     Every tensor rank routes all the tokens, and gets the gradient of its own part of the experts.
     """
@@ -38,9 +40,9 @@ class Router(ShardedModule):
     def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
         super().__init__()
         self.top_k = config.moe_top_k
-        self.evens_out = config.moe_router_type == "sinkhorn"
+        self.uses_sinkhorn = config.moe_router_type == "sinkhorn"
         self.normalizes = config.moe_normalize_top_k
-        self.jitter = 0.0 if self.evens_out else config.moe_jitter_eps
+        self.jitter = 0.0 if self.uses_sinkhorn else config.moe_jitter_eps
         self.has_losses = bool(config.moe_aux_loss_coeff or config.moe_z_loss_coeff)
         self.tensor_axis = mesh.tensor
         self.context_axis = mesh.context
@@ -54,7 +56,7 @@ class Router(ShardedModule):
             x = x * (1 + self.jitter * (random_words(jitter_keys, x.shape[1]) / 2**31 - 1))
         logits = F.linear(x, self.weight.float())
         experts = self._choose(logits.detach())
-        scores = logits.sigmoid() if self.evens_out and self.top_k == 1 else logits.softmax(-1)
+        scores = logits.sigmoid() if self.uses_sinkhorn and self.top_k == 1 else logits.softmax(-1)
         weights = scores.gather(1, experts)
         if self.normalizes:
             weights = weights / weights.sum(-1, keepdim=True)
@@ -65,35 +67,35 @@ class Router(ShardedModule):
         return Choices(experts, weights, chosen.sum(0), loss_sums)
 
     def _choose(self, logits: Tensor) -> Tensor:
-        if self.evens_out and self.training:
+        if self.uses_sinkhorn and self.training:
             logits = sinkhorn(logits, self.context_axis)
         experts = logits.topk(self.top_k).indices
         # Tensor ranks may round differently, and must not pick different experts in a near tie.
         return self.tensor_axis.sum_(experts * (self.tensor_axis.rank == 0))
 
     def _loss_sums(self, logits: Tensor, chosen: Tensor, context: Context) -> Tensor:
-        """Balance is judged sample by sample, so that no layout or batch size changes it."""
+        """Sum the auxiliary losses. Balance is per sample, so it is the same on any layout."""
         labels = torch.zeros_like(context.tokens) if context.labels is None else context.labels
-        scored = (labels >= 0).unsqueeze(-1)
+        has_loss = (labels >= 0).unsqueeze(-1)
         logits, chosen = logits.unflatten(0, labels.shape), chosen.unflatten(0, labels.shape)
-        counts = self.context_axis.sum_((chosen * scored).sum(1))
+        counts = self.context_axis.sum_((chosen * has_loss).sum(1))
         shares = counts / counts.sum(-1, keepdim=True).clamp(min=1)
-        balance = logits.shape[-1] * (shares * (logits.softmax(-1) * scored).sum(1)).sum()
-        z = (logits.logsumexp(-1, keepdim=True).square() * scored).sum()
-        return torch.stack([balance, z, scored.sum().float()])
+        balance = logits.shape[-1] * (shares * (logits.softmax(-1) * has_loss).sum(1)).sum()
+        z = (logits.logsumexp(-1, keepdim=True).square() * has_loss).sum()
+        return torch.stack([balance, z, has_loss.sum().float()])
 
 
 def sinkhorn(logits: Tensor, axis: Axis) -> Tensor:
-    """Scores scaled so that the experts draw about equally on the tokens of all `axis` ranks."""
+    """Scale the scores so that the experts get about equal shares of all `axis` ranks' tokens."""
     scores = logits.exp()
     tokens, experts = len(scores) * axis.size, scores.shape[1]
     by_expert = 1 / (experts * axis.sum_(scores.sum(0)))
-    has_settled = torch.zeros((), dtype=torch.bool, device=scores.device)
+    has_converged = torch.zeros((), dtype=torch.bool, device=scores.device)
     for _ in range(_SINKHORN_ROUNDS):
         by_token = (1 / tokens) / ((scores * by_expert).sum(1, keepdim=True) + _SINKHORN_EPSILON)
         updated = (1 / experts) / (axis.sum_((scores * by_token).sum(0)) + _SINKHORN_EPSILON)
         # Leaving the loop early would make the host wait for the device.
-        updated = torch.where(has_settled, by_expert, updated)
-        has_settled = (updated - by_expert).abs().mean() < _SINKHORN_TOLERANCE
+        updated = torch.where(has_converged, by_expert, updated)
+        has_converged = (updated - by_expert).abs().mean() < _SINKHORN_TOLERANCE
         by_expert = updated
     return scores * by_expert

@@ -26,12 +26,12 @@ class SparsePattern:
     heads: range
 
     def layout(self) -> Flags:
-        """[heads, query block, key block], with one head where all are alike."""
+        """The [heads, query block, key block] flags, with one head where all are alike."""
         heads = self.heads if self._differs_by_head else range(1)
         return np.stack([self._rule(head) | self._random(head) for head in heads]) & self._past
 
     def random_blocks_in(self, layout: Flags) -> list[list[list[int]]]:
-        """What a stored [heads, n, n] layout adds to the rule: an entry of `random_blocks`."""
+        """The entry of `random_blocks` that a stored [heads, n, n] layout adds to the rule."""
         n = layout.shape[-1]
         extras = [
             own & (self._past & ~self._rule(head))[:n, :n]
