@@ -1,52 +1,29 @@
 """Settings of low-rank adaptation, and the matrices that it can adapt."""
 
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 from pydantic import Field, PositiveFloat, model_validator
 
 from megatron.config.model import ModelConfig
 from megatron.config.section import Section, require
 
-if TYPE_CHECKING:
-    from megatron.config.root import Config
-
 MAX_RANK = 4096
 
 
-class Projection(NamedTuple):
-    """Rows of one of a block's matrices."""
+def block_targets(model: ModelConfig, index: int) -> dict[str, tuple[str, range]]:
+    """The adapters that a block can have: by name, a linear layer's path in it and its rows."""
+    block = model.block_spec(index)
+    return {
+        name: (f"{path}.{layer}", rows)
+        for path, branch in (("attention", block.mixer), ("mlp", block.feed_forward))
+        if branch in block.branches
+        for name, (layer, rows) in branch.lora_targets(model).items()
+    }
 
-    layer: str
-    rows: range
 
-
-def projections(model: ModelConfig) -> dict[str, Projection]:
-    """As `peft` sees a Llama if the MLP is gated, else a GPT-NeoX: adapters map one to one."""
-    queries = model.num_attention_heads * model.head_width
-    keys, width = model.kv_heads * model.head_width, model.ffn_width
-    fused, hidden = "attention.query_key_value", range(model.hidden_size)
-    if model.gated:
-        attention = {
-            "q_proj": Projection(fused, range(queries)),
-            "k_proj": Projection(fused, range(queries, queries + keys)),
-            "v_proj": Projection(fused, range(queries + keys, queries + 2 * keys)),
-            "o_proj": Projection("attention.dense", hidden),
-        }
-        mlp = {
-            "up_proj": Projection("mlp.linear1", range(width)),
-            "gate_proj": Projection("mlp.linear1", range(width, 2 * width)),
-            "down_proj": Projection("mlp.linear2", hidden),
-        }
-    else:
-        attention = {
-            "query_key_value": Projection(fused, range(queries + 2 * keys)),
-            "dense": Projection("attention.dense", hidden),
-        }
-        mlp = {
-            "dense_h_to_4h": Projection("mlp.linear1", range(width)),
-            "dense_4h_to_h": Projection("mlp.linear2", hidden),
-        }
-    return attention | mlp if model.dense_layers else attention
+def _all_targets(model: ModelConfig) -> list[str]:
+    names = (name for index in range(model.num_layers) for name in block_targets(model, index))
+    return list(dict.fromkeys(names))
 
 
 class LoraConfig(Section):
@@ -69,16 +46,29 @@ class LoraConfig(Section):
     def scale(self) -> float:
         return self.alpha / self.lora_rank
 
-    def targets(self, model: ModelConfig) -> dict[str, Projection]:
-        known = projections(model) if self.lora_rank else {}
-        return {name: known[name] for name in known if name in (self.lora_targets or known)}
+    def targets(self, model: ModelConfig) -> list[str]:
+        known = _all_targets(model) if self.lora_rank else []
+        return [name for name in known if name in (self.lora_targets or known)]
 
-    def function(self, model: ModelConfig) -> dict[str, Any]:
-        """What adapters are tied to, by key: equal for two configs that spell the same ones."""
+    def fingerprint(self, model: ModelConfig) -> dict[str, Any]:
+        """The keys that define the adapters: equal for two configs that spell the same ones."""
         if not self.lora_rank:
             return {"lora_rank": 0}
-        targets = list(self.targets(model))
+        targets = self.targets(model)
         return {"lora_rank": self.lora_rank, "lora_alpha": self.alpha, "lora_targets": targets}
+
+    function = fingerprint  # TODO(rename)
+
+    def check_targets(self, model: ModelConfig) -> None:
+        if not self.lora_rank:
+            return
+        known = _all_targets(model)
+        require(known, "lora_rank is set, but none of this model's layers has lora_targets")
+        for name in self.lora_targets or ():
+            require(
+                name in known,
+                f"lora_targets has {name!r:.80}, and this model's choices are {', '.join(known)}",
+            )
 
     @model_validator(mode="after")
     def _check(self) -> "LoraConfig":
@@ -89,17 +79,5 @@ class LoraConfig(Section):
         return self
 
 
-def check_lora(config: "Config") -> None:
-    if not config.lora.lora_rank:
-        return
-    known = projections(config.model)
-    for name in config.lora.lora_targets or ():
-        require(
-            name in known,
-            f"lora_targets has {name!r:.80}, and this model's choices are {', '.join(known)}",
-        )
-    require(
-        config.optim.optimizer_name != "muon",
-        "lora_rank does not work with optimizer.type Muon, which is made for whole matrices. "
-        "Use Adam.",
-    )
+def check_lora(config: Any) -> None:  # TODO(rename)
+    config.lora.check_targets(config.model)

@@ -31,6 +31,7 @@ from megatron.mpu import (
     symmetric_memory,
 )
 from megatron.mpu.layers import ParallelLinear
+from megatron.mpu.parameters import Declared
 from megatron.optim.optimizer import Optimizer, param_groups
 from megatron.optim.updater import TorchUpdater, Updater
 
@@ -59,6 +60,7 @@ class ShardedModel:
             self.module = Transformer(config, vocab_size, mesh)
             if training:  # otherwise they are merged on loading
                 add_adapters(self.module, config.lora)
+        _check_declarations(self.module, mesh)
         self._stateful = [
             module
             for module in self.module.modules()
@@ -98,9 +100,12 @@ class ShardedModel:
 
     def _allocate_for_inference(self) -> None:
         self.module.to(self.dtype).eval().to_empty(device=self.device)
-        for name, owner, attribute, spec in declared_parameters(self.module):
-            weight, copies = getattr(owner, attribute), self.mesh.replicas_of(spec.is_expert).all
-            self.parameters[Shard(name, spec, weight.detach(), 0, copies)] = weight
+        for declared in declared_parameters(self.module):
+            self.parameters[self._unsharded(declared)] = declared.tensor
+
+    def _unsharded(self, declared: Declared) -> Shard:
+        replicas = self.mesh.replicas_of(declared.spec.is_expert).all
+        return Shard(declared.name, declared.spec, declared.tensor.detach(), 0, replicas)
 
     def _tune(self) -> None:
         parallel = self.config.parallel
@@ -141,11 +146,7 @@ class ShardedModel:
     @property
     def state_shards(self) -> list[Shard]:
         """This rank's parts of the tensors of role `state`, which ZeRO does not shard."""
-        return [
-            Shard(d.name, d.spec, d.tensor, 0, self.mesh.replicas_of(d.spec.is_expert).all)
-            for d in declared_tensors(self.module)
-            if d.spec.role == "state"
-        ]
+        return [self._unsharded(d) for d in declared_tensors(self.module) if d.spec.role == "state"]
 
     @property
     def trained_shards(self) -> list[Shard]:
@@ -223,6 +224,23 @@ def compiles(config: Config, device_type: str) -> bool:
     if config.parallel.compile and not possible:
         raise UserError(f"compile: true needs {backend.compiler_needs}. Install them.")
     return possible and config.parallel.compile is not False
+
+
+def _check_declarations(model: Transformer, mesh: Mesh) -> None:
+    """Refuse two mistakes of a layer's author that would otherwise train another model."""
+    for declared in declared_tensors(model):
+        name, spec = declared.name, declared.spec
+        if declared.tensor._version:
+            raise UserError(
+                f"{name} was written to while it had no memory yet, so the values are lost. "
+                "Give them as its ParamSpec's init, or with mpu.update_specs."
+            )
+        holds_all = spec.local_shape == spec.shape and spec.shape[spec.dim] > 1
+        if holds_all and all(piece.copies.size < mesh.tensor.size for piece in spec.pieces):
+            raise UserError(
+                f"every tensor rank holds all of {name}, but it is not declared as replicated over "
+                "them, so the copies would drift apart. Pass parallel.axis as its axis."
+            )
 
 
 def _check_runs_on_xla(config: Config, training: bool) -> None:

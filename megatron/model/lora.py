@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 
 from megatron.config import Config, LoraConfig, ModelConfig
+from megatron.config.lora import block_targets
+from megatron.errors import UserError
 from megatron.model.head import EMBEDDING_NAME
 from megatron.model.transformer import Transformer
 from megatron.mpu import Mesh, declared_parameters
@@ -19,7 +21,7 @@ VOCABULARY_MATRICES = (EMBEDDING_NAME, "head.weight")
 
 
 class Site(NamedTuple):
-    """Where one adapter is."""
+    """The place of one adapter."""
 
     block: int
     layer: str
@@ -39,31 +41,36 @@ class Site(NamedTuple):
 
 
 def sites(lora: LoraConfig, model: ModelConfig) -> Iterator[Site]:
-    """Experts and their routers get none."""
+    """Where the model's adapters are."""
     targets = lora.targets(model)
     for block in range(model.num_layers):
-        for target, (layer, rows) in targets.items():
-            if not (layer.startswith("mlp.") and model.has_experts(block)):
+        for target, (layer, rows) in block_targets(model, block).items():
+            if target in targets:
                 yield Site(block, layer, target, rows)
 
 
 def trained_in_full(lora: LoraConfig) -> set[str]:
-    """The names of the parameters that are not frozen, where the model has them."""
+    """The names of the unfrozen parameters that a `peft` adapter can hold."""
     return {TASK_HEAD, *(VOCABULARY_MATRICES if lora.lora_train_embeddings else ())}
 
 
 def add_adapters(model: Transformer, lora: LoraConfig) -> None:
-    """Freeze all but `trained_in_full`, and give this rank's blocks their empty adapters."""
+    """Freeze the pretrained weights, and give this rank's blocks their empty adapters."""
     if not lora.lora_rank:
         return
-    for name, owner, attribute, _ in declared_parameters(model):
-        getattr(owner, attribute).requires_grad_(name in trained_in_full(lora))
+    trained = ("head", "embedding", "output") if lora.lora_train_embeddings else ("head",)
+    for declared in declared_parameters(model):
+        declared.tensor.requires_grad_(declared.spec.role in trained)
     blocks = {block.index: block for block in model.blocks}
     adapters: dict[ParallelLinear, dict[str, Adapter]] = defaultdict(dict)
     for site in sites(lora, model.config):
         if site.block in blocks:
-            layer = blocks[site.block].get_submodule(site.layer)
-            assert isinstance(layer, ParallelLinear)
+            layer = dict(blocks[site.block].named_modules()).get(site.layer)
+            if not isinstance(layer, ParallelLinear):
+                raise UserError(
+                    f"the LoRA target {site.target} is block{site.block}.{site.layer}, which is "
+                    "not a ColumnParallelLinear or RowParallelLinear. Correct its lora_targets."
+                )
             adapters[layer][site.target] = Adapter(
                 layer.param_specs["weight"], site.rows, lora.lora_rank, layer.parallel.axis
             )

@@ -1,6 +1,7 @@
 """GPT-NeoX's `megatron.model.utils`. `neox_args` is any object that has the keys read from it."""
 
 import enum
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,8 +10,8 @@ from megatron import mpu
 from megatron.config.model.attention_types import SPARSE_TYPES, SparsityConfig
 from megatron.model.mixers.attention.masked import MaskedAttention
 from megatron.model.mixers.attention.sparse_layout import SparsePattern
-from megatron.model.norms import Norm
 from megatron.model.sequential import Lambda, SequentialWrapper, recursive_setattr
+from megatron.mpu.parameters import specs_of
 
 __all__ = [
     "Lambda",
@@ -36,42 +37,42 @@ def exists(x: object) -> bool:
 def get_params_for_weight_decay_optimization(
     module: nn.Module, neox_args: Any
 ) -> list[dict[str, Any]]:
-    """Optimizer groups in which norms and biases do not decay, without frozen weights."""
-    decayed: dict[int, nn.Parameter] = {}
-    exempt: dict[int, nn.Parameter] = {}
+    """Optimizer groups with and without decay, as declared. Plain norms and biases get none."""
+    decayed: dict[nn.Parameter, None] = {}
+    exempt: dict[nn.Parameter, None] = {}
     for layer in module.modules():
         for name, parameter in layer.named_parameters(recurse=False):
-            if not parameter.requires_grad:
-                continue
-            is_norm = isinstance(layer, (Norm, *_TORCH_NORMS))
-            decays = neox_args.weight_decay and not is_norm and name != "bias"
-            (decayed if decays else exempt)[id(parameter)] = parameter
+            spec = specs_of(layer).get(name)
+            by_neox_rule = name != "bias" and not isinstance(layer, _TORCH_NORMS)
+            decays = neox_args.weight_decay and (spec.has_decay if spec else by_neox_rule)
+            if parameter.requires_grad:
+                (decayed if decays else exempt)[parameter] = None
     groups: list[dict[str, Any]] = [
-        {"name": "weight_decay_params", "params": list(decayed.values())},
-        {"name": "no_weight_decay_params", "params": list(exempt.values()), "weight_decay": 0.0},
+        {"name": "weight_decay_params", "params": list(decayed)},
+        {"name": "no_weight_decay_params", "params": list(exempt), "weight_decay": 0.0},
     ]
     return groups if neox_args.weight_decay else groups[1:]
 
 
 def mark_norms_for_sequence_parallel_grad_sync(module: nn.Module, neox_args: Any) -> None:
-    """Under sequence parallelism a norm sees only its rank's tokens, so its gradients are summed.
+    """All-reduce the norms' gradients under sequence parallelism, where they see only some tokens.
 
-    The engine sums those of our norms, once a step. PyTorch's own norms get a hook that does it.
+    The engine does it once a step for declared norms. Undeclared PyTorch norms get a hook.
     """
-    if not neox_args.sequence_parallel:
-        return
-    for layer in module.modules():
-        if isinstance(layer, Norm):
-            layer.sum_gradients_over_tensor_ranks()
-        elif isinstance(layer, _TORCH_NORMS):
-            for parameter in layer.parameters():
+    for layer in module.modules() if neox_args.sequence_parallel else ():
+        specs = specs_of(layer)
+        for name, parameter in layer.named_parameters(recurse=False):
+            if name in specs and (specs[name].role == "norm" or isinstance(layer, _TORCH_NORMS)):
+                pieces = tuple(replace(piece, partial=True) for piece in specs[name].pieces)
+                specs[name] = replace(specs[name], pieces=pieces)
+            elif isinstance(layer, _TORCH_NORMS):
                 parameter.register_hook(reduce_weight_grads_from_model_parallel_region)
 
 
 def reduce_weight_grads_from_model_parallel_region(
     input_: Tensor, axis: mpu.Axis | None = None
 ) -> Tensor:
-    """The sum of a gradient over the tensor ranks, or over those of `axis`, taken in fp32."""
+    """All-reduce a gradient in fp32 over the tensor ranks, or over those of `axis`."""
     return mpu.TensorParallel(axis or mpu.get_mesh().tensor, fp32_allreduce=True).reduce(input_)
 
 

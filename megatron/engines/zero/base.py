@@ -11,6 +11,7 @@ from megatron.engines.zero.pinned import empty_pinned
 from megatron.model import Context
 from megatron.model.head import Loss
 from megatron.mpu import ALONE, Axis, Mesh, ParamSpec, Shard
+from megatron.mpu.parameters import Declared
 
 
 class Zero(ABC):
@@ -83,15 +84,8 @@ class Zero(ABC):
             return empty_pinned(shape)
         return torch.empty(shape, device=self.master_device)
 
-    def _add_shard(
-        self,
-        name: str,
-        spec: ParamSpec,
-        parameter: nn.Parameter,
-        own_rows: Tensor,
-        within: Axis,
-        across: Axis,
-    ) -> Shard:
+    def _add_shard(self, declared: Declared, own_rows: Tensor, within: Axis, across: Axis) -> Shard:
+        name, spec, parameter = declared.name, declared.spec, declared.tensor
         master = own_rows
         if parameter.requires_grad and (self._offloads or own_rows.dtype != torch.float32):
             master = self._empty_master(own_rows.shape)
@@ -101,12 +95,10 @@ class Zero(ABC):
         self.parameters[shard] = parameter
         return shard
 
-    def _add_unsplit_frozen(
-        self, name: str, spec: ParamSpec, parameter: nn.Parameter, mesh: Mesh
-    ) -> None:
-        """Every replica keeps all of it, in the compute format alone, and never sends it."""
-        replicas = mesh.replicas_of(spec.is_expert).all
-        self._add_shard(name, spec, parameter, parameter.detach(), ALONE, replicas)
+    def _add_unsharded_frozen(self, declared: Declared, mesh: Mesh) -> None:
+        """Keep a frozen weight whole on every replica, in the compute dtype, and never send it."""
+        replicas = mesh.replicas_of(declared.spec.is_expert).all
+        self._add_shard(declared, declared.tensor.detach(), ALONE, replicas)
 
 
 def rows_per_rank(spec: ParamSpec, within: Axis) -> int:

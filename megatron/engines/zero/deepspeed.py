@@ -8,7 +8,6 @@ import logging
 import os
 import warnings
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -24,7 +23,8 @@ from megatron.errors import UserError, import_optional
 from megatron.model import Context, Transformer
 from megatron.model.block import Block
 from megatron.model.head import LanguageModelHead, Loss
-from megatron.mpu import ALONE, Mesh, ParamSpec, Piece, Shard, declared_parameters
+from megatron.mpu import ALONE, Mesh, ParamSpec, Region, Shard, declared_parameters
+from megatron.mpu.sharding import whole
 from megatron.mpu.timeouts import collective_timeout
 
 
@@ -44,13 +44,13 @@ class DeepSpeedZero(Zero):
         if device.type == "cuda" and config.parallel.compile is not False:
             _check_alignment(model)
         self._places: dict[Shard, slice] = {}
-        for name, owner, attribute, spec in declared_parameters(model):
-            parameter = getattr(owner, attribute)
+        for declared in declared_parameters(model):
+            parameter = declared.tensor
             if not (parameter.requires_grad or self._splits_weights):
-                self._add_unsplit_frozen(name, spec, parameter, mesh)
+                self._add_unsharded_frozen(declared, mesh)
                 continue
             first, master = self._master_of(parameter)
-            for part, shard in _as_shards(name, spec, first, master):
+            for part, shard in _as_shards(declared.name, declared.spec, first, master):
                 self.parameters[shard], self._places[shard] = parameter, part
         model.register_forward_pre_hook(lambda *_: self._copy_first_masters(), prepend=True)
 
@@ -182,15 +182,17 @@ def _check_alignment(model: Transformer) -> None:
 def _as_shards(
     name: str, spec: ParamSpec, first: int, flat: Tensor
 ) -> Iterator[tuple[slice, Shard]]:
-    """A run of a flattened tensor is the end of a row, whole rows, and the start of a row."""
-    width, done = spec.shape[1] if len(spec.shape) == 2 else 1, 0
+    """Cut a range of a flattened tensor into boxes: for a matrix, partial and whole rows."""
+    strides, done = torch.empty(spec.shape, device="meta").stride(), 0
     while left := len(flat) - done:
-        row, column = divmod(first + done, width)
-        if column or left < width:
-            count = min(left, width - column)
-            cut = replace(spec, dim=1, pieces=(Piece(range(column, column + count)),))
-        else:
-            count, cut = left - left % width, spec
-        part = slice(done, done + count)
-        yield part, Shard(name, cut, flat[part].view(-1, *cut.local_shape[1:]), row, ALONE)
-        done += count
+        start = first + done
+        dim = next(d for d, step in enumerate(strides) if start % step == 0 and step <= left)
+        corner = [start // step % length for step, length in zip(strides, spec.shape, strict=True)]
+        count = min(left // strides[dim], spec.shape[dim] - corner[dim])
+        shape = (*[1] * dim, count, *spec.shape[dim + 1 :])
+        box = tuple(slice(at, at + length) for at, length in zip(corner, shape, strict=True))
+        part = slice(done, done + count * strides[dim])
+        shard = Shard(name, spec, flat[part].view(shape), corner[0], ALONE)
+        shard.regions = [Region(whole(shape), box, spec.pieces[0])]
+        yield part, shard
+        done = part.stop

@@ -40,14 +40,12 @@ class FsdpZero(Zero):
         self._wrap(model, dense, reshards=False)
         model.register_forward_pre_hook(lambda *_: self._copy_first_masters(), prepend=True)
         model.to_empty(device=device)
-        for name, owner, attribute, spec in declared_parameters(model):
-            weight, replicas = getattr(owner, attribute), mesh.replicas_of(spec.is_expert)
+        for declared in declared_parameters(model):
+            weight, replicas = declared.tensor, mesh.replicas_of(declared.spec.is_expert)
             if weight.requires_grad or self._reshards:
-                self._add_shard(
-                    name, spec, weight, _local(weight), replicas.within, replicas.across
-                )
+                self._add_shard(declared, _local(weight), replicas.within, replicas.across)
             else:
-                self._add_unsplit_frozen(name, spec, weight, mesh)
+                self._add_unsharded_frozen(declared, mesh)
 
     def before_backward(self, is_last: bool) -> None:
         root = self._units[-1]
@@ -64,8 +62,9 @@ class FsdpZero(Zero):
                 # FSDP may move an unevenly split parameter during its first forward pass.
                 self.copies.get(shard.values, shard.values).data = _local(parameter)
             if parameter.requires_grad:
-                assert parameter.grad is not None, f"{shard.name} got no gradient"
-                gradients[shard], parameter.grad = _local(parameter.grad), None
+                # An unused parameter has a gradient of zero, as under the other stages.
+                gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                gradients[shard], parameter.grad = _local(gradient), None
         return gradients
 
     def release(self) -> None:

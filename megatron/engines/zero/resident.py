@@ -19,6 +19,7 @@ from megatron.mpu import ALONE, Axis, Mesh, ParamSpec, Shard, declared_parameter
 from megatron.mpu.gradient_sink import GradientSink
 from megatron.mpu.layers import WeightedLayer
 from megatron.mpu.mesh import all_gather, reduce_scatter
+from megatron.mpu.parameters import Declared
 
 # Sums that may be under way at once, before the oldest is waited for: about two blocks' worth.
 _SUMS_IN_FLIGHT = 8
@@ -75,22 +76,22 @@ class ResidentZero(Zero):
 
         layer_of = {module: layer for layer in model.sequential for module in layer.modules()}
         needs: dict[nn.Module, list[_Buffer]] = {layer: [] for layer in model.sequential}
-        declared = []
-        for name, owner, attribute, spec in declared_parameters(model):
-            if getattr(owner, attribute).requires_grad:
-                declared.append((name, owner, attribute, spec))
+        trained = []
+        for declared in declared_parameters(model):
+            if declared.tensor.requires_grad:
+                trained.append(declared)
                 continue
-            weights = torch.zeros(spec.local_shape, dtype=self._compute_dtype, device=device)
-            owner.register_parameter(attribute, nn.Parameter(weights, requires_grad=False))
-            self._add_unsplit_frozen(name, spec, getattr(owner, attribute), mesh)
-        places = self._allocate([spec for *_, spec in declared])
-        for (name, owner, attribute, spec), (buffer, rows) in zip(declared, places, strict=True):
-            layer = layer_of.get(owner)
+            zeros = torch.zeros(declared.spec.local_shape, dtype=self._compute_dtype, device=device)
+            setattr(declared.owner, declared.attribute, nn.Parameter(zeros, requires_grad=False))
+            self._add_unsharded_frozen(declared, mesh)
+        places = self._allocate([declared.spec for declared in trained])
+        for declared, (buffer, rows) in zip(trained, places, strict=True):
+            layer = layer_of.get(declared.owner)
             for user in [layer] if layer is not None else needs:
                 needs[user].append(buffer)
             # Other layers, or other parameters, may still add to these buffers.
-            is_shared = layer is None or isinstance(layer, Embedding) or len(spec.shape) == 1
-            self._install(name, owner, attribute, spec, buffer, rows, not is_shared)
+            is_shared = layer is None or isinstance(layer, Embedding) or _is_vector(declared.spec)
+            self._install(declared, buffer, rows, overlaps=not is_shared)
         for layer, buffers in needs.items():
             layer.register_forward_pre_hook(lambda *_, needed=buffers: self.await_weights(needed))
 
@@ -151,22 +152,14 @@ class ResidentZero(Zero):
         self._buffers.append(_Buffer(weights, self._gradient_dtype, within, across))
         return self._buffers[-1]
 
-    def _install(
-        self,
-        name: str,
-        owner: nn.Module,
-        attribute: str,
-        spec: ParamSpec,
-        buffer: _Buffer,
-        rows: slice,
-        overlaps: bool,
-    ) -> None:
+    def _install(self, declared: Declared, buffer: _Buffer, rows: slice, overlaps: bool) -> None:
+        _, owner, attribute, spec = declared
         weights, total = buffer.weights[rows].data, buffer.gradients[rows].data
         parameter = nn.Parameter(weights)
         owner.register_parameter(attribute, parameter)
         count = rows_per_rank(spec, buffer.within)
         own = slice(count * buffer.within.rank, count * (buffer.within.rank + 1))
-        shard = self._add_shard(name, spec, parameter, weights[own], buffer.within, buffer.across)
+        shard = self._add_shard(declared, weights[own], buffer.within, buffer.across)
         self._own_gradients[shard] = total[own]
 
         when_whole = buffer if overlaps else None
