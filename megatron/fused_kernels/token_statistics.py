@@ -39,7 +39,8 @@ def token_statistics(
 
 
 def _logit_chunks(hidden: Tensor, weight: Tensor, columns: int) -> Iterator[tuple[slice, Tensor]]:
-    rows = chunk_rows(len(hidden), columns, hidden.device.type, hidden.dtype)
+    # Smaller chunks than the fused loss has, since each needs two fp32 buffers here.
+    rows = chunk_rows(len(hidden), 4 * columns, hidden.device.type, hidden.dtype)
     for start in range(0, len(hidden), rows):
         chunk = slice(start, start + rows)
         yield chunk, (hidden[chunk] @ weight.T).float()

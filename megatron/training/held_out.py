@@ -40,7 +40,7 @@ class TokenSet:
             name: self._means(*dataset)["loss"] for name, dataset in self._datasets.items()
         }
         return Evaluation(
-            step, self._split, final, loss, per_character, by_dataset, metrics, lm_loss
+            step, self._split, final, loss, per_character, by_dataset, metrics, lm_loss=lm_loss
         )
 
     def _means(self, batches: DataLoader, numbers: range) -> dict[str, float]:

@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from megatron.api import load
 from megatron.checkpoint.huggingface.export import ExportOptions, export
 from megatron.checkpoint.locate import open_checkpoint
+from megatron.config.parsing.reader import with_assignments
 from megatron.engines import outputs
 from megatron.errors import UserError
 from megatron.inference import prediction
@@ -74,7 +75,7 @@ def test_a_fine_tuning_config_means_the_tuned_model(corpus, hugging_face):
     run_ranks(1, _train, [tuned, continued])
 
     def found(values, *assignments):
-        stored = StoredModel.find(settings(values).with_assignments(assignments, ()))
+        stored = StoredModel.find(with_assignments(settings(values), assignments))
         return stored.checkpoint.location, stored.note
 
     assert found(tuned) == ("tuned/global_step1", None)

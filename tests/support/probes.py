@@ -5,7 +5,6 @@ from itertools import chain
 from megatron.config import Settings
 from megatron.diagnostics import assembly
 from megatron.mpu.startup import world_size
-from megatron.training.data_loader import Batches
 from megatron.training.run import plan_run
 from megatron.training.starting import build_engine
 from tests.support.harness import run_ranks
@@ -47,7 +46,7 @@ def start(values, steps=1):
     """This rank's engine and its first batches."""
     run = plan_run(Settings().updated(values, "the test"), world_size())
     engine = build_engine(run)
-    batches = Batches.of(run, "train", engine.model)
+    batches = run.loader("train", engine.model)
     return engine, list(batches.stream(0, [run.config.seq_length] * steps))
 
 

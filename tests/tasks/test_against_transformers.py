@@ -11,7 +11,6 @@ from megatron.diagnostics import assembly
 from megatron.engines.outputs import padded_outputs, sequence_outputs
 from megatron.mpu.sharding import whole
 from megatron.mpu.startup import world_size
-from megatron.training.data_loader import training_batches
 from megatron.training.starting import build_engine
 from tests.checkpoint.huggingface.helpers import VOCAB_SIZE, random_model
 from tests.support.harness import run_ranks
@@ -30,7 +29,7 @@ def _step(values):
     engine = build_engine(run)
     sequences = run.tokenizer.tokenize_batch([row["text"] for row in examples("single", 8)])
     outputs = sequence_outputs(engine.model, sequences), padded_outputs(engine.model, PADDED, MASK)
-    engine.accumulate(next(training_batches(run, run.samples("train"), engine.model)))
+    engine.accumulate(next(run.training_batches(engine.model)))
     gradients = blocks_of(engine, lambda shard: shard.values.grad / engine.gradient_scale)
     return gradients, float(engine.update().loss), *outputs
 

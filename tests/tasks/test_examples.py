@@ -14,7 +14,6 @@ from tokenizers.processors import TemplateProcessing
 
 from megatron.errors import UserError
 from megatron.training.data_loader import balance_by_length
-from megatron.training.step_text import samples_of_step
 from tests.tasks.helpers import data_keys, examples, planned, write_lines
 
 SINGLE, MULTI = "single_label_classification", "multi_label_classification"
@@ -159,7 +158,7 @@ def test_a_step_can_be_shown(small, tmp_path):
     paths = values["train_data_paths"] + values["valid_data_paths"]
     run = planned(values | {"train_data_paths": paths})
     names = run.config.task.label_names
-    shown = [(s["prefix"], s["text"], names[s["targets"]]) for s in samples_of_step(run, 1)]
+    shown = [(s["prefix"], s["text"], names[s["targets"]]) for s in run.show_step(1)]
     files = zip(paths, (examples("single", 3), examples("single", 5, 1)), strict=True)
     assert sorted(shown) == sorted((path, *row.values()) for path, rows in files for row in rows)
 

@@ -17,7 +17,6 @@ from megatron.model.packing import Packed
 from megatron.mpu import ALONE
 from megatron.mpu.sharding import whole
 from megatron.mpu.startup import world_size
-from megatron.training.data_loader import training_batches
 from megatron.training.loop import train
 from megatron.training.starting import build_engine
 from tests.support.harness import ROOT, column, read_metrics, run_ranks, run_script, write_config
@@ -144,7 +143,7 @@ def _gradients(configs):
     for values in configs:
         run = planned(values, world_size())
         engine = build_engine(run)
-        engine.accumulate(next(training_batches(run, run.samples("train"), engine.model)))
+        engine.accumulate(next(run.training_batches(engine.model)))
         scale = engine.gradient_scale
         found.append(blocks_of(engine, lambda shard, scale=scale: shard.values.grad / scale))
     return found
@@ -175,7 +174,7 @@ def _graphs_and_losses(values):
     run = planned(values)
     engine = build_engine(run)
     losses, lengths = [], set()
-    for batch in training_batches(run, run.samples("train"), engine.model):
+    for batch in run.training_batches(engine.model):
         lengths |= {len(part.packed.tokens) // 16 for part in batch.parts}
         engine.accumulate(batch)
         losses.append(float(engine.update().loss))

@@ -4,7 +4,6 @@ import pytest
 
 from megatron.diagnostics import assembly
 from megatron.mpu.startup import world_size
-from megatron.training.data_loader import training_batches
 from megatron.training.starting import build_engine
 from tests.support.harness import run_ranks
 from tests.support.probes import GPT2, LLAMA, assemble, layout
@@ -37,7 +36,7 @@ def _two_steps(values):
     run = planned(values, world_size())
     engine = build_engine(run)
     assembly.perturb(engine.model.shards)
-    batches = training_batches(run, run.samples("train"), engine.model)
+    batches = run.training_batches(engine.model)
     engine.accumulate(next(batches))
     scale = engine.gradient_scale
     blocks = assembly.held_blocks(engine.model.trained_shards, lambda s: s.values.grad / scale)
