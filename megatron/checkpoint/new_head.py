@@ -11,12 +11,13 @@ from megatron.model.size import parameter_shardings
 
 
 def with_head_for(config: Config, checkpoint: Checkpoint) -> Checkpoint:
+    """Return the checkpoint, with a newly initialised head unless it has the config's."""
     is_same = stored_head(checkpoint.settings) == config.task.head
     return checkpoint if is_same else WithNewHead(checkpoint, config)
 
 
 class WithNewHead(Checkpoint):
-    """Weights alone: the stored ones up to the final norm, and initial ones after it."""
+    """A checkpoint of weights only: stored ones up to the final norm, and new ones after it."""
 
     def __init__(self, stored: Checkpoint, config: Config) -> None:
         freezes_head = config.lora.lora_rank and not config.lora.lora_train_embeddings
@@ -36,7 +37,7 @@ class WithNewHead(Checkpoint):
 
     def tensors(self, model: ModelConfig) -> Tensors:
         wanted = parameter_shardings(self._config, self.vocab_size)
-        new = {name: sharding for name, sharding in wanted.items() if is_head(name)}
+        new = {name: spec for name, spec in wanted.items() if is_head(name)}
         tensors = WithNewParameters(self._stored.trunk_tensors(model), new, self._config)
         for name in tensors.shapes.keys() - new.keys():
             if is_head(name):

@@ -1,4 +1,4 @@
-"""How a step runs."""
+"""The engines that run a training step: forward and backward passes, ZeRO and the update."""
 
 from megatron.config import Schedule
 from megatron.engines.batch import Batch

@@ -38,13 +38,13 @@ class Batch:
     tokens: Tensor
     """[micro-batches, rows, length]."""
     labels: Tensor
-    """The same shape. Negative labels are not scored."""
+    """Shaped like `tokens`. Negative labels are masked."""
     first_samples: list[int]
     """The number of each micro-batch's first row among all the samples of the run."""
     positions: Tensor | None = None
-    """Shaped like `tokens`, and 0 at each document's start, where attention restarts too.
+    """Positions shaped like `tokens`: 0 at each document's start, where attention restarts.
 
-    They stay on the host, where the attention masks are planned.
+    They stay on the host, where the attention masks are built.
     """
 
     @property

@@ -66,7 +66,7 @@ class TorchEngine:
         return self.scaler.scale * (self.mesh.data.size if is_fp16 else 1)
 
     def accumulate(self, batch: StepBatch) -> None:
-        """Leave on each shard the gradient of the step's mean loss, times `gradient_scale`."""
+        """Set each shard's gradient to that of the step's mean loss, times `gradient_scale`."""
         count = self.mesh.data.sum_(self._objective.count(batch))
         count = count.masked_fill(count == 0, 1)
         with self.model.fp8_weights.unchanged() if self.model.fp8_weights else nullcontext():

@@ -14,7 +14,7 @@ from megatron.tasks import task_of
 
 
 def embeddings(model: ShardedModel, sequences: Sequence[Sequence[int]]) -> Tensor:
-    """For a model that is whole in this process. The embedding head stands in for its own."""
+    """Embed with a model that is whole in this process, by swapping its head for the call."""
     layers: Any = next(module for module in model.module.modules() if hasattr(module, "head"))
     own = layers.head
     with torch.device("meta"):

@@ -22,13 +22,13 @@ from megatron.inference.scoring import score_continuations
 from megatron.preprocessing.files import Format, format_of, list_inputs
 from megatron.storage.outputs import OutputFile, file_checksum
 from megatron.tasks import Record, task_of
-from megatron.tasks.reading import Encoder, read_records
+from megatron.tasks.reading import TextEncoder, read_records
 
 Prediction = dict[str, Any]
 
 DEFAULT_OUTPUT = "predictions.jsonl"
 ROUND = 1024
-"""Texts whose predictions are held at a time."""
+"""The number of texts whose predictions are held at a time."""
 NOT_FINITE = "the model's output is not finite. Under fp16, try precision: bf16 or fp32."
 _OPENING = rb'\{"(log_probability|embedding|values?|labels?":.*?,"scores)":'
 
@@ -36,15 +36,13 @@ _OPENING = rb'\{"(log_probability|embedding|values?|labels?":.*?,"scores)":'
 def predict(settings: Settings, overwrite: bool = False) -> None:
     stored = StoredModel.find(settings, any_task=True)
     files = []
-    if (
-        RankInfo.from_environment().rank == 0
-    ):  # before the weights are read; no other needs the files
+    if RankInfo.from_environment().rank == 0:  # fails before the weights are read
         files.append(_files(stored, overwrite))
     lead(stored.load(), lambda leader: _write_predictions(leader, *files[0]))
 
 
 def predictions_for(model: LanguageModel, sequences: Sequence[Sequence[int]]) -> list[Prediction]:
-    """All ranks call this alike. A prediction is empty if the model's output is not finite."""
+    """Return each sequence's prediction, empty if it is not finite. All ranks call this."""
     if model.config.task.objective.has_lm_head:
         return likelihoods(model, [(ids[:1], ids[1:]) for ids in sequences])
     outputs = sequence_outputs(model.model, sequences)
@@ -56,7 +54,7 @@ def predictions_for(model: LanguageModel, sequences: Sequence[Sequence[int]]) ->
 def likelihoods(
     model: LanguageModel, pairs: Sequence[tuple[Sequence[int], Sequence[int]]]
 ) -> list[Prediction]:
-    """Of the second ids of each pair, after the first."""
+    """Return the log-probability of each pair's second ids, given its first."""
     scores = score_continuations(model, pairs)
     return [
         {"log_probability": total, "tokens": len(ids)} if math.isfinite(total) else {}
@@ -85,7 +83,7 @@ def _files(stored: StoredModel, overwrite: bool) -> tuple[list[Path], OutputFile
 def _write_predictions(leader: Leader, inputs: Sequence[Path], output: OutputFile) -> None:
     model, started = leader.model, time.perf_counter()
     # A first reading finds a bad line before hours are spent on those above it.
-    checker = Encoder(model.tokenizer, model.config)
+    checker = TextEncoder(model.tokenizer, model.config)
     total = sum(len(records) for records, _ in _rounds(inputs, checker, model.config))
     lines = tqdm(
         _lines(leader, inputs), total=total, unit=" texts", delay=2, leave=False, disable=None
@@ -98,7 +96,7 @@ def _write_predictions(leader: Leader, inputs: Sequence[Path], output: OutputFil
 
 
 def _rounds(
-    inputs: Sequence[Path], encoder: Encoder, config: Config
+    inputs: Sequence[Path], encoder: TextEncoder, config: Config
 ) -> Iterator[tuple[list[Record], list[list[int]]]]:
     key = config.task.text_key
     for block in read_records(inputs, [key]):
@@ -109,7 +107,9 @@ def _rounds(
 
 def _lines(leader: Leader, inputs: Sequence[Path]) -> Iterator[str]:
     model = leader.model
-    for records, sequences in _rounds(inputs, Encoder(model.tokenizer, model.config), model.config):
+    for records, sequences in _rounds(
+        inputs, TextEncoder(model.tokenizer, model.config), model.config
+    ):
         predictions = leader.on_all_ranks(predictions_for, sequences)
         for record, prediction in zip(records, predictions, strict=True):
             if not prediction:

@@ -10,7 +10,7 @@ from megatron.model.context import Context
 
 
 def for_any_length(compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """Its first graph then serves all rows. It would otherwise fix its own row's length."""
+    """Mark the inputs' lengths as dynamic, so that the first graph serves all rows."""
 
     def marking(*inputs: Any) -> Any:
         for tensor, dim in _lengths_in(inputs):
@@ -21,7 +21,7 @@ def for_any_length(compiled: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _lengths_in(given: Any, dim: int = 0) -> Iterator[tuple[Tensor, int]]:
-    """The dimensions that grow with the row."""
+    """Yield each tensor dimension that grows with the row."""
     if isinstance(given, Tensor):
         yield given, dim
     elif isinstance(given, tuple):

@@ -1,4 +1,4 @@
-"""Sequences end to end in one row, in place of a padded batch."""
+"""Sequence packing: sequences concatenated in one row, in place of a padded batch."""
 
 from collections.abc import Sequence
 
@@ -14,14 +14,14 @@ from megatron.mpu import Axis, TensorParallel
 Ids = Sequence[int] | np.ndarray
 
 _ROW_MULTIPLE = 16
-"""Of each rank's part of the row. Matrix kernels want that, and FP8 needs it."""
+"""Each rank's part of a row is padded to a multiple of this, for matmul speed and for FP8."""
 
 
 class Packed:
-    """Attention and positions restart with each sequence.
+    """Sequences in one row. Attention and positions restart with each sequence.
 
-    `numbers` are the sequences' own in the run. They seed dropout, which so does not depend on
-    what a sequence is packed with.
+    `numbers` identify the sequences in the run. They seed dropout, so that a sequence's mask does
+    not depend on what it is packed with.
     """
 
     def __init__(self, sequences: Sequence[Ids], numbers: Indices | None = None) -> None:
@@ -36,11 +36,11 @@ class Packed:
     def context(
         self, device: torch.device, parallel: TensorParallel, cut_over: Axis, select: Indices
     ) -> Context:
-        """The head gives outputs for the tokens in `select`."""
+        """Return the row's context. The head gives outputs for the tokens in `select`."""
         ranks = cut_over.size * (parallel.axis.size if parallel.sequence else 1)
-        # At position 0, each token that fills the row up is a sequence of its own.
-        filling = -len(self.tokens) % (_ROW_MULTIPLE * ranks)
-        rows = np.pad([self.tokens, self.samples, self.positions], ((0, 0), (0, filling)))
+        # At position 0, each padding token is a sequence of its own.
+        padding = -len(self.tokens) % (_ROW_MULTIPLE * ranks)
+        rows = np.pad([self.tokens, self.samples, self.positions], ((0, 0), (0, padding)))
         tokens, samples = zigzag_split(to_device(rows[:2], device), cut_over).split(1)
         return Context(
             tokens,
@@ -53,12 +53,12 @@ class Packed:
 
 
 def unpadded(tokens: Tensor, mask: Tensor) -> list[np.ndarray]:
-    """Each row's real tokens. Only the mask tells them, since a pad's id may be a real one too."""
+    """Return each row's real tokens, by the mask alone: the pad id may also be a real token."""
     rows = zip(tokens.cpu().numpy(), mask.bool().cpu().numpy(), strict=True)
     return [row[is_real] for row, is_real in rows]
 
 
 def padded(outputs: Tensor, mask: Tensor) -> Tensor:
-    """The [tokens, ...] outputs of `unpadded`'s tokens, in their places. Pads get zeros."""
+    """Scatter the [tokens, ...] outputs of `unpadded`'s tokens back. Pads get zeros."""
     is_real = mask.bool().to(outputs.device)
     return outputs.new_zeros(*mask.shape, *outputs.shape[1:]).index_put((is_real,), outputs)

@@ -1,4 +1,4 @@
-"""All that the model, the step and the loop know of a task."""
+"""The interface of a task on whole texts."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -12,16 +12,22 @@ from megatron.mpu import Axis
 
 
 class Record(NamedTuple):
+    """One example's fields, as its file has them."""
+
     place: str
-    """Its file, and its line or row."""
+    """The file, and the line or row."""
     values: dict[str, Any]
 
 
 class SequenceTask(ABC):
-    """An example has one text or several. Its outputs are [texts, width], in fp32."""
+    """The fields, output layer, loss and metrics of a `SequenceObjective`.
+
+    An example has one text or several, and its outputs are [texts, width], in fp32. The
+    objective's own config keys are in `self.config.objective`.
+    """
 
     compares_examples = False
-    """An example's loss depends on the outputs of the whole global batch."""
+    """Whether an example's loss depends on the outputs of the whole global batch."""
 
     def __init__(self, config: TaskConfig) -> None:
         self.config = config
@@ -37,24 +43,25 @@ class SequenceTask(ABC):
         return []
 
     def infer(self, training: Sequence[Record], held_out: Sequence[Record]) -> dict[str, Any]:
-        """The keys of the head. What the config leaves open is taken from `training` alone."""
+        """Return the head's keys, and infer those that the config omits from `training` alone."""
         return self.config.head
 
     def targets(self, records: Sequence[Record]) -> np.ndarray:
-        """A row for each. Raises `UserError` for a record that does not fit the head."""
+        """Return a row for each record, or raise `UserError` for one that does not fit the head."""
         return np.empty((len(records), 0), np.float32)
 
     @property
     @abstractmethod
-    def description(self) -> str: ...
+    def description(self) -> str:
+        """A line for the start of the log."""
 
     @abstractmethod
     def output_layer(self, width: int, axis: Axis) -> nn.Module:
-        """From the states of last tokens to outputs. All tensor ranks of `axis` run it alike."""
+        """Build the layer from last tokens' states to outputs, replicated on the tensor `axis`."""
 
     @abstractmethod
     def losses(self, outputs: Tensor, targets: Tensor, own: Tensor | slice) -> Tensor:
-        """One for each of the examples `outputs[own]`, which are those of `targets`."""
+        """Return the loss of each example in `outputs[own]`, whose targets are `targets`."""
 
     def training_metrics(
         self, outputs: Tensor, targets: Tensor, own: Tensor | slice
@@ -64,8 +71,8 @@ class SequenceTask(ABC):
 
     @abstractmethod
     def metrics(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
-        """Of a whole set: `loss`, and at least one more."""
+        """Return a whole validation or test set's `loss`, and any other metrics."""
 
     @abstractmethod
     def predictions(self, outputs: Tensor) -> list[dict[str, Any]]:
-        """What the [texts, width] outputs of single texts mean, as JSON types."""
+        """Convert the [texts, width] outputs of single texts to JSON records."""

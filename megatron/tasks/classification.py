@@ -15,8 +15,8 @@ from megatron.tasks.problems import PROBLEMS, Problem, problem_type_of
 _NAMES_SHOWN = 12
 
 
-class Score(ShardedModule):
-    """No bias, as in `transformers`' sequence classifiers."""
+class ScoreLayer(ShardedModule):
+    """A linear layer with no bias, as in `transformers`' sequence classifiers."""
 
     weight: Tensor
 
@@ -29,6 +29,8 @@ class Score(ShardedModule):
 
 
 class Classification(SequenceTask):
+    """Classification or regression. The `Problem` that `problem_type` names has the maths."""
+
     @property
     def text_keys(self) -> list[str]:
         return [self.config.text_key]
@@ -44,7 +46,7 @@ class Classification(SequenceTask):
         PROBLEMS[kind](names).check_trainable()
         if not self.config.label_names and any(isinstance(item, str) for item in labels.items):
             if kind != "regression":  # which refuses every name
-                labels.refuse_slips()
+                labels.refuse_typos()
             # Only the user can say which name a number stands for.
             find = Vocabulary(names).index
             others = Labels(held_out, self.config.label_key)
@@ -62,7 +64,7 @@ class Classification(SequenceTask):
 
     def output_layer(self, width: int, axis: Axis) -> nn.Module:
         # `deepy plan` sizes a model without reading its labels.
-        return Score(max(len(self.config.label_names or ()), 1), width, axis)
+        return ScoreLayer(max(len(self.config.label_names or ()), 1), width, axis)
 
     def losses(self, outputs: Tensor, targets: Tensor, own: Tensor | slice) -> Tensor:
         return self._problem.losses(outputs[own, 0], targets)

@@ -1,4 +1,4 @@
-"""`task: embedding`: a text is to be nearer to its own positive than to any other in the batch."""
+"""`task: embedding`: contrastive training, with the batch's other positives as negatives."""
 
 from typing import Any
 
@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from megatron.mpu import Axis
 from megatron.tasks.base import SequenceTask
 
-MOST_CANDIDATES = 8192
-"""A larger validation set is ranked in equal runs, since the work grows with its square."""
+MAX_CANDIDATES = 8192
+"""A larger validation set is ranked in equal chunks, since the work grows with its square."""
 
 
 class UnitLength(nn.Module):
@@ -19,6 +19,8 @@ class UnitLength(nn.Module):
 
 
 class Contrastive(SequenceTask):
+    """The InfoNCE loss on the cosines between texts and positives."""
+
     compares_examples = True
 
     @property
@@ -38,11 +40,11 @@ class Contrastive(SequenceTask):
 
     def metrics(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
         losses, ranks = [], []
-        for run in outputs.tensor_split(-(-len(outputs) // MOST_CANDIDATES)):
-            losses.append(self.losses(run, targets, slice(None)))
-            scores = self._scores(run, slice(None))
+        for chunk in outputs.tensor_split(-(-len(outputs) // MAX_CANDIDATES)):
+            losses.append(self.losses(chunk, targets, slice(None)))
+            scores = self._scores(chunk, slice(None))
             # A tie counts against the answer, or equal embeddings for all texts would be perfect.
-            ranks.append(len(run) - (scores < scores.diagonal()[:, None]).sum(1))
+            ranks.append(len(chunk) - (scores < scores.diagonal()[:, None]).sum(1))
         rank = torch.cat(ranks).double()
         return {
             "loss": float(torch.cat(losses).double().mean()),

@@ -1,4 +1,4 @@
-"""Which files hold a set's examples. A resumed run keeps the ones that it began with."""
+"""The list of a set's example files. A resumed run keeps the ones that it began with."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from megatron.preprocessing.files import format_of, input_files, list_inputs, ma
 from megatron.tasks.base import Record
 from megatron.tasks.reading import read_records
 
-# Earlier releases passed over any file or folder with such a name.
+# Earlier releases skipped any file or folder with such a name.
 _STARTS = ("readme", "license", "_success", "__macosx")
 _ENDINGS = ("~", ".bin", ".idx", ".meta.json", ".partial")
 
@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 def example_files(paths: Sequence[str], count_before: int | None) -> list[Path]:
-    """`count_before` is how many a resumed run had. Its data plan then checks their content."""
+    """List the files. A resumed run had `count_before`, and its data plan checks their content."""
     files = list_inputs(paths).of_examples()
     if count_before in (None, len(files)):
         return files
@@ -32,7 +32,7 @@ def example_files(paths: Sequence[str], count_before: int | None) -> list[Path]:
 
 
 def records_in(file: Path, keys: Sequence[str], count_before: int | None) -> Iterator[list[Record]]:
-    """An archive's hidden members are read for a run that began with their examples."""
+    """Read a file's records, with an archive's hidden members if the run began with them."""
     form = format_of(file.name)
     if count_before and form and form.kind in ("zip", "tar"):
         has_fewer = sum(map(len, read_records([file], keys))) < count_before
@@ -45,14 +45,14 @@ def _as_in_earlier_releases(name: str) -> Iterator[Path]:
     matches = set() if named.exists() else set(matching(name))
     for file in input_files([name]):
         for path in (file, *file.parents):
-            if path != named and _was_passed_over(path.name):
+            if path != named and _was_skipped(path.name):
                 break
             if path == named or path in matches:
                 yield file
                 break
 
 
-def _was_passed_over(name: str) -> bool:
+def _was_skipped(name: str) -> bool:
     name, form = name.lower(), format_of(name)
     is_prose = not form or name.removesuffix(form.compression).endswith((".md", ".rst"))
     return name.endswith(_ENDINGS) or (name.startswith(_STARTS) and is_prose)

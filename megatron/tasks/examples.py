@@ -15,7 +15,7 @@ from megatron.data.shuffle import shuffled_range
 from megatron.errors import UserError
 from megatron.tasks.base import Record, SequenceTask
 from megatron.tasks.example_files import example_files, records_in
-from megatron.tasks.reading import Encoder
+from megatron.tasks.reading import TextEncoder
 from megatron.tokenizer import Tokenizer
 
 
@@ -23,23 +23,24 @@ class Texts(NamedTuple):
     """A set's files, tokenized. The labels are still as the files have them."""
 
     tokens: np.ndarray
-    """All texts end to end, those of one example side by side."""
+    """All texts concatenated, example by example."""
     lengths: np.ndarray
     """[examples, texts]."""
     records: list[Record]
     files: list[tuple[Path, int]]
-    """Each with its count of examples."""
+    """Each file, and its number of examples."""
     cut: int
+    """The number of truncated texts."""
 
     @classmethod
     def read(
         cls,
         paths: Sequence[str],
         task: SequenceTask,
-        encoder: Encoder,
+        encoder: TextEncoder,
         stored: Sequence[SourcePlan],
     ) -> "Texts":
-        """`stored` is the set's files in the plan of a resumed run."""
+        """Read and tokenize the files. `stored` lists them as a resumed run's data plan does."""
         keys = list(dict.fromkeys(task.text_keys + task.target_keys))
         tokens, lengths, files = [], [], []
         records: list[Record] = []
@@ -62,6 +63,8 @@ class Texts(NamedTuple):
 
 
 class Examples:
+    """A set's token ids and targets."""
+
     def __init__(self, texts: Texts, task: SequenceTask) -> None:
         self._tokens, self._files = texts.tokens, texts.files
         self._edges = np.concatenate([[0], texts.lengths.cumsum()])
@@ -73,13 +76,13 @@ class Examples:
         return len(self.lengths)
 
     def sequences(self, indices: np.ndarray) -> list[np.ndarray]:
-        """The texts of each of these examples in turn."""
+        """Return the token ids of all texts of these examples, in order."""
         texts, edges = self.lengths.shape[1], self._edges
         numbers = (indices[:, None] * texts + np.arange(texts)).ravel()
         return [self._tokens[edges[number] : edges[number + 1]] for number in numbers]
 
     def sources(self) -> Iterator[SourcePlan]:
-        """A fingerprint covers what the model sees, and not the file's name or format."""
+        """Describe each file. Its fingerprint covers tokens and targets, not name or format."""
         first, edges = 0, self._edges[:: self.lengths.shape[1]]
         for path, count in self._files:
             own = slice(first, first + count)
@@ -101,7 +104,7 @@ class Examples:
 
 @dataclass(frozen=True)
 class ExampleOrder:
-    """Endless: epoch after epoch, each shuffled anew. A batch may reach from one into the next."""
+    """An endless order of examples, reshuffled for each epoch. A batch may span two epochs."""
 
     examples: Examples
     task: SequenceTask
@@ -111,7 +114,7 @@ class ExampleOrder:
         self.locate(np.array([index]))
 
     def locate(self, numbers: np.ndarray) -> np.ndarray:
-        """The examples that these samples of one step are."""
+        """Return the example index of each of one step's sample numbers."""
         stages, count = self.plan.stages(), len(self.examples)
         stage = stage_of_sample(stages, numbers.min())
         epochs, indices = np.divmod(numbers - stage.first_sample + stage.position, count)
@@ -121,7 +124,7 @@ class ExampleOrder:
         return indices
 
     def shown(self, numbers: np.ndarray, tokenizer: Tokenizer) -> Iterator[dict[str, Any]]:
-        """These samples of one step, for `deepy text`."""
+        """Describe one step's samples, for `deepy text`."""
         sources = self.plan.sets["train"].sources
         ends = np.cumsum([source.epoch_samples for source in sources])
         for index in self.locate(numbers):

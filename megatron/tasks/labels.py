@@ -23,7 +23,7 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 class Labels:
-    """Those of a set's records. None is missing."""
+    """The labels of a set's records. A missing label is refused."""
 
     def __init__(self, records: Sequence[Record], key: str) -> None:
         self._records, self._key = records, key
@@ -36,7 +36,7 @@ class Labels:
                 )
 
     def map(self, read: Callable[[Any], _T]) -> list[_T]:
-        """`read` raises `ValueError` with what is wrong with a label, and the remedy."""
+        """Apply `read` to each label. Its `ValueError` is reported with the file and the line."""
         results = []
         for record, value in zip(self._records, self.values, strict=True):
             try:
@@ -46,8 +46,8 @@ class Labels:
                 raise UserError(f'{record.place}: "{self._key}" is {shown:.60}, {error}') from None
         return results
 
-    def refuse_slips(self) -> None:
-        """Each would become a class of its own: "Good " beside "good", or "n/a" among numbers."""
+    def refuse_typos(self) -> None:
+        """Refuse accidental classes, such as "Good " beside "good", or "n/a" among numbers."""
         spellings: dict[str, str] = {}
         remedy = "Correct one of them, or list every label in label_names"
         numbers = [item for item in self.items if not isinstance(item, str)]
@@ -63,7 +63,7 @@ class Labels:
         self.map(check)
 
     def refuse_unclear_kind(self) -> None:
-        """Labels that would give a class for each value, though other classes may be meant."""
+        """Refuse labels that would give a class for each value, though that may not be meant."""
         has_numbers = any(type(item) in (int, float) for item in self.items)
 
         def check(label: Any) -> None:
@@ -89,15 +89,15 @@ class Labels:
         return len(as_list(self.values[0]))
 
     def are_flags(self, count: int) -> bool:
-        """A 0 or a 1 for each of `count` outputs, and not the numbers of the labels that apply."""
+        """Whether the labels are multi-hot vectors of length `count`, not lists of indices."""
         rows = [row for row in map(as_list, self.values) if len(row) == count > 0]
         fitting = [row for row in rows if all(item in (0, 1) for item in row)]
-        # No list of numbers has one twice.
+        # A list of indices never repeats one.
         return len(fitting) == len(self.values) or any(len(set(row)) < count for row in fitting)
 
 
 class Vocabulary:
-    """Finds a label among the names. A number is a place in them, unless they are numerals."""
+    """Finds a label among the names. A number is an index into them, unless they are numerals."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self._names = names
@@ -145,6 +145,6 @@ def flag_of(label: Any) -> bool:
 
 
 def sorted_names(names: Iterable[str]) -> list[str]:
-    """Numerals by their value, so that the labels 0 to n are their own places."""
+    """Sort the distinct names; numerals by value, so that labels 0 to n are their own indices."""
     distinct = sorted(set(names))
     return sorted(distinct, key=int) if all(map(_NUMERAL.fullmatch, distinct)) else distinct

@@ -23,15 +23,15 @@ from megatron.tasks.labels import (
 
 
 class Problem(ABC):
-    """Outputs are [examples, names]."""
+    """A kind of classification: its targets, loss and metrics. Outputs are [examples, names]."""
 
-    fewest_names = 1
+    min_names = 1
 
     def __init__(self, names: list[str]) -> None:
         self.names = names
 
     def check_trainable(self) -> None:
-        if len(self.names) < self.fewest_names:
+        if len(self.names) < self.min_names:
             raise UserError(
                 f"the labels are {self.names}, which leaves nothing to learn. Add examples of "
                 "other labels, or check label_key, label_names and problem_type"
@@ -63,7 +63,7 @@ class Problem(ABC):
 
 
 class SingleLabel(Problem):
-    fewest_names = 2
+    min_names = 2
 
     @staticmethod
     def names_in(labels: Labels) -> list[str]:
@@ -159,7 +159,7 @@ PROBLEMS: dict[ProblemType, type[Problem]] = {
 
 
 def problem_type_of(labels: Labels, names: Sequence[str] | None) -> ProblemType:
-    """Decided by the values and not by their spelling: pandas writes the class 1 as 1.0."""
+    """Infer the problem type from values, not spellings: pandas writes the class 1 as 1.0."""
     if not names:
         labels.refuse_unclear_kind()
     is_list = isinstance(labels.values[0], list)
@@ -190,10 +190,10 @@ def problem_type_of(labels: Labels, names: Sequence[str] | None) -> ProblemType:
 
 
 def _numbered(labels: Labels) -> list[str]:
-    return [str(place) for place in range(labels.first_length)]
+    return [str(index) for index in range(labels.first_length)]
 
 
 def _mean_f1(hits: Tensor, chosen: Tensor, wanted: Tensor) -> float:
-    """From counts by label, over the labels that were chosen or wanted at all."""
+    """Return the macro F1 from counts by label, over the labels that are predicted or occur."""
     both = chosen + wanted
     return float((2 * hits.double() / both.clamp(min=1)).sum() / both.count_nonzero().clamp(min=1))

@@ -1,4 +1,4 @@
-"""Examples from JSON Lines and Parquet files, with faults that name the file and the line."""
+"""Reading examples from JSON Lines and Parquet, with errors that name the file and the line."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
@@ -17,7 +17,7 @@ from megatron.tokenizer import Tokenizer
 def read_records(
     paths: Iterable[str | Path], keys: Sequence[str], reads_hidden_lines: bool = False
 ) -> Iterator[list[Record]]:
-    """A block at a time, in the order of the files, folders and globs."""
+    """Yield blocks of records, in the order of the files, folders and globs."""
     reader = BlockReader(keys, MAX_LINE_MIB, reads_hidden_lines=reads_hidden_lines)
     for path in input_files(map(str, paths)):
         for block, _ in reader.read(path):
@@ -29,18 +29,18 @@ def _records_in(block: InputBlock, keys: Sequence[str]) -> list[Record]:
     if block.kind == "text":
         raise UserError(f"{block.source} is plain text. Examples need JSON Lines or Parquet")
     parsed = parse(block, keys, MAX_LINE_MIB, read=lambda value, *_: value)
-    if fault := next((skip.fault for skip in parsed.skips if skip.fault), None):
+    if error := next((skip.fault for skip in parsed.skips if skip.fault), None):
         # The remedies name the flags of preprocess_data.py.
-        fault = fault.replace("--jsonl-keys", "text_key, label_key or positive_key")
-        raise UserError(fault.removesuffix(", or raise --max-line-mib"))
+        error = error.replace("--jsonl-keys", "text_key, label_key or positive_key")
+        raise UserError(error.removesuffix(", or raise --max-line-mib"))
     return [
         Record(place_of(block, number), dict(zip(keys, values, strict=True)))
         for number, values in zip(parsed.numbers, parsed.records, strict=True)
     ]
 
 
-class Encoder:
-    """Texts to the tokenizer's own ids: no end-of-text token is added."""
+class TextEncoder:
+    """Tokenizes texts and truncates them to `seq_length`. No end-of-text token is added."""
 
     def __init__(self, tokenizer: Tokenizer, config: Config) -> None:
         self._tokenizer = tokenizer
@@ -48,13 +48,13 @@ class Encoder:
         self._cuts = config.task.long_examples == "cut"
         self._ending = _closing_tokens(tokenizer)
         self.cut = 0
-        """How many texts were longer than `seq_length`."""
+        """The number of texts that were longer than `seq_length`."""
 
     def encode(self, records: Sequence[Record], key: str) -> list[list[int]]:
         sequences = self._tokenizer.tokenize_batch([_text_of(record, key) for record in records])
         for record, ids in zip(records, sequences, strict=True):
             if not ids:
-                raise UserError(f'{record.place}: "{key}" gives no tokens. Mend or remove it')
+                raise UserError(f'{record.place}: "{key}" gives no tokens. Fix or remove it')
             if len(ids) > self._limit:
                 if not self._cuts:
                     raise UserError(
@@ -67,7 +67,7 @@ class Encoder:
 
 
 def _closing_tokens(tokenizer: Tokenizer) -> int:
-    """How many it puts after every text. A cut spares them, as that of `transformers` does."""
+    """Count the tokens added after every text. Truncation keeps them, as in `transformers`."""
     pairs = zip(reversed(tokenizer.tokenize("")), reversed(tokenizer.tokenize("a")), strict=False)
     return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
@@ -77,5 +77,8 @@ def _text_of(record: Record, key: str) -> str:
     if isinstance(text, str) and is_document(text):
         return text
     is_empty = text is None or isinstance(text, str)
-    fault = "is empty" if is_empty else f"is {text!r:.40}, not a string"
-    raise UserError(f'{record.place}: "{key}" {fault}. Give it a text, or remove the example')
+    problem = "is empty" if is_empty else f"is {text!r:.40}, not a string"
+    raise UserError(f'{record.place}: "{key}" {problem}. Give it a text, or remove the example')
+
+
+Encoder = TextEncoder  # until api.py has switched

@@ -1,4 +1,4 @@
-"""A run on examples: their files, the head that their labels call for, and their data plan."""
+"""The `example_files` data source: its examples, the head that they need, and its data plan."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,7 +19,7 @@ from megatron.data.summary import SPLIT_TITLES
 from megatron.errors import UserError
 from megatron.tasks import Record, SequenceTask, task_of
 from megatron.tasks.examples import ExampleOrder, Examples, Texts
-from megatron.tasks.reading import Encoder
+from megatron.tasks.reading import TextEncoder
 from megatron.tokenizer import Tokenizer
 from megatron.training.data_loader import PackedBatches
 from megatron.training.run_data import RunData, Shown
@@ -64,7 +64,7 @@ class ExampleData(RunData):
             if paths := config.data.paths(split):
                 with blaming(f"{split}_data_paths"):
                     before = stored.sets[split].sources if stored and split in stored.sets else ()
-                    encoder = Encoder(tokenizer, config)
+                    encoder = TextEncoder(tokenizer, config)
                     texts[split] = Texts.read(paths, task_of(config.task), encoder, before)
         config = _with_head_for([each.records for each in texts.values()], config, stated)
         task = task_of(config.task)
@@ -110,7 +110,7 @@ def check_same_head(config: Config, resumed: Checkpoint, is_own: bool) -> None:
 
 
 def _with_head_for(sets: list[list[Record]], config: Config, stated: Settings) -> Config:
-    """A checkpoint's head stays if the labels are its own, by name or by number."""
+    """Infer the head's keys, but keep a checkpoint's head if the labels are its own."""
     training, *held_out = sets
     unstated = {key: None for key in HEAD_KEYS if key != "task" and not stated.values.get(key)}
     head = task_of(config.task.model_copy(update=unstated)).infer(training, list(chain(*held_out)))

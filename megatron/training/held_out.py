@@ -11,7 +11,6 @@ from megatron.config.data import SplitName
 from megatron.engines import TorchEngine
 from megatron.engines.outputs import sequence_outputs
 from megatron.training.data_loader import DataLoader
-from megatron.training.example_data import ExampleData
 from megatron.training.logging.records import Evaluation
 from megatron.training.run import Run
 
@@ -19,7 +18,7 @@ _SAMPLES_FOR_CHARACTER_RATE = 256
 
 
 class TokenSet:
-    """Each evaluation reads on from where the `earlier` ones stopped."""
+    """A held-out set of tokens. Each evaluation continues where the `earlier` ones stopped."""
 
     def __init__(self, run: Run, engine: TorchEngine, split: SplitName) -> None:
         self._run, self._engine, self._split = run, engine, split
@@ -49,7 +48,7 @@ class TokenSet:
         return self._engine.evaluate_metrics(batches.stream(numbers.start, lengths, numbers.stop))
 
     def _open_datasets(self) -> dict[str, tuple[DataLoader, range]]:
-        """Each source of the set alone, and the samples that it is scored on, each once."""
+        """Return a loader for each source of the set, and the samples to evaluate it on."""
         run, model, plan, split = self._run, self._engine.model, self._run.data_plan, self._split
         count = run.config.training.eval_iters_per_dataset * plan.batch_size
         sources = plan.sets[split].sources if count else ()
@@ -70,10 +69,11 @@ class TokenSet:
 
 
 class ExampleSet:
-    """Each evaluation scores every example once."""
+    """A held-out set of examples. Each evaluation scores every example once."""
 
-    def __init__(self, data: ExampleData, engine: TorchEngine, split: SplitName) -> None:
-        self._task, self._examples = data.task, data.sets[split]
+    def __init__(self, run: Run, engine: TorchEngine, split: SplitName) -> None:
+        samples = run.samples(split)
+        self._task, self._examples = samples.task, samples.examples
         self._model, self._split = engine.model, split
 
     def evaluate(self, step: int, earlier: int, final: bool) -> Evaluation:
@@ -87,13 +87,12 @@ class ExampleSet:
 
 
 def held_out_set(run: Run, engine: TorchEngine, split: SplitName) -> TokenSet | ExampleSet:
-    if isinstance(run.data, ExampleData):
-        return ExampleSet(run.data, engine, split)
-    return TokenSet(run, engine, split)
+    kind = ExampleSet if run.config.task.objective.reads_examples else TokenSet
+    return kind(run, engine, split)
 
 
 def _short_names(prefixes: list[str]) -> list[str]:
-    """Without the folders that all of them share, so that they outlast a move of the data."""
+    """Strip the folders that all prefixes share, so that the names survive moving the data."""
     paths = [os.path.abspath(prefix) for prefix in prefixes]  # noqa: PTH100  (links stay as named)
     shared = os.path.commonpath([Path(path).parent for path in paths]) if paths else ""
     return [os.path.relpath(path, shared) for path in paths]

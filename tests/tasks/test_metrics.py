@@ -47,5 +47,5 @@ def test_texts_are_ranked_among_all_positives_and_ties_count_against_them(monkey
     outputs = torch.stack([texts, torch.eye(4)], dim=1)
     found = task.metrics(outputs, none)
     assert (found["accuracy"], found["mrr"]) == (0.5, (1 + 1 / 2 + 1 + 1 / 4) / 4)
-    monkeypatch.setattr(embedding, "MOST_CANDIDATES", 3)
+    monkeypatch.setattr(embedding, "MAX_CANDIDATES", 3)
     assert task.metrics(outputs, none)["mrr"] == (1 + 1 + 1 + 1 / 2) / 4

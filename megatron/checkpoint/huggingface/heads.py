@@ -1,4 +1,4 @@
-"""What a model's outputs mean, in the files of `transformers` and `sentence-transformers`."""
+"""A model's head and labels, in the files of `transformers` and `sentence-transformers`."""
 
 from pathlib import Path
 
@@ -14,7 +14,7 @@ _MAX_LABELS = 10**6
 
 
 def read_head(config: Keys, family: Family, folder: ModelFolder, is_tied: bool) -> Keys:
-    """Our keys. Raises `ValueError`, naming theirs, for what we cannot express."""
+    """Return deepy's keys for the head, or raise `ValueError` that names the unsupported key."""
     classes = config.get("architectures") or ()
     if family.for_task("classification").model_class in classes:
         names = _label_names(config)
@@ -51,7 +51,7 @@ def label_keys(task: TaskConfig) -> Keys:
 
 
 def write_pooling(folder: Path, width: int) -> None:
-    """Without these, `sentence-transformers` would choose a pooling of its own."""
+    """Write the files that make `sentence-transformers` pool at the last token."""
     pooling = folder / POOLING_FILE
     pooling.parent.mkdir()
     modes = {"pooling_mode_lasttoken": True, "pooling_mode_mean_tokens": False}
@@ -65,7 +65,7 @@ def write_pooling(folder: Path, width: int) -> None:
 
 
 def _pools(folder: ModelFolder) -> bool:
-    """Whether it is a model of `sentence-transformers` that takes the last token's state."""
+    """Whether the folder has a `sentence-transformers` model that pools at the last token."""
     pooling = folder.read_json(POOLING_FILE) if folder.has(POOLING_FILE) else {}
     return bool(pooling.get("pooling_mode_lasttoken")) or pooling.get("pooling_mode") == "lasttoken"
 

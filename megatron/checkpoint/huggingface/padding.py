@@ -14,7 +14,7 @@ from megatron.tokenizer.huggingface import PADDING, token_named
 
 
 def padding_id(tokenizer: HuggingFaceTokenizer, rows: int) -> int | None:
-    """Adds a token if there is none but the end of text, and its id would be below `rows`."""
+    """Return a pad id that ends no text, adding a token if needed and if `rows` has room."""
     backend = tokenizer.backend
     ends_texts = {*tokenizer.end_ids, *tokenizer.tokenize("")}
     for token in (token_named(tokenizer.settings, "pad_token"), PADDING):
@@ -28,7 +28,7 @@ def padding_id(tokenizer: HuggingFaceTokenizer, rows: int) -> int | None:
 
 
 class WithVocabulary:
-    """The embedding gets rows of zeros, up to `rows`."""
+    """Stored tensors whose embedding is padded with zeros to `rows` rows."""
 
     def __init__(self, stored: Tensors, rows: int) -> None:
         self._stored = stored

@@ -1,4 +1,4 @@
-"""Working through a schedule, and passing the results between the pipeline's ranks."""
+"""Point-to-point communication between pipeline ranks, in the order of a schedule."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -16,14 +16,14 @@ from megatron.mpu import Mesh
 from megatron.mpu.mesh import ALONE
 
 _SENDS_IN_FLIGHT = 2
-"""To one rank. Each holds on to its tensor until it is waited for."""
+"""The most pending sends to one rank. Each keeps its tensor alive until it is waited for."""
 
 Compute = Callable[[Work, Tensor | None], Tensor | None]
-"""Does the work, on the states or the gradient that another stage made for it."""
+"""A function that runs one pass, on the activations or the gradient from another stage."""
 
 
 class PipelineP2P:
-    """Messages take their shape from their micro-batch, and have memory only while they live."""
+    """Runs a schedule's sends and receives. Each buffer is allocated for one message only."""
 
     def __init__(self, module: Transformer, mesh: Mesh, dtype: torch.dtype) -> None:
         self._module = module
@@ -50,33 +50,33 @@ class PipelineP2P:
 
     def run(self, contexts: list[Context], compute: Compute, forward_only: bool = False) -> None:
         stages, rank = self._module.stages, self._mesh.pipe.rank
-        inbox: dict[tuple[int, bool, int], tuple[Tensor, dist.Work | None]] = {}
+        received: dict[tuple[int, bool, int], tuple[Tensor, dist.Work | None]] = {}
         sends: dict[int, deque[tuple[Tensor, dist.Work | None]]] = defaultdict(deque)
         for *_, work in own_slots(stages, len(contexts), rank, forward_only):
-            worker, is_forward = stages.rank_of(work.stage), work.kind == "F"
-            if worker == rank:
-                letter = inbox.pop((work.stage, is_forward, work.micro_batch), None)
-                result = compute(work, _wait(*letter) if letter else None)
+            sender, is_forward = stages.rank_of(work.stage), work.kind == "F"
+            if sender == rank:
+                message = received.pop((work.stage, is_forward, work.micro_batch), None)
+                result = compute(work, _wait(*message) if message else None)
             if (target := work.next_stage(stages)) is None:
                 continue
-            reader, address = stages.rank_of(target), (target, is_forward, work.micro_batch)
-            link = self._mesh.pipe_p2p.get((worker, reader), ALONE)
+            receiver, key = stages.rank_of(target), (target, is_forward, work.micro_batch)
+            link = self._mesh.pipe_p2p.get((sender, receiver), ALONE)
             group, peer = link.group, 1 - link.rank
-            if worker != rank:
+            if sender != rank:
                 result = self._empty_states(contexts[work.micro_batch])
-                inbox[address] = result, dist.irecv(result, group=group, group_src=peer)
+                received[key] = result, dist.irecv(result, group=group, group_src=peer)
                 continue
             assert result is not None
             result = result.detach().contiguous()
-            if reader == rank:
-                inbox[address] = result, None
+            if receiver == rank:
+                received[key] = result, None
                 continue
-            sends[reader].append((result, dist.isend(result, group=group, group_dst=peer)))
-            if len(sends[reader]) > _SENDS_IN_FLIGHT:
-                _wait(*sends[reader].popleft())
+            sends[receiver].append((result, dist.isend(result, group=group, group_dst=peer)))
+            if len(sends[receiver]) > _SENDS_IN_FLIGHT:
+                _wait(*sends[receiver].popleft())
         for queue in sends.values():
-            for letter in queue:
-                _wait(*letter)
+            for message in queue:
+                _wait(*message)
 
     def _empty_states(self, context: Context) -> Tensor:
         rows = len(self._module.parallel.own_tokens(context.tokens.flatten()))
@@ -91,10 +91,10 @@ def _wait(tensor: Tensor, transfer: dist.Work | None) -> Tensor:
 
 @lru_cache(maxsize=8)
 def own_slots(stages: Stages, micro_batches: int, rank: int, forward_only: bool) -> list[Slot]:
-    """A rank's own work, and among it the work of others whose results it receives.
+    """Return a rank's own work, interleaved with the work whose results it receives.
 
     All ranks follow one timeline, so both ends of a link agree on the order of its messages, and
-    none can wait in a circle. A receive starts before the work during which its message is due.
+    they cannot deadlock. A receive starts before the work during which its message is due.
     """
     orders = order_of_work(stages, micro_batches)
     if forward_only:

@@ -30,12 +30,14 @@ _PYTORCH_SCHEDULES: dict[str, type] = {
 
 
 class Work(NamedTuple):
+    """One pass of one micro-batch through one stage."""
+
     stage: int
     kind: Kind
     micro_batch: int
 
     def next_stage(self, stages: Stages) -> int | None:
-        """The stage that needs this work's result."""
+        """Return the stage that needs this work's result."""
         stage = self.stage + (1 if self.kind == "F" else -1)
         return stage if self.kind != "W" and 0 <= stage < stages.count else None
 
@@ -47,13 +49,17 @@ class Slot(NamedTuple):
 
 
 def order_of_work(stages: Stages, micro_batches: int) -> list[list[Work]]:
-    """What each rank does in a step, for any number of micro-batches."""
+    """Return each rank's passes in a step, in order, for any number of micro-batches."""
     if stages.schedule in _PYTORCH_SCHEDULES:
         return _from_pytorch(stages, micro_batches)
     # PyTorch lists no usable order for 1F1B: its last stage starts at the second micro-batch.
     is_gpipe = stages.schedule == "gpipe"
     return [
-        list(_in_turns(rank, micro_batches, micro_batches if is_gpipe else stages.ranks - rank))
+        list(
+            _one_forward_one_backward(
+                rank, micro_batches, micro_batches if is_gpipe else stages.ranks - rank
+            )
+        )
         for rank in range(stages.ranks)
     ]
 
@@ -63,12 +69,12 @@ def timeline(
     orders: list[list[Work]],
     duration: Callable[[Work], float] = lambda work: _USUAL_DURATIONS[work.kind],
 ) -> list[Slot]:
-    """All ranks' work by the time at which it ends, if messages take none."""
+    """Simulate the schedule with instant messages, and return all work sorted by its end."""
     queues = [deque(order) for order in orders]
     free_at = [0.0] * stages.ranks
     arrivals: dict[tuple[int, bool, int], float] = {}
     slots = []
-    ranks = list(range(stages.ranks))  # those that may be able to go on
+    ranks = list(range(stages.ranks))  # those that may be unblocked
     while ranks:
         queue = queues[rank := ranks.pop()]
         while queue:
@@ -83,14 +89,14 @@ def timeline(
             if (target := work.next_stage(stages)) is not None:
                 arrivals[target, is_forward, micro_batch] = end
                 ranks.append(stages.rank_of(target))
-    assert not any(queues), f"the ranks of {stages} would wait for each other"
+    assert not any(queues), f"the ranks of {stages} would deadlock"
     return sorted(slots, key=lambda slot: slot.end)
 
 
-def _in_turns(stage: int, micro_batches: int, most_live: int) -> Iterator[Work]:
-    for index in range(micro_batches + most_live):
-        if index >= most_live:
-            yield Work(stage, "B", index - most_live)
+def _one_forward_one_backward(stage: int, micro_batches: int, max_live: int) -> Iterator[Work]:
+    for index in range(micro_batches + max_live):
+        if index >= max_live:
+            yield Work(stage, "B", index - max_live)
         if index < micro_batches:
             yield Work(stage, "F", index)
 
@@ -100,7 +106,7 @@ def _from_pytorch(stages: Stages, micro_batches: int) -> list[list[Work]]:
 
     class OrderOnly(schedule):
         def _prepare_schedule_with_comms(self, *args: Any, **kwargs: Any) -> None:
-            """This would place PyTorch's own messages, in quadratic time."""
+            """Skip placing PyTorch's own sends and receives, which takes quadratic time."""
 
     chunks = [
         SimpleNamespace(num_stages=stages.count, group_size=stages.ranks, group_rank=0, submod=None)
@@ -119,7 +125,7 @@ def _from_pytorch(stages: Stages, micro_batches: int) -> list[list[Work]]:
 
 
 def _accepted_count(stages: Stages, count: int) -> int:
-    """The next count that PyTorch takes. An order stays valid without the extra micro-batches."""
+    """Round up to a count that PyTorch accepts. Its order stays valid without the extra ones."""
     if stages.folded:
         return max(count, stages.count)
     while count % max(count // stages.ranks, 1):  # they go in rounds of equal size

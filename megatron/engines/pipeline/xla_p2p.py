@@ -11,18 +11,20 @@ from megatron.model import Context
 
 
 class XlaPipelineP2P(PipelineP2P):
-    """A message is an all-gather between two ranks, to which the reader contributes zeros."""
+    """Sends each message as an all-gather of two ranks, to which the receiver adds zeros."""
 
     def run(self, contexts: list[Context], compute: Compute, forward_only: bool = False) -> None:
         stages, rank = self._module.stages, self._mesh.pipe.rank
         cut_graph = xla_backend().cut_graph
         cut_graph()
         results: dict[Work, Tensor] = {}
-        inbox: dict[tuple[int, bool, int], Tensor] = {}
-        for is_message, work in _agenda(stages, len(contexts), rank, forward_only):
+        received: dict[tuple[int, bool, int], Tensor] = {}
+        for is_message, work in _events_of(stages, len(contexts), rank, forward_only):
             is_forward, target = work.kind == "F", work.next_stage(stages)
             if not is_message:
-                result = compute(work, inbox.pop((work.stage, is_forward, work.micro_batch), None))
+                result = compute(
+                    work, received.pop((work.stage, is_forward, work.micro_batch), None)
+                )
                 if target is not None:
                     assert result is not None
                     results[work] = result.detach()
@@ -30,24 +32,26 @@ class XlaPipelineP2P(PipelineP2P):
                 cut_graph()
                 continue
             assert target is not None
-            worker, reader = stages.rank_of(work.stage), stages.rank_of(target)
-            if worker == rank:
-                self._pass(results.pop(work), reader, is_sent=True)
+            sender, receiver = stages.rank_of(work.stage), stages.rank_of(target)
+            if sender == rank:
+                self._exchange(results.pop(work), receiver, is_sent=True)
             else:
                 zeros = torch.zeros_like(self._empty_states(contexts[work.micro_batch]))
-                inbox[target, is_forward, work.micro_batch] = self._pass(zeros, worker, False)
+                received[target, is_forward, work.micro_batch] = self._exchange(
+                    zeros, sender, False
+                )
 
-    def _pass(self, tensor: Tensor, neighbour: int, is_sent: bool) -> Tensor:
+    def _exchange(self, tensor: Tensor, neighbour: int, is_sent: bool) -> Tensor:
         link = self._mesh.pipe_links[neighbour]
         return link.all_gather(tensor).chunk(2)[link.rank if is_sent else 1 - link.rank]
 
 
-def _agenda(
+def _events_of(
     stages: Stages, micro_batches: int, rank: int, forward_only: bool
 ) -> list[tuple[bool, Work]]:
-    """A rank's own work, and the messages that it takes part in, which are marked.
+    """Return a rank's own work, marked False, and the messages that it takes part in, True.
 
-    A message holds up both of its ranks. All ranks follow one timeline, so none waits in a circle,
+    A message blocks both of its ranks. All ranks follow one timeline, so they cannot deadlock,
     and a message comes before the work that starts at its time, so none waits for long.
     """
     events = []

@@ -59,5 +59,5 @@ def test_the_bubble(schedule, chunks, idle, ranks):
 def test_an_order_that_cannot_run_is_noticed():
     stages = stages_of("1f1b", 2)
     first, last = order_of_work(stages, 2)
-    with pytest.raises(AssertionError, match="wait for each other"):
+    with pytest.raises(AssertionError, match="would deadlock"):
         timeline(stages, [first[::-1], last])
