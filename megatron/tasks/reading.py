@@ -29,7 +29,7 @@ def _records_in(block: InputBlock, keys: Sequence[str]) -> list[Record]:
     if block.kind == "text":
         raise UserError(f"{block.source} is plain text. Examples need JSON Lines or Parquet")
     parsed = parse(block, keys, MAX_LINE_MIB, read=lambda value, *_: value)
-    if error := next((skip.fault for skip in parsed.skips if skip.fault), None):
+    if error := next((skip.message for skip in parsed.skips if skip.message), None):
         # The remedies name the flags of preprocess_data.py.
         error = error.replace("--jsonl-keys", "text_key, label_key or positive_key")
         raise UserError(error.removesuffix(", or raise --max-line-mib"))
@@ -79,6 +79,3 @@ def _text_of(record: Record, key: str) -> str:
     is_empty = text is None or isinstance(text, str)
     problem = "is empty" if is_empty else f"is {text!r:.40}, not a string"
     raise UserError(f'{record.place}: "{key}" {problem}. Give it a text, or remove the example')
-
-
-Encoder = TextEncoder  # until api.py has switched

@@ -73,7 +73,9 @@ def test_every_layout_gives_the_gradients_and_metrics_of_the_whole_logits(tiny):
     by_rank = run_ranks(2, _steps, [values | model | keys for model, keys in TWO_RANKS])
     expected = [reference(*answer[3:]) for answer in alone]
     cases = [(GPT2, {}), (PYTHIA, {}), *TWO_RANKS]
-    for (model, keys), answers in zip(cases, [*zip(alone), *zip(*by_rank, strict=True)], strict=True):
+    for (model, keys), answers in zip(
+        cases, [*zip(alone), *zip(*by_rank, strict=True)], strict=True
+    ):
         gradients, means = expected[model is PYTHIA]
         errors = assembly.relative_errors(assemble([each[0] for each in answers]), gradients)
         assert max(errors.values()) < 1e-4, (keys, errors)
