@@ -4,7 +4,7 @@ from turns import wait_for_turn
 
 from megatron.config.parsing.command_line import parse_settings
 from megatron.diagnostics.benchmark import benchmark
-from megatron.launch.node.worker import as_rank
+from megatron.launch.rank import as_rank
 
 if __name__ == "__main__":
     with as_rank():

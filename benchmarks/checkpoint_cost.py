@@ -30,6 +30,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import torch
 import torch.distributed as dist
+from megatron.training.callbacks.saving import Saver
 
 from benchmarks.checkpoint_job import job_in
 from megatron.checkpoint import Counters, load_optimizer, load_weights, open_checkpoint
@@ -37,7 +38,6 @@ from megatron.checkpoint.state import owned_blocks
 from megatron.config import Settings
 from megatron.engines import TorchEngine
 from megatron.planner.report import table
-from megatron.training.callbacks.saving import Saver
 from megatron.training.data_loader import training_batches
 from megatron.training.starting import start_run
 from tests.support.harness import run_ranks

@@ -60,7 +60,7 @@ class Plan:
 
     def tests(self) -> Iterator[Row]:
         report = self.folder / "tests.xml"
-        command = [sys.executable, "-m", "pytest", "-q", "-p", "tests.gpu_only", "-m", ""]
+        command = [sys.executable, "-m", "pytest", "-q", "-p", "tests.support.gpu_only", "-m", ""]
         if self.on_gpu and importlib.util.find_spec("xdist"):
             # By file, since two tests of large offsets would not fit the GPU at once.
             command += ["-n", "8", "--dist", "loadfile"]

@@ -27,7 +27,7 @@ from megatron.config.parsing.command_line import parse_settings
 from megatron.diagnostics.benchmark import benchmark
 from megatron.launch import cli
 from megatron.launch.commands import COMMANDS
-from megatron.launch.node.worker import as_rank
+from megatron.launch.rank import as_rank
 
 TRAIN = Path(__file__).resolve().parents[1] / "train.py"
 IMPORTED = ("torch._dynamo", "megatron.training.loop", "megatron.commands.scripts")

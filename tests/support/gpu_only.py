@@ -1,4 +1,4 @@
-"""`pytest -p tests.gpu_only` keeps to the tests that need a GPU.
+"""`pytest -p tests.support.gpu_only` keeps to the tests that need a GPU.
 
 Other files are not even imported, since a GPU host may lack the packages that they need.
 """
