@@ -60,11 +60,12 @@ def _widths(config: Config) -> _Changes:
 
 def _depths(config: Config) -> _Changes:
     model = config.model
-    kinds = [(kind, model.has_experts(index)) for index, kind in enumerate(model.attention_types)]
+    kinds = list(zip(model.attention_types, model.block_specs, strict=True))
+    lists = {key: config.settings.values.get(key) for key in ("mixer", "feed_forward", "block")}
     with_every_kind = 1 + max(map(kinds.index, set(kinds)))
     for layers in range(max(with_every_kind, config.parallel.stages.count, 2), model.num_layers):
         yield {
             "num_layers": layers,
             "attention_config": model.attention_types[:layers],
             "moe_dense_layers": [index for index in model.moe_dense_layers if index < layers],
-        }
+        } | {key: specs[:layers] for key, specs in lists.items() if isinstance(specs, list)}

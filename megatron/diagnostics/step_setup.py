@@ -17,15 +17,16 @@ from megatron.checkpoint import (
 from megatron.checkpoint.new_head import with_head_for
 from megatron.checkpoint.vocabulary import fit_vocabulary
 from megatron.config import Batching, CheckpointConfig, Config, Settings, build_section
-from megatron.data.synthetic import SyntheticSamples
+from megatron.config.data import Synthetic
+from megatron.data.generated import GeneratedSamples
 from megatron.engines import ShardedModel, TorchEngine, engine_for
 from megatron.engines.batch import StepBatch
 from megatron.mpu import Mesh
 from megatron.planner import fit_zero_stage
 from megatron.tokenizer import build_tokenizer
-from megatron.training.data_loader import batches_of
-from megatron.training.example_data import ExampleData
+from megatron.training.data_loader import Batches
 from megatron.training.run import Run, plan_run
+from megatron.training.run_data import open_data
 from megatron.training.summary import likely_vocab_size
 
 _STEPS_BY_DEFAULT = 1000
@@ -38,8 +39,8 @@ def fresh_start(settings: Settings) -> tuple[Config, Checkpoint | None]:
     config = config_with(settings, weights).updated(**fresh)
     if weights and config.tokenizer.vocab_file:
         config, _, weights = fit_vocabulary(config, weights, resumes=False)
-    if not config.task.is_lm:  # The labels settle the head.
-        config = ExampleData.read(config, build_tokenizer(config.tokenizer), settings).config
+    if config.task.objective.reads_examples:  # The labels determine the head.
+        config = open_data(config, build_tokenizer(config.tokenizer), 0, settings).config
     if weights:
         weights = with_head_for(config, weights)
         check_same_model(config, weights, tokenizer_size=0, weights_only=True)
@@ -59,7 +60,7 @@ class StepSetup:
     @cached_property
     def run(self) -> Run | None:
         """The checked run. None if the config names no data, and the tokens are synthetic."""
-        has_data = self.config.data.data_path or self.config.data.train_data_paths
+        has_data = self.config.data.names_data
         return plan_run(self.config.settings, self.world_size) if has_data else None
 
     @cached_property
@@ -81,10 +82,9 @@ class StepSetup:
     def batches(self, model: ShardedModel, batching: Batching) -> Iterator[StepBatch]:
         length = self.config.seq_length
         if self.run:
-            samples = self.run.samples("train")
-            samples.prepare(0)
-            batches = batches_of(samples, batching, model)
+            batches = self.run.loader("train", model, batching=batching)
         else:
-            synthetic = SyntheticSamples(self.config.training.seed, length, self.vocab_size)
-            batches = batches_of(synthetic, batching, model)
+            source, seed = Synthetic(type="synthetic"), self.config.training.seed
+            samples = GeneratedSamples(source, "train", seed, length, self.vocab_size)
+            batches = Batches(samples, batching, model.mesh.data, model.device)
         return batches.stream(0, itertools.repeat(length))

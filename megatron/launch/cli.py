@@ -100,8 +100,8 @@ def _check(command: Command, settings: Settings) -> None:
         Config.from_settings(settings)
     else:
         check_before_loading(settings)
-    if command.needs_data and not (given("data_path") or given("train_data_paths")):
+    if command.needs_data and not any(map(given, ["data_path", "train_data_paths", "data_source"])):
         raise UserError(
-            "there is no training data: set data_path or train_data_paths. `deepy init` writes a "
-            "whole config for your token files."
+            "there is no training data: set data_path or train_data_paths, or a data_source. "
+            "`deepy init` writes a whole config for your token files."
         )

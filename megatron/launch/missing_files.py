@@ -7,14 +7,15 @@ from os.path import exists
 
 from megatron.config import Settings, TrainingConfig, build_section
 from megatron.config.data import SPLITS, DataConfig, TokenizerConfig
+from megatron.config.task import objective_in
 
 
 def check_training_files(settings: Settings) -> None:
     """Raise `UserError` for a missing tokenizer or token file, on a host that will run ranks."""
     _check_tokenizer(build_section(TokenizerConfig, settings))
-    if str(settings.values.get("task") or "lm").lower() == "lm":
-        evaluates = build_section(TrainingConfig, settings).eval_iters > 0
-        _check_token_files(build_section(DataConfig, settings), evaluates)
+    data, default = build_section(DataConfig, settings), objective_in(settings.values).data_source
+    if (data.data_source.type if data.data_source else default) == "token_files":
+        _check_token_files(data, evaluates=build_section(TrainingConfig, settings).eval_iters > 0)
 
 
 def _check_tokenizer(config: TokenizerConfig) -> None:
