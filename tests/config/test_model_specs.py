@@ -108,7 +108,7 @@ def test_heads_limit_the_layout_only_where_attention_is_used():
     ("keys", "message"),
     [
         ({"mixer": "poll"}, "unknown mixer poll. Choose from attention, .*pool"),
-        ({"mixer": {"type": "pool", "width": 2}}, "unknown key mixer.0.width"),
+        ({"mixer": {"type": "pool", "width": 2}}, "unknown key mixer.width"),
         ({"mixer": []}, "mixer.*at least 1 item"),
         ({"mixer": ["pool"] * 5}, "mixer lists 5 layers, but num_layers is 4"),
         ({"feed_forward": "moe"}, "feed_forward: moe needs moe_num_experts above 1"),

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from benchmarks.fake_job import CONFIG, fake_job, rehearse
 from megatron.config import Config, Settings, read_files
-from megatron.training.loop import Trainer
+from megatron.training.loop import set_up
 from megatron.training.starting import start_run
 
 
@@ -37,7 +37,7 @@ def start_up(values, world_size):
         tracemalloc.start()
         sys.setprofile(count)
         try:
-            Trainer(*start_run(Settings().updated(values, "the test")), resources)
+            set_up(*start_run(Settings().updated(values, "the test")), resources)
         finally:
             sys.setprofile(None)
             peak = tracemalloc.get_traced_memory()[1]
