@@ -49,7 +49,7 @@ class TorchEngine:
         self.optimizer = model.build_optimizer(schedule)
         self.reader: Future[Any] | None = None
         """A thread's work on the weights and the optimizer's state, which `update` waits for."""
-        self._pipeline = Pipeline(model) if self.mesh.pipe.size > 1 else None
+        self._pipeline = Pipeline(model.zero, model.p2p, model.module.stages.splits_backward)
         self._graph: CudaGraph | None = None
         if model.config.parallel.cuda_graphs:
             assert isinstance(model.zero, ResidentZero)
@@ -72,7 +72,7 @@ class TorchEngine:
         with self.model.fp8_weights.unchanged() if self.model.fp8_weights else nullcontext():
             contexts = batch.training_contexts(self.model, self.gradient_scale / count)
             self._zero.begin_step()
-            if self._pipeline:
+            if self.mesh.pipe.size > 1:
                 losses = self._pipeline.run(contexts)
             else:
                 losses = [self._run_micro_batch(each, each is contexts[-1]) for each in contexts]

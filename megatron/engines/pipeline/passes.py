@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from megatron import mpu
+from megatron.engines.pipeline.p2p import PipelineP2P
 from megatron.engines.pipeline.schedules import Work
-from megatron.engines.sharded_model import ShardedModel
+from megatron.engines.zero import Zero
 from megatron.model import Context
 from megatron.model.head import Loss
 
@@ -16,11 +17,10 @@ from megatron.model.head import Loss
 class Pipeline:
     """Runs this rank's passes in the order of the pipeline schedule."""
 
-    def __init__(self, model: ShardedModel) -> None:
-        assert model.zero is not None
-        self._zero = model.zero
-        self._p2p = model.p2p
-        self._splits_backward = model.module.stages.splits_backward
+    def __init__(self, zero: Zero, p2p: PipelineP2P, splits_backward: bool) -> None:
+        self._zero = zero
+        self._p2p = p2p
+        self._splits_backward = splits_backward
         # Both by stage and micro-batch.
         self._graphs: dict[tuple[int, int], tuple[Tensor | None, GradientEdge]] = {}
         self._weight_matmuls: dict[tuple[int, int], list[Callable[[], None]]] = {}
