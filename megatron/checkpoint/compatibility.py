@@ -4,6 +4,7 @@ from typing import Any
 
 from megatron.checkpoint.base import Checkpoint, is_weight
 from megatron.config import Config, ModelConfig, Settings, TokenizerConfig, build_section
+from megatron.config.plugins import require_plugins
 from megatron.config.task import head_defaults, objective_in
 from megatron.errors import UserError
 from megatron.model import parameter_shapes
@@ -17,7 +18,12 @@ def config_with(settings: Settings, checkpoint: Checkpoint | None) -> Config:
     if checkpoint is None:
         return Config.from_settings(settings)
     origin = checkpoint.location
-    settings = settings.with_defaults(head_defaults(settings.values, checkpoint.settings), origin)
+    settings.load_plugins()
+    require_plugins(checkpoint.plugins.get("model", {}), origin)
+    head = head_defaults(settings.values, checkpoint.settings)
+    if head.get("task") == checkpoint.settings.get("task"):  # as a plugin's own head is
+        require_plugins(checkpoint.plugins.get("task", {}), origin)
+    settings = settings.with_defaults(head, origin)
     if not settings.describes_model:
         stored = {k: v for k, v in checkpoint.settings.items() if k in ModelConfig.model_fields}
         if objective_in(settings.values).reads_examples:  # which train without router losses

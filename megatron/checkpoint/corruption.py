@@ -1,4 +1,4 @@
-"""Telling a damaged file from one that is only out of reach."""
+"""Telling a corrupt file from one that is only out of reach."""
 
 import errno
 import os
@@ -25,8 +25,8 @@ class CorruptionError(UserError):
         return f"{self.fault}. Restore it from a copy, or load an earlier step."
 
 
-def damaged(folder: Location, file_name: str, reason: str) -> CorruptionError:
-    return CorruptionError(folder.name, f"{folder / file_name} is damaged: {reason}")
+def corrupt(folder: Location, file_name: str, reason: str) -> CorruptionError:
+    return CorruptionError(folder.name, f"{folder / file_name} is corrupt: {reason}")
 
 
 @contextmanager
@@ -35,12 +35,12 @@ def reading(folder: Location, file_name: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
-        raise damaged(folder, file_name, "it is missing") from None
+        raise corrupt(folder, file_name, "it is missing") from None
     except (ValueError, EOFError) as error:
-        raise damaged(folder, file_name, str(error)) from None
+        raise corrupt(folder, file_name, str(error)) from None
     except OSError as error:
         if error.errno in _SIGNS_OF_CORRUPTION and _is_in_reach(folder):
-            raise damaged(folder, file_name, f"it cannot be read: {error.strerror}") from None
+            raise corrupt(folder, file_name, f"it cannot be read: {error.strerror}") from None
         raise UserError(f"cannot read {folder / file_name}: {error.strerror}") from None
 
 
@@ -50,3 +50,6 @@ def _is_in_reach(folder: Location) -> bool:
         return isinstance(folder, Path) and bool(os.statvfs(folder.parent))
     except OSError:
         return False
+
+
+damaged = corrupt  # TODO(rename)

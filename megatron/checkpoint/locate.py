@@ -25,7 +25,7 @@ def open_checkpoint(
 ) -> Checkpoint:
     """A run's folder, one step's folder, or a Hugging Face folder or name.
 
-    Given `faults`, a run's damaged steps are passed over: those in it, and those that it gains.
+    Given `faults`, a run's corrupt steps are passed over: those in it, and those that it gains.
     """
     root = locate(location)
     step = _chosen_step(root, iteration, faults)

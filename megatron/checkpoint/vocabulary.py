@@ -68,7 +68,7 @@ class WithNewTokens(Checkpoint):
         self._stored, self._known, self.vocab_size = stored, known, rows
         self.location, self.settings = stored.location, stored.settings
         self.tokenizer, self.free_keys = stored.tokenizer, stored.free_keys
-        self.generation = stored.generation
+        self.generation, self.plugins = stored.generation, stored.plugins
 
     def inherited(self, model: ModelConfig) -> dict[str, Any]:
         return self._stored.inherited(model)

@@ -24,7 +24,7 @@ def check_limits(config: Sections) -> None:
     for feature, key in features_in_use(config).items():
         limits = _ENGINE_LIMITS[feature](config) if feature in _ENGINE_LIMITS else {}
         clashes = [f"{name} ({why})" if why else name for name, (on, why) in limits.items() if on]
-        clashes += unsupported(config, feature)
+        clashes += _unsupported(config, feature)
         advice = "" if all(c.endswith(")") for c in clashes) else " Remove one or the other."
         require(not clashes, f"{key} does not work with {', '.join(clashes)}.{advice}")
 
@@ -52,7 +52,7 @@ def features_in_use(config: Sections) -> dict[Feature, str]:
     return {feature: key for feature, (is_on, key) in features.items() if is_on}
 
 
-def unsupported(config: Sections, feature: Feature) -> list[str]:
+def _unsupported(config: Sections, feature: Feature) -> list[str]:
     """The components that do not work with a feature, each with its remedy."""
     clashes = []
     for spec in config.components():

@@ -97,10 +97,14 @@ def blaming_plugins() -> Iterator[None]:
     except (UserError, ValueError):
         raise
     except Exception as error:
-        for plugin in _imported.values():
-            if place := _last_line_in(error, plugin.entry):
-                raise UserError(f"{place}: {type(error).__name__}: {error}") from None
+        if place := plugin_line(error):
+            raise UserError(f"{place}: {type(error).__name__}: {error}") from None
         raise
+
+
+def plugin_line(error: BaseException) -> str | None:
+    """The `file:line` at which an imported plugin raised an error, if one did."""
+    return next(filter(None, (_last_line_in(error, name) for name in _imported)), None)
 
 
 def _load(entry: str) -> None:
@@ -140,6 +144,8 @@ def _import_file(name: str, file: Path) -> None:
         other = getattr(sys.modules[name], "__file__", None) or "a built-in module"
     else:
         other = getattr(importlib.util.find_spec(name), "origin", None)
+        if other and Path(other).parent == Path.cwd():  # a copy that the config does not list
+            other = None
     if other and Path(other).resolve() != file:
         raise UserError(f"it has the same name as {other}. Rename it.")
     if name in sys.modules:

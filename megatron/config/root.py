@@ -9,16 +9,14 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from megatron.config.limits import check_limits, unsupported
-from megatron.config.lora import check_lora
+from megatron.config.limits import check_limits
 from megatron.config.parsing import neox_keys
 from megatron.config.parsing.as_typed import Key
 from megatron.config.parsing.hints import advice_for, advice_in_block
 from megatron.config.parsing.secrets import FREE_FORM_KEYS, as_stored, without_secrets
 from megatron.config.parsing.settings import Settings, as_block, entry_of
-from megatron.config.plugins import PLUGINS, blaming_plugins, plugins_of
+from megatron.config.plugins import PLUGINS, blaming_plugins, plugin_line, plugins_of
 from megatron.config.precision import short_name
-from megatron.config.registry import Feature
 from megatron.config.schema import SECTION_OF_KEY, SECTIONS, Sections
 from megatron.config.section import Section, require
 from megatron.errors import UserError
@@ -72,11 +70,6 @@ class Config(Sections):
         needed = {name: plugins_of(getattr(self, name).components()) for name in SECTIONS}
         return {name: plugins for name, plugins in needed.items() if plugins}
 
-    def require_support(self, feature: Feature, user: str) -> None:
-        """Raise unless every component works with a feature that `user`, a command, adds."""
-        if clashes := unsupported(self, feature):
-            raise UserError(f"{user} does not work with {', '.join(clashes)}.")
-
     def keys_without_effect(self) -> list[str]:
         given = {key: value for key, value in self.settings.values.items() if value is not None}
         keys = [key for key in given if key in neox_keys.WITHOUT_EFFECT and given[key] != {}]
@@ -95,7 +88,7 @@ class Config(Sections):
         model, parallel = self.model, self.parallel
         parallel.check_fits(model)
         check_limits(self)
-        check_lora(self)
+        self.lora.check_targets(model)
         for spec in model.components():
             for key, value in spec.model_dump(mode="json").items():
                 require(
@@ -175,6 +168,9 @@ def _key_problems(settings: Settings) -> Iterator[str]:
 
 def _describe(problem: dict[str, Any], settings: Settings) -> str:
     message = problem["msg"].removeprefix("Value error, ")
+    cause = problem.get("ctx", {}).get("error")
+    if isinstance(cause, Exception) and (place := plugin_line(cause)):
+        message += f" ({place})"
     if not problem["loc"]:
         return _with_origins(message, settings)
     path, value = _as_written(problem["loc"], settings)

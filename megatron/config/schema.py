@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import get_type_hints
 
-from megatron.config.callbacks import CallbackConfig
+from megatron.config.callbacks import CallbackConfig, GuardConfig
 from megatron.config.checkpoint import CheckpointConfig
 from megatron.config.commands.bench import BenchConfig
 from megatron.config.commands.inference import InferenceConfig
 from megatron.config.data import DataConfig, TokenizerConfig
-from megatron.config.guards import GuardConfig
 from megatron.config.launch import LaunchConfig
 from megatron.config.lora import LoraConfig
 from megatron.config.model import ModelConfig

@@ -57,12 +57,12 @@ class ModelFolder:
         try:
             content = json.loads((self.path / name).read_bytes())
         except (OSError, ValueError) as error:
-            raise self.damaged(name, f"it cannot be read: {error}") from None
+            raise self.corrupt(name, f"it cannot be read: {error}") from None
         if not isinstance(content, dict):
-            raise self.damaged(name, "it holds no JSON object")
+            raise self.corrupt(name, "it holds no JSON object")
         return content
 
-    def damaged(self, name: str, reason: str) -> UserError:
+    def corrupt(self, name: str, reason: str) -> UserError:
         return UserError(
-            f"{self.path / name} is missing or damaged: {reason}. Copy or download it again."
+            f"{self.path / name} is missing or corrupt: {reason}. Copy or download it again."
         )

@@ -49,7 +49,7 @@ class WeightFiles:
             with safe_open(self._folder.path / file, "pt") as opened:
                 yield {name: opened.get_slice(name) for name in ([only] if only else opened.keys())}
         except (OSError, SafetensorError) as error:
-            raise self._folder.damaged(file, str(error)) from None
+            raise self._folder.corrupt(file, str(error)) from None
 
     def _unpickled(self, file: str) -> dict[str, Tensor]:
         if self._last_pickle and self._last_pickle[0] == file:
@@ -61,13 +61,13 @@ class WeightFiles:
         except pickle.UnpicklingError:
             if not is_zip:
                 raise UserError(
-                    f"{path} is missing or damaged, or is in the format from before PyTorch 1.6, "
+                    f"{path} is missing or corrupt, or is in the format from before PyTorch 1.6, "
                     "which 2.16 and later do not read safely. Download it again, or convert it to "
                     "safetensors."
                 ) from None
             tensors = None
         except Exception as error:  # a cut-short file fails wherever the cut falls
-            raise self._folder.damaged(file, str(error).partition(". ")[0]) from None
+            raise self._folder.corrupt(file, str(error).partition(". ")[0]) from None
         if not isinstance(tensors, dict) or not all(map(torch.is_tensor, tensors.values())):
             raise UserError(
                 f"{path} holds something else than named tensors, and loading that could run "
@@ -87,7 +87,7 @@ def _file_names(folder: ModelFolder) -> list[str]:
         if folder.has(index):
             weight_map = folder.read_json(index).get("weight_map")
             if not isinstance(weight_map, dict):
-                raise folder.damaged(index, "it has no weight_map")
+                raise folder.corrupt(index, "it has no weight_map")
             names = sorted(set(map(str, weight_map.values())))
             folder.fetch(names)
             return names

@@ -43,7 +43,7 @@ class _StandIn:
         self.attributes = state
 
 
-def damaged(path: Path, reason: str) -> UserError:
+def corrupt(path: Path, reason: str) -> UserError:
     return UserError(f"{path} {reason}. Restore it from a copy, or load another step.")
 
 
@@ -58,7 +58,7 @@ class Pickles:
 
     def __getitem__(self, name: str) -> "Entry":
         if name not in self.names:
-            raise damaged(self.folder / name, "is missing")
+            raise corrupt(self.folder / name, "is missing")
         return Entry(self, name)
 
     def content(self, name: str) -> Any:
@@ -127,7 +127,7 @@ class Entry:
 
     def fault(self, problem: str) -> UserError:
         where = "/".join(map(str, self.keys)) or "its content"
-        return damaged(self.path, f"is damaged: {where:.200} {problem}")
+        return corrupt(self.path, f"is corrupt: {where:.200} {problem}")
 
     @property
     def _tensor(self) -> Tensor:
@@ -151,6 +151,6 @@ def _load(path: Path) -> Any:
             "is not plain data and could run code. Use a file as GPT-NeoX wrote it."
         ) from None
     except (PermissionError, FileNotFoundError) as error:
-        raise damaged(path, f"cannot be read: {error.strerror}") from None
+        raise corrupt(path, f"cannot be read: {error.strerror}") from None
     except Exception:  # a broken archive or pickle can end in any kind of error
-        raise damaged(path, "is cut short, or is not a file of torch.save") from None
+        raise corrupt(path, "is cut short, or is not a file of torch.save") from None

@@ -151,7 +151,7 @@ def test_a_file_that_is_cut_short_is_named(copied, save, kept):
     save(random_model("gpt2"), folder)
     file = max([*folder.glob("*.safetensors"), *folder.glob("*.bin")])
     os.truncate(file, int(file.stat().st_size * kept))
-    with pytest.raises(UserError, match=f"{file.name} is missing or damaged"):
+    with pytest.raises(UserError, match=f"{file.name} is missing or corrupt"):
         our_model(folder)
 
 

@@ -1,4 +1,4 @@
-"""Missing, damaged, hostile and foreign files end in a message that names them."""
+"""Missing, corrupt, hostile and foreign files end in a message that names them."""
 
 import shutil
 from pathlib import Path
@@ -67,7 +67,7 @@ def test_a_wholly_missing_layer_is_named(sharded):
 def test_a_shard_of_another_shape_is_named(sharded):
     path = sharded.folder / "layer_03-model_01-model_states.pt"
     edit(path, lambda layer: layer.update({"mlp.linear2.weight": layer["mlp.linear2.weight"].T}))
-    with pytest.raises(UserError, match=f"{path.name} is damaged: mlp.linear2.weight has shape"):
+    with pytest.raises(UserError, match=f"{path.name} is corrupt: mlp.linear2.weight has shape"):
         read_all(NeoxCheckpoint(sharded.folder).tensors(sharded.model))
 
 
@@ -120,7 +120,7 @@ def test_a_stage_without_its_state_is_named(tmp_path, stage):
     run = NeoxRun(pp=2, state="plain")
     path = run.write(tmp_path) / f"mp_rank_0{stage}_model_states.pt"
     edit(path, lambda file: file.update(optimizer=None))
-    assert_only_resuming_is_refused(run, f"{path.name} is damaged: optimizer")
+    assert_only_resuming_is_refused(run, f"{path.name} is corrupt: optimizer")
 
 
 def test_an_early_zero_format_is_refused_by_name(sharded):
