@@ -70,7 +70,7 @@ def _load_or_store(
     """
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / f"{name}.lock").open("a+b") as lock:
-        try:
+        try:  # Not `filelock`, which polls: every rank of a job can wait here for a minute.
             fcntl.flock(lock, fcntl.LOCK_EX)
         except OSError:  # Some cluster file systems have no locks: all build, and one stores.
             if needs_lock:

@@ -34,10 +34,6 @@ class Skip(NamedTuple):
     message: str | None = None
     """The error message for bad input, which stops a job without `--skip-bad`."""
 
-    @property
-    def fault(self) -> str | None:
-        return self.message
-
 
 def cause_to_ignore(name: str, is_folder: bool) -> str | None:
     """The cause, if any, for leaving a file or folder of this name out of a corpus."""

@@ -3,16 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 import torch
 
 from megatron.backends import backend_of
 from megatron.config import Batching
-from megatron.config.data import SplitName
-from megatron.data import IGNORED_LABEL, DataPlan, Rows
-from megatron.engines import Batch, ShardedModel
+from megatron.data import IGNORED_LABEL, Rows
+from megatron.engines import Batch
 from megatron.engines.batch import StepBatch
 from megatron.engines.packed_batch import MicroBatch, PackedBatch
 from megatron.model.packing import Packed
@@ -63,15 +62,6 @@ class DataLoader(ABC, Generic[_SamplesT, _BatchT]):
 class Batches(DataLoader[SampleReader, Batch]):
     """The loader of token samples."""
 
-    @classmethod
-    def of(
-        cls, run: Any, split: SplitName, model: ShardedModel, plan: DataPlan | None = None
-    ) -> "Batches":
-        samples = run.samples(split, plan)
-        assert not isinstance(samples, ExampleOrder)
-        samples.prepare(0)
-        return cls(samples, run.batching, model.mesh.data, model.device)
-
     def _read(self, first_sample: int, length: int, stop: int | None) -> Batch:
         batching, data = self._batching, self._data
         # Each run of micro x data ranks samples is one micro-step, split among the ranks.
@@ -121,21 +111,3 @@ def balance_by_length(costs: np.ndarray, size: int) -> np.ndarray:
         part[np.argsort(loads, kind="stable")] = part.copy()
         loads += costs[part]
     return rounds.T
-
-
-def batches_of(
-    samples: SampleReader | ExampleOrder, batching: Batching, model: ShardedModel
-) -> DataLoader:
-    kind: type[DataLoader] = PackedBatches if isinstance(samples, ExampleOrder) else Batches
-    return kind(samples, batching, model.mesh.data, model.device)
-
-
-def training_batches(
-    run: Any, samples: SampleReader | ExampleOrder, model: ShardedModel
-) -> Iterator[StepBatch]:
-    """The batch of every step that is left, through all the phases."""
-    curriculum = run.config.training.curriculum_learning
-    for stage, steps in run.stages_ahead():
-        batches = batches_of(samples, run.batching_of(stage), model)
-        lengths = (curriculum.length(step, stage.seq_length) for step in steps)
-        yield from batches.stream(stage.first_sample_of(steps.start), lengths)

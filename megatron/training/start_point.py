@@ -203,7 +203,7 @@ class Resume(FromWeights):
     def _check_resumable(self, start: Progress, config: Config, train_iters: int) -> None:
         source, model = self.checkpoint, config.model
         if changes := describe_differences(
-            config.lora.function(model), stored_lora(source).function(model)
+            config.lora.fingerprint(model), stored_lora(source).fingerprint(model)
         ):
             raise UserError(
                 f"the adapters differ from those in {source.location}: {'; '.join(changes)}. "
