@@ -15,7 +15,7 @@ from megatron.data.files.token_record import SEARCHED_WHOLE, check_token_file, r
 from megatron.errors import UserError
 from megatron.preprocessing.merge import find_prefixes, merge
 from megatron.preprocessing.preprocess import PreprocessingJob, preprocess
-from megatron.preprocessing.reading import Corpus
+from megatron.preprocessing.reading import TextCorpus
 from megatron.tokenizer import END_OF_TEXT, build_tokenizer, train_byte_level_bpe
 from megatron.tokenizer.base import spell_bytes
 
@@ -38,7 +38,9 @@ def trained(name, text=TEXT, added=()):
 def made_with(config, name="a", text=TEXT, append_eod=True):
     Path("a.txt").write_text(text, encoding="utf-8")
     preprocess(
-        PreprocessingJob(Corpus([Path("a.txt")]), name, config, append_eod, False, 1), print, print
+        PreprocessingJob(TextCorpus([Path("a.txt")]), name, config, append_eod, False, 1),
+        print,
+        print,
     )
     return TokenFile(f"{name}_text_document")
 
