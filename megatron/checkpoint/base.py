@@ -1,4 +1,4 @@
-"""What a run needs of a checkpoint, whichever framework wrote it."""
+"""The interface of a checkpoint, whichever framework wrote it, and a run's stored progress."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -14,6 +14,8 @@ from megatron.optim import LossScaleState
 
 
 class StoredRecord(BaseModel):
+    """The frozen base of a manifest's parts."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
 
@@ -21,20 +23,20 @@ class Health(StoredRecord):
     """The record from which a run judges whether its loss has risen. See `health.py`."""
 
     losses: tuple[float, ...] = ()
-    """Of the last steps."""
+    """The most recent steps' losses."""
     baseline: float | None = None
     """The highest loss in the best stretch of steps on the present data."""
     early_baseline: float | None = None
-    """The same for the first few steps."""
+    """The highest loss in the first few steps."""
     chance_loss: float | None = None
     before_rise: int = 0
     """The last step whose weights gave losses near the baseline."""
     before_limit: int = 0
-    """The last one whose weights gave losses that do not count as diverged."""
+    """The last step whose weights gave losses that do not count as diverged."""
 
 
 class Counters(StoredRecord):
-    """How far a run has come. The defaults are those of a new one."""
+    """A run's step counts and loss statistics. The defaults are those of a new run."""
 
     step: int = 0
     samples: int = 0
@@ -43,36 +45,36 @@ class Counters(StoredRecord):
     """Steps that were applied since the schedule began."""
     skips_in_a_row: int = 0
     bad_losses_in_a_row: int = 0
-    """Not finite, or above `usual_loss` by more than `spike_threshold`."""
+    """Losses that are not finite, or above `usual_loss` by more than `spike_threshold`."""
     usual_loss: float | None = None
     """A running mean of the other losses."""
     health: Health | None = None
     unlogged_steps: int = 0
     """Steps applied since the last line of the log."""
     unlogged_loss: float = 0.0
-    """The sum of their losses."""
+    """The sum of those steps' losses."""
     unlogged_skips: int = 0
     unlogged_nans: int = 0
 
     @property
     def non_finite_losses_in_a_row(self) -> int:
-        """Such a step is both skipped and bad. An fp16 overflow or a spike is only one of them."""
+        """Steps both skipped and bad. An fp16 overflow or a spike is only one of those."""
         return min(self.skips_in_a_row, self.bad_losses_in_a_row)
 
 
 class Progress(StoredRecord):
-    """All that it takes, beside the tensors, to carry a run on."""
+    """Everything that a resume needs, apart from the tensors."""
 
     counters: Counters
     batch_size: int
     schedule: Schedule
     optimizer: str
-    """The kind of its state: `OptimConfig.state_kind`."""
+    """The kind of optimizer state: `OptimConfig.state_kind`."""
     optimizer_steps: int
     """Steps that the stored optimizer state has seen. 0 where none is stored."""
     loss_scale: LossScaleState | None = None
     data_plan: DataPlan | None = None
-    """None for another framework's run, whose order follows from its config."""
+    """The sample order. None for another framework's run, where it follows from the config."""
     callbacks: dict[str, str] = {}
     """Each callback's state as JSON text, without its tensors. See `native/callback_state.py`."""
 
@@ -83,12 +85,12 @@ def state_name(parameter: str, key: str) -> str:
 
 
 def is_weight(name: str) -> bool:
-    """As opposed to a `state_name`."""
+    """Whether a stored tensor belongs to the model, and not to the optimizer or a callback."""
     return ":" not in name
 
 
 class Tensors(Protocol):
-    """Whole tensors in our global names and layouts, read a block at a time."""
+    """Global tensors under deepy's names and layouts, read a block at a time."""
 
     @property
     def shapes(self) -> Mapping[str, tuple[int, ...]]: ...
@@ -98,16 +100,16 @@ class Tensors(Protocol):
 
 
 class Checkpoint(ABC):
-    """Opening one reads its description only."""
+    """A checkpoint of any format. Opening it reads no tensors."""
 
     location: str
     vocab_size: int
     """Rows of the embedding."""
     settings: dict[str, Any]
-    """Config keys that describe it. Empty where it does not say what model it holds."""
+    """The stored config keys. Empty if the checkpoint does not describe its model."""
     tokenizer: TokenizerConfig | None = None
     progress: Progress | None = None
-    """None for weights alone."""
+    """The run's progress, or None if only weights are stored."""
     free_keys: tuple[str, ...] = ()
     """Model keys in which a config may differ from `settings`."""
     generation: Mapping[str, Any] = {}
@@ -127,5 +129,5 @@ class Checkpoint(ABC):
         return self.tensors(model)
 
     def tensors_with_optimizer(self, model: ModelConfig) -> Tensors:
-        """The optimizer's state too, and its master weights. Raises if that state is unusable."""
+        """The master weights and the optimizer's state. Raises if that state is unusable."""
         return self.tensors(model)

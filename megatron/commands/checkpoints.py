@@ -28,8 +28,8 @@ def _parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     )
     actions = parser.add_subparsers(dest="action", required=True)
     for name, summary in {
-        "list": "show each checkpoint, after a look at its files' sizes",
-        "verify": "read each checkpoint in full, and fail if any is damaged",
+        "list": "show each checkpoint, and check its files' sizes",
+        "verify": "read each checkpoint in full, and fail if any is corrupt",
         "average": "write the mean of the checkpoints' weights",
     }.items():
         action = actions.add_parser(name, help=summary, description=summary)

@@ -38,7 +38,7 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _report_file(arguments: argparse.Namespace) -> OutputFile:
-    """A page of the same logs is the same work, however far their runs have come since."""
+    """The output file. A page of the same logs may be replaced, even if they have grown."""
     files = [path for place in arguments.places for path in log_files(place)]
     return OutputFile(
         arguments.output,

@@ -16,7 +16,7 @@ class CheckpointConfig(Section):
     """Checkpoints"""
 
     save: PathOrUrl | None = None
-    """Folder or URL for checkpoints. A run that finds its own progress there carries on from it."""
+    """Folder or URL for checkpoints. A run that finds its own progress there resumes from it."""
     load: PathOrUrl | None = None
     """What to start from: a deepy or GPT-NeoX checkpoint, or a Hugging Face folder or name."""
     iteration: NonNegativeInt | None = None

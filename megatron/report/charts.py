@@ -1,4 +1,4 @@
-"""What to draw, cut down to a size that does not grow with the log."""
+"""The charts' data, downsampled to a size that does not grow with the log."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from megatron.report.logs import Event, Log
 BUCKETS = 1000
 MOST_CHARTS = 40
 _MOST_MARKS = 200
-"""Of one kind, in one run."""
+"""The limit for one kind of event in one run."""
 
 
 class Chart(NamedTuple):
@@ -61,7 +61,7 @@ def chart(key: str, logs: Sequence[Log], axis: str) -> dict[str, Any]:
 
 
 def _line(x: np.ndarray, y: np.ndarray) -> dict[str, Any]:
-    """A long series becomes each bucket's mean, over its true lowest and highest points."""
+    """A line's points. A long series becomes each bucket's mean, and its extreme points."""
     if len(x) <= 2 * BUCKETS:
         return {"points": _points(x, y)}
     edges = np.linspace(0, len(x), BUCKETS + 1).astype(int)
@@ -77,7 +77,7 @@ def _points(x: np.ndarray, y: np.ndarray) -> dict[str, list[float]]:
 
 
 def marks(log: Log, axis: str) -> list[dict[str, Any]]:
-    """For each kind of event. Where there are too many, close neighbours share a mark."""
+    """The marks for each kind of event. Where there are too many, neighbours share one."""
     by_kind: dict[str, list[Event]] = defaultdict(list)
     for event in log.events:
         by_kind[event.kind].append(event)

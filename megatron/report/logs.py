@@ -34,6 +34,8 @@ class Event(NamedTuple):
 
 @dataclass(frozen=True)
 class Log:
+    """One run's series and events."""
+
     name: str
     series: dict[str, Series]
     events: list[Event]
@@ -70,7 +72,7 @@ class _Records:
 
 
 def log_files(place: Path) -> tuple[Path, Path]:
-    """The metrics and the events. `place` is a `log_dir`, or the metrics file itself."""
+    """The paths of the metrics and the events. `place` is a `log_dir` or a metrics file."""
     path = place if place.is_file() else place / "metrics.jsonl"
     return path, path.with_name("events.jsonl")
 
@@ -82,15 +84,15 @@ def read_log(place: Path, span: tuple[float, float], is_wanted: Callable[[str], 
     records = _Records(path, span)
     series = _columns(records, lambda key: key == "skipped_steps" or is_wanted(key))
     skips = series.pop("skipped_steps", None)
-    happenings = _Records(events_path, span)
+    event_records = _Records(events_path, span)
     events = [
         Event(record["step"], str(record.get("event")), str(record.get("detail") or ""))
-        for record in (chain.from_iterable(happenings) if events_path.is_file() else ())
+        for record in (chain.from_iterable(event_records) if events_path.is_file() else ())
     ]
     events += _unlisted_skips(skips, events) if skips else []
     events.sort(key=lambda event: event.step)
     name = str(place).encode(errors="replace").decode()  # a file name need not be text
-    return Log(name, series, events, records.unreadable + happenings.unreadable)
+    return Log(name, series, events, records.unreadable + event_records.unreadable)
 
 
 def _columns(records: _Records, is_wanted: Callable[[str], bool]) -> dict[str, Series]:
@@ -111,7 +113,7 @@ def _column(chunk: list[dict[str, Any]], key: str) -> np.ndarray:
 
 
 def _unlisted_skips(skips: Series, events: list[Event]) -> list[Event]:
-    """Before there were events, a log only counted the skipped steps of each interval."""
+    """Skip events for older logs, which only counted the skipped steps of each interval."""
     listed = sorted(event.step for event in events if event.kind == "skipped")
     in_interval = np.diff(np.searchsorted(listed, skips.steps, side="right"), prepend=0)
     missing = skips.values - in_interval

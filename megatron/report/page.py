@@ -1,4 +1,4 @@
-"""The page itself. It holds Plotly, compressed, and may load nothing."""
+"""Rendering the HTML page. It embeds Plotly, compressed, and may load nothing."""
 
 import base64
 import gzip

@@ -1,4 +1,4 @@
-"""The one train loop, and what it reports."""
+"""The train loop, its callbacks and its logs."""
 
 from megatron.training.loop import pretrain
 

@@ -1,4 +1,4 @@
-"""Running out of memory ends with what to change, and not with a traceback."""
+"""Turning an out-of-memory error into a message that says what to change."""
 
 import re
 from collections.abc import Iterator
@@ -28,13 +28,13 @@ def explaining_out_of_memory(run: Run) -> Iterator[None]:
         cause = str(error).partition("\n")[0] or type(error).__name__
         remedies = "".join(f"\n  - {remedy}" for remedy in _remedies(run))
         raise UserError(
-            f"out of memory: {cause}\nThese keep the run's losses, and it carries on from its last "
+            f"out of memory: {cause}\nThese keep the run's losses, and it resumes from its last "
             f"checkpoint:{remedies}\n`deepy plan`, with the same config files, lists what fits."
         ) from None
 
 
 def _allows_zero_stage(config: Config, stage: int) -> bool:
-    """XLA and some pipeline schedules stop at 1."""
+    """Whether the config allows a ZeRO stage. XLA and some pipeline schedules stop at 1."""
     try:
         config.updated(zero_optimization={"stage": stage})
     except UserError:
@@ -43,7 +43,7 @@ def _allows_zero_stage(config: Config, stage: int) -> bool:
 
 
 def _remedies(run: Run) -> Iterator[str]:
-    """Those that the config has left, the cheapest first."""
+    """The ways to save memory that the config does not use yet, the cheapest first."""
     parallel, batching = run.config.parallel, run.batching
     stage = parallel.zero_optimization.stage
     if batching.micro > 1:

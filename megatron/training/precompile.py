@@ -10,7 +10,7 @@ from megatron.config import ParallelConfig, Settings, build_section
 from megatron.training.starting import start_run
 
 _STEPS_OF_A_SHAPE = 3
-"""The first steps' graphs may differ from the later ones'."""
+"""Several steps, since the first ones' graphs may differ from the later ones'."""
 
 
 def only_compiles(settings: Settings) -> bool:

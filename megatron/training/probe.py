@@ -25,7 +25,7 @@ def probe_loss(engine: TorchEngine, run: Run) -> float | None:
 
 
 def check_probe_loss(engine: TorchEngine, run: Run) -> None:
-    """Only a run that carries on is the same function of the same input."""
+    """Compare with the stored loss. Only a resumed run has the same model and input."""
     source = run.source
     if not isinstance(source, NativeCheckpoint) or run.start.data_plan is None:
         return
@@ -33,8 +33,8 @@ def check_probe_loss(engine: TorchEngine, run: Run) -> None:
     if stored is None or (loss := probe_loss(engine, run)) is None:
         return
     saved_in = build_section(PrecisionConfig, Settings().updated(source.settings, source.location))
-    formats = (run.config.precision.compute, saved_in.compute)
-    if not math.isclose(loss, stored, rel_tol=max(_TOLERANCE[name] for name in formats)):
+    dtypes = (run.config.precision.compute, saved_in.compute)
+    if not math.isclose(loss, stored, rel_tol=max(_TOLERANCE[name] for name in dtypes)):
         raise UserError(
             f"checkpoint_validation_with_forward_pass: the model loaded from {source.location} "
             f"scores {loss} on the fixed input, and scored {stored} when it was saved. The code "

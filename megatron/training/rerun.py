@@ -103,7 +103,7 @@ def check_load(own: NativeCheckpoint, saving: CheckpointConfig) -> None:
     if loads_another_model(saving, own):
         raise UserError(
             f"load is {saving.load}, but the run in save ({own.location}) started from "
-            f"{stored_origin(own).load or 'scratch'}. To carry it on, restore or remove load. To "
+            f"{stored_origin(own).load or 'scratch'}. To resume it, restore or remove load. To "
             "start from load, set a new save folder."
         )
 
@@ -129,8 +129,8 @@ def check_optimizer_was_saved(own: NativeCheckpoint, config: Config, train_iters
     was_dropped = own.settings["no_save_optim"] and counters.updates
     if was_dropped and counters.step < train_iters and not config.checkpoint.no_load_optim:
         raise UserError(
-            f"{own.location} was saved with no_save_optim, so the run cannot carry on as it was. "
-            "Set no_load_optim: true to go on with a fresh optimizer, or a new save folder to "
+            f"{own.location} was saved with no_save_optim, so the run cannot resume as it was. "
+            "Set no_load_optim: true to continue with a fresh optimizer, or a new save folder to "
             "start again."
         )
 

@@ -54,7 +54,7 @@ class Saver:
             self._engine.reader = self._writer.save(chain(blocks, state_blocks), manifest)
             # 8-bit moments are decoded for the copy, in memory that the next pass may need.
             # A plugin's callback may change its tensors, or the weights, in any hook.
-            if config.optim.optimizer_name == "adam8bit" or config.callbacks.callbacks:
+            if config.optim.optimizer_spec.is_quantized or config.callbacks.callbacks:
                 self._engine.reader.result()
             self._saved_step, self._has_memory = counters.step, True
         return self.messages()

@@ -9,7 +9,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from megatron.checkpoint import Manifest
 from megatron.checkpoint.native.lock import FolderLock
-from megatron.config.root import SECTION_OF_KEY
+from megatron.config.parsing.reader import with_assignments
+from megatron.config.schema import SECTION_OF_KEY
 from megatron.errors import UserError
 from megatron.inference.loading import StoredModel
 from megatron.training import rerun
@@ -212,7 +213,7 @@ def branch(small, tmp_path):
 
 def test_a_branchs_config_means_the_branch(branch, tmp_path):
     def found(*assignments, **changes):
-        stored = StoredModel.find(settings_of(branch | changes).with_assignments(assignments, ()))
+        stored = StoredModel.find(with_assignments(settings_of(branch | changes), assignments))
         return str(Path(stored.checkpoint.location).relative_to(tmp_path))
 
     assert found() == found("load=null") == "branch/global_step6"
@@ -245,7 +246,7 @@ def test_rotation_deletes_only_the_files_that_it_wrote(small, way):
     for name in ("NOTES.txt", "config.json", "export/model.safetensors", "tokenizer/README"):
         (root / "global_step2" / name).write_text(name)
     status, said = give(values, way)
-    assert status == 0 and "but for NOTES.txt, config.json, export, tokenizer/README" in said
+    assert status == 0 and "except for NOTES.txt, config.json, export, tokenizer/README" in said
     assert len(contents(root / "global_step2")) == 4
     with pytest.raises(UserError, match="Its steps are: 6"):
         plan(values | {"save": None, "load": str(root), "iteration": 2})

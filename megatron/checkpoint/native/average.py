@@ -94,7 +94,7 @@ def average(
                 raise OtherWorkError("--output", output, "is not empty: it holds another average")
             folder.point_at(name)  # a kill may have come just before that
             return output / name
-        # Under another name, an old step stays until the new one is whole.
+        # Under another name, an old step stays until the new one is complete.
         old = [folder.set_aside(each) if each == name else each for each in earlier]
         folder.begin(name)
         files = enumerate(_means_by_file(checkpoints, config.model))
@@ -136,7 +136,7 @@ def _earlier_averages(
 def _holds_mean(
     stored: NativeCheckpoint, checkpoints: Sequence[NativeCheckpoint], model: ModelConfig
 ) -> bool:
-    """Stops at the first tensor that differs."""
+    """Whether `stored` is this mean already. It stops at the first tensor that differs."""
     tensors = stored.stored()
     with suppress(CorruptionError):
         return all(

@@ -24,7 +24,7 @@ from megatron.tokenizer import Tokenizer
 
 
 class WrittenShard(NamedTuple):
-    """What one file adds to the manifest and the index."""
+    """One shard file's entries in the manifest and the index."""
 
     rank: int
     record: FileRecord
@@ -60,7 +60,7 @@ def write_shard(folder: Location, rank: int, blocks: Iterable[HostBlock]) -> Wri
 def write_description(
     folder: Location, manifest: Manifest, shards: Sequence[WrittenShard], tokenizer: TokenizerFiles
 ) -> None:
-    """The index, the tokenizer, and last the manifest, which lists all the other files."""
+    """Write the index, the tokenizer, and last the manifest, which lists all the other files."""
     records = {shard_file(shard.rank): shard.record for shard in shards}
     if unseen := sorted(records.keys() - names_in(folder)):
         raise OSError(f"{unseen[0]} is not visible here; all hosts must share the folder")

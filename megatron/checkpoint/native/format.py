@@ -39,7 +39,7 @@ class Origin(StoredRecord):
 
 
 class Lineage(StoredRecord):
-    """What stays the same through all the checkpoints of a run."""
+    """A run's identity, which is the same in all its checkpoints."""
 
     run_id: str
     branched_at: int | None = None
@@ -47,7 +47,7 @@ class Lineage(StoredRecord):
     inherited: dict[str, Any] = {}
     generation: dict[str, Any] = {}
     origin: Origin | None = None
-    """None in formats 1 to 3."""
+    """The run's starting checkpoint. None in formats 1 to 3."""
 
 
 class FileRecord(StoredRecord):
@@ -56,6 +56,8 @@ class FileRecord(StoredRecord):
 
 
 class Manifest(StoredRecord):
+    """The content of `manifest.json`."""
+
     lineage: Lineage
     progress: Progress
     vocab_size: int
@@ -66,7 +68,7 @@ class Manifest(StoredRecord):
     probe_loss: float | None = None
     shapes: dict[str, tuple[int, ...]] = {}
     shards: dict[_FileName, FileRecord] = {}
-    """Each checksum is that of the file's header, which has one for each block."""
+    """The shard files. A checksum covers the file's header, which has one for each block."""
     files: dict[_FileName, FileRecord] = {}
     """The index and the tokenizer's files."""
 
@@ -125,18 +127,20 @@ def step_name(step: int) -> str:
 
 
 def unfinished_name(folder_name: str) -> str:
-    """On a disk, a folder's name while it is written or deleted. In object storage, which cannot
-    rename, that of an empty file that stands beside the folder for as long."""
+    """The name of a folder while it is written or deleted.
+
+    Object storage cannot rename, so there it names an empty marker file beside the folder.
+    """
     return f".{folder_name}.partial"
 
 
 def deleted_name(folder_name: str) -> str:
-    """An empty file beside the folder of a deleted step, which stays for a user's files in it."""
+    """The name of the marker beside a deleted step's folder that still holds a user's files."""
     return f".{folder_name}.deleted"
 
 
 def step_folders(root: Location) -> dict[int, Location]:
-    """Ours and GPT-NeoX's, by rising step."""
+    """The step folders, deepy's and GPT-NeoX's, by rising step."""
     names = names_in(root)
     if not isinstance(root, Path):
         names = {name for name in names if unfinished_name(name) not in names}
@@ -159,7 +163,7 @@ def is_ours(folder: Location) -> bool:
 
 
 def is_foreign(folder: Location) -> bool:
-    """A step's folder that holds nobody's files is one of ours that has lost them."""
+    """Whether another framework wrote the step. An empty folder is ours, with its files lost."""
     has_theirs = any(n == "config.json" or n.endswith("_states.pt") for n in names_in(folder))
     return has_theirs and not is_ours(folder)
 
@@ -190,7 +194,7 @@ def tensor_checksum(tensor: Tensor) -> str:
 
 
 def pieces_checksum(dtype: torch.dtype, shape: Iterable[int], pieces: Iterable[Tensor]) -> str:
-    """That of the tensor whose values the pieces hold in turn."""
+    """The checksum of the tensor that the pieces form when concatenated."""
     digest = xxhash.xxh3_64(f"{dtype}{list(shape)}".encode())
     for piece in pieces:
         digest.update(bytes_of(piece))

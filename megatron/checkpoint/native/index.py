@@ -1,4 +1,4 @@
-"""Which shard files hold a block, so that a rank opens a few of a large job's files.
+"""The index of blocks by shard file, which lets a rank open few of a large job's files.
 
 Format 1 has none, and format 2 no checksum of it. Where it gives no answer, the reader looks in
 every file.
@@ -22,7 +22,7 @@ from megatron.storage.paths import Location
 _Corners = tuple[int, ...]
 """A block's start along each dimension, then its stop along each."""
 Contents = dict[str, tuple[_Corners, ...]]
-"""A file's blocks. Tensors that are cut alike, as every layer's are, share a key: their names."""
+"""A file's blocks. Tensors sharded alike, as every layer's are, share a key: their names."""
 
 
 def contents_of(blocks: Iterable[HostBlock]) -> Contents:
@@ -37,7 +37,7 @@ def contents_of(blocks: Iterable[HostBlock]) -> Contents:
 
 
 def encode_index(contents_by_rank: Mapping[int, Contents]) -> bytes:
-    """A table for each set of names, with a row for each block: its rank, then its corners."""
+    """Encode a table for each set of names, with a row for each block: its rank and corners."""
     rows: dict[str, list[tuple[int, ...]]] = defaultdict(list)
     for rank, contents in contents_by_rank.items():
         for names, boxes in contents.items():
@@ -48,6 +48,8 @@ def encode_index(contents_by_rank: Mapping[int, Contents]) -> bytes:
 
 
 class BlockIndex:
+    """Reads the index lazily. A corrupt or missing table lists no files."""
+
     def __init__(self, folder: Location) -> None:
         self._folder = folder
         self._tables: dict[str, Tensor | None] = {}

@@ -1,4 +1,4 @@
-"""What `deepy checkpoints` does with runs and steps."""
+"""The actions of `deepy checkpoints`: list, verify and average."""
 
 from collections.abc import Iterator
 
@@ -20,9 +20,9 @@ from megatron.tokenizer import build_tokenizer
 
 
 def show(paths: list[Location], verify: bool) -> None:
-    faults = [fault for path in paths for fault in _report(path, values=verify)]
-    if faults and verify:
-        raise UserError(f"damaged: {', '.join(faults)}. Restore that from a copy, or delete it.")
+    corrupt = [name for path in paths for name in _report(path, values=verify)]
+    if corrupt and verify:
+        raise UserError(f"corrupt: {', '.join(corrupt)}. Restore that from a copy, or delete it.")
 
 
 def average_steps(
@@ -48,7 +48,7 @@ def average_steps(
 
 
 def _report(path: Location, values: bool) -> Iterator[str]:
-    """Prints a line for each checkpoint, and yields what is damaged."""
+    """Print a line for each checkpoint, and yield those that are corrupt."""
     steps = _steps_in(path)
     latest = read_latest(path) if LATEST in names_in(path) else None
     print(f"{path}:")
@@ -78,9 +78,8 @@ def _describe(folder: Location, values: bool) -> str:
         build_tokenizer(checkpoint.tokenizer)
     size = sum(record.size for record in (manifest.shards | manifest.files).values())
     held = "weights and optimizer" if progress.optimizer_steps else "weights"
-    return f"{size / 1e6:12,.1f} MB {progress.counters.tokens:18,} tokens  {held}" + (
-        ", whole" * values
-    )
+    verdict = ", intact" if values else ""
+    return f"{size / 1e6:12,.1f} MB {progress.counters.tokens:18,} tokens  {held}{verdict}"
 
 
 def _steps_in(path: Location) -> list[Location]:

@@ -1,7 +1,7 @@
-"""Keeping a second job out of a run's folder, without letting a dead one block the next.
+"""A lock that keeps a second job out of a run's folder, and that a dead job cannot hold.
 
 `flock` is missing on some cluster file systems and in object storage, and on others it holds
-within one host only. So the holder also rewrites a small file, and a newcomer watches that.
+within one host only. So the holder also rewrites a small file, which a new job watches.
 """
 
 import fcntl
@@ -22,8 +22,8 @@ OWNER = ".owner"
 _FLOCKED = ".lock"
 SECONDS_BETWEEN_BEATS = 3.0
 SECONDS_UNTIL_DEAD = 15.0
-_SECONDS_BETWEEN_LOOKS = 0.25
-_SECONDS_FOR_A_RIVAL = 1.0
+_POLL_SECONDS = 0.25
+_RACE_SECONDS = 1.0
 
 
 class FolderTakenError(UserError):
@@ -31,12 +31,12 @@ class FolderTakenError(UserError):
 
 
 class LockLostError(FolderTakenError):
-    pass
+    """Another job has taken over a lock that this one held."""
 
 
 @contextmanager
 def unless_unreachable() -> Iterator[None]:
-    """Let only `FolderTakenError` through. A run goes on while its logs or uploads are away."""
+    """Let only `FolderTakenError` through. Unreachable logs or uploads do not stop a run."""
     try:
         yield
     except FolderTakenError:
@@ -46,7 +46,7 @@ def unless_unreachable() -> Iterator[None]:
 
 
 class _Holder(NamedTuple):
-    """The words of the file."""
+    """The fields of the owner file."""
 
     token: str = ""
     machine: str = ""
@@ -55,6 +55,12 @@ class _Holder(NamedTuple):
 
 
 class FolderLock:
+    """Takes the lock at once, and keeps it alive from a thread until `release`.
+
+    A job locks its other folders after `save_lock`, and need not wait again for the job that it
+    replaced there. Without `pauses`, a job that raced this one is noticed at the next `confirm`.
+    """
+
     def __init__(
         self,
         root: Location,
@@ -62,14 +68,12 @@ class FolderLock:
         save_lock: "FolderLock | None" = None,
         pauses: bool = True,
     ) -> None:
-        """A job locks its other folders after `save_lock`, and need not wait again for the job
-        that it replaced there. Without `pauses`, a rival is noticed only at the next `confirm`."""
         self._root, self._key, self._pauses = root, key, pauses
         token = save_lock._own.token if save_lock else uuid.uuid4().hex
         self._own: _Holder = _Holder(token, _machine(), str(os.getpid()))
         self._replaced: _Holder | None = save_lock._replaced if save_lock else None
         self._file: IO[str] | None = None
-        self._turn = threading.Lock()
+        self._mutex = threading.Lock()
         self._released = threading.Event()
         try:
             root.mkdir(parents=True, exist_ok=True)
@@ -77,12 +81,12 @@ class FolderLock:
             self._acquire()
         except OSError as error:
             raise UserError(f"{key}: cannot write to {root}: {error.strerror or error}") from None
-        self._heart = threading.Thread(target=self._beat, name=f"{key} lock", daemon=True)
-        self._heart.start()
+        self._thread = threading.Thread(target=self._beat, name=f"{key} lock", daemon=True)
+        self._thread.start()
 
     def confirm(self) -> None:
-        """Before each change to the folder: a job that was only frozen may have been replaced."""
-        with self._turn:
+        """Check the lock before each change to the folder: a frozen job may have lost it."""
+        with self._mutex:
             holder = self._holder()
             if holder is None:
                 if _device_of(self._root) != self._device:
@@ -90,11 +94,11 @@ class FolderLock:
                 self._root.mkdir(parents=True, exist_ok=True)
             elif holder.token not in ("", self._own.token):
                 raise LockLostError(self._refusal(holder))
-            self._sign()
+            self._write_owner()
 
     def release(self) -> None:
         self._released.set()
-        self._heart.join()
+        self._thread.join()
         with suppress(OSError, UserError):
             if (holder := self._holder()) and holder.token == self._own.token:
                 (self._root / OWNER).unlink()
@@ -102,7 +106,7 @@ class FolderLock:
             self._file.close()
 
     def _acquire(self) -> None:
-        """No two clocks are compared: a holder lives if its file changes while we watch."""
+        """Wait for the lock. Its holder is alive if the file changes, so no clocks are compared."""
         first, deadline = self._holder(), time.monotonic() + SECONDS_UNTIL_DEAD
         while True:
             flocked, holder = self._flock(), self._holder()
@@ -113,17 +117,17 @@ class FolderLock:
                 raise FolderTakenError(self._refusal(holder))
             if is_gone or (flocked is not False and (not holder or self._is_dead(holder, flocked))):
                 break
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(_POLL_SECONDS)
         self._replaced = holder
         if flocked is False:
             self._renew_flock()
-        self._sign()
-        if not flocked and self._pauses:  # of two that start at once, the last to sign stays
-            time.sleep(_SECONDS_FOR_A_RIVAL)
+        self._write_owner()
+        if not flocked and self._pauses:  # of two that start at once, the last to write wins
+            time.sleep(_RACE_SECONDS)
             self.confirm()
 
     def _flock(self) -> bool | None:
-        """None where there are no locks."""
+        """Try `flock`. Returns None where the file system has no locks."""
         if not isinstance(self._root, Path):
             return None
         self._file = self._file or (self._root / _FLOCKED).open("a")
@@ -136,7 +140,7 @@ class FolderLock:
         return True
 
     def _renew_flock(self) -> None:
-        """NFSv3 keeps a dead client's lock until that client reboots. A new file has none."""
+        """Lock a new file, since NFSv3 keeps a dead client's lock until that client reboots."""
         assert self._file is not None
         self._file.close()
         self._file = None
@@ -147,7 +151,7 @@ class FolderLock:
         return bool(holder and self._replaced and holder.token == self._replaced.token != "")
 
     def _is_dead(self, holder: _Holder, flocked: bool | None) -> bool:
-        """For certain, which only its own machine can tell."""
+        """Whether the holder is certainly dead, which only its own machine can tell."""
         if holder.machine != self._own.machine or not holder.process.isdecimal():
             return False
         try:
@@ -158,18 +162,18 @@ class FolderLock:
 
     def _beat(self) -> None:
         while not self._released.wait(SECONDS_BETWEEN_BEATS):
-            with suppress(OSError, UserError):  # the next save meets the same fault, and tells
+            with suppress(OSError, UserError):  # the next save meets the same error, and reports it
                 self.confirm()
 
     def _holder(self) -> _Holder | None:
-        """Blank while the file is being written."""
+        """Read the owner file. Its fields are blank while it is being written."""
         try:
             words = (self._root / OWNER).read_bytes().decode(errors="replace").split()
         except FileNotFoundError:
             return None
         return _Holder(*words) if len(words) == len(_Holder._fields) else _Holder()
 
-    def _sign(self) -> None:
+    def _write_owner(self) -> None:
         # In place and without a sync, so that a disk that is busy with a save does not delay it.
         words = self._own._replace(beat=str(time.monotonic_ns()))
         (self._root / OWNER).write_bytes(" ".join(words).encode())
@@ -185,7 +189,7 @@ class FolderLock:
 
 
 def _machine() -> str:
-    """Equal where process numbers mean the same. Containers may share a name or a kernel."""
+    """An id of this process id namespace. Containers may share a host name or a kernel."""
     parts = [socket.gethostname()]
     with suppress(OSError):
         parts.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())

@@ -43,6 +43,8 @@ _MISMATCH = "it is not the file that the manifest lists"
 
 
 class NativeCheckpoint(Checkpoint):
+    """One step's folder in deepy's own format."""
+
     def __init__(self, folder: Location) -> None:
         self.folder = folder
         self.manifest = manifest = Manifest.read(folder)
@@ -63,11 +65,11 @@ class NativeCheckpoint(Checkpoint):
         return merged(self.stored(), self, model)
 
     def stored(self) -> "ShardedTensors":
-        """As they were saved, with any adapters apart."""
+        """The tensors as they were saved, with any LoRA adapters not merged."""
         return ShardedTensors(self.folder, self.manifest)
 
     def _tokenizer_folder(self) -> Path:
-        """Checked, and on this host. Formats 1 and 2 do not list these files."""
+        """Verify the tokenizer's files, and return a local folder. Formats 1 and 2 list none."""
         folder, listed = self.folder / TOKENIZER_FOLDER, self.manifest.files
         names = [name for name in listed if name != INDEX]
         if not (listed or isinstance(folder, Path)):
@@ -94,7 +96,7 @@ class _StoredBlock(NamedTuple):
 
 
 class ShardedTensors:
-    """Checks each block that it reads, and that the blocks fill what was asked for."""
+    """Reads global tensors from the shard files. It checks each block, and that none is missing."""
 
     def __init__(self, folder: Location, manifest: Manifest) -> None:
         self.folder = folder
@@ -106,7 +108,7 @@ class ShardedTensors:
         self._blocks: dict[str, list[_StoredBlock]] = defaultdict(list)
 
     def check_files(self, rank: int = 0, ranks: int = 1, values: bool = False) -> None:
-        """One rank's share of a look at every file's size, or at all its `values`."""
+        """Check this rank's share of the files: their sizes, and with `values` their checksums."""
         if rank == 0 and INDEX in self._manifest.files:
             _read_file(self.folder, INDEX, self._manifest.files[INDEX])
         for file_name in [*self._manifest.shards][rank::ranks]:
@@ -128,8 +130,8 @@ class ShardedTensors:
                 self._unread.remove(file_name)
             if (values := self._assemble(name, box)) is not None:
                 return values
-        fault = f"{self.folder} is damaged: no shard holds all of {name}"
-        raise CorruptionError(self.folder.name, fault)
+        problem = f"{self.folder} is corrupt: no shard holds all of {name}"
+        raise CorruptionError(self.folder.name, problem)
 
     def _assemble(self, name: str, box: Box) -> Tensor | None:
         parts = [
@@ -181,7 +183,7 @@ class ShardedTensors:
 
 
 def _cache_files(folder: Path, contents: dict[str, bytes]) -> None:
-    """Never replaces a file that is right: on NFS it would go stale for a host that has it open."""
+    """Write the files that differ. On NFS, a replaced file goes stale for hosts that read it."""
     if not folder.is_dir():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:

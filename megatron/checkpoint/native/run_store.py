@@ -34,29 +34,31 @@ _TIMEOUT = timedelta(days=1)
 
 
 class SaveError(UserError):
-    """The store failed, and may recover. Earlier checkpoints stand."""
+    """The store failed, and may recover. Earlier checkpoints are intact."""
 
 
 class NotFiniteError(UserError):
-    pass
+    """A weight is not finite, so the step was not saved."""
 
 
 class RunStore:
+    """Writes, rotates and rewinds the checkpoints in `save` and `s3_path`."""
+
     def __init__(
         self,
         config: CheckpointConfig,
         run_id: str,
         tokenizer: Tokenizer,
-        tell: Callable[[str], None],
+        report: Callable[[str], None],
     ) -> None:
         assert config.save is not None
-        self._config, self._run_id, self._tell = config, run_id, tell
+        self._config, self._run_id, self._report = config, run_id, report
         self._folder = save_folder(locate(config.save))
         self._copy = save_folder(locate(config.s3_path)) if config.s3_path else None
         self.ranks = new_host_axis(_TIMEOUT)
-        self.retention = Retention(self._folder, run_id, config, self.ranks, tell)
+        self.retention = Retention(self._folder, run_id, config, self.ranks, report)
         self.lock: FolderLock | None = None
-        """Held by rank 0."""
+        """The lock on `save`, which rank 0 holds."""
         self.has_saved = False
         self._upload_lock: UploadLock | None = None
         with failing_together(self.ranks, UserError):
@@ -65,14 +67,14 @@ class RunStore:
                 self.lock = FolderLock(self._folder.root)
 
     def start_at(self, step: int, is_saved: bool, faults: Faults) -> None:
-        """Make the folder match the run, which starts from that step of it, if it `is_saved`."""
+        """Clean the folder for a run that starts at `step`, which it holds if `is_saved`."""
         saved_step = step if is_saved else None
         with failing_together(self.ranks, FolderTakenError):
             if self.lock and self._copy:
                 self._upload_lock = UploadLock(self._config, self._run_id, step, self.lock)
                 with unless_unreachable():
                     self._upload_lock.confirm()
-        with self._step():
+        with self._together():
             if not self.lock:
                 return
             own = own_progress(self._config, dict(faults))
@@ -89,31 +91,31 @@ class RunStore:
                 self._leave_steps_after(saved_step, None, faults)
 
     def save(self, blocks: list[HostBlock], manifest: Manifest) -> None:
-        """Raises if the checkpoint in `save` could not be written, and warns of other failures."""
+        """Write a checkpoint. A failure in `save` raises; one in a milestone or upload warns."""
         self._refuse_not_finite(blocks, manifest.step)
         name, is_milestone = step_name(manifest.step), self._config.is_milestone(manifest.step)
         weights = [b for b in blocks if is_weight(b.name)], manifest.weights_only()
-        if is_milestone:  # first, since a run that resumes from this step does not come by again
+        if is_milestone:  # first, since a run that resumes from this step does not save it again
             with self._warning(f"the milestone {name} was not saved"):
-                self._tell(f"saved {self._write(_milestones_in(self._folder), *weights)}")
-        self._tell(f"saved {self._write(self._folder, blocks, manifest)}")
+                self._report(f"saved {self._write(_milestones_in(self._folder), *weights)}")
+        self._report(f"saved {self._write(self._folder, blocks, manifest)}")
         self.has_saved = True
         launcher_events.tell(launcher_events.Saved(manifest.step))
         with self._warning("older checkpoints were not deleted"):
-            with self._step():
+            with self._together():
                 self.retention.review(manifest.step)
             self.delete_surplus()
         if self._copy:
             with self._warning(f"{name} was not uploaded to s3_path"):
-                with self._step():
+                with self._together():
                     self._confirm_upload()
                 self._write(self._copy, blocks, manifest)
                 if is_milestone:
                     self._write(_milestones_in(self._copy), *weights)
-                self._tell(f"uploaded {name} to s3_path")
+                self._report(f"uploaded {name} to s3_path")
 
     def delete_surplus(self) -> None:
-        """The one method that needs no other rank."""
+        """Delete what rotation no longer keeps. This method alone is not a collective."""
         if self.lock and self.retention.surplus():
             with self._warning("older checkpoints were not deleted"), _as_save_error(0):
                 self.lock.confirm()
@@ -124,8 +126,8 @@ class RunStore:
             return [m.step for m in self._folder.manifests_of(self._run_id) if m.step <= step]
 
         earlier = reversed(from_first(self.ranks, saved_steps))
-        found = next(filter(self.retention.is_whole, earlier), None)
-        with self._step():
+        found = next(filter(self.retention.is_intact, earlier), None)
+        with self._together():
             if self.lock and found is not None:
                 name = step_name(found)
                 manifest = Manifest.read(self._folder.root / name)
@@ -140,7 +142,7 @@ class RunStore:
             lock.release()
 
     def _confirm_upload(self) -> None:
-        """Losing `s3_path` to another run costs the uploads, and does not stop training."""
+        """Check the lock on `s3_path`. Losing it stops the uploads, but not training."""
         try:
             if self._upload_lock:
                 self._upload_lock.confirm()
@@ -174,14 +176,14 @@ class RunStore:
     def _write(self, folder: SaveFolder, blocks: list[HostBlock], manifest: Manifest) -> str:
         name, rank = step_name(manifest.step), self.ranks.rank
         try:
-            with self._step():
+            with self._together():
                 if self.lock:
                     self.lock.confirm()
                     self._warn_of(folder.begin(name))
-            with self._step():
+            with self._together():
                 own = write_shard(folder.draft(name), rank, blocks) if blocks else None
             shards = [shard for shard in gather_at_first(self.ranks, own) if shard]
-            with self._step():
+            with self._together():
                 if self.lock:
                     write_description(folder.draft(name), manifest, shards, self._tokenizer)
                     self.lock.confirm()
@@ -199,11 +201,11 @@ class RunStore:
                 if is_weight(block.name) and not block.is_finite():
                     raise NotFiniteError(
                         f"{block.name} is not finite after step {step}, so that step was not "
-                        "saved. Earlier checkpoints are whole: resume with a lower learning rate."
+                        "saved. Earlier checkpoints are intact: resume with a lower learning rate."
                     )
 
     @contextmanager
-    def _step(self) -> Iterator[None]:
+    def _together(self) -> Iterator[None]:
         with failing_together(self.ranks, UserError), _as_save_error(self.ranks.rank):
             yield
 
@@ -212,11 +214,11 @@ class RunStore:
         try:
             yield
         except SaveError as error:
-            self._tell(f"warning: {consequence}: {error}")
+            self._report(f"warning: {consequence}: {error}")
 
     def _warn_of(self, lines: Iterable[str]) -> None:
         for line in lines:
-            self._tell(f"warning: {line}")
+            self._report(f"warning: {line}")
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The changes that a run makes to a folder of checkpoints. One rank of the job makes them."""
+"""Atomic changes to a folder of checkpoints, on a disk or in object storage. Rank 0 makes them."""
 
 import re
 import shutil
@@ -29,7 +29,7 @@ _Root = TypeVar("_Root", Path, RemotePath)
 
 
 class SaveFolder(ABC, Generic[_Root]):
-    """Whenever a kill falls, no half of a checkpoint passes for a whole one."""
+    """A folder of checkpoints. After a kill, a partial checkpoint never looks complete."""
 
     root: _Root
 
@@ -38,20 +38,20 @@ class SaveFolder(ABC, Generic[_Root]):
 
     @abstractmethod
     def draft(self, name: str) -> _Root:
-        """Where the checkpoint's files are written, between `begin` and `commit`."""
+        """The folder that the checkpoint's files are written to, between `begin` and `commit`."""
 
     def begin(self, name: str) -> list[str]:
-        """Returns news of a checkpoint that had the name."""
+        """Open a draft. Returns a warning if a checkpoint of that name was set aside."""
         self.root.mkdir(parents=True, exist_ok=True)
         self.discard_leftovers()
-        news = []
+        warnings = []
         if name in names_in(self.root):
-            news.append(
+            warnings.append(
                 f"{self.root / name} was there already, and is kept as {self.set_aside(name)}"
             )
             self.discard_leftovers()
         self._open_draft(name)
-        return news
+        return warnings
 
     def commit(self, name: str) -> None:
         self._close_draft(name)
@@ -87,15 +87,15 @@ class SaveFolder(ABC, Generic[_Root]):
         replace_content(self.root / LATEST, name.encode())
 
     def set_aside(self, name: str, label: str = "superseded") -> str:
-        """Under a name that no run resumes from, counts or deletes."""
+        """Rename a step so that no run resumes from it, counts it or deletes it."""
         new_name = f"{name}.{label}-{uuid.uuid4().hex[:8]}"
         self._rename(name, new_name)
         return new_name
 
     def leave_steps_after(self, step: int, run_id: str | None, faults: Faults) -> Iterator[str]:
-        """They belong to a history that the run has left, and must not mix with its new one.
+        """Set aside the run's later steps, so that its old history cannot mix with the new one.
 
-        Without a `run_id`, those of every deepy run.
+        Without a `run_id`, this applies to the steps of every deepy run.
         """
         steps = step_folders(self.root)
         later = [f for at, f in steps.items() if at > step and _may_be_of(run_id, f, faults)]
@@ -107,7 +107,7 @@ class SaveFolder(ABC, Generic[_Root]):
             yield f"{folder} is kept as {self.set_aside(folder.name, label)}"
 
     def manifests_of(self, run_id: str) -> Iterator[Manifest]:
-        """By rising step. GPT-NeoX's steps, and those without a sound manifest, are left out."""
+        """The run's manifests by rising step, without GPT-NeoX's steps and corrupt manifests."""
         for step, folder in step_folders(self.root).items():
             with suppress(CorruptionError):
                 manifest = Manifest.read(folder)
@@ -207,7 +207,7 @@ def _files_in(step: Location) -> set[str]:
 
 
 def _own_files(step: Location) -> set[str]:
-    """Without the manifest. Formats 1 and 2 do not list the tokenizer's files."""
+    """A step's own files, except the manifest. Formats 1 and 2 do not list the tokenizer's."""
     manifest = Manifest.read(step)
     tokenizer = (file for file in _files_in(step) if file.startswith(f"{TOKENIZER_FOLDER}/"))
     return {INDEX, *manifest.shards, *(manifest.files or tokenizer)}

@@ -17,12 +17,14 @@ _FEWEST_VALUES_IN_A_PIECE = 2**16
 
 
 class HostBlock(NamedTuple):
+    """A block of a global tensor, copied to host memory."""
+
     name: str
     whole_shape: tuple[int, ...]
     offsets: list[int]
     entry: Entry
     pieces: list[Tensor]
-    """Flat runs of its values."""
+    """The block's values, as consecutive flat tensors."""
 
     @classmethod
     def like(cls, block: OwnedBlock, pieces: list[Tensor]) -> "HostBlock":
@@ -36,26 +38,26 @@ class HostBlock(NamedTuple):
 
 
 class Snapshot:
-    """Its memory serves every save: fresh pages cost several times more than the copy does."""
+    """Host buffers that every save reuses: fresh pages cost several times more than the copy."""
 
     def __init__(self, device: torch.device) -> None:
         self._backend = backend_of(device.type)
-        # PyTorch lends streams out in turn. Those of a CUDA graph's recording have priority 0.
+        # PyTorch reuses streams from a pool. Those of a CUDA graph's capture have priority 0.
         self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
         self._memory: dict[Entry, list[Tensor]] = {}
 
     def reserve(self, blocks: Iterable[OwnedBlock]) -> None:
         for block in blocks:
-            self._room_for(block)
+            self._buffer_for(block)
 
     def touch(self) -> None:
-        """Have the system hand out the pages now. It overwrites the last copy."""
+        """Make the system allocate the pages now. This overwrites the last copy."""
         for pieces in self._memory.values():
             for piece in pieces:
                 piece.zero_()
 
     def start(self, blocks: Iterable[OwnedBlock], thread: Executor) -> Future[list[HostBlock]]:
-        """Copy `blocks` as the work queued so far leaves them, beside later work if possible."""
+        """Copy `blocks` after the work queued so far, overlapping later work if possible."""
         if self._stream is not None:
             self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
             return thread.submit(self._take_on_own_stream, blocks)
@@ -69,7 +71,7 @@ class Snapshot:
     def take(self, blocks: Iterable[OwnedBlock]) -> list[HostBlock]:
         copies = []
         for block in blocks:
-            copies.append(copy := self._room_for(block))
+            copies.append(copy := self._buffer_for(block))
             parts = [block.values]
             if len(copy.pieces) > 1:
                 parts = [*block.values.reshape(-1).split([len(piece) for piece in copy.pieces])]
@@ -84,19 +86,19 @@ class Snapshot:
         with torch.cuda.stream(self._stream):
             return self.take(blocks)
 
-    def _room_for(self, block: OwnedBlock) -> HostBlock:
-        room = HostBlock.like(block, [])
-        if room.entry not in self._memory:
+    def _buffer_for(self, block: OwnedBlock) -> HostBlock:
+        buffer = HostBlock.like(block, [])
+        if buffer.entry not in self._memory:
             pins, count = self._backend.pins_memory, block.values.numel()
-            self._memory[room.entry] = [
-                torch.empty(length, dtype=room.entry.dtype, device="cpu", pin_memory=pins)
+            self._memory[buffer.entry] = [
+                torch.empty(length, dtype=buffer.entry.dtype, device="cpu", pin_memory=pins)
                 for length in (powers_of_two_in(count) if pins else [count])
             ]
-        return room._replace(pieces=self._memory[room.entry])
+        return buffer._replace(pieces=self._memory[buffer.entry])
 
 
 def powers_of_two_in(count: int) -> list[int]:
-    """And a small rest. PyTorch rounds each pinned allocation up to one, which can double it."""
+    """Split `count` into powers of two and a rest: PyTorch rounds pinned allocations up to one."""
     rest = count % _FEWEST_VALUES_IN_A_PIECE
     powers = [1 << bit for bit in reversed(range(count.bit_length())) if (count - rest) >> bit & 1]
     return powers + [rest] * bool(rest or not powers)

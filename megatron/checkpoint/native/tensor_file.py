@@ -29,6 +29,8 @@ _LONGEST_HEADER = 10**8  # the format's own limit
 
 
 class Entry(NamedTuple):
+    """A tensor's entry in a file's header."""
+
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -39,12 +41,12 @@ class Entry(NamedTuple):
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
-    """A view, if the tensor is contiguous."""
+    """A tensor's bytes, without a copy if it is contiguous."""
     return tensor.reshape(-1).view(torch.uint8).numpy().data
 
 
 def header_of(entries: Iterable[Entry], metadata: Mapping[str, str]) -> bytes:
-    """What comes before the entries' values, which follow in this order."""
+    """The header of a file whose values follow in the order of `entries`."""
     table: dict[str, Any] = {_METADATA: metadata}
     offset = 0
     for entry in entries:
@@ -60,7 +62,7 @@ def header_of(entries: Iterable[Entry], metadata: Mapping[str, str]) -> bytes:
 
 
 class TensorFile:
-    """Reads the header, and keeps nothing open. A broken file raises `ValueError` or `EOFError`."""
+    """A safetensors file, never kept open. A corrupt one raises `ValueError` or `EOFError`."""
 
     def __init__(self, path: Location) -> None:
         self.path = path

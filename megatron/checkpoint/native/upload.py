@@ -12,16 +12,13 @@ from megatron.storage.paths import locate
 
 
 def as_own_upload(config: CheckpointConfig, source: Checkpoint | None) -> NativeCheckpoint | None:
-    """`source`, if loading it continues the run in `s3_path`, as after the loss of `save`."""
+    """Return `source` if loading it continues the run in `s3_path`, as after the loss of `save`."""
     if config.finetune or not isinstance(source, NativeCheckpoint):
         return None
     if not is_inside(source, config.s3_path):
         return None
-    is_branch = config.iteration not in (
-        None,
-        max(step_folders(source.folder.parent), default=None),
-    )
-    return None if is_branch else source
+    newest = max(step_folders(source.folder.parent), default=None)
+    return source if config.iteration in (None, newest) else None
 
 
 def check_upload(config: CheckpointConfig, run_id: str, start_step: int) -> None:
@@ -38,8 +35,8 @@ def check_upload(config: CheckpointConfig, run_id: str, start_step: int) -> None
         if is_ours:
             return
         raise FolderTakenError(
-            f"s3_path: {folder} is from a run that save ({config.save}) does not hold. To carry "
-            f"it on, mount its save folder, or set load to {config.s3_path} without finetune. "
+            f"s3_path: {folder} is from a run that save ({config.save}) does not hold. To "
+            f"resume it, mount its save folder, or set load to {config.s3_path} without finetune. "
             "For a new run, set another s3_path."
         )
 
@@ -67,7 +64,7 @@ class UploadLock:
         self._lock: FolderLock | None = None
 
     def confirm(self) -> None:
-        """Call before each change to the upload."""
+        """Take or check the lock, before each change to the upload."""
         assert self._config.s3_path
         root = locate(self._config.s3_path)
         self._lock = self._lock or FolderLock(root, "s3_path", self._save_lock, pauses=False)

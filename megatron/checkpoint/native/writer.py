@@ -1,4 +1,4 @@
-"""Saving: the next update waits for a copy to host memory, and a thread does the rest."""
+"""Asynchronous saving. The next update waits for a copy to host memory; a thread writes it."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -16,14 +16,14 @@ from megatron.tokenizer import Tokenizer
 
 
 class CheckpointWriter:
-    """Every rank makes one, and calls it at the same steps."""
+    """Writes checkpoints on a thread. Every rank creates one, and calls it at the same steps."""
 
     def __init__(
         self, config: CheckpointConfig, run_id: str, tokenizer: Tokenizer, device: torch.device
     ) -> None:
         self._config = config
-        self._news: deque[str] = deque()
-        self.store = RunStore(config, run_id, tokenizer, self._news.append)
+        self._messages: deque[str] = deque()
+        self.store = RunStore(config, run_id, tokenizer, self._messages.append)
         self._snapshot = Snapshot(device)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._jobs: deque[Future[None]] = deque()
@@ -32,32 +32,34 @@ class CheckpointWriter:
         """The last save, if it failed."""
 
     def reserve(self, blocks: Iterable[OwnedBlock]) -> None:
-        """Before the first save, so that it stalls training no longer than the others do."""
+        """Allocate host buffers early, so that the first save stalls no longer than the others."""
         self._snapshot.reserve(blocks)
         self._submit(self._snapshot.touch)
 
     def save(self, blocks: Iterable[OwnedBlock], manifest: Manifest) -> Future[list[HostBlock]]:
-        """Start a save, once the one before has ended. `blocks` must stay as they are until the
-        result, their copy, is done."""
+        """Start a save, once the previous one has ended, and return the pending host copy.
+
+        `blocks` must not change until that copy is done.
+        """
         self._collect(wait=True)
         copy = self._snapshot.start(blocks, self._thread)
         self._submit(lambda: self._write(copy.result(), manifest, self._config.max_failed_saves))
         return copy
 
     def trust(self, step: int | None, healthy_steps: Sequence[int]) -> None:
-        """Later steps have vouched for the weights up to this one. None stands for all."""
+        """Tell rotation that the weights up to `step` are known to be good. None means all."""
         retention = self.store.retention
-        if (step, healthy_steps) != retention.spared:
-            retention.spared = step, healthy_steps
+        if (step, healthy_steps) != retention.protected:
+            retention.protected = step, healthy_steps
             self._submit(self.store.delete_surplus)
 
     def poll(self) -> list[str]:
-        """What the thread has done since the last call. Raises what should stop the run."""
+        """Return the thread's new messages, or raise an error that should stop the run."""
         self._collect(wait=False)
-        return [self._news.popleft() for _ in range(len(self._news))]
+        return [self._messages.popleft() for _ in range(len(self._messages))]
 
     def finish(self) -> None:
-        """The last save must stand: if it failed, it is tried once more."""
+        """Wait for the last save, and retry it once if it failed."""
         self._collect(wait=True)
         if self._unsaved:
             self._write(*self._unsaved, failures_allowed=0)
@@ -93,11 +95,11 @@ class CheckpointWriter:
             self._failures_in_a_row += 1
             report = (
                 f"saving {step_name(manifest.step)} to {self._config.save} failed ({error}). "
-                "Earlier checkpoints are whole"
+                "Earlier checkpoints are intact"
             )
             if (left := failures_allowed - self._failures_in_a_row) < 0:
-                raise SaveError(f"{report}: mend the cause and run the command again.") from None
-            self._news.append(
-                f"warning: {report}. Training goes on, and stops if the next "
+                raise SaveError(f"{report}: fix the cause and run the command again.") from None
+            self._messages.append(
+                f"warning: {report}. Training continues, and stops if the next "
                 f"{f'{left + 1} saves fail' if left else 'save fails'} too (max_failed_saves)"
             )

@@ -140,7 +140,7 @@ def _fail(trainer: Trainer, cause: str, remedy: str = _LOWER_RATE) -> NoReturn:
         raise UserError(
             f"{cause} No checkpoint is from before that. Start again{where} with {remedy}."
         )
-    raise UserError(f"{cause} Resume from step {good}, the last sound checkpoint, with {remedy}.")
+    raise UserError(f"{cause} Resume from step {good}, the last good checkpoint, with {remedy}.")
 
 
 def _rules(run: Run) -> health.Rules:

@@ -1,6 +1,6 @@
-"""Whether a run's loss has risen or diverged, judged from the training loss of each step.
+"""Detecting that a run's loss has risen or diverged, from the training loss of each step.
 
-The yardstick is the highest loss in the run's best 32 consecutive steps. It grows with the noise
+The baseline is the highest loss in the run's best 32 consecutive steps. It grows with the noise
 of the batches, so no distribution needs to be assumed.
 """
 
@@ -14,16 +14,18 @@ _BASELINE_STEPS = 32
 _RECENT_STEPS = 10
 _STEPS_WORSE_THAN_CHANCE = 3
 _EARLY_STEPS, _EARLY_SAMPLES = 5, 32
-"""Either is enough for a first baseline."""
+"""The steps or the samples that are enough for a first baseline."""
 _EARLY_MARGINS = 3
 _RISE_IN_MARGINS = 0.1
 _LOSS_OF_FULL_MARGIN = 5.0
 """The margin grows in proportion above this loss, since a regression's has any scale."""
 _NOT_FINITE = 1e300
-"""Stands for such a loss, which JSON cannot hold."""
+"""The stand-in for a loss that is not finite, which JSON cannot hold."""
 
 
 class Rules(NamedTuple):
+    """The thresholds for a risen and a diverged loss."""
+
     threshold: float
     """`divergence_threshold`. With 0, no loss counts as diverged."""
     chance_loss: float | None
@@ -82,7 +84,7 @@ class Rules(NamedTuple):
 
 
 def describe(health: Health) -> str:
-    """For a run that has diverged."""
+    """Describe the losses of a run that has diverged."""
     level = statistics.median_low(health.losses[-_STEPS_WORSE_THAN_CHANCE:])
     marks = (health.baseline, health.early_baseline, health.chance_loss)
     best = min(mark for mark in marks if mark is not None)
@@ -91,7 +93,7 @@ def describe(health: Health) -> str:
 
 
 def _first_health(before: Counters) -> Health:
-    """For a new run, or one whose checkpoint has no record of it."""
+    """The first record of a new run, or of one whose checkpoint has none."""
     step = max(before.step - before.bad_losses_in_a_row - 1, 0)
     has_settled = before.step >= _BASELINE_STEPS
     early = before.usual_loss if has_settled else None

@@ -1,1 +1,1 @@
-"""Where metrics go: the console, `log_dir` and the trackers."""
+"""Logging to the console, `log_dir` and the trackers."""

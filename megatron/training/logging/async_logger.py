@@ -1,4 +1,4 @@
-"""A logger on a thread of its own, so that training goes on whether it fails or stalls."""
+"""A logger on a thread of its own, so that training continues whether it fails or stalls."""
 
 import threading
 from collections import deque
@@ -8,7 +8,7 @@ from typing import Generic, Protocol, TypeVar
 from megatron.config.parsing.secrets import without_secrets
 
 BACKLOG = 10_000
-"""Records that wait for a logger. Later ones are dropped."""
+"""The most records that wait for a logger. Later ones are dropped."""
 _FIRST_PAUSE_SECONDS = 1.0
 _LONGEST_PAUSE_SECONDS = 600.0
 _CLOSING_SECONDS = 60.0
@@ -22,8 +22,11 @@ _Logger = TypeVar("_Logger", bound=Closable)
 
 
 class AsyncLogger(Generic[_Logger]):
-    """Makes the calls in order. Opening is tried until it works, and so is a call that fails with
-    an `OSError`, such as a full disk. Any other failure costs one record."""
+    """Queues calls to a logger, and makes them in order.
+
+    Opening is retried until it works, and so is a call that fails with an `OSError`, such as a
+    full disk. Any other failure loses one record.
+    """
 
     def __init__(
         self, name: str, open_logger: Callable[[], _Logger], warn: Callable[[str], None]
@@ -48,20 +51,20 @@ class AsyncLogger(Generic[_Logger]):
             self._changed.notify_all()
 
     def send_unless_waiting(self, call: Callable[[_Logger], object]) -> None:
-        """For a call that catches up on everything, so that one in the queue is enough."""
+        """Queue a call that writes everything pending, unless the queue already has it."""
         with self._changed:
             if len(self._calls) < 2 or self._calls[-1] is not call:  # the first may have begun
                 self.send(call)
 
     def flush(self, seconds: float) -> None:
-        """Wait for the calls so far, unless the logger is known to be in trouble."""
+        """Wait for the calls so far, unless the logger is known to be failing."""
         with self._changed:
             is_over = self._changed.wait_for(lambda: self._is_behind or not self._calls, seconds)
         if not is_over:
             self._fall_behind(f"has stalled for {seconds:.0f} s")
 
     def close(self) -> bool:
-        """False if the logger is stuck, and was left behind."""
+        """Close the logger. Returns false if it hangs, and was abandoned."""
         self._is_closing.set()
         self.send(lambda _: None)
         self._thread.join(_CLOSING_SECONDS)
@@ -87,7 +90,7 @@ class AsyncLogger(Generic[_Logger]):
             self._deliver(lambda logger: logger.close())
 
     def _deliver(self, call: Callable[[_Logger], object]) -> bool:
-        """False if it is worth another try."""
+        """Make one call. Returns false if it should be retried."""
         try:
             self.logger = self.logger or self._open_logger()
             call(self.logger)
@@ -99,7 +102,7 @@ class AsyncLogger(Generic[_Logger]):
 
     def _fall_behind(self, reason: str) -> None:
         with self._changed:
-            is_news, self._is_behind = not self._is_behind, True
+            is_first, self._is_behind = not self._is_behind, True
             self._changed.notify_all()
-        if is_news:
-            self._warn(f"warning: training goes on, but the logger for {self._name} {reason}")
+        if is_first:
+            self._warn(f"warning: training continues, but the logger for {self._name} {reason}")

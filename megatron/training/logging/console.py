@@ -8,9 +8,8 @@ from pathlib import Path
 from rich.console import Console as RichConsole
 from rich.console import Group
 from rich.live import Live
-from rich.progress_bar import ProgressBar
-from rich.table import Table
 from rich.text import Text
+from tqdm import tqdm
 
 from megatron.training.logging.metrics_file import append
 from megatron.training.logging.records import Evaluation, Interval
@@ -32,7 +31,7 @@ class Console:
             self._live.start(refresh=True)
             self._live.console.show_cursor()  # a killed rank could not bring it back
 
-    def say(self, line: str, on_terminal: str | None = None) -> None:
+    def write(self, line: str, on_terminal: str | None = None) -> None:
         if self._live:
             self._live.console.print(Text(on_terminal or line))
         elif self._copy:
@@ -47,7 +46,7 @@ class Console:
         )
         if interval.skipped_steps:
             brief += f"  {interval.skipped_steps} skipped"
-        self.say(self._neox_line(interval), on_terminal=brief)
+        self.write(self._neox_line(interval), on_terminal=brief)
         if self._live:
             speed = [
                 f"loss {interval.loss:.4f}",
@@ -75,18 +74,15 @@ class Console:
         ) + "".join(f", {key} {round(value, 4):,}" for key, value in others.items())
         brief += "".join(f"\n  {loss:.4f}  {name}" for name, loss in evaluation.by_dataset.items())
         rule = "-" * min(len(line) + 1, _LONGEST_RULE)
-        self.say(f"{rule}\n{line}\n{rule}", on_terminal=brief)
+        self.write(f"{rule}\n{line}\n{rule}", on_terminal=brief)
 
     def close(self) -> None:
         if self._live:
             self._live.stop()
 
     def _bar(self, step: int, status: str) -> Group:
-        row = Table.grid(padding=(0, 1))
-        row.add_row(
-            ProgressBar(self._train_iters, step, width=40), f"{step:,}/{self._train_iters:,}"
-        )
-        return Group(row, Text(status, style="bold"), Text())
+        bar = tqdm.format_meter(step, self._train_iters, 0, bar_format="{bar:40} {n:,}/{total:,}")
+        return Group(Text(bar), Text(status, style="bold"), Text())
 
     def _time_left(self, interval: Interval) -> datetime.timedelta:
         steps = self._train_iters - interval.step

@@ -1,4 +1,4 @@
-"""Which run a `log_dir` belongs to. Only one that stopped before its first save gives it up."""
+"""Ownership of `log_dir`. Only a run that stopped before its first save gives its folder up."""
 
 import re
 from contextlib import suppress
@@ -31,7 +31,7 @@ class _Owner(BaseModel, defer_build=True):
     """The keys that define a run which has finished without `save`. Its log is all that it left."""
 
     def last_saved_step(self) -> int:
-        """-1 if its `save` folder holds none of its checkpoints, or is out of reach."""
+        """The run's newest step in `save`, or -1 if there is none or the folder is unreachable."""
         with suppress(OSError, UserError):
             manifests = self.save and save_folder(locate(self.save)).manifests_of(self.run_id)
             return max((manifest.step for manifest in manifests or ()), default=-1)
@@ -39,7 +39,7 @@ class _Owner(BaseModel, defer_build=True):
 
 
 class LogFolder:
-    """Used on rank 0 only."""
+    """Checks, locks and records which run owns `log_dir`. Only rank 0 has one."""
 
     def __init__(self, run: Run) -> None:
         assert run.config.reporting.log_dir
@@ -66,7 +66,7 @@ class LogFolder:
                 f"log_dir: {self.path} holds the log of a finished run with another config: "
                 f"{'; '.join(changes):.300}. Set another log_dir for this one, or delete that."
             )
-        # A kill may fall between a run's first checkpoint and the record of it here.
+        # A kill may come between a run's first checkpoint and the record of it here.
         if not owner.has_saved and owner.last_saved_step() < 0:
             return
         if is_same(owner.save, own.save):
@@ -126,7 +126,7 @@ class LogFolder:
             return None
 
     def _owner_by_console_copy(self) -> _Owner | None:
-        """Earlier releases recorded only the id. Their console copy shows whether it saved."""
+        """The owner of an earlier release's log, whose console copy shows whether it saved."""
         try:
             run_id = (self.path / RUN_ID_FILE).read_text(errors="replace")
         except FileNotFoundError:

@@ -14,12 +14,12 @@ from megatron.storage.atomic import replacing
 from megatron.training.logging.records import Evaluation, Interval
 
 RUN_ID_FILE = "metrics.run_id"
-# These have happened for good. The steps of other events may be run again.
+# These are never undone. The steps of other events may be run again.
 _LASTING_EVENTS = ("resumed", "rolled_back")
 
 
 class MetricsFile:
-    """Records wait in `unwritten`. Only `open` and `write` touch the disk, on another thread."""
+    """Buffers lines in `unwritten`. Only `open` and `write` touch the disk, on another thread."""
 
     def __init__(
         self, folder: Path, start_step: int, run_id: str, left_over: Iterable[str] = ()
@@ -34,7 +34,7 @@ class MetricsFile:
         self._already_written: set[bytes] = set()
 
     def open(self) -> "MetricsFile":
-        """This run's lines up to the step it starts from stay. All others move aside."""
+        """Keep this run's lines up to its starting step, and move all others aside."""
         self._folder.mkdir(parents=True, exist_ok=True)
         owner = self._folder / RUN_ID_FILE
         is_ours = owner.exists() and owner.read_bytes() == self._run_id.encode()
@@ -79,7 +79,7 @@ class MetricsFile:
             self.unwritten.popleft()
 
     def close(self) -> None:
-        """No file stays open, so a log folder may go away and come back."""
+        """Write what is left. No file is kept open, so the folder may vanish and come back."""
         self.write()
 
     def _add_metrics(self, record: dict[str, Any]) -> None:
@@ -88,7 +88,7 @@ class MetricsFile:
         self.unwritten.append(json.dumps(record) + "\n")
 
     def _keeps(self, record: dict[str, Any]) -> bool:
-        """Judge a record of an earlier job of this run, and note its last validation."""
+        """Whether to keep an earlier job's record. Also notes the last validation kept."""
         step = record.get("step", 0)
         is_kept = 0 < step <= self._start_step and not record.get("final")
         if is_kept and "valid_loss" in record:
@@ -122,7 +122,7 @@ def _parse(line: bytes | str) -> dict[str, Any]:
 
 
 def append(path: Path, text: str) -> None:
-    """All of it, or on a full disk none, so that a second try leaves no half of a line."""
+    """Append all of `text`, or on a full disk none, so that a retry leaves no partial line."""
     with path.open("ab", buffering=0) as file:
         size, data = file.tell(), text.encode(errors="backslashreplace")
         try:

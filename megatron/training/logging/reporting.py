@@ -55,7 +55,7 @@ class Reporter:
     def print(self, *lines: str) -> None:
         for line in lines:
             for console in self._consoles:
-                console.send(methodcaller("say", line))
+                console.send(methodcaller("write", line))
 
     def values(self, step: int, values: Mapping[str, float | None]) -> None:
         if not self.mutes_metrics:

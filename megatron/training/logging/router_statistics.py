@@ -1,4 +1,4 @@
-"""How evenly the last step's tokens went to the experts."""
+"""MoE router statistics: how evenly the last step's tokens went to the experts."""
 
 import torch
 
@@ -7,18 +7,18 @@ from megatron.model.ffn.moe import MoE
 
 
 def expert_metrics(model: ShardedModel) -> dict[str, float]:
-    """Of the passes since `reset_tallies`. Every rank calls this together.
+    """All-reduce the statistics gathered since `reset_tallies`. Every rank calls this.
 
-    All are ratios, so it does not matter that tensor ranks and recomputation repeat a count.
+    All are ratios, so counts that tensor ranks or activation checkpointing repeat do no harm.
     """
     config = model.config.model
     if not config.is_moe:
         return {}
     experts = config.moe_num_experts
     table = torch.zeros(config.num_layers, experts + 3, device=model.device)
-    for index, mixture in _mixtures(model).items():
-        if mixture.tally is not None:
-            table[index, : len(mixture.tally)] = mixture.tally
+    for index, layer in _moe_layers(model).items():
+        if layer.tally is not None:
+            table[index, : len(layer.tally)] = layer.tally
     layers = list(filter(config.has_experts, range(config.num_layers)))
     counts, losses, scored = model.mesh.world.sum_(table).cpu()[layers].split([experts, 2, 1], 1)
     loads = counts / counts.mean(1, keepdim=True)
@@ -29,10 +29,10 @@ def expert_metrics(model: ShardedModel) -> dict[str, float]:
 
 
 def reset_tallies(model: ShardedModel) -> None:
-    for mixture in _mixtures(model).values():
-        mixture.tally = None
+    for layer in _moe_layers(model).values():
+        layer.tally = None
 
 
-def _mixtures(model: ShardedModel) -> dict[int, MoE]:
+def _moe_layers(model: ShardedModel) -> dict[int, MoE]:
     blocks = model.module.blocks
     return {block.index: block.mlp for block in blocks if isinstance(block.mlp, MoE)}

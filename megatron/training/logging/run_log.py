@@ -1,4 +1,4 @@
-"""A run's metrics on their way to `log_dir`. What that disk does not take is kept in `save`."""
+"""Writing a run's metrics to `log_dir`. Lines that cannot be written there are kept in `save`."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,10 +15,10 @@ _SPILL_FILE = "unwritten_log.jsonl"
 
 
 class RunLog:
-    """Used on rank 0 only."""
+    """Owns the log folder, its files and their thread. Only rank 0 has one."""
 
-    def __init__(self, run: Run, save_lock: FolderLock | None, say: Callable[[str], None]) -> None:
-        self._say = say
+    def __init__(self, run: Run, save_lock: FolderLock | None, warn: Callable[[str], None]) -> None:
+        self._warn = warn
         self._folder = folder = LogFolder(run)
         try:
             folder.path.mkdir(parents=True, exist_ok=True)
@@ -32,9 +32,8 @@ class RunLog:
         left_over = []
         if self._spill and run.is_rerun:
             with suppress(FileNotFoundError):
-                left_over = (
-                    content_of(self._spill).decode(errors="replace").splitlines(keepends=True)
-                )
+                spilled = content_of(self._spill).decode(errors="replace")
+                left_over = spilled.splitlines(keepends=True)
         self._has_spilled = True  # an attempt that never saved may have left the file too
         self._has_saved = run.is_rerun
         self.file = MetricsFile(folder.path, run.start.counters.step, run.lineage.run_id, left_over)
@@ -43,7 +42,7 @@ class RunLog:
             folder.claim(save_lock)
             return self.file.open()
 
-        self._async_logger = AsyncLogger("metrics.jsonl", open_file, say)
+        self._async_logger = AsyncLogger("metrics.jsonl", open_file, warn)
 
     def add(self, record: Callable[[MetricsFile], object]) -> None:
         record(self.file)
@@ -58,7 +57,7 @@ class RunLog:
         self._async_logger.send(lambda _: self._folder.note_finished())
 
     def flush(self, seconds: float) -> None:
-        """Afterwards, every line so far is in `log_dir` or in `save`, if either takes it."""
+        """Write every line so far to `log_dir` or, if that fails, to `save`."""
         self._async_logger.flush(seconds)
         self._spill_unwritten()
 
@@ -68,14 +67,16 @@ class RunLog:
         is_kept = self._spill_unwritten()
         if not (lines := self.file.unwritten.copy()):
             return
-        news = f"warning: {len(lines):,} lines could not be written to {self._folder.path}"
+        text = f"warning: {len(lines):,} lines could not be written to {self._folder.path}"
         if is_kept:
-            self._say(f"{news}. They are in {self._spill}, and the next start adds them to the log")
+            self._warn(
+                f"{text}. They are in {self._spill}, and the next start adds them to the log"
+            )
         else:
-            self._say(f"{news}:\n{''.join(lines)}")
+            self._warn(f"{text}:\n{''.join(lines)}")
 
     def _spill_unwritten(self) -> bool:
-        """False if there is no `save`, or if it fails too."""
+        """Keep the unwritten lines in `save`. Returns false if that is unset, or fails too."""
         if not self._spill:
             return False
         try:

@@ -21,7 +21,7 @@ from megatron.training.logging.async_logger import AsyncLogger
 class _Job:
     run_id: str
     first_step: int | None
-    """None outside training."""
+    """The first step that this job logs, or None outside training."""
     is_resumed: bool
     has_failed: bool = False
 
@@ -33,7 +33,7 @@ class Tracker(Protocol):
 
 
 def check_trackers(config: ReportingConfig) -> None:
-    """Their libraries are optional."""
+    """Raise if a tracker that the config asks for is not installed."""
     if config.use_wandb:
         import_optional("wandb", "use_wandb", "wandb")
     if config.use_comet:
@@ -41,18 +41,18 @@ def check_trackers(config: ReportingConfig) -> None:
 
 
 class Trackers:
-    """Those that the config asks of this rank, each on a thread of its own."""
+    """This rank's trackers, each on a thread of its own."""
 
     def __init__(
         self,
-        whole: Config,
+        root: Config,
         run_id: str,
         first_step: int | None,
         rank: int = 0,
         warn: Callable[[str], None] = print,
         is_resumed: bool = False,
     ) -> None:
-        config = whole.reporting
+        config = root.reporting
         kinds: dict[str, Callable[[Config, _Job], Tracker]] = {}
         if rank == 0 or config.wandb_init_all_ranks:
             check_trackers(config)
@@ -64,7 +64,7 @@ class Trackers:
         if config.use_wandb or config.use_comet:  # both record it, and `--set` may hold a secret
             sys.argv = without_assigned_values(sys.argv)
         self._async_loggers = [
-            AsyncLogger(key, partial(kind, whole, self._job), warn)
+            AsyncLogger(key, partial(kind, root, self._job), warn)
             for key, kind in kinds.items()
             if getattr(config, key)
         ]
@@ -83,11 +83,11 @@ class Trackers:
 
 
 class _TensorBoard:
-    def __init__(self, whole: Config, job: _Job) -> None:
+    def __init__(self, root: Config, job: _Job) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        assert whole.reporting.tensorboard_dir
-        folder = Path(whole.reporting.tensorboard_dir)
+        assert root.reporting.tensorboard_dir
+        folder = Path(root.reporting.tensorboard_dir)
         if job.first_step is not None and not _claim_events_folder(folder, job):
             folder /= job.run_id  # TensorBoard shows each subfolder as a run
         # `purge_step` hides what an earlier attempt logged past the checkpoint.
@@ -102,7 +102,7 @@ class _TensorBoard:
 
 
 def _claim_events_folder(folder: Path, job: _Job) -> bool:
-    """False if it has another run's events. Earlier releases left no id beside theirs."""
+    """Claim the folder unless it has another run's events. Earlier releases wrote no id."""
     owner = folder / "run_id"
     folder.mkdir(parents=True, exist_ok=True)
     has_moved_out = (folder / job.run_id).exists()
@@ -113,10 +113,10 @@ def _claim_events_folder(folder: Path, job: _Job) -> bool:
 
 
 class _Wandb:
-    def __init__(self, whole: Config, job: _Job) -> None:
+    def __init__(self, root: Config, job: _Job) -> None:
         import wandb
 
-        config = whole.reporting
+        config = root.reporting
         if config.wandb_host:
             os.environ["WANDB_BASE_URL"] = config.wandb_host
         self._job = job
@@ -128,7 +128,7 @@ class _Wandb:
             id=job.run_id,
             resume="allow",
             dir=config.log_dir,
-            config=whole.resolved(),
+            config=root.resolved(),
             allow_val_change=True,
         )
         # W&B's own step drops what it has seen, and a resume goes back to the checkpoint.
@@ -142,10 +142,10 @@ class _Wandb:
 
 
 class _Comet:
-    def __init__(self, whole: Config, job: _Job) -> None:
+    def __init__(self, root: Config, job: _Job) -> None:
         import comet_ml
 
-        config = whole.reporting
+        config = root.reporting
         self._experiment = comet_ml.start(
             workspace=config.comet_workspace,
             project_name=config.comet_project,
@@ -154,7 +154,7 @@ class _Comet:
                 name=config.comet_experiment_name, tags=config.comet_tags or None
             ),
         )
-        self._experiment.log_parameters(whole.resolved())
+        self._experiment.log_parameters(root.resolved())
         self._experiment.log_others(config.comet_others)
 
     def log(self, step: int, values: dict[str, float]) -> None:

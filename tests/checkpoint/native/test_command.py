@@ -23,7 +23,7 @@ def test_verify_finds_what_list_cannot(finished, capsys):
     shutil.copytree(root / "global_step2", root / "milestones/global_step2")
     (root / "global_step2").rename(root / "global_step2.superseded-1")
     main(["verify", str(root), str(Path(__file__).parents[1] / "format1/save/global_step3")])
-    assert capsys.readouterr().out.count("weights and optimizer, whole") == 5
+    assert capsys.readouterr().out.count("weights and optimizer, intact") == 5
     flip_last_bit(root / "global_step4/rank00001.safetensors")
     main(["list", str(root)])
     assert re.findall(
@@ -38,7 +38,7 @@ def test_verify_finds_what_list_cannot(finished, capsys):
     result = run_script("deepy.py", "checkpoints", "verify", root)
     assert result.returncode == 2
     assert f"{root}/global_step4/rank00001.safetensors is damaged" in result.stdout
-    assert result.stderr.startswith(f"error: damaged: {root}/global_step4, {root}/latest.")
+    assert result.stderr.startswith(f"error: corrupt: {root}/global_step4, {root}/latest.")
 
 
 def test_the_average_is_the_mean_and_a_run_starts_from_it(unbroken, small, tmp_path, monkeypatch):

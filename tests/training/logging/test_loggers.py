@@ -102,7 +102,7 @@ def test_a_frozen_wandb(tiny, tmp_path):
 
 FREEZE_WANDB = """
 import psutil, pathlib
-from megatron.training import outbox
+from megatron.training.logging import async_logger
 while not list(pathlib.Path("logs").glob("wandb/*/run-*.wandb")): time.sleep(0.1)
 time.sleep(3)
 [service] = psutil.Process().children()
