@@ -12,7 +12,7 @@ from pydantic import StringConstraints, ValidationError
 from torch import Tensor
 
 from megatron.checkpoint.base import Progress, StoredRecord
-from megatron.checkpoint.corruption import damaged, reading
+from megatron.checkpoint.corruption import corrupt, reading
 from megatron.checkpoint.native.tensor_file import bytes_of
 from megatron.config import TokenizerConfig
 from megatron.errors import UserError
@@ -93,7 +93,7 @@ class Manifest(StoredRecord):
             checksum = content.pop("checksum")
             version = content.pop("format_version")
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            raise damaged(folder, MANIFEST, "it is not a manifest's JSON") from None
+            raise corrupt(folder, MANIFEST, "it is not a manifest's JSON") from None
         is_known = version in range(1, FORMAT_VERSION + 1)
         too_new = (
             f"it has format version {version!r:.20}, and this deepy reads versions up to "
@@ -102,7 +102,7 @@ class Manifest(StoredRecord):
         covered = content if version in (1, 2) else content | {"format_version": version}
         if checksum != json_checksum(covered):
             reason = "its checksum does not match" + f", or {too_new}" * (not is_known)
-            raise damaged(folder, MANIFEST, reason)
+            raise corrupt(folder, MANIFEST, reason)
         if not is_known:
             raise UserError(f"{folder / MANIFEST}: {too_new}.")
         if version == 1:

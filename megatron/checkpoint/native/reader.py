@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megatron.checkpoint.base import Checkpoint, Tensors
-from megatron.checkpoint.corruption import CorruptionError, damaged, reading
+from megatron.checkpoint.corruption import CorruptionError, corrupt, reading
 from megatron.checkpoint.lora import merged
 from megatron.checkpoint.native.format import (
     INDEX,
@@ -157,12 +157,12 @@ class ShardedTensors:
         checksums = (bytes_checksum(file.header), json_checksum(file.metadata))
         is_listed = self._manifest.shards[file_name].checksum in checksums
         if not is_listed or file.entries.keys() != file.metadata.keys():
-            raise damaged(self.folder, file_name, _MISMATCH)
+            raise corrupt(self.folder, file_name, _MISMATCH)
         blocks = []
         for key, entry in file.entries.items():
             name, offsets = parse_block_key(key)
             if len(offsets) != len(entry.shape):
-                raise damaged(self.folder, file_name, _MISMATCH)
+                raise corrupt(self.folder, file_name, _MISMATCH)
             box = tuple(slice(at, at + n) for at, n in zip(offsets, entry.shape, strict=True))
             blocks.append((name, _StoredBlock(file, key, box)))
         return blocks
@@ -172,14 +172,14 @@ class ShardedTensors:
         with reading(self.folder, file_name):
             stored = block.file.read(block.key)
         if tensor_checksum(stored) != block.file.metadata[block.key]:
-            raise damaged(self.folder, file_name, f"the checksum of {block.key} does not match")
+            raise corrupt(self.folder, file_name, f"the checksum of {block.key} does not match")
         return stored
 
     def _check_size(self, file_name: str) -> None:
         with reading(self.folder, file_name):
             size, listed = size_of(self.folder / file_name), self._manifest.shards[file_name].size
         if size != listed:
-            raise damaged(self.folder, file_name, f"it has {size} of {listed} bytes")
+            raise corrupt(self.folder, file_name, f"it has {size} of {listed} bytes")
 
 
 def _cache_files(folder: Path, contents: dict[str, bytes]) -> None:
@@ -202,5 +202,5 @@ def _read_file(folder: Location, name: str, record: FileRecord | None) -> bytes:
     with reading(folder, name):
         content = content_of(folder / name)
     if record and bytes_checksum(content) != record.checksum:
-        raise damaged(folder, name, _MISMATCH)
+        raise corrupt(folder, name, _MISMATCH)
     return content

@@ -37,7 +37,7 @@ def test_verify_finds_what_list_cannot(finished, capsys):
     (root / "latest").write_text("global_step")
     result = run_script("deepy.py", "checkpoints", "verify", root)
     assert result.returncode == 2
-    assert f"{root}/global_step4/rank00001.safetensors is damaged" in result.stdout
+    assert f"{root}/global_step4/rank00001.safetensors is corrupt" in result.stdout
     assert result.stderr.startswith(f"error: corrupt: {root}/global_step4, {root}/latest.")
 
 

@@ -50,7 +50,7 @@ def test_a_rewind_takes_the_newest_whole_step_and_amends_it(finished, tmp_path):
     flip_last_bit(root / "global_step4/rank00001.safetensors")
     first, second = run_ranks(2, _rewind, values | {"s3_path": str(copy)})
     assert first[:2] == second[:2] == (None, 2)
-    assert "global_step4/rank00001.safetensors is damaged" in first[2]
+    assert "global_step4/rank00001.safetensors is corrupt" in first[2]
     assert steps_in(root) == {"2", "4.damaged", "6.superseded"}
     assert steps_in(copy) == {"2", "4.superseded", "6.superseded"}
     for folder in (root, copy):

@@ -103,7 +103,7 @@ def test_a_run_in_a_bucket_outlives_a_kill_and_damage(unbroken, tmp_path, url, c
     harmed = shard.read_bytes()[:-4] + b"harm"
     shard.write_bytes(harmed)
     said, _ = run_ranks(2, attempt, values)
-    assert f"warning: {shard} is damaged" in said
+    assert f"warning: {shard} is corrupt" in said
     [aside] = names_in(root) - {"global_step4", "global_step6", "latest"}
     assert (root / aside / shard.name).read_bytes() == harmed
     assert_bit_equal(stored(url), stored(unbroken["save"]))

@@ -46,7 +46,7 @@ def test_format_2_resumes_between_two_phases_and_two_lines_of_the_log(tmp_path, 
         assert column(metrics, key) == pytest.approx(expected, abs=1e-5)
     assert set(Path("index_cache").iterdir()) == caches
     flip_last_bit(Path("save/global_step3/rank00001.safetensors"))
-    with pytest.raises(UserError, match=r"rank00001\.safetensors is damaged"):
+    with pytest.raises(UserError, match=r"rank00001\.safetensors is corrupt"):
         stored("save", 3)
 
 

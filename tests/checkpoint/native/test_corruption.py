@@ -39,8 +39,8 @@ def test_the_run_goes_on_from_the_newest_whole_step(finished, unbroken):
     for path in (root / "global_step4").glob("*.*"):
         path.unlink()
     said, _ = run_ranks(2, attempt, values)
-    assert f"warning: {root}/global_step6/rank00001.safetensors is damaged" in said
-    assert f"warning: {root}/global_step4/manifest.json is damaged: it is missing" in said
+    assert f"warning: {root}/global_step6/rank00001.safetensors is corrupt" in said
+    assert f"warning: {root}/global_step4/manifest.json is corrupt: it is missing" in said
     assert f"resuming from {root}/global_step2" in said
     assert steps_in(root) == {"2", "4", "6", "4.damaged", "6.damaged"}
     assert_bit_equal(stored(root), stored(unbroken["save"]))
@@ -57,7 +57,7 @@ def _attempt_with_one_bad_view(values):
 def test_what_one_rank_sees_damaged_all_pass_over(finished, unbroken):
     values, root = finished
     said, _ = run_ranks(2, _attempt_with_one_bad_view, values)
-    assert "global_step6/manifest.json is damaged" in said
+    assert "global_step6/manifest.json is corrupt" in said
     assert f"resuming from {root}/global_step4" in said
     assert_bit_equal(stored(root), stored(unbroken["save"]))
 
@@ -70,8 +70,8 @@ def test_with_none_whole_the_run_stops_and_nothing_moves(finished, tmp_path):
     values |= {"load": str(root)}
     (none_whole, one_step), _ = run_ranks(2, attempts, values, asked)
     assert f"error: no checkpoint in {root} is whole" in none_whole
-    assert none_whole.count("rank00000.safetensors is damaged") == 3
-    assert one_step.startswith(f"error: {root}/global_step4/rank00000.safetensors is damaged")
+    assert none_whole.count("rank00000.safetensors is corrupt") == 3
+    assert one_step.startswith(f"error: {root}/global_step4/rank00000.safetensors is corrupt")
     assert steps_in(root) == {"2", "4", "6"}
     for step in (2, 4):
         shutil.rmtree(root / f"global_step{step}")
@@ -89,7 +89,7 @@ def test_a_damaged_one_is_not_among_those_kept(finished):
     flip_last_bit(root / "global_step4/rank00001.safetensors")
     longer = {"train_iters": 8, "lr_decay_iters": 6, "keep_last_n_checkpoints": 3}
     said, _ = run_ranks(2, attempt, values | longer)
-    assert f"warning: {root}/global_step4/rank00001.safetensors is damaged" in said
+    assert f"warning: {root}/global_step4/rank00001.safetensors is corrupt" in said
     assert steps_in(root) == {"2", "4.damaged", "6", "8"}
 
 
@@ -97,7 +97,7 @@ def test_only_training_takes_another_step_than_it_was_asked_for(finished):
     values, root = finished
     (root / "global_step6/manifest.json").write_text("[" * 100_000)
     assert plan(values | {"save": None, "load": str(root)}, 2).start.counters.step == 4
-    with pytest.raises(UserError, match=r"global_step6/manifest\.json is damaged"):
+    with pytest.raises(UserError, match=r"global_step6/manifest\.json is corrupt"):
         open_checkpoint(str(root))
 
 
