@@ -16,7 +16,7 @@ def check_training(settings: Settings) -> None:
     """Check the trackers, optimizer and tasks, which a run needs only once it has a model."""
     check_trackers(build_section(ReportingConfig, settings))
     optim = build_section(OptimConfig, settings)
-    if "." not in optim.optimizer_name:  # another library's may run on a GPU only
+    if "." not in optim.optimizer_spec.type:  # another library's may run on a GPU only
         check_optimizer(optim, torch.device("cpu"), split=False)
     if (inference := build_section(InferenceConfig, settings)).eval_tasks:
         Tasks(inference)

@@ -24,6 +24,7 @@ class Comparison:
 
     loss: float
     expected_loss: float
+    expected_metrics: dict[str, float]
     norm_difference: float
     gradient_differences: dict[str, float]
     """Each gradient's error, in backward order, so that a bug shows first where it arises."""
@@ -77,14 +78,14 @@ class Reference:
         )
         own = StepSetup(plain, setup.weights, world_size=1)
         # Another device's compiler would share its bugs with the layout.
-        self._engine = start(own, Mesh(), device if device.type == "cuda" else torch.device("cpu"))
-        self._batches = own.batches(self._engine.model, own.batching)
+        self.engine = start(own, Mesh(), device if device.type == "cuda" else torch.device("cpu"))
+        self._batches = own.batches(self.engine.model, own.batching)
 
     def skip(self) -> None:
         next(self._batches)
 
     def follow(self, layout: Assembly, loss: float, norm: float) -> Comparison:
-        engine = self._engine
+        engine = self.engine
         engine.accumulate(next(self._batches))
         gradients = {
             shard.name: gradient
@@ -94,10 +95,11 @@ class Reference:
         differences = relative_errors(layout.tensors, gradients)
         for name, gradient in gradients.items():
             gradient.copy_(layout.tensors[name])
-        true_norm = total_norm(layout.tensors)
+        true_norm, result = total_norm(layout.tensors), engine.update()
         return Comparison(
             loss=loss,
-            expected_loss=float(engine.update().loss),
+            expected_loss=float(result.loss),
+            expected_metrics={name: float(value) for name, value in result.metrics.items()},
             norm_difference=abs(norm - true_norm) / (true_norm or 1),
             gradient_differences=differences,
             unequal_copies=layout.unequal_copies,

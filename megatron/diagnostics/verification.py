@@ -23,18 +23,19 @@ from megatron.mpu.startup import join_job, world_size
 from megatron.training.summary import describe
 
 _TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1, "fp8": 3e-1}
-_MAX_OVERFLOWS = 50
+_DEFAULT_STEPS, _MAX_OVERFLOWS = 3, 50
 _TIMEOUT = timedelta(days=1)  # one rank does the whole job's step
 
 
 def verify(
     settings: Settings,
-    steps: int = 3,
+    steps: int | None = None,
     small: bool = False,
     fp32: bool = False,
     tolerance: float | None = None,
 ) -> None:
     """Compare the layout with one process. Raises `UserError` on rank 0 if they differ."""
+    steps = _DEFAULT_STEPS if steps is None else steps
     if steps < 1 or not (tolerance is None or tolerance > 0):
         raise UserError("--steps and --tolerance must be above 0")
     config, weights = fresh_start(settings)

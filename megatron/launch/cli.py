@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from pkgutil import resolve_name
 
 from megatron.config import Config, Settings
 from megatron.config.parsing.command_line import config_parser, settings_from
@@ -62,6 +63,8 @@ def _run_with_config(script: str, arguments: list[str], is_debugging: bool) -> N
     options = {key: getattr(parsed, key) for key in keys}
     settings = settings_from(parsed)
     _check(command, settings)
+    if command.before_launch and not resolve_name(command.before_launch)(settings, options):
+        return
     if not command.on_ranks:
         command.run(settings, options)
     elif is_debugging:

@@ -1,5 +1,6 @@
 """The subcommands of `deepy`. Each is one entry, and is imported only when it runs."""
 
+import argparse
 import io
 import runpy
 import sys
@@ -31,6 +32,8 @@ class Command:
     """Whether it runs on every rank, or else in the launcher's own process."""
     checked_by: str | None = None
     """`module:name` of a check that rank 0 runs first, for errors that would come late."""
+    before_launch: str | None = None
+    """`module:name` of work in the launcher, which returns whether the ranks are still needed."""
     trains: bool = False
     """Whether it writes to `save` and `log_dir`."""
     needs_model: bool = True
@@ -133,10 +136,15 @@ COMMANDS = {
         on_ranks=False,
     ),
     "verify": Command(
-        "compare a few steps on the config's layout with one process",
+        "check the config's plugins, or compare a few steps on its layout with one process",
         "megatron.diagnostics.verification:verify",
+        before_launch="megatron.diagnostics.conformance.command:run_if_wanted",
         options={
-            "--steps": {"type": int, "default": 3, "help": "number of steps to compare"},
+            "--conformance": {
+                "action": argparse.BooleanOptionalAction,
+                "help": "run the plugins' checks on built-in components too, or not at all",
+            },
+            "--steps": {"type": int, "help": "number of steps to compare, by default 3"},
             "--small": {"action": "store_true", "help": "scale the model and the batch down"},
             "--fp32": {"action": "store_true", "help": "run the layout in fp32, for a finer check"},
             "--tolerance": {"type": float, "help": "largest relative difference to accept"},

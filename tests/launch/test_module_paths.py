@@ -13,7 +13,8 @@ from tests.support.harness import ROOT
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_commands_functions_exist(name):
-    paths = filter(None, [COMMANDS[name].function, COMMANDS[name].checked_by])
+    command = COMMANDS[name]
+    paths = filter(None, [command.function, command.checked_by, command.before_launch])
     assert all(callable(resolve_name(path)) for path in paths)
 
 
