@@ -37,7 +37,8 @@ def _layer_costs(config: Config, vocab_size: int) -> LayerCosts:
     if method == "cost":
         # The backward pass costs two forward passes, and activation checkpointing adds one.
         passes, workload = 3 + config.parallel.checkpoint_activations, Workload(config.seq_length)
-        blocks = (round(passes * block.cost(model, workload).flops) for block in model.block_specs)
+        flops = {block: block.cost(model, workload).flops for block in set(model.block_specs)}
+        blocks = (round(passes * flops[block]) for block in model.block_specs)
         return LayerCosts(0, tuple(blocks), 3 * 2 * head)
     if method == "parameters":
         is_shared = config.parallel.stages.folded and not model.no_weight_tying

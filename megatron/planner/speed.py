@@ -98,7 +98,7 @@ def _block_pass(job: Job, block: BlockSpec) -> _Pass:
     is_selective = parallel.selective_recompute and not parallel.checkpoint_activations
     seconds_a_flop = job.tokens / layout.tensor / _kernel_rate(job)
     efficiency = 2 * _FP8_MATMULS if job.config.precision.fp8 else _MATMULS
-    matmuls = (cost.flops - cost.weightless_flops) * seconds_a_flop / efficiency
+    matmuls = (2 * cost.active_weights + cost.repeated_flops) * seconds_a_flop / efficiency
     attention = cost.weightless_flops * seconds_a_flop / _ATTENTION
     # Between the matmuls, tensors are read and written: about twice as often without the compiler.
     touched = job.tokens * cost.memory_or_default(hidden, job.workload).saved

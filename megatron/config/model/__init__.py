@@ -123,10 +123,10 @@ class ModelConfig(AttentionKeys, ExpertKeys):
         """The layers without experts."""
         return [index for index, block in enumerate(self.block_specs) if not block.has_experts]
 
-    def block_weights(self, index: int, active: bool = False) -> int:
-        """The size of a block's matrices: all of them, or those that one token is multiplied by."""
+    def block_weights(self, index: int) -> int:
+        """The size of a block's matrices, as its cost states it."""
         cost = self.block_spec(index).cost(self, Workload(self.max_position_embeddings))
-        return cost.active_weights + cost.idle_weights * (not active)
+        return cost.active_weights + cost.idle_weights
 
     def check_layout(self, layout: LayerLayout) -> None:
         """Raise `ValueError` if some layer cannot be split like this."""

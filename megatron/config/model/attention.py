@@ -147,7 +147,8 @@ class AttentionSpec(MixerSpec):
             deferred=(2 * hidden + qkv + query) * size,
         )
         traffic = Traffic(tensor=2 * hidden * size, context=exchanged * size)
-        return Cost(flops, weightless_flops=scores, memory=memory, traffic=traffic)
+        repeated = 4 * (tensor * kv_heads - model.kv_heads) * width * hidden
+        return Cost(flops, scores, repeated_flops=repeated, memory=memory, traffic=traffic)
 
 
 def _scores_saved(model: AttentionKeys, workload: Workload) -> int:

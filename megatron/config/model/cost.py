@@ -68,6 +68,8 @@ class Cost(NamedTuple):
     """The part of `flops` that multiplies activations by activations, as attention's scores do."""
     idle_weights: int = 0
     """The weights that a token is not multiplied by: those of the experts that it skips."""
+    repeated_flops: float = 0
+    """The FLOPs on top of `flops` that tensor ranks spend on weights which several of them hold."""
     memory: ActivationBytes | None = None
     """By default, that of an MLP with as many weights."""
     traffic: Traffic | None = None

@@ -96,6 +96,7 @@ class BlockSpec(LayerSpec):
             flops=sum(cost.flops for cost in costs),
             weightless_flops=sum(cost.weightless_flops for cost in costs),
             idle_weights=sum(cost.idle_weights for cost in costs),
+            repeated_flops=sum(cost.repeated_flops for cost in costs),
             memory=ActivationBytes(
                 saved=sum(saved) + around * len(costs),
                 selective=sum(selective) + width * workload.value_bytes,
