@@ -50,8 +50,8 @@ class Block(Layer):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """Run what differs between blocks, then the compiled parts that those of a kind share."""
-        if context.dropout_keys is not None:
-            context, keys = copy.copy(context), context.dropout_keys
+        if (keys := context.dropout_keys) is not None:
+            context = copy.copy(context)
             context.dropout_keys = keys[:, self.index]
         mixer, mlp = self.attention, self.mlp
         mixer_context = context if mixer is None else mixer.own_context(context)

@@ -75,7 +75,7 @@ def test_a_run_that_resumes_into_another_folder_keeps_its_kernels(tmp_path):
 
 
 def test_a_store_that_does_not_answer_only_costs_a_timing(monkeypatch, capsys):
-    monkeypatch.setattr(RemotePath, "asking", mock.Mock(side_effect=UserError("no network")))
+    monkeypatch.setattr(RemotePath, "client", mock.Mock(side_effect=UserError("no network")))
     assert fastest({"a": 2, "b": 1}, "memory://run") == "b"
     assert "is not kept" in capsys.readouterr().err
 

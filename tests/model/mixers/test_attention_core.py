@@ -224,7 +224,7 @@ def test_works_under_checkpointing_and_after_inference():
 def sdpa_calls(monkeypatch, config, length):
     calls = []
 
-    def record(query, key, value, mask, dropout, is_causal, enable_gqa):
+    def record(query, key, value, mask, dropout, is_causal, scale, enable_gqa):
         calls.append((query.shape[:3].numel() * key.shape[2], is_causal))
         return query
 
