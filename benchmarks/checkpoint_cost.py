@@ -30,7 +30,6 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import torch
 import torch.distributed as dist
-from megatron.training.callbacks.saving import Saver
 
 from benchmarks.checkpoint_job import job_in
 from megatron.checkpoint import Counters, load_optimizer, load_weights, open_checkpoint
@@ -38,7 +37,7 @@ from megatron.checkpoint.state import owned_blocks
 from megatron.config import Settings
 from megatron.engines import TorchEngine
 from megatron.planner.report import table
-from megatron.training.data_loader import training_batches
+from megatron.training.saver import Saver
 from megatron.training.starting import start_run
 from tests.support.harness import run_ranks
 
@@ -98,9 +97,7 @@ def costs(folder: Path, ranks: int, layers: int) -> tuple[Saving, Loading, int]:
 def _save(settings: Settings) -> Saving:
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**17)
     run, engine = start_run(settings)
-    samples = run.samples("train")
-    samples.prepare(0)
-    batch = next(iter(training_batches(run, samples, engine.model)))
+    batch = next(run.training_batches(engine.model))
     passes = []
     for _ in range(ROUNDS):
         passes.append(_seconds(engine.accumulate, batch))

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from megatron.data.synthetic import SyntheticSamples
+from megatron.config.data import Synthetic
+from megatron.data.generated import GeneratedSamples
 from megatron.runtime.network import LOOPBACK_INTERFACE
 
 SEED, WARMUP = 1234, 2
@@ -124,7 +125,8 @@ class Comparison:
     def write_inputs(self) -> None:
         self.folder.mkdir(exist_ok=True)
         own_samples, steps = self.micro_batch * self.accumulation, WARMUP + self.steps
-        samples = SyntheticSamples(SEED, self.length, SHAPES[self.shape]["vocab_size"])
+        source, vocab_size = Synthetic(type="synthetic"), SHAPES[self.shape]["vocab_size"]
+        samples = GeneratedSamples(source, "train", SEED, self.length, vocab_size)
         rows = samples.read(np.arange(steps * self.ranks * own_samples))
         whole = np.hstack([rows.tokens, rows.labels[:, -1:]])
         np.save(self.folder / "tokens.npy", whole.reshape(steps, -1, self.length + 1))
