@@ -57,8 +57,6 @@ class LoraConfig(Section):
         targets = self.targets(model)
         return {"lora_rank": self.lora_rank, "lora_alpha": self.alpha, "lora_targets": targets}
 
-    function = fingerprint  # TODO(rename)
-
     def check_targets(self, model: ModelConfig) -> None:
         if not self.lora_rank:
             return
@@ -77,7 +75,3 @@ class LoraConfig(Section):
             "lora_alpha, lora_targets and lora_train_embeddings need lora_rank",
         )
         return self
-
-
-def check_lora(config: Any) -> None:  # TODO(rename)
-    config.lora.check_targets(config.model)

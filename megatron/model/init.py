@@ -54,7 +54,7 @@ def _call_seeded(
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(np.random.default_rng(entropy).integers(2**63)))
             result = init(values := torch.full(shape, torch.nan))
-        draws.append(torch.as_tensor(values if result is None else result, dtype=torch.float32))
+        draws.append(torch.as_tensor(values if result is None else result).detach().float())
     if draws[0].shape != shape or not draws[0].isfinite().all() or not torch.equal(*draws):
         raise UserError(
             f"the init function of {name} must give finite values of the shape {shape}, and take "

@@ -94,7 +94,7 @@ def test_deepspeed_itself_splits_the_model(tiny):
         assert weights[0] == count and weights[1] < count / 20
 
 
-@given(st.lists(st.integers(1, 7), min_size=1, max_size=2), st.data())
+@given(st.lists(st.integers(1, 7), min_size=1, max_size=4), st.data())
 def test_shards_cover_any_run_of_a_flattened_tensor(shape, data):
     whole = torch.arange(torch.Size(shape).numel()).view(shape)
     first = data.draw(st.integers(0, whole.numel()))

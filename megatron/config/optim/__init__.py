@@ -8,7 +8,6 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 from megatron.config.optim.specs import SET_BY_DEEPY, Adam8bitSpec, AdamWSpec, OptimizerSpec
 from megatron.config.section import Probability, Section, require
 
-OptimizerConfig = OptimizerSpec  # TODO(rename)
 DecayStyle = Literal["linear", "cosine", "exponential", "constant", "wsd"]
 Share = Annotated[float, Field(ge=0, le=1)]
 

@@ -41,6 +41,7 @@ class OptimizerSpec(Spec):
     update_copies: ClassVar[int] = 0
     """For the planner: the temporary fp32 copies of one parameter that a step makes."""
     has_untyped_keys: ClassVar[bool] = False
+    """`params` may hold keys that are not fields, for a constructor that checks them."""
 
     type: str = "adamw"
     """Adam (which means AdamW), Adam8bit, SGD, Lion, Muon, a plugin, or a class's dotted path."""
@@ -105,10 +106,11 @@ class OptimizerSpec(Spec):
         require(isinstance(nested, Mapping), "params takes a block of keys, such as {lr: 1.0e-3}")
         twice = ", ".join(key for key in keys if key in nested)
         require(not twice, f"{twice} is given both beside type and under params; keep one")
-        params = _checked_numbers({**nested, **keys})
+        known = (*cls.model_fields, *SET_BY_DEEPY, "betas", "eps")
+        params = _checked_numbers({**nested, **{k: keys.pop(k) for k in known if k in keys}})
         untyped = params if cls.has_untyped_keys else SET_BY_DEEPY
         typed = {k: v for k, v in params.items() if k in cls.model_fields or k not in untyped}
-        return typed | name | {"params": params}
+        return keys | typed | name | {"params": params}
 
 
 class OptimizerClassSpec(OptimizerSpec):

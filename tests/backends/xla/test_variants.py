@@ -42,6 +42,7 @@ ON_ONE_RANK = {
         "gpt_j_residual": True,
         "head_dim": 12,
     },
+    "plugin": {"plugins": ["tests.mpu.plugin_parameters"], "feed_forward": "declared"},
     "lora": LORA | {"pos_emb": "sinusoidal", "norm": "scalenorm", "hidden_dropout": 0.1},
 }
 ON_TWO_RANKS = {

@@ -8,7 +8,6 @@ from megatron.config import Settings
 from megatron.diagnostics import assembly
 from megatron.model.lora import sites
 from megatron.mpu.startup import world_size
-from megatron.training.data_loader import training_batches
 from megatron.training.run import plan_run
 from megatron.training.starting import build_engine
 from tests.checkpoint.huggingface.helpers import relative_error, train_each
@@ -30,7 +29,7 @@ def _train_then_differentiate(first, others):
     for values in others:
         run = plan_run(Settings().updated(values, "the test"), world_size())
         engine = build_engine(run)
-        engine.accumulate(next(training_batches(run, run.samples("train"), engine.model)))
+        engine.accumulate(next(run.training_batches(engine.model)))
         blocks = assembly.held_blocks(engine.model.trained_shards, lambda shard: shard.values.grad)
         results.append((blocks, float(engine.update().loss)))
     return results
