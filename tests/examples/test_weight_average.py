@@ -59,7 +59,9 @@ def test_the_average_moves_between_layouts_and_becomes_a_model(values, tmp_path)
     weights = stored(save)
     squares = sum((weights[name] - mean).square().sum() for name, mean in averages(save).items())
     distances = column(read_metrics(values["log_dir"]), "distance_from_average")
-    assert len(distances) == STEPS and distances[-1] == pytest.approx(squares.sqrt(), rel=1e-4)
+    assert len(distances) == STEPS and distances[-1] == pytest.approx(
+        float(squares) ** 0.5, rel=1e-4
+    )
 
     command = ["average", save, "--last", "1", "--output", "mean", "--state"]
     with pytest.raises(UserError, match=r"no sharded callback state called weight_average\.steps"):
