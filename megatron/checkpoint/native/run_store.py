@@ -6,7 +6,6 @@ from datetime import timedelta
 
 from megatron.checkpoint.base import Progress, is_weight
 from megatron.checkpoint.corruption import Faults
-from megatron.checkpoint.locate import own_progress
 from megatron.checkpoint.native.contents import TokenizerFiles, write_description, write_shard
 from megatron.checkpoint.native.format import MANIFEST, MILESTONES, Manifest, step_name
 from megatron.checkpoint.native.lock import (
@@ -15,6 +14,7 @@ from megatron.checkpoint.native.lock import (
     LockLostError,
     unless_unreachable,
 )
+from megatron.checkpoint.native.lookup import own_progress
 from megatron.checkpoint.native.retention import Retention
 from megatron.checkpoint.native.save_folder import SaveFolder, save_folder
 from megatron.checkpoint.native.snapshot import HostBlock

@@ -2,9 +2,9 @@
 
 from megatron.checkpoint.base import Checkpoint
 from megatron.checkpoint.corruption import CorruptionError
-from megatron.checkpoint.locate import is_inside, is_same
 from megatron.checkpoint.native.format import Manifest, is_foreign, step_folders
 from megatron.checkpoint.native.lock import FolderLock, FolderTakenError
+from megatron.checkpoint.native.lookup import is_inside, is_same
 from megatron.checkpoint.native.reader import NativeCheckpoint
 from megatron.checkpoint.native.save_folder import save_folder
 from megatron.config import CheckpointConfig

@@ -9,8 +9,8 @@ from pydantic import BaseModel, ValidationError
 
 from megatron.checkpoint import NativeCheckpoint
 from megatron.checkpoint.compatibility import describe_differences
-from megatron.checkpoint.locate import is_same
 from megatron.checkpoint.native.lock import FolderLock, FolderTakenError
+from megatron.checkpoint.native.lookup import is_same
 from megatron.checkpoint.native.save_folder import save_folder
 from megatron.errors import UserError
 from megatron.storage.paths import locate, replace_content

@@ -69,7 +69,7 @@ def test_with_none_whole_the_run_stops_and_nothing_moves(finished, tmp_path):
     asked = named(values, tmp_path, "branch") | {"load": str(root), "iteration": 4}
     values |= {"load": str(root)}
     (none_whole, one_step), _ = run_ranks(2, attempts, values, asked)
-    assert f"error: no checkpoint in {root} is whole" in none_whole
+    assert f"error: no checkpoint in {root} is intact" in none_whole
     assert none_whole.count("rank00000.safetensors is corrupt") == 3
     assert one_step.startswith(f"error: {root}/global_step4/rank00000.safetensors is corrupt")
     assert steps_in(root) == {"2", "4", "6"}
@@ -77,7 +77,7 @@ def test_with_none_whole_the_run_stops_and_nothing_moves(finished, tmp_path):
         shutil.rmtree(root / f"global_step{step}")
     for path in (root / "global_step6").glob("*.*"):
         path.unlink()
-    with pytest.raises(UserError, match="is whole"):
+    with pytest.raises(UserError, match="is intact"):
         plan(values, 2)
     shutil.rmtree(root / "global_step6")
     with pytest.raises(UserError, match="latest names 'global_step6', which is not there"):

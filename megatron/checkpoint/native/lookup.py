@@ -1,0 +1,104 @@
+"""Finding the step to load in a run's folder, and comparing locations."""
+
+from megatron.checkpoint.base import Checkpoint
+from megatron.checkpoint.corruption import CorruptionError, Faults, reading
+from megatron.checkpoint.native.format import (
+    LATEST,
+    STEP_NAME,
+    Manifest,
+    is_foreign,
+    step_folders,
+)
+from megatron.checkpoint.native.reader import NativeCheckpoint
+from megatron.checkpoint.native.save_folder import read_latest
+from megatron.config import CheckpointConfig
+from megatron.errors import UserError
+from megatron.storage.paths import Location, locate, names_in
+
+
+def own_progress(config: CheckpointConfig, faults: Faults | None = None) -> NativeCheckpoint | None:
+    """The checkpoint in `save` that the same command, run again, resumes from."""
+    faults = {} if faults is None else faults
+    folder = chosen_step(locate(config.save), None, faults) if config.save else None
+    if folder is None or is_foreign(folder):
+        return None
+    newest = NativeCheckpoint(folder)
+    asked = config.iteration
+    if asked in (None, newest.manifest.lineage.branched_at):
+        return newest
+    if is_same(config.load, config.save) and asked == newest.manifest.step:
+        return newest
+    raise UserError(
+        f"iteration: {asked} asks for another start than {folder}, the progress in save. Remove "
+        "iteration to resume, or set save to a new folder to branch off."
+    )
+
+
+def is_inside(checkpoint: Checkpoint, folder: str | None) -> bool:
+    return bool(folder and locate(checkpoint.location).resolve().parent == locate(folder).resolve())
+
+
+def is_same(first: str | None, second: str | None) -> bool:
+    return bool(first and second and locate(first).resolve() == locate(second).resolve())
+
+
+def chosen_step(root: Location, iteration: int | None, faults: Faults | None) -> Location | None:
+    steps = step_folders(root)
+    if iteration is not None:
+        if iteration not in steps:
+            found = ", ".join(map(str, steps)) or "none"
+            raise UserError(f"iteration: {root} has no step {iteration}. Its steps are: {found}.")
+        return steps[iteration]
+    folders = [*steps.values()]
+    latest = _latest(root, folders, faults)
+    if latest is None or faults is None or is_foreign(latest):
+        return latest
+    earlier = folders[: folders.index(latest)] if latest in folders else []
+    return _first_intact([latest, *reversed(earlier)], faults)
+
+
+def _latest(root: Location, folders: list[Location], faults: Faults | None) -> Location | None:
+    """The folder that `latest` names, or failing that the newest."""
+    names = names_in(root)
+    if LATEST not in names:
+        # A kill may come between a run's first checkpoint and its first `latest`.
+        if folders and faults is not None:
+            faults.setdefault(LATEST, f"{root / LATEST} is missing")
+        return folders[-1] if folders else None
+    try:
+        with reading(root, LATEST):
+            name = read_latest(root)
+        is_other_folder = name in names and names_in(root / name)
+        if root / name in folders or (is_other_folder and not STEP_NAME.fullmatch(name)):
+            if faults is not None and root / name in folders[:-1]:
+                note = f"{root / LATEST} names {name}, and not the last step, {folders[-1].name}"
+                faults.setdefault(LATEST, note)
+            return root / name
+        fault = f"{root / LATEST} names {name!r:.80}, which is not there"
+    except CorruptionError as error:
+        fault = error.fault
+    if faults is None or not folders or is_foreign(folders[-1]):
+        found = ", ".join(folder.name for folder in folders) or "none"
+        raise UserError(f"{fault}. Write in it one of the steps that are: {found}.")
+    faults.setdefault(LATEST, fault)
+    return folders[-1]
+
+
+def _first_intact(folders: list[Location], faults: Faults) -> Location:
+    """The first folder whose manifest and tokenizer are intact. Loading checks the rest."""
+    run_id = None
+    for folder in folders:
+        if is_foreign(folder):
+            continue
+        try:
+            own_id = Manifest.read(folder).lineage.run_id
+            run_id = run_id or own_id
+            if own_id == run_id and folder.name not in faults:
+                NativeCheckpoint(folder)
+                return folder
+        except CorruptionError as error:
+            faults.setdefault(folder.name, error.fault)
+    raise UserError(
+        f"no checkpoint in {folders[0].parent} is intact: {'; '.join(faults.values())}. Restore one "
+        "from a copy. To start afresh, use another folder."
+    )
