@@ -99,6 +99,6 @@ def _first_intact(folders: list[Location], faults: Faults) -> Location:
         except CorruptionError as error:
             faults.setdefault(folder.name, error.fault)
     raise UserError(
-        f"no checkpoint in {folders[0].parent} is intact: {'; '.join(faults.values())}. Restore one "
-        "from a copy. To start afresh, use another folder."
+        f"no checkpoint in {folders[0].parent} is intact: {'; '.join(faults.values())}. Restore "
+        "one from a copy. To start afresh, use another folder."
     )

@@ -68,7 +68,7 @@ def test_free_form_entries_are_compared_but_not_stored(tiny, key):
 
 
 def test_optimizer_params_of_the_wrong_shape_are_not_echoed(tiny):
-    with pytest.raises(UserError, match=r"optimizer\.params") as raised:
+    with pytest.raises(UserError, match="optimizer: params takes a block") as raised:
         Config.from_values(tiny | {"optimizer": {"params": [SECRET]}})
     assert SECRET not in str(raised.value)
 
