@@ -38,7 +38,7 @@ class Block(Layer):
 
     def before_mlp(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         """Call `self.attention(..., context)`. Return the residual stream and the MLP's input."""
-        raise NotImplementedError(f"{type(self).__name__} must define before_mlp(x, context)")
+        raise NotImplementedError
 
     def after_mlp(self, x: Tensor, output: Tensor, context: Context) -> Tensor:
         """Add the MLP's `output` to the residual stream `x`."""
@@ -130,16 +130,19 @@ class TransformerBlock(Block):
 
 
 def build_block(spec: BlockSpec, args: LayerArgs) -> Block:
-    """Build a block, and refuse a plugin whose `build` returned the wrong class."""
+    """Build a block, and refuse a plugin's module that has the wrong class or computes nothing."""
     block = spec.build(args)
-    for part, module, base in (
-        (spec, block, Block),
-        (spec.mixer, getattr(block, "attention", None), Mixer),
-        (spec.feed_forward, getattr(block, "mlp", None), FeedForward),
+    for part, module, base, methods in (
+        (spec, block, Block, ("before_mlp", "compute")),
+        (spec.mixer, getattr(block, "attention", None), Mixer, ("forward", "features")),
+        (spec.feed_forward, getattr(block, "mlp", None), FeedForward, ("forward", "features")),
     ):
-        if part in (spec, *spec.branches) and not isinstance(module, base):
+        is_complete = isinstance(module, base) and any(
+            getattr(type(module), name) is not getattr(base, name) for name in methods
+        )
+        if part in (spec, *spec.branches) and not is_complete:
             raise UserError(
-                f"the {part.kind} {part.type} of block {args.index} must be built as a subclass "
-                f"of megatron.model.{base.__name__}, but is {type(module).__name__}"
+                f"the {part.kind} {part.type} of block {args.index} built {type(module).__name__}. "
+                f"Build a subclass of megatron.model.{base.__name__} that defines {methods[0]}."
             )
     return block

@@ -64,7 +64,7 @@ class Branch(ShardedModule):
         Define those two instead of `forward`, and under `gpt_j_residual` the block's branches
         share one all-reduce.
         """
-        raise NotImplementedError(f"{type(self).__name__} must define forward(x, context)")
+        raise NotImplementedError
 
     @property
     def output_layer(self) -> RowParallelLinear:

@@ -14,7 +14,7 @@ from tests.support.harness import ROOT
 @pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
 def test_the_kernels_under_the_interpreter(marks):
     pytest.importorskip("triton")
-    names = ["adamw", "block_kernels", "large_offsets", "trials", "whole_model"]
+    names = ["adamw", "block_kernels", "large_offsets", "rate_scale", "trials", "whole_model"]
     files = [f"tests/fused_kernels/test_{name}.py" for name in names]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-m", marks, *files],

@@ -47,6 +47,12 @@ class NotAMixerSpec(RunningMeanSpec):
         return torch.nn.Identity()
 
 
+@register("no_forward")
+class NoForwardSpec(RunningMeanSpec):
+    def build(self, args):
+        return Mixer(args)
+
+
 class RunningMean(Mixer):
     """Any padding that reached its state would stay there."""
 

@@ -98,7 +98,8 @@ def test_gradients_equal_one_process(tiny):
         assert_same_step(actual, expected)
 
 
-def test_a_module_of_the_wrong_class_is_refused():
-    message = "the mixer not_a_mixer of block 1 .* megatron.model.Mixer, but is Identity"
+@pytest.mark.parametrize(("name", "built"), [("not_a_mixer", "Identity"), ("no_forward", "Mixer")])
+def test_a_module_that_is_no_working_mixer_is_refused(name, built):
+    message = f"the mixer {name} of block 1 built {built}. .*model.Mixer that defines forward"
     with pytest.raises(UserError, match=message):
-        build(mixer=["attention", "not_a_mixer"])
+        build(mixer=["attention", name])
