@@ -97,7 +97,7 @@ class Counting(FeedForward):
             )
 
     def forward(self, x, context):
-        return self.linear(x) * (1 + self.updates)
+        return (self.linear(x) * (1 + self.updates)).to(x.dtype)
 
     def update_state(self, skipped):
         self.updates += 1
