@@ -1,4 +1,4 @@
-"""Errors that the user can mend, and that end in one message instead of a traceback."""
+"""Errors that the user can fix, and that end in one message instead of a traceback."""
 
 import importlib
 import signal
@@ -11,7 +11,7 @@ from megatron.installation import install_command
 
 USER_ERROR_STATUS = 2
 PREEMPTED_STATUS = 75
-"""`EX_TEMPFAIL`: the run is saved, and the same command carries on."""
+"""The exit status `EX_TEMPFAIL`: the run is saved, and the same command resumes it."""
 SAVING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 
 

@@ -18,7 +18,7 @@ _Values = Mapping[str, Any] | None
 
 
 class NeoXArgs:
-    """Every key reads as an attribute. Assigning to one changes the run that `pretrain` starts."""
+    """A config whose keys are attributes. Assigning to one changes what `pretrain` runs."""
 
     def __init__(self, settings: Settings, overwrite_values: _Values = None) -> None:
         self.settings = changed_by_script(settings, overwrite_values)
@@ -28,7 +28,7 @@ class NeoXArgs:
     def consume_neox_args(
         cls, overwrite_values: _Values = None, input_args: Sequence[str] | None = None
     ) -> "NeoXArgs":
-        """From the command line that `deepy.py` passed on."""
+        """Read the command line that `deepy.py` passed on."""
         return cls(parse_settings(input_args), overwrite_values)
 
     @classmethod
@@ -47,7 +47,7 @@ class NeoXArgs:
         if self.settings.describes_model:
             return Config.from_settings(self.settings)
         saving = build_section(CheckpointConfig, self.settings)
-        faults: Faults = {}  # `pretrain` names them
+        faults: Faults = {}  # `pretrain` reports them
         source = own_progress(saving, faults) or starting_point(saving, faults)
         return config_with(self.settings, source)
 
@@ -63,13 +63,13 @@ class NeoXArgs:
         return self.tokenizer
 
     def initialize_tensorboard_writer(self) -> None:
-        """Nothing to do: `pretrain` opens the writer, once it knows the step to resume from."""
+        """Do nothing: `pretrain` opens the writer, once it knows the step to resume from."""
 
     def update_value(self, key: str, value: Any) -> None:
         self.update_values({key: value})
 
     def update_values(self, values: Mapping[str, Any]) -> None:
-        """Checked when next read, so that keys which go together can be set one by one."""
+        """Set keys. They are checked when next read, so related keys can be set one by one."""
         self.settings = changed_by_script(self.settings, values)
         for stale in ("config", "tokenizer"):
             vars(self).pop(stale, None)

@@ -1,4 +1,4 @@
-"""A config beside a checkpoint: what it takes from it, and what it may not contradict."""
+"""The keys that a config takes from a checkpoint, and the check that the two agree."""
 
 from typing import Any
 
@@ -9,12 +9,12 @@ from megatron.config.task import head_defaults, objective_in
 from megatron.errors import UserError
 from megatron.model import parameter_shapes
 
-# How far the model can see, which fine-tuning for longer contexts changes.
-_REACH_KEYS = ("rotary_emb_base", "rope_scaling", "sliding_window_width")
+# The keys that fine-tuning for longer contexts changes.
+_CONTEXT_KEYS = ("rotary_emb_base", "rope_scaling", "sliding_window_width")
 
 
 def config_with(settings: Settings, checkpoint: Checkpoint | None) -> Config:
-    """Settings that describe no model, or no tokenizer, take the checkpoint's."""
+    """Build the config, with the checkpoint's model or tokenizer where the settings have none."""
     if checkpoint is None:
         return Config.from_settings(settings)
     origin = checkpoint.location
@@ -38,7 +38,7 @@ def config_with(settings: Settings, checkpoint: Checkpoint | None) -> Config:
 
 
 def _pattern_keys(config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
-    """Weights are tied to their sparse patterns, which a new `seed` or length must not redraw."""
+    """The stored sparse patterns' keys, so that a new `seed` or length does not redraw them."""
     stored = checkpoint.settings
     keys = ("seed", "seq_length") if config.model.is_sparse else ()
     return {f"sparsity_{key}": stored.get(f"sparsity_{key}") or stored.get(key) for key in keys}
@@ -47,7 +47,7 @@ def _pattern_keys(config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
 def check_same_model(
     config: Config, checkpoint: Checkpoint, tokenizer_size: int, weights_only: bool
 ) -> None:
-    """Where only the weights are taken, a config may set the keys of the model's reach anew."""
+    """Refuse a config of another model. With `weights_only` it may extend the context."""
     if tokenizer_size > checkpoint.vocab_size:
         raise UserError(
             f"the tokenizer has {tokenizer_size} tokens, but the embedding in "
@@ -76,7 +76,7 @@ def _key_differences(config: Config, checkpoint: Checkpoint, weights_only: bool)
     values = checkpoint.settings | _pattern_keys(config, checkpoint)
     values |= checkpoint.inherited(config.model)
     stored = build_section(ModelConfig, Settings().updated(values, checkpoint.location))
-    asked = [key for key in _REACH_KEYS if weights_only and key in config.settings.values]
+    asked = [key for key in _CONTEXT_KEYS if weights_only and key in config.settings.values]
     free = [*checkpoint.free_keys, *asked]
     wanted = {key: value for key, value in config.model.fingerprint().items() if key not in free}
     return describe_differences(wanted, stored.fingerprint())

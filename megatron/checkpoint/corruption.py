@@ -1,4 +1,4 @@
-"""Telling a corrupt file from one that is only out of reach."""
+"""Telling a corrupt file from one that is only unreachable."""
 
 import errno
 import os
@@ -16,6 +16,8 @@ _SIGNS_OF_CORRUPTION = (errno.EIO, errno.EISDIR, errno.ENOTDIR, errno.EBADMSG)
 
 
 class CorruptionError(UserError):
+    """A checkpoint's file is corrupt, so a resume falls back to an earlier step."""
+
     def __init__(self, folder_name: str, fault: str) -> None:
         super().__init__(folder_name, fault)
         self.folder_name = folder_name
@@ -31,7 +33,7 @@ def corrupt(folder: Location, file_name: str, reason: str) -> CorruptionError:
 
 @contextmanager
 def reading(folder: Location, file_name: str) -> Iterator[None]:
-    """A file that may not be read, say, is no reason to throw the steps up to it away."""
+    """Wrap a read, and raise `CorruptionError` only for corruption, not for a permission error."""
     try:
         yield
     except FileNotFoundError:
@@ -39,17 +41,14 @@ def reading(folder: Location, file_name: str) -> Iterator[None]:
     except (ValueError, EOFError) as error:
         raise corrupt(folder, file_name, str(error)) from None
     except OSError as error:
-        if error.errno in _SIGNS_OF_CORRUPTION and _is_in_reach(folder):
+        if error.errno in _SIGNS_OF_CORRUPTION and _is_reachable(folder):
             raise corrupt(folder, file_name, f"it cannot be read: {error.strerror}") from None
         raise UserError(f"cannot read {folder / file_name}: {error.strerror}") from None
 
 
-def _is_in_reach(folder: Location) -> bool:
-    """A bad sector and a server that is away give the same error. No cache answers `statvfs`."""
+def _is_reachable(folder: Location) -> bool:
+    """Whether the file system answers. A bad sector and a lost server give the same errno."""
     try:
-        return isinstance(folder, Path) and bool(os.statvfs(folder.parent))
+        return isinstance(folder, Path) and bool(os.statvfs(folder.parent))  # never cached
     except OSError:
         return False
-
-
-damaged = corrupt  # TODO(rename)

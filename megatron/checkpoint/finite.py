@@ -22,7 +22,7 @@ def read_finite(tensors: Tensors, name: str, dtype: torch.dtype, box: Box) -> Te
 
 
 def require_finite_losses(checkpoint: Checkpoint) -> None:
-    """Refuse a step whose weights gave losses that were not finite, though they are themselves."""
+    """Refuse a step whose weights are finite but gave losses that were not."""
     counters = checkpoint.progress.counters if checkpoint.progress else None
     if counters and counters.non_finite_losses_in_a_row > 1:
         count = counters.non_finite_losses_in_a_row

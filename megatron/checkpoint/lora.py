@@ -1,4 +1,4 @@
-"""A LoRA run's checkpoint reads as a plain model, except to a run that has the same adapters."""
+"""Reading a LoRA checkpoint as a merged model, except in a run that has the same adapters."""
 
 from collections import defaultdict
 
@@ -24,7 +24,7 @@ def merged(stored: Tensors, checkpoint: Checkpoint, model: ModelConfig) -> Tenso
 
 
 class MergedTensors:
-    """Adapted matrices come in fp32, with their adapters added in."""
+    """Stored tensors with their adapters merged in. Adapted matrices are read as fp32."""
 
     def __init__(self, stored: Tensors, lora: LoraConfig, model: ModelConfig) -> None:
         self.stored = stored
@@ -54,7 +54,7 @@ class MergedTensors:
 
 
 def with_adapters(tensors: Tensors, model: ShardedModel) -> Tensors:
-    """What `model` is to load: the stored adapters if it has the same, and else new ones."""
+    """The tensors to load: the stored adapters if it has the same, and else new ones."""
     config = model.config
     names = {name for site in sites(config.lora, config.model) for name in site.factors}
     factors = {shard.name: shard.spec for shard in model.shards if shard.name in names}

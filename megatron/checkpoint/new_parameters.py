@@ -25,7 +25,7 @@ def row_blocks(rows: int, width: int) -> Iterator[Box]:
 
 
 class WithNewParameters:
-    """The `new` ones read as their initial values, whatever is stored under their names."""
+    """Stored tensors plus `new` parameters, which read as their initial values."""
 
     def __init__(self, stored: Tensors, new: dict[str, ParamSpec], config: Config) -> None:
         self._stored, self._new, self._config = stored, new, config

@@ -22,12 +22,12 @@ def origin_of(config: CheckpointConfig, source: Checkpoint | None) -> Origin:
 
 
 def stored_origin(own: NativeCheckpoint) -> Origin:
-    """Formats 1 to 3 know only the `load` of the job that wrote them."""
+    """What the run started from. Formats 1 to 3 know only the `load` of their own job."""
     return own.manifest.lineage.origin or Origin(load=own.settings.get("load"))
 
 
 def loads_another_model(config: CheckpointConfig, own: NativeCheckpoint) -> bool:
-    """True if `load` names neither the run itself, nor its origin or a copy of that."""
+    """Whether `load` names neither the run itself, nor its origin or a copy of that."""
     load, origin = config.load, stored_origin(own)
     known = (origin.load, own.settings.get("load"), own.location, config.save, config.s3_path)
     if load is None or any(is_same(load, location) for location in known):
@@ -41,7 +41,7 @@ def loads_another_model(config: CheckpointConfig, own: NativeCheckpoint) -> bool
 
 
 def _fingerprint(checkpoint: Checkpoint) -> str | None:
-    """Identifies weights wherever they are copied to, without reading them all."""
+    """An id that survives copying the weights, and does not read them all."""
     if isinstance(checkpoint, NativeCheckpoint):
         return f"{checkpoint.manifest.lineage.run_id}/{checkpoint.manifest.step}"
     folder = Path(checkpoint.location)

@@ -1,4 +1,4 @@
-"""A config's tokenizer beside a checkpoint: checking that it fits, and rows for its new tokens."""
+"""Checking a tokenizer against a checkpoint, and adding embedding rows for its new tokens."""
 
 import math
 from typing import Any
@@ -58,7 +58,7 @@ def fit_vocabulary(
 
 
 class WithNewTokens(Checkpoint):
-    """Weights alone, whose embedding and output layer have grown to `rows`.
+    """A checkpoint's weights, whose embedding and output layer have grown to `rows`.
 
     A new row is the mean of the first `known` ones. Its logit is then the mean of theirs, so by
     Jensen's inequality a new token gets a probability of at most 1 / `known`.
@@ -101,7 +101,7 @@ class _WithMeanRows:
         return torch.cat([old.float(), new])
 
     def _mean(self, name: str) -> Tensor:
-        """Summed in the same blocks on every rank, so that no layout changes it."""
+        """The mean row, summed in the same blocks on every rank so that no layout changes it."""
         if name not in self._means:
             blocks = row_blocks(self._known, self.shapes[name][1])
             sums = [self._stored.read(name, box).sum(0, dtype=torch.float64) for box in blocks]
@@ -142,7 +142,7 @@ def _changed_ids(tokenizer: Tokenizer, stored: Tokenizer, checkpoint: Checkpoint
 def _as_in_training(
     tokenizer: Tokenizer, stored: Tokenizer, checkpoint: Checkpoint, size: int
 ) -> Tokenizer:
-    """Where the two read the same files in different ways, the stored way is kept."""
+    """The tokenizer to use: the stored one, where the two read the same files differently."""
     now, before = tokenizer.rule_digests(size), stored.rule_digests(size)
     if names := differing_rules(now, before):
         raise _another_tokenizer(checkpoint, f"they differ in their {' and '.join(names)}")
@@ -161,7 +161,7 @@ def _another_tokenizer(checkpoint: Checkpoint, difference: str) -> UserError:
 
 
 def _with_stored_lora_embeddings(config: Config, source: Checkpoint) -> Config:
-    """The run's first start may have chosen `lora_train_embeddings`, and a resume keeps it."""
+    """The config with the `lora_train_embeddings` that the run's first start chose."""
     wanted, lora = config.lora.lora_train_embeddings, stored_lora(source)
     stored = bool(lora.lora_train_embeddings)
     if not (config.lora.lora_rank and lora.lora_rank) or bool(wanted) == stored:

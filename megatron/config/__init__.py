@@ -1,8 +1,8 @@
-"""YAML files to typed, frozen sections. Nothing here imports PyTorch, so faults show at once."""
+"""YAML files to typed, frozen sections. Nothing here imports PyTorch, so errors show at once."""
 
 from megatron.config.callbacks import CallbackConfig, GuardConfig
 from megatron.config.checkpoint import CheckpointConfig
-from megatron.config.commands.inference import InferenceConfig
+from megatron.config.commands import InferenceConfig
 from megatron.config.data import DataConfig, TokenizerConfig
 from megatron.config.launch import LaunchConfig
 from megatron.config.lora import LoraConfig

@@ -1,4 +1,4 @@
-"""Settings of how processes start and stop, and a process's place among those that did."""
+"""Settings of how processes start and stop, and each process's rank."""
 
 import os
 import re
@@ -14,7 +14,7 @@ _WEEK = 7 * 86400
 # It may hold a webhook's token, so no checkpoint or tracker is given it.
 _Command = Annotated[str, PlainSerializer(lambda _: None, return_type=None)]
 # A host may mount a folder elsewhere, or put the time in a run's name.
-_NAMES_A_PLACE = re.compile(r"save|load|plugins|.*_(paths?|dir|file|cache|output)|(wandb|comet)_.*")
+_NAMES_A_PATH = re.compile(r"save|load|plugins|.*_(paths?|dir|file|cache|output)|(wandb|comet)_.*")
 PLACE_VARIABLES = [
     ("RANK", "LOCAL_RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -53,11 +53,11 @@ class LaunchConfig(Section):
     account: str | None = None
     """The Slurm account, where `srun` has to ask for the hosts."""
     comment: str | None = None
-    """The Slurm comment, likewise."""
+    """The Slurm comment, where `srun` has to ask for the hosts."""
     max_restarts: NonNegativeInt = 3
     """Restarts after a dead or hung rank or host, counted since the last new checkpoint."""
     hang_timeout: Annotated[float, Field(ge=0, le=_WEEK)] = 600
-    """Seconds without any rank at work, after which training has hung. 0 turns the watchdog off."""
+    """Seconds in which no rank works, after which training has hung. 0 turns the watchdog off."""
     collective_timeout: Annotated[float, Field(ge=1, le=_WEEK)] | None = None
     """Seconds that a rank waits for the others. By default 4 hours if watched, else 30 minutes."""
     on_failure: _Command | None = None
@@ -92,10 +92,10 @@ class LaunchConfig(Section):
 
 
 def without_places(value: Any, is_place: bool = False) -> Any:
-    """Settings as all hosts must have them: paths and tracker names count only for being set."""
+    """The settings that hosts must share. Paths and tracker names count only as set or unset."""
     if isinstance(value, dict):
         return {
-            str(key): without_places(entry, is_place or bool(_NAMES_A_PLACE.fullmatch(str(key))))
+            str(key): without_places(entry, is_place or bool(_NAMES_A_PATH.fullmatch(str(key))))
             for key, entry in value.items()
         }
     if isinstance(value, list):
@@ -104,9 +104,10 @@ def without_places(value: Any, is_place: bool = False) -> Any:
 
 
 def is_typed_in_srun_shell() -> bool:
-    """A shell from `srun --pty` has its step's variables, but runs a command on one task alone.
+    """Whether the command was typed in a shell from `srun --pty`, and so runs as one task.
 
-    The tasks of an `srun` given in that shell inherit `SLURM_PTY_PORT`, but have no terminal.
+    The shell has its step's variables. The tasks of an `srun` given in that shell inherit
+    `SLURM_PTY_PORT`, but have no terminal.
     """
     if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_TASK_PID") == str(os.getpid()):
         return False
@@ -132,7 +133,7 @@ def kubeflow_pod() -> tuple[int, int] | None:
 
 @dataclass(frozen=True)
 class RankInfo:
-    """This process among those of the job."""
+    """This process's rank and local rank, and the job's world size."""
 
     rank: int = 0
     local_rank: int = 0
@@ -150,7 +151,7 @@ class RankInfo:
 
     @property
     def is_on_one_host(self) -> bool:
-        """Whether all ranks are, as far as their launcher says."""
+        """Whether all ranks share one host, as far as their launcher says."""
         local = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE")
         if local or self.world_size == 1:
             return int(local or 1) >= self.world_size

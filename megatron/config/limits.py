@@ -4,15 +4,13 @@ Each component lists the features that it supports, and one check compares those
 config. The tables here are only about engines and devices against layouts.
 """
 
-from collections.abc import Mapping
-
 from megatron.config.precision import PrecisionConfig, short_name
 from megatron.config.registry import Feature
 from megatron.config.schema import Sections
 from megatron.config.section import require
 
-_Limits = Mapping[str, tuple[object, str]]
-"""By the name of a setting: whether the config has it, and the remedy."""
+_Limits = dict[str, tuple[object, str]]
+"""Settings by name, each with whether the config has it, and its remedy if there is one."""
 _CHANGING = "its shapes change, and each is compiled anew"
 
 
@@ -97,32 +95,29 @@ def _neuron_limits(config: Sections) -> _Limits:
 
 def _deepspeed_limits(config: Sections) -> _Limits:
     parallel, zero = config.parallel, config.parallel.zero_optimization
-    limits = {
-        "zero_optimization at stage 0": zero.stage == 0,
-        "zero_shard_size": parallel.zero_shard_size,
-        "an offload ratio": getattr(zero.offload_optimizer, "ratio", 1) != 1,
-        "fp16": config.precision.compute == "fp16",
-        "cuda_graphs": parallel.cuda_graphs,
+    return _model_parallelism(config) | {
+        "zero_optimization at stage 0": (zero.stage == 0, ""),
+        "zero_shard_size": (parallel.zero_shard_size, ""),
+        "an offload ratio": (getattr(zero.offload_optimizer, "ratio", 1) != 1, ""),
+        "fp16": (config.precision.compute == "fp16", ""),
+        "cuda_graphs": (parallel.cuda_graphs, ""),
     }
-    return _with_model_parallelism(config, limits)
 
 
 def _cuda_graph_limits(config: Sections) -> _Limits:
-    """Each of these makes the host decide something anew for every micro-batch."""
-    limits = {
-        "zero_optimization at stage 2 or 3": config.parallel.zero_optimization.stage > 1,
-        "hidden_dropout": config.model.hidden_dropout,
-        "attention_dropout": config.model.attention_dropout,
-        "document_masking": config.data.document_masking,
-        "checkpoint_in_cpu": config.parallel.checkpoint_in_cpu,
+    """The settings that make the host decide something anew for every micro-batch."""
+    return _model_parallelism(config) | {
+        "zero_optimization at stage 2 or 3": (config.parallel.zero_optimization.stage > 1, ""),
+        "hidden_dropout": (config.model.hidden_dropout, ""),
+        "attention_dropout": (config.model.attention_dropout, ""),
+        "document_masking": (config.data.document_masking, ""),
+        "checkpoint_in_cpu": (config.parallel.checkpoint_in_cpu, ""),
     }
-    return _with_model_parallelism(config, limits)
 
 
-def _with_model_parallelism(config: Sections, limits: Mapping[str, object]) -> _Limits:
-    used = features_in_use(config)
-    axes = {used[axis]: True for axis in used if axis in _MODEL_AXES}
-    return {name: (is_on, "") for name, is_on in {**axes, **limits}.items()}
+def _model_parallelism(config: Sections) -> _Limits:
+    axes = ("tensor", "pipeline", "context", "expert")
+    return {key: (feature in axes, "") for feature, key in features_in_use(config).items()}
 
 
 def _bf16_override(precision: PrecisionConfig) -> str:
@@ -134,7 +129,6 @@ def _bf16_override(precision: PrecisionConfig) -> str:
     return "--set precision=bf16" + "".join(f" {key}=null" for key in ["fp16", *in_fp16])
 
 
-_MODEL_AXES = ("tensor", "pipeline", "context", "expert")
 _ENGINE_LIMITS = {
     "xla": _xla_limits,
     "neuron": _neuron_limits,

@@ -23,11 +23,11 @@ class Layout:
     pipe: int = 1
     context: int = 1
     expert: int = 1
-    """Not more ranks: the experts are dealt out among this many neighbouring replicas."""
+    """The number of neighbouring replicas that split the experts. It adds no ranks."""
     copies: int = 1
-    """Not more ranks: the replicas form this many groups, and ZeRO splits inside each."""
+    """The number of groups of replicas, inside each of which ZeRO shards. It adds no ranks."""
     folded: bool = False
-    """The pipeline runs down the ranks and back, so its first rank has the head."""
+    """Whether the pipeline runs down the ranks and back, so that its first rank has the head."""
 
     @property
     def replicas(self) -> int:
@@ -58,7 +58,7 @@ class ZeroConfig(DeepSpeedBlock):
     cpu_offload: bool = False
     """An older name for `offload_optimizer` on `cpu`."""
     offload_param: Offload = Offload()
-    """At stage 3, offloads the optimizer, and under `engine: deepspeed` the weights too."""
+    """Offloads the optimizer at stage 3, and under `engine: deepspeed` the weights too."""
     cpu_offload_params: bool = False
     """An older name for `offload_param` on `cpu`."""
 
@@ -90,31 +90,31 @@ class ParallelConfig(PipelineConfig):
     context_parallel_size: PositiveInt = 1
     """Number of ranks that share each sample's tokens."""
     expert_parallel_size: PositiveInt = 1
-    """Number of data and context ranks among which the experts are dealt out."""
+    """Number of data and context ranks that split the experts."""
     sequence_parallel: bool = False
     """Split norms, dropout and residuals over the tensor ranks, by token."""
     fp32_allreduce: bool = False
-    """Sum half-precision activations over the tensor ranks in fp32."""
+    """All-reduce half-precision activations over the tensor ranks in fp32."""
     zero_optimization: ZeroConfig = ZeroConfig()
     """What the data-parallel ranks split among themselves."""
     zero_shard_size: PositiveInt | None = None
     """Hybrid sharding: ZeRO splits inside groups of this many data ranks, such as a host's."""
     zero_reduce_once: bool = True
-    """Where whole gradients fit, ZeRO 2 runs as stage 1, which reduces them once a step."""
+    """Run ZeRO 2 as stage 1, which reduces gradients once a step, where whole gradients fit."""
     checkpoint_activations: bool = False
-    """Recompute each block's activations in the backward pass instead of keeping them."""
+    """Activation checkpointing: recompute each block's activations in the backward pass."""
     checkpoint_num_layers: PositiveInt = 1
     """Blocks that are recomputed as one piece."""
     selective_recompute: bool = False
-    """Keep only the results of matrix products and attention, and recompute the cheap rest."""
+    """Keep only the outputs of matmuls and attention, and recompute the cheap rest."""
     partition_activations: bool = False
-    """Split the inputs that recomputation keeps over the tensor ranks."""
+    """Split the inputs that activation checkpointing saves over the tensor ranks."""
     checkpoint_in_cpu: bool = False
-    """Hold the inputs that recomputation keeps in host memory."""
+    """Hold the inputs that activation checkpointing saves in host memory."""
     device: Literal["auto", "cpu", "cuda", "xla", "neuron"] = "auto"
     """Where to run. `auto` takes a GPU or Trainium where there is one."""
     engine: Literal["torch", "deepspeed", "xla"] = "torch"
-    """What splits and sums the weights and gradients. `xla` and `device: xla` imply each other."""
+    """What shards weights and reduces gradients. `xla` and `device: xla` imply each other."""
     attention_backend: Literal[
         "auto", "cudnn", "flash", "efficient", "flash3", "flash4", "flex"
     ] = "auto"
@@ -184,7 +184,7 @@ class ParallelConfig(PipelineConfig):
         self.check_stages(model)
         require(
             self.zero_optimization.stage < 2 or not self.stages.splits_backward,
-            f"pipeline_schedule {self.pipeline_schedule} puts off weight gradients, which needs "
+            f"pipeline_schedule {self.pipeline_schedule} defers weight gradients, which needs "
             "zero_optimization at stage 0 or 1. Lower the stage, or use interleaved.",
         )
 
@@ -197,10 +197,10 @@ class KernelConfig(Section):
     scaled_upper_triang_masked_softmax_fusion: bool = False
     """Use the Triton softmax where no fused attention kernel takes the shape."""
     scaled_masked_softmax_fusion: bool = False
-    """The same. Under either key, the mask decides between the causal and the general kernel."""
+    """The same as the key above. The mask picks between the causal and the general kernel."""
 
     def block_kernels(self, eager_training: bool) -> tuple[BlockKernel, ...]:
-        """Where nothing is timed. The compiler fuses these, and decoding waits for launches."""
+        """The kernels to use untimed. The compiler fuses these, and decoding is host-bound."""
         if self.fused_kernels is not None:
             return tuple(self.fused_kernels)
         return get_args(BlockKernel) if eager_training else ()

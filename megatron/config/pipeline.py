@@ -18,7 +18,7 @@ _LAYER_CLASSES = ("EmbeddingPipe", "ParallelTransformerLayerPipe", "ParallelLine
 
 @dataclass(frozen=True)
 class Stages:
-    """The model is cut into runs of layers, the stages. A rank's stages are its chunks."""
+    """A pipeline's stages, each a range of layers. A rank's stages are its chunks."""
 
     schedule: ScheduleName = "1f1b"
     ranks: int = 1
@@ -30,12 +30,12 @@ class Stages:
 
     @property
     def folded(self) -> bool:
-        """The stages run down the ranks and back, so the first rank has the last stage too."""
+        """Whether the stages run down the ranks and back, so the first rank has the last one."""
         return self.schedule in ("zbv", "dualpipev")
 
     @property
     def splits_backward(self) -> bool:
-        """Weight gradients are put off, to fill the bubble."""
+        """Whether weight gradients are deferred, to fill the bubble."""
         return self.folded or self.schedule == "zero_bubble"
 
     def rank_of(self, stage: int) -> int:
@@ -110,7 +110,7 @@ class PipelineConfig(Section):
 
 
 def fewest_blocks_at_an_end(model: ModelConfig) -> int:
-    """The embedding or the head can be a stage alone, unless every rank must use an `rpe` table."""
+    """The fewest blocks in an end stage: 0, unless every rank must use an `rpe` table."""
     return int(model.pos_emb == "rpe")
 
 

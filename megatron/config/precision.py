@@ -1,4 +1,4 @@
-"""Settings of the number formats."""
+"""Settings of the dtypes."""
 
 from typing import Annotated, Literal
 
@@ -38,14 +38,14 @@ class Bf16Config(DeepSpeedBlock):
 
 class DataTypes(DeepSpeedBlock):
     grad_accum_dtype: DTypeName | None = None
-    """The format in which gradients are summed over micro-batches and data ranks."""
+    """The dtype in which gradients are accumulated and all-reduced."""
 
 
 class PrecisionConfig(Section):
     """Precision"""
 
     precision: DTypeName | Literal["fp8"] | None = None
-    """The format of the computation. Master weights and optimizer state are always fp32."""
+    """The dtype of the computation. Master weights and optimizer state are always fp32."""
     te_fp8_mha: bool = False
     """Train the blocks' linear layers in FP8. `precision: fp8` is this with bf16 for the rest."""
     fp16: Fp16Config = Fp16Config()
@@ -53,13 +53,13 @@ class PrecisionConfig(Section):
     bf16: Bf16Config = Bf16Config()
     """Another way to choose bf16."""
     xla_autocast: bool = False
-    """On XLA in bf16, keep the weights and the residual stream in fp32, and cast for products."""
+    """On XLA in bf16, keep the weights and the residual stream in fp32, and cast for matmuls."""
     allow_tf32: bool = False
-    """On CUDA, round the inputs of fp32 matrix products to 10 bits, for the tensor cores."""
+    """On CUDA, round the inputs of fp32 matmuls to 10 bits, for the tensor cores."""
     data_types: DataTypes = DataTypes()
-    """The format of gradient sums: fp32 by default."""
+    """The dtype of accumulated gradients: fp32 by default."""
     communication_data_type: DTypeName | None = None
-    """The format in which gradients are sent. Below ZeRO 2, `grad_accum_dtype` must match it."""
+    """The dtype in which gradients are sent. Below ZeRO 2, `grad_accum_dtype` must match it."""
 
     @property
     def _choices(self) -> dict[str, DType]:
@@ -79,7 +79,7 @@ class PrecisionConfig(Section):
         return self.precision == "fp8" or self.te_fp8_mha
 
     def gradients(self, zero_stage: int) -> DType:
-        """Below ZeRO 2, micro-batches are summed in the format in which the sum is then sent."""
+        """The gradients' dtype. Below ZeRO 2 they are accumulated and sent in the same one."""
         summed, sent = self.data_types.grad_accum_dtype, self.communication_data_type
         if zero_stage >= 2:
             return short_name(sent or summed or "fp32")

@@ -15,7 +15,7 @@ from megatron.config.schema import SECTIONS
 
 
 def json_schema() -> dict[str, Any]:
-    """Of one config file. No key is required, since files are merged."""
+    """The schema of one config file. No key is required, since files are merged."""
     properties: dict[str, Any] = {}
     definitions: dict[str, Any] = {}
     for section in SECTIONS.values():

@@ -77,10 +77,10 @@ class Config(Sections):
         in_use = self.precision.gradients(self.parallel.zero_optimization.stage)
         if sent and short_name(sent) != in_use:
             keys.append("communication_data_type")
-        hands_on = self.parallel.engine == "deepspeed"
+        is_passed_on = self.parallel.engine == "deepspeed"
         for name in SECTIONS:
             for key, value in getattr(self, name):
-                if isinstance(value, Section) and not (key == "zero_optimization" and hands_on):
+                if isinstance(value, Section) and not (key == "zero_optimization" and is_passed_on):
                     keys += [f"{key}.{entry}" for entry in value.model_extra or ()]
         return sorted(keys)
 
@@ -107,12 +107,12 @@ class Config(Sections):
             f"({model.max_position_embeddings})",
         )
         length_factor = self.training.curriculum_learning.common_factor(self.seq_length)
-        sharers = {"context_parallel_size": parallel.context_parallel_size}
+        splitters = {"context_parallel_size": parallel.context_parallel_size}
         if parallel.sequence_parallel:
-            sharers["with sequence_parallel, model_parallel_size"] = parallel.tensor
+            splitters["with sequence_parallel, model_parallel_size"] = parallel.tensor
         require(
-            length_factor % math.prod(sharers.values()) == 0,
-            " times, ".join(f"{name} ({size})" for name, size in sharers.items() if size > 1)
+            length_factor % math.prod(splitters.values()) == 0,
+            " times, ".join(f"{name} ({size})" for name, size in splitters.items() if size > 1)
             + f" must divide seq_length ({self.seq_length}) and every length of a curriculum",
         )
         require(
@@ -123,7 +123,7 @@ class Config(Sections):
 
 
 def check_before_loading(settings: Settings) -> None:
-    """All that can be checked before a checkpoint has supplied the model."""
+    """Check every section that does not wait for a checkpoint to supply the model."""
     _build_sections(settings, SECTIONS.keys() - {"model", "task", "lora"})
 
 
@@ -142,7 +142,7 @@ def _build_sections(settings: Settings, names: Container[str]) -> dict[str, Any]
 
 
 def build_section(section: type[_SectionT], settings: Settings) -> _SectionT:
-    """One section, from the keys that belong to it."""
+    """Build one section from the keys that belong to it. This never imports a plugin."""
     values = {key: value for key, value in settings.values.items() if key in section.model_fields}
     try:
         with blaming_plugins():

@@ -6,8 +6,7 @@ from typing import get_type_hints
 
 from megatron.config.callbacks import CallbackConfig, GuardConfig
 from megatron.config.checkpoint import CheckpointConfig
-from megatron.config.commands.bench import BenchConfig
-from megatron.config.commands.inference import InferenceConfig
+from megatron.config.commands import BenchConfig, InferenceConfig
 from megatron.config.data import DataConfig, TokenizerConfig
 from megatron.config.launch import LaunchConfig
 from megatron.config.lora import LoraConfig

@@ -96,6 +96,6 @@ def is_section(annotation: Any) -> bool:
 
 
 def require(condition: object, message: str) -> None:
-    """A check that spans several keys. `message` names them."""
+    """Raise `ValueError` unless the condition holds. `message` names the keys concerned."""
     if not condition:
         raise ValueError(message)

@@ -22,14 +22,14 @@ from megatron.errors import UserError
 
 @dataclass(frozen=True)
 class Batching:
-    """How a step's samples are dealt out: size = micro x accumulation x data ranks."""
+    """How a step's samples are split: size = micro x accumulation x data ranks."""
 
     size: int
     micro: int
     accumulation: int
 
     def resized(self, size: int, growth: float) -> "Batching":
-        """For `size` samples, `growth` times as long, and no more tokens in a micro-batch."""
+        """The batching of `size` samples `growth` times as long, with no larger micro-batch."""
         ranks = self.size // (self.micro * self.accumulation)
         if size % ranks:
             raise UserError(
@@ -54,6 +54,8 @@ class CurriculumSchedule(Section):
 
 
 class Curriculum(DeepSpeedBlock):
+    """DeepSpeed's `curriculum_learning` block."""
+
     enabled: bool = False
     """Train on the start of each sample only, on more of it as the run goes on."""
     curriculum_type: Literal["seqlen"] = "seqlen"

@@ -20,8 +20,7 @@ from megatron.checkpoint.huggingface.model_folder import CONFIG_FILE, GENERATION
 from megatron.checkpoint.huggingface.output_folder import replacing_export
 from megatron.checkpoint.huggingface.padding import WithVocabulary, padding_id
 from megatron.checkpoint.huggingface.peft_adapter import BASE_CONFIG_FILE, base_of, write_adapter
-from megatron.checkpoint.huggingface.tokenizer_conversion import as_huggingface
-from megatron.checkpoint.huggingface.tokenizer_files import write_tokenizer
+from megatron.checkpoint.huggingface.tokenizer_conversion import as_huggingface, write_tokenizer
 from megatron.checkpoint.huggingface.weight_export import write_weights
 from megatron.checkpoint.lora import MergedTensors
 from megatron.checkpoint.receipt_inputs import checkpoint_inputs, weights_fingerprint
@@ -176,10 +175,10 @@ class _Export:
     def _batching(self) -> Keys:
         """Tokenizer settings under which a text has the tokens and positions that it has here."""
         if not self._is_our_sequence_model:
-            reach, source = self.config.model.max_position_embeddings, self.checkpoint
+            length, source = self.config.model.max_position_embeddings, self.checkpoint
             is_copy = isinstance(source, HuggingFaceCheckpoint)
-            is_same = is_copy and source.settings["max_position_embeddings"] == reach
-            return {} if is_same else {"model_max_length": reach}
+            is_same = is_copy and source.settings["max_position_embeddings"] == length
+            return {} if is_same else {"model_max_length": length}
         length = self.checkpoint.settings["seq_length"]
         return {"padding_side": "right", "truncation_side": "right", "model_max_length": length}
 

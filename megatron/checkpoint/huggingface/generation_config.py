@@ -12,7 +12,7 @@ _SAMPLING_KEYS = ("do_sample", "temperature", "top_k", "top_p", "repetition_pena
 
 
 def read_generation_config(folder: ModelFolder, config: Keys) -> Keys:
-    """`config` is what the folder's config.json holds."""
+    """The model's generation settings. `config` is the content of its config.json."""
     given = {key: value for key, value in config.items() if value is not None}
     if not folder.has(GENERATION_FILE):
         return {key: given[key] for key in (*SPECIAL_IDS, *_SAMPLING_KEYS) if key in given}

@@ -30,7 +30,7 @@ def write_json(path: Path, content: dict[str, Any] | list[Any]) -> None:
 
 
 class ModelFolder:
-    """Of a hub repository, the weights are downloaded only when they are asked for."""
+    """A model's folder or Hub repository. Weights are downloaded only when they are asked for."""
 
     def __init__(self, location: str) -> None:
         self.location = location

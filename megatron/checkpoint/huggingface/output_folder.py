@@ -129,8 +129,8 @@ class _ExportFolder:
         return Receipt.read(self.path / RECEIPT_FILE)
 
     def _foreign(self, name: str) -> OtherWorkError:
-        fault = f"holds {name}, which no export wrote or which has changed since"
-        return OtherWorkError(_KEY, self.path, fault)
+        problem = f"holds {name}, which no export wrote or which has changed since"
+        return OtherWorkError(_KEY, self.path, problem)
 
 
 def _are_equal(first: Path, second: Path, name: str) -> bool:

@@ -7,7 +7,7 @@ from megatron.tokenizer.hub import commit_of
 
 
 def check_same_commit(config: Config) -> None:
-    """Every rank calls it. A branch may have moved, or an offline host's cache may be stale."""
+    """A collective check for a branch that has moved, or an offline host's stale cache."""
     names = [config.checkpoint.load, config.tokenizer.vocab_file]
     if difference := first_difference(list(map(commit_of, names))):
         rank, first, other = difference

@@ -1,18 +1,23 @@
-"""Each of our tokenizers as one of the `tokenizers` library, which `AutoTokenizer` loads."""
+"""Converting a tokenizer to the `tokenizers` library, and writing it for `AutoTokenizer`."""
 
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
+from megatron.checkpoint.huggingface.config_rules import Keys
+from megatron.checkpoint.huggingface.generation_config import SPECIAL_IDS
 from megatron.errors import UserError, import_optional
 from megatron.tokenizer import HuggingFaceTokenizer, Tokenizer
 from megatron.tokenizer.base import spell_bytes
 from megatron.tokenizer.sentencepiece import SentencePieceTokenizer
 from megatron.tokenizer.tiktoken import TiktokenTokenizer
 
+# With these, `transformers` rebuilds parts of tokenizer.json, and ids differ from training's.
+_OVERRIDING_KEYS = ("add_bos_token", "add_eos_token", "add_prefix_space", "auto_map")
 _SPACE = "\u2581"
 _PROBES = (
     "The quick brown fox doesn't jump over 12345 lazy dogs.",
@@ -22,7 +27,7 @@ _PROBES = (
 
 
 def as_huggingface(tokenizer: Tokenizer) -> HuggingFaceTokenizer:
-    """A converted tokenizer is tried on some text, and refused if its ids differ."""
+    """Convert a tokenizer, and refuse the result if its ids differ on some sample texts."""
     if isinstance(tokenizer, HuggingFaceTokenizer):
         return tokenizer
     if isinstance(tokenizer, SentencePieceTokenizer):
@@ -41,7 +46,7 @@ def as_huggingface(tokenizer: Tokenizer) -> HuggingFaceTokenizer:
 
 
 def _merges(pieces: Iterable[str]) -> list[tuple[str, str]]:
-    """Both libraries join the two neighbours that make the best piece, given best first."""
+    """BPE merges for pieces given best first. Both libraries merge into the best piece first."""
     known = dict.fromkeys(pieces)
     splits = ((piece[:at], piece[at:]) for piece in known for at in range(1, len(piece)))
     return [(left, right) for left, right in splits if left in known and right in known]
@@ -66,7 +71,7 @@ def _from_ranks(
 
 
 def _for_oniguruma(pattern: str) -> str:
-    """There `{1,3}+` repeats the group instead of being possessive, and `$` ends each line."""
+    """Rewrite a regex for Oniguruma, where `{1,3}+` is not possessive and `$` ends each line."""
     return re.sub(r"(\{\d+,\d+\})\+", r"\1", pattern).replace("+$", r"+\z")
 
 
@@ -122,3 +127,35 @@ def _sentencepiece_normalizer(spec: Any) -> normalizers.Normalizer:
     if spec.add_dummy_prefix:
         steps.append(normalizers.Prepend(_SPACE))
     return normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
+
+
+def write_tokenizer(
+    folder: Path, tokenizer: HuggingFaceTokenizer, pad_token_id: int | None, overrides: Keys
+) -> Keys:
+    """Write the tokenizer's files, and return the values of `SPECIAL_IDS`."""
+    backend = tokenizer.backend
+    settings = {
+        key: _as_text(value)
+        for key, value in tokenizer.settings.items()
+        if key not in _OVERRIDING_KEYS
+    }
+    settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    settings["model_input_names"] = ["input_ids", "attention_mask"]
+    # Where the tokenizer puts nothing in front, a document followed the end of another.
+    first = [*tokenizer.leading_ids, tokenizer.eod][0]
+    if "bos_token" not in tokenizer.chat_settings:  # or the template would start to write it
+        settings.setdefault("bos_token", backend.id_to_token(first))
+    if pad_token_id is not None:
+        if pad_token_id not in backend.get_vocab().values():
+            raise UserError(f"--pad-token-id must be an id from 0 to {tokenizer.vocab_size - 1}")
+        settings["pad_token"] = backend.id_to_token(pad_token_id)
+    tokenizer.write(folder, settings | overrides)
+    tokens = {key: settings.get(key.removesuffix("_id")) for key in SPECIAL_IDS}
+    return {key: backend.token_to_id(token) if token else None for key, token in tokens.items()}
+
+
+def _as_text(setting: Any) -> Any:
+    """Special tokens as strings, which every release reads. tokenizer.json has their flags."""
+    if isinstance(setting, list):
+        return [_as_text(entry) for entry in setting]
+    return setting.get("content", setting) if isinstance(setting, dict) else setting

@@ -20,7 +20,7 @@ from megatron.errors import UserError
 
 
 class WeightFiles:
-    """One file or many, of safetensors or of pickles that hold nothing but tensors."""
+    """A model's weight files: safetensors, or pickles that hold nothing but tensors."""
 
     def __init__(self, folder: ModelFolder) -> None:
         self._folder = folder
@@ -35,7 +35,7 @@ class WeightFiles:
 
     @contextmanager
     def sliceable(self, name: str) -> Iterator[Any]:
-        """Indexing it with slices reads just that block."""
+        """Yield a stored tensor, of which indexing with slices reads just that block."""
         with self._opened(self._file_of[name], only=name) as tensors:
             yield tensors[name]
 

@@ -13,11 +13,17 @@ from megatron.checkpoint.neox.inheritance import (
     dictated_keys,
 )
 from megatron.checkpoint.neox.joining import JoinedTensors
-from megatron.checkpoint.neox.metadata import Metadata, model_file
+from megatron.checkpoint.neox.metadata import (
+    Metadata,
+    Scheduler,
+    counters,
+    gradient_factor,
+    loss_scale,
+    model_file,
+)
 from megatron.checkpoint.neox.optimizer import AdamState
 from megatron.checkpoint.neox.optimizer_layouts import find_layout
 from megatron.checkpoint.neox.pickles import Pickles
-from megatron.checkpoint.neox.progress import Scheduler, counters, gradient_factor, loss_scale
 from megatron.checkpoint.neox.stored_config import stored_settings, stored_tokenizer
 from megatron.checkpoint.neox.weights import Weights
 from megatron.config import Config, ModelConfig, Settings, TrainingConfig, build_section
@@ -28,7 +34,7 @@ from megatron.optim import LossScaleState
 
 
 class NeoxCheckpoint(Checkpoint):
-    """Only `progress` and `tensors_with_optimizer` touch the optimizer's state."""
+    """A GPT-NeoX step. Only `progress` and `tensors_with_optimizer` read the optimizer's state."""
 
     # GPT-NeoX offers it as a choice of kernel, so its users switch it on one set of weights.
     free_keys = ("bias_gelu_fusion",)
@@ -133,7 +139,7 @@ class NeoxCheckpoint(Checkpoint):
             )
 
     def _is_described_by(self, values: dict[str, Any]) -> bool:
-        """A script may have overridden the files, and old releases read some keys differently."""
+        """Whether the stored keys fit the weights. A script or an old release may have differed."""
         keys = {key: value for key, value in values.items() if key in ModelConfig.model_fields}
         try:
             config = Config.from_values(keys | {"seq_length": values.get("seq_length")})

@@ -42,7 +42,7 @@ def check_gated_width(shapes: dict[str, tuple[int, ...]], model: ModelConfig, wh
 
 
 def check_copies_agree(weights: Weights) -> None:
-    """GPT-NeoX lets two parameters drift apart between ranks, which here have one value."""
+    """Refuse the two parameters that GPT-NeoX lets drift apart between ranks, if they have."""
     tables = [name for name in weights.shapes if name.name == RPE_TABLE]
     pairs = [((name, 0), (tables[0], 0), "pipeline stages") for name in tables]
     for name, shape in weights.shapes.items():
@@ -95,7 +95,7 @@ def _stored_layout(weights: Weights, model: ModelConfig, layer: int) -> Flags | 
     for rank in range(weights.tensor_size):
         shape = (model.num_attention_heads // weights.tensor_size, blocks, blocks)
         if weights.entry(name, rank).shape != shape:
-            raise weights.entry(name, rank).fault(f"does not have the shape {shape}")
+            raise weights.entry(name, rank).error(f"does not have the shape {shape}")
         shards.append(weights.whole(name, rank).bool())
     return torch.cat(shards).numpy()
 

@@ -15,7 +15,7 @@ from megatron.mpu import Box
 from megatron.mpu.sharding import box_shape, overlap, whole, within
 
 ShardReader = Callable[[StoredName, int, int, int], Tensor]
-"""From a name, a tensor rank, a start and a stop to those values of the flattened shard."""
+"""A function of a name, a tensor rank, a start and a stop, giving a flattened shard's values."""
 
 _QKV = ("query_key_value.weight", "query_key_value.bias")
 _LINEAR1 = ("linear1.weight", "linear1.bias")
@@ -35,7 +35,7 @@ class _Slab(NamedTuple):
 
 
 class JoinedTensors:
-    """`values` gives the weights, and `moments` the optimizer's state by its key."""
+    """The global tensors. `values` reads the weights, and `moments` the optimizer's state."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class JoinedTensors:
     def read(self, name: str, box: Box) -> Tensor:
         parameter, _, key = name.partition(":")
         reader, source = self._readers[key], self.sources[parameter][0]
-        # Each rank adds its own output biases before the ranks are summed. Each of those has the
+        # Each rank adds its own output biases before the all-reduce. Each of those has the
         # gradient that their sum has, so their moments are copies.
         if self._model.gpt_j_residual and parameter.endswith(_OUTPUT_BIASES) and not key:
             terms = torch.stack([self._block(reader, source, rank, box) for rank in self._ranks])
@@ -87,7 +87,7 @@ class JoinedTensors:
         return values.view(-1, *row_shape)[(slice(None), *box[1:])]
 
     def _split_dim(self, name: str) -> int | None:
-        """None where every rank holds a copy."""
+        """The dimension that tensor ranks split, or None where every rank holds a copy."""
         is_matrix = len(self._shard_shapes[self.sources[name][0]]) == 2
         if name.endswith(_SPLIT_BY_ROWS) or (is_matrix and ".qk_layernorm." in name):
             return 0
@@ -101,7 +101,7 @@ class JoinedTensors:
         return tuple(shape)
 
     def _slabs(self, name: str, dim: int) -> Iterator[_Slab]:
-        """In the order of our tensor."""
+        """The shards' slabs, in the order of the global tensor."""
         for source in self.sources[name]:
             for starts, length in self._sections(name, self._shard_shapes[source][dim]):
                 for rank in self._ranks:

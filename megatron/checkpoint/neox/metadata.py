@@ -1,17 +1,29 @@
-"""What `mp_rank_00_model_states.pt` says about the run. Converters and old releases say less."""
+"""A run's sizes, counters, schedule and loss scale. Converters and old releases store less."""
 
 from typing import Any
 
-from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveInt
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+)
 
+from megatron.checkpoint.base import Counters
 from megatron.checkpoint.compatibility import describe_differences
-from megatron.config import ModelConfig
+from megatron.checkpoint.neox.pickles import Entry
+from megatron.config import ModelConfig, Schedule, TrainingConfig
+from megatron.config.optim import DecayStyle
+from megatron.optim import LossScaleState
 
 _SIZE_KEYS = ("num_layers", "hidden_size", "num_attention_heads")
 
 
 def model_file(model_rank: int) -> str:
-    """`model_rank` is stage x tensor size + tensor rank."""
+    """A model rank's file. `model_rank` is stage x tensor size + tensor rank."""
     return f"mp_rank_{model_rank:02}_model_states.pt"
 
 
@@ -46,5 +58,71 @@ class Metadata(BaseModel):
 
     @property
     def batch_size(self) -> int:
-        """0 where the file does not tell."""
+        """The global batch size, or 0 where the file does not say."""
         return self.ds_config.train_batch_size or self.global_samples // max(self.global_steps, 1)
+
+
+class Scheduler(BaseModel):
+    """The stored schedule. The defaults stand for DeepSpeed's, which only 1-bit Adam used."""
+
+    start_lr: float = 0
+    min_lr: float = 0
+    warmup_iter: float = 0
+    end_iter: NonNegativeInt = 0
+    decay_style: DecayStyle = "constant"
+    num_iters: NonNegativeInt = 0
+    """Updates applied, so skipped steps aside."""
+
+    @field_validator("decay_style", mode="before")
+    @classmethod
+    def _in_any_case(cls, style: object) -> str:
+        return str(style).lower()
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(
+            lr=self.start_lr,
+            min_lr=self.min_lr,
+            lr_decay_style=self.decay_style,
+            lr_decay_iters=self.end_iter,
+            warmup_iters=self.warmup_iter,
+        )
+
+
+class _Scaler(BaseModel):
+    cur_scale: PositiveFloat
+    cur_iter: int
+    last_overflow_iter: int
+    scale_window: PositiveInt
+    cur_hysteresis: int = 1
+
+
+def counters(metadata: Metadata, updates: int, training: TrainingConfig, length: int) -> Counters:
+    """The run's counters, from its step: GPT-NeoX ignores what DeepSpeed has counted."""
+    step, batch, curriculum = metadata.iteration, metadata.batch_size, training.curriculum_learning
+    positions = step * length
+    if curriculum.enabled:
+        positions = sum(curriculum.length(done, length) for done in range(1, step + 1))
+    return Counters(step=step, samples=step * batch, tokens=positions * batch, updates=updates)
+
+
+def loss_scale(wrapper: Entry) -> LossScaleState | None:
+    if "dynamic_loss_scale" not in wrapper or not wrapper["dynamic_loss_scale"].parsed(bool):
+        return None
+    scaler = (wrapper.get("loss_scaler") or wrapper).parsed(_Scaler)
+    since_overflow = scaler.cur_iter - scaler.last_overflow_iter - 1
+    return LossScaleState(
+        scaler.cur_scale, since_overflow % scaler.scale_window, scaler.cur_hysteresis
+    )
+
+
+def gradient_factor(metadata: Metadata, is_pipeline: bool) -> int:
+    """How many times larger than ours the gradients were that Adam saw.
+
+    The pipeline engine of DeepSpeed 0.16 sums micro-batches, where earlier ones average them.
+    Clipping takes away a part of that factor which no file records, and all of it on a step that
+    the average would be clipped on too.
+    """
+    config = metadata.ds_config
+    is_summed = is_pipeline and metadata.ds_version.startswith("0.16.")
+    return config.gradient_accumulation_steps if is_summed and not config.gradient_clipping else 1

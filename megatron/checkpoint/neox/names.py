@@ -35,7 +35,7 @@ class StoredName(NamedTuple):
 
     @classmethod
     def parse(cls, path: str) -> "StoredName | None":
-        """From a parameter's path in a sequential or a pipeline module."""
+        """Parse a parameter's path in a sequential or a pipeline module."""
         match = re.fullmatch(r"(?:sequential\.)?(?:(\d{1,9})|tied_modules\.\w+)\.(.+)", path)
         return cls(int(match[1] or 0), match[2]) if match else None
 
@@ -67,7 +67,7 @@ class StoredName(NamedTuple):
 def sources_of_parameters(
     stored: Iterable[StoredName], model: ModelConfig
 ) -> dict[str, list[StoredName]]:
-    """For each of our names the tensor that holds it, or the value and the gate matrix."""
+    """The stored tensor behind each of our names, or its value and gate matrices."""
     names = list(stored)
     # GPT-NeoX stores a block's second norm even where the block does not use it.
     is_second_norm_unused = (model.gpt_j_residual and model.gpt_j_tied) or any(

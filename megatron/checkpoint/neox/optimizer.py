@@ -18,7 +18,7 @@ _POWER_OF_GRADIENT = {"exp_avg": 1, "exp_avg_sq": 2}
 
 
 class AdamState:
-    """`gradient_factor` is the ratio of the gradients behind the moments to ours."""
+    """Adam's stored state. `gradient_factor` is the ratio of the gradients that it saw to ours."""
 
     def __init__(self, layout: OptimizerLayout, weights: Weights, gradient_factor: int) -> None:
         self._weights = weights
@@ -39,7 +39,7 @@ class AdamState:
         return {key: partial(self._moment, key) for key in _POWER_OF_GRADIENT}
 
     def check_covers(self, names: Iterable[StoredName]) -> None:
-        """Of a flat group this opens the first slice only; the others are checked when read."""
+        """Check that each name has state. A flat group's later slices are checked when read."""
         for name in names:
             for rank in range(self._weights.tensor_size):
                 place = self._places.get((name, rank))
@@ -82,11 +82,11 @@ class AdamState:
     def _check(self, part: Part, size: int) -> None:
         if part.optimizer not in self._agreeing:
             if (steps := _steps_of(part.optimizer)) != self.steps:
-                raise part.optimizer.fault(f"has seen {steps} steps, and other files {self.steps}")
+                raise part.optimizer.error(f"has seen {steps} steps, and other files {self.steps}")
             self._agreeing.add(part.optimizer)
         for key in _POWER_OF_GRADIENT:
             if math.prod(part.state[key].shape) != size:
-                raise part.state[key].fault(f"does not have {size} values")
+                raise part.state[key].error(f"does not have {size} values")
 
 
 def _end_to_end(runs: list[Tensor]) -> Tensor:
@@ -94,7 +94,7 @@ def _end_to_end(runs: list[Tensor]) -> Tensor:
 
 
 def _steps_of(optimizer: Entry) -> int:
-    """Apex counts in each group, DeepSpeed in a group's last parameter, PyTorch in every one."""
+    """The step count. Apex has it in each group, DeepSpeed and PyTorch in parameters' state."""
     states, groups = optimizer["state"], optimizer["param_groups"]
     counters = [states[number] for number in states.parsed(dict[int, object])]
     if not counters:
@@ -102,12 +102,12 @@ def _steps_of(optimizer: Entry) -> int:
     counters += [groups[index] for index in range(len(groups.parsed(list[object])))]
     steps = [entry["step"].parsed(float) for entry in counters if "step" in entry]
     if not steps or not all(0 <= count < math.inf for count in steps):
-        raise optimizer.fault("does not count its steps")
+        raise optimizer.error("does not count its steps")
     return int(max(steps))
 
 
 def _rounds_to(master: Tensor, rounded: Tensor) -> bool:
-    """Within one step of the format, because some kernels truncate."""
+    """Whether they agree to one unit in the last place, since some kernels truncate."""
     limits = torch.finfo(rounded.dtype)
     return torch.equal(master.to(rounded.dtype), rounded) or torch.allclose(
         rounded.float(), master.float(), limits.eps, limits.tiny * limits.eps, equal_nan=True

@@ -3,13 +3,13 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from itertools import groupby
 from typing import NamedTuple
 
 from pydantic import BaseModel, PositiveInt
 
 from megatron.checkpoint.neox.metadata import model_file
-from megatron.checkpoint.neox.names import StoredName
-from megatron.checkpoint.neox.parameter_order import in_groups, stage_parameters
+from megatron.checkpoint.neox.names import RPE_TABLE, StoredName
 from megatron.checkpoint.neox.pickles import Entry, Pickles
 from megatron.checkpoint.neox.weights import Weights
 from megatron.errors import UserError
@@ -33,7 +33,7 @@ class Part(NamedTuple):
 
 
 class StateLocation(NamedTuple):
-    """A parameter's values start at `offset` in `parts` laid end to end."""
+    """Where a parameter's values start: at `offset` in `parts` laid end to end."""
 
     parts: list[Part]
     part_size: int
@@ -48,7 +48,7 @@ class _Group(BaseModel):
 
 
 class OptimizerLayout(ABC):
-    """`wrappers` has the state of each stage and tensor rank, from its first data rank."""
+    """A wrapper's layout. `wrappers` has the first data rank's state for each model rank."""
 
     wrappers: list[Entry]
 
@@ -63,11 +63,11 @@ class OptimizerLayout(ABC):
 
     @abstractmethod
     def places(self, rank: int) -> Placed:
-        """Of one tensor rank's parameters, stage by stage."""
+        """The state locations of one tensor rank's parameters, stage by stage."""
 
 
 def find_layout(pickles: Pickles, weights: Weights) -> OptimizerLayout | None:
-    """None for a folder of weights alone."""
+    """The optimizer's layout, or None for a folder of weights alone."""
     if any(name.endswith(_ZERO_SUFFIX) for name in pickles.names):
         return _Partitioned(pickles, weights)
     files = [model_file(rank) for rank in range(weights.stages * weights.tensor_size)]
@@ -120,13 +120,13 @@ class _Partitioned(OptimizerLayout):
         for path, shape in group.parsed(dict[str, tuple[int, ...]]).items():
             name = StoredName.parse(path)
             if name is None or self._weights.shapes.get(name) != shape:
-                raise group[path].fault("fits none of the weights")
+                raise group[path].error("fits none of the weights")
             sizes[name] = math.prod(shape)
         return sizes
 
 
 class _Unpartitioned(OptimizerLayout):
-    """The model files hold the optimizer: bare in fp32, or inside one of two fp16 wrappers."""
+    """An optimizer in the model files: bare in fp32, or inside one of two fp16 wrappers."""
 
     def __init__(self, pickles: Pickles, weights: Weights) -> None:
         super().__init__(pickles, weights)
@@ -142,11 +142,11 @@ class _Unpartitioned(OptimizerLayout):
         is_flat = _FLAT_MASTERS in stages[0]
         sizes = {name: math.prod(shape) if is_flat else 1 for name, shape in shapes.items()}
         group_sizes = [self._group_sizes(stage, is_flat) for stage in stages]
-        held = stage_parameters(sizes, [sum(stored) for stored in group_sizes])
+        held = _stage_parameters(sizes, [sum(stored) for stored in group_sizes])
         for stage, stored, names in zip(stages, group_sizes, held, strict=True):
-            groups = in_groups(names, len(stored))
+            groups = _in_groups(names, len(stored))
             if stored != [sum(sizes[name] for name in group) for group in groups]:
-                raise stage.fault("does not hold the parameters of a run of this model's layers")
+                raise stage.error("does not hold the parameters of a run of this model's layers")
             for index, group in enumerate(groups):
                 if is_flat:
                     part = Part(self.optimizer_in(stage), index, stage[_FLAT_MASTERS][index])
@@ -175,14 +175,40 @@ class _Unpartitioned(OptimizerLayout):
 
 
 def _flat_places(sizes: Mapping[StoredName, int], parts: list[Part]) -> Placed:
-    """Padding comes after the last parameter, and the moments, unlike master weights, keep it."""
+    """The locations in a flat group. Moments keep its trailing padding; master weights do not."""
     if not sizes:
         return
     first = parts[0].state["exp_avg"]
     part_size, total = math.prod(first.shape), sum(sizes.values())
     if part_size * len(parts) < total:
-        raise first.fault(f"is too short to be one of {len(parts)} slices of {total} values")
+        raise first.error(f"is too short to be one of {len(parts)} slices of {total} values")
     offset = 0
     for name, size in sizes.items():
         yield name, StateLocation(parts, part_size, offset)
         offset += size
+
+
+def _stage_parameters(
+    sizes: Mapping[StoredName, int], stage_sizes: list[int]
+) -> Iterator[list[StoredName]]:
+    """Each stage's parameters, in the order of its modules, which `sizes` is in too.
+
+    The files number the parameters, and do not say where the pipeline was cut, so a stage
+    takes layers until it is full.
+    """
+    layers = [list(names) for _, names in groupby(sizes, key=lambda name: name.layer)]
+    embedding = layers[0]
+    is_tied = all(name.ours != "head.weight" for name in sizes)
+    for stage, stage_size in enumerate(stage_sizes):
+        held = list(embedding) if is_tied and 0 < stage == len(stage_sizes) - 1 else []
+        while layers and sum(sizes[name] for name in held) < stage_size:
+            has_table = any(name.name == RPE_TABLE for name in held)
+            held += [name for name in layers.pop(0) if not (has_table and name.name == RPE_TABLE)]
+        yield held
+
+
+def _in_groups(names: list[StoredName], count: int) -> list[list[StoredName]]:
+    """The decayed parameters and then the others, or all in one group without weight decay."""
+    if count == 1:
+        return [names]
+    return [[name for name in names if name.decays == decays] for decays in (True, False)]

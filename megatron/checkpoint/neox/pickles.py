@@ -32,7 +32,7 @@ _STOOD_IN_FOR = (
 
 
 class _StandIn:
-    """Takes the place of an object in a pickle, and only keeps its attributes."""
+    """A placeholder for an object in a pickle, which only keeps its attributes."""
 
     attributes: Any = None
 
@@ -48,7 +48,7 @@ def corrupt(path: Path, reason: str) -> UserError:
 
 
 class Pickles:
-    """Opens a file when it is first needed, and maps its tensors instead of reading them."""
+    """A folder's files, each opened when first needed, with its tensors memory-mapped."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -75,7 +75,7 @@ class Pickles:
 
 @dataclass(frozen=True)
 class Entry:
-    """The way to a value inside a file. It keeps no mapping open, and its errors name the file."""
+    """The path to a value inside a file. It keeps no mapping open, and its errors name the file."""
 
     pickles: Pickles
     file: str
@@ -102,7 +102,7 @@ class Entry:
             for key in self.keys:
                 value = value[key]
         except (LookupError, TypeError):
-            raise self.fault("is missing") from None
+            raise self.error("is missing") from None
         return value.attributes if isinstance(value, _StandIn) else value
 
     @property
@@ -115,17 +115,17 @@ class Entry:
         except ValidationError as error:
             problem = error.errors()[0]
             inner = replace(self, keys=(*self.keys, *problem["loc"]))
-            raise inner.fault(f"is not valid ({problem['msg'].lower()})") from None
+            raise inner.error(f"is not valid ({problem['msg'].lower()})") from None
 
     def values(self, start: int, stop: int) -> Tensor:
         """A view of a run of the tensor's values, in row-major order."""
         values = self._tensor.detach().reshape(-1)[start:stop]
         if len(values) != stop - start:
-            raise self.fault(f"has fewer than {stop} values")
+            raise self.error(f"has fewer than {stop} values")
         self.pickles.note_read(values)
         return values
 
-    def fault(self, problem: str) -> UserError:
+    def error(self, problem: str) -> UserError:
         where = "/".join(map(str, self.keys)) or "its content"
         return corrupt(self.path, f"is corrupt: {where:.200} {problem}")
 
@@ -133,7 +133,7 @@ class Entry:
     def _tensor(self) -> Tensor:
         value = self.value
         if not isinstance(value, Tensor) or value.layout != torch.strided or not value.is_cpu:
-            raise self.fault("is not a tensor")
+            raise self.error("is not a tensor")
         return value
 
 

@@ -34,7 +34,7 @@ def stored_settings(folder: Path) -> dict[str, Any]:
 
 
 def stored_tokenizer(values: dict[str, Any]) -> TokenizerConfig | None:
-    """A checkpoint only names its tokenizer's files, which may not be on this host."""
+    """The tokenizer that the stored keys name, if its files are on this host."""
     config = build_section(TokenizerConfig, Settings(values))
     files = [name for name in (config.vocab_file, config.merge_file) if name]
     is_named = bool(values.get("tokenizer_type") or files)

@@ -17,6 +17,8 @@ _MODEL_FILE = re.compile(r"mp_rank_(\d+)_model_states\.pt")
 
 
 class Weights:
+    """The stored weights of every tensor rank, under GPT-NeoX's names."""
+
     def __init__(self, pickles: Pickles, metadata: Metadata) -> None:
         self._pickles = pickles
         self.is_pipeline = "module" not in pickles[model_file(0)]
@@ -33,7 +35,7 @@ class Weights:
         self.names = list(self._pipeline_names() if self.is_pipeline else self._sequential_names())
         """Parameters and buffers, in the order of the model's modules."""
         self.shapes = {name: self._shape(name) for name in self.names if name.is_parameter}
-        """Of one tensor rank's share of each parameter, in the same order."""
+        """The shape of one tensor rank's shard of each parameter, in the same order."""
         self.vocab_size = self._shape(_EMBEDDING)[0] * self.tensor_size
 
     def check_files(self, model: ModelConfig) -> None:
@@ -52,7 +54,7 @@ class Weights:
     def values(self, name: StoredName, rank: int, start: int, stop: int) -> Tensor:
         entry = self.entry(name, rank)
         if entry.shape != self.shapes[name]:
-            raise entry.fault(f"has shape {entry.shape}, but {self.shapes[name]} on tensor rank 0")
+            raise entry.error(f"has shape {entry.shape}, but {self.shapes[name]} on tensor rank 0")
         return entry.values(start, stop)
 
     def whole(self, name: StoredName, rank: int) -> Tensor:
@@ -62,7 +64,7 @@ class Weights:
     def _shape(self, name: StoredName) -> tuple[int, ...]:
         entry = self.entry(name, 0)
         if len(entry.shape) not in (1, 2):
-            raise entry.fault("is neither a vector nor a matrix")
+            raise entry.error("is neither a vector nor a matrix")
         return entry.shape
 
     def _file(self, layer: int, rank: int) -> Entry:
@@ -80,5 +82,5 @@ class Weights:
         for path in module.parsed(dict[str, object]):
             name = StoredName.parse(path)
             if name is None:
-                raise module[path].fault("is not named sequential.LAYER.NAME")
+                raise module[path].error("is not named sequential.LAYER.NAME")
             yield name

@@ -104,7 +104,7 @@ class Key(NamedTuple):
 
 
 def as_typed(node: Node, key: Key, source: str) -> Node:
-    """A new node, since an alias may stand for the same one under a key of another type."""
+    """A node tagged with its key's type. It is a copy, since YAML aliases share nodes."""
     if isinstance(node, ScalarNode):
         return _scalar(node, key, source)
     if isinstance(node, SequenceNode):
@@ -121,7 +121,7 @@ def as_typed(node: Node, key: Key, source: str) -> Node:
 
 
 def expanded(path: str, key: Key, origin: str) -> str:
-    """With `$NAME` and `${NAME}` replaced from the environment, and `$$` by a dollar sign."""
+    """The path with `$NAME` and `${NAME}` replaced from the environment, and `$$` by `$`."""
     if "$" not in path or _exists(path):  # a run of an earlier release made such folders
         return path
     end = path.find("/", path.rindex("$"))
@@ -167,7 +167,7 @@ def _scalar(node: ScalarNode, key: Key, source: str) -> ScalarNode:
 
 
 def _refuse_split_items(items: list[Node], key: Key, source: str) -> None:
-    """`[1,000]` and `[1,500, 2,500]` hold separators of thousands. `[64,128,256]` does not."""
+    """Refuse separators of thousands, as in `[1,000]` or `[1,500, 2,500]` but not `[64,128]`."""
     pairs = list(pairwise(items))
     joined = [pair for pair in pairs if _are_joined(*pair)]
     split = [pair for pair in joined if len(pair[0].value) <= 3 and len(pair[1].value) == 3]
@@ -178,7 +178,7 @@ def _refuse_split_items(items: list[Node], key: Key, source: str) -> None:
 
 
 def _refuse_split_entries(entries: list[tuple[Node, Node]], key: Key, source: str) -> None:
-    """Between braces, `a: 25,000` is `a: 25` and a key `000` without a value."""
+    """Refuse `{a: 25,000}`, which YAML reads as `a: 25` and a key `000` without a value."""
     for (name, left), (right, value) in pairwise(entries):
         if value.value == "" and _are_joined(left, right):
             text = f"{left.value},{right.value}"
@@ -186,7 +186,7 @@ def _refuse_split_entries(entries: list[tuple[Node, Node]], key: Key, source: st
 
 
 def _are_joined(left: Node, right: Node) -> bool:
-    """Whether they are digits with nothing but a comma between them."""
+    """Whether two nodes are digits with nothing but a comma between them."""
     return (
         all(isinstance(n, ScalarNode) and not n.style and n.value.isdigit() for n in (left, right))
         and right.start_mark.index == left.end_mark.index + 1
@@ -205,7 +205,7 @@ def _origin(node: Node, source: str) -> str:
 
 
 def _exists(path: str) -> bool:
-    """As a file, a folder, or the prefix of token files."""
+    """Whether a path is a file, a folder, or the prefix of token files."""
     return os.path.lexists(path) or os.path.lexists(f"{path}.idx")
 
 

@@ -82,7 +82,7 @@ def parse_settings(argv: Sequence[str] | None) -> Settings:
 
 
 def changed_by_script(settings: Settings, values: Mapping[str, Any] | None) -> Settings:
-    """A script has the last word, except over what `--debug` forces."""
+    """Apply a script's values, which override all but what `--debug` forces."""
     forced = launch_arguments.received.forced if launch_arguments.received else {}
     settings = settings.updated(values or {}, "the script").updated(forced, "--debug")
     settings.load_plugins()
@@ -90,7 +90,7 @@ def changed_by_script(settings: Settings, values: Mapping[str, Any] | None) -> S
 
 
 def _refuse_repeated_keys(words: Sequence[str]) -> None:
-    """Within one `--set`. A later `--set` overrides an earlier one, as scripts rely on."""
+    """Refuse a key given twice in one `--set`. A later `--set` overrides an earlier one."""
     values: dict[str, str] = {}
     for path, equals, value in (word.partition("=") for word in words):
         key = normalise(path.strip())
@@ -105,7 +105,7 @@ def _is_file_name(word: str) -> bool:
 
 
 def _config_path(folder: str, name: str) -> Path:
-    """Only a bare name can mean a shipped config, so that none stands in for a mislaid file."""
+    """A config's file. Only a bare name means a shipped config, so none hides a missing file."""
     path = Path(folder, name if name.lower().endswith(_ENDINGS) else f"{name}.yml")
     if os.path.lexists(path) or not (namesake := _shipped(path.stem)):
         return path

@@ -143,7 +143,7 @@ def _parse(content: str | bytes, source: str, key: Key | None) -> tuple[Any, Any
 
 
 class _Extent(NamedTuple):
-    """Of a node, with its aliases expanded."""
+    """A node's size, with its aliases expanded."""
 
     values: int = 1
     characters: int = 0

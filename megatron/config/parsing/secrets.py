@@ -13,10 +13,10 @@ from megatron.storage.credentials import HIDDEN, SECRET_NAME, without_credential
 _ENTRY = re.compile(rf"(?:.*[\W_])?{SECRET_NAME}(?:[\W_](?:id|key|token))*", re.IGNORECASE)
 _ASSIGNMENT = re.compile(r"(--set=)?[^=]*=")
 FREE_FORM_KEYS = ("on_failure", "on_finish", "comet_others")
-"""Their values may hold anything under any name, so they are never stored or shown."""
+"""Keys whose values may hold anything under any name, and so are never stored or shown."""
 _OPTIMIZER_ARGUMENTS = ("lr", "betas", "eps", "weight_decay", "momentum", "dampening")
 _DIGEST_DIGITS = 4
-"""Enough to notice a change, and too few to confirm a guess at the value."""
+"""Enough digits to notice a change, and too few to confirm a guess at the value."""
 _DIGEST = re.compile(rf"{re.escape(HIDDEN)}([0-9a-f]{{{_DIGEST_DIGITS}}})?")
 
 
@@ -54,7 +54,7 @@ def without_assigned_values(words: list[str]) -> list[str]:
 
 
 def without_secrets(value: Any) -> Any:
-    """Hides a URL's login and signature, and a block's texts under names such as `api_key`."""
+    """Hide a URL's login and signature, and a block's texts under names such as `api_key`."""
     if isinstance(value, str) and "://" in value:
         return without_credentials(value)
     if isinstance(value, list):

@@ -1,8 +1,8 @@
-"""Settings of generation, prediction and of benchmark evaluation."""
+"""Settings of `generate`, `predict`, `eval` and `bench`."""
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from megatron.config.section import LocalPath, Section
 
@@ -54,3 +54,16 @@ class InferenceConfig(Section):
     @property
     def prompt_source(self) -> PromptSource:
         return self.text_gen_type or ("input-file" if self.sample_input_file else "unconditional")
+
+
+class BenchConfig(Section):
+    """Benchmark"""
+
+    bench_warmup_steps: NonNegativeInt = 3
+    """Steps before the timed ones. The first compiles."""
+    bench_steps: PositiveInt = 10
+    """Steps to time."""
+    bench_seconds: PositiveFloat | None = None
+    """Time steps until they add up to this long, in place of `bench_steps`."""
+    bench_output: LocalPath | None = None
+    """A file that receives the results as JSON."""

@@ -1,1 +1,0 @@
-"""Settings of the commands other than `train`."""
