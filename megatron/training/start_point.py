@@ -15,8 +15,8 @@ from megatron.checkpoint import (
     starting_point,
 )
 from megatron.checkpoint.compatibility import describe_differences
-from megatron.checkpoint.locate import is_inside
 from megatron.checkpoint.lora import stored_lora
+from megatron.checkpoint.native.lookup import is_inside
 from megatron.checkpoint.native.upload import as_own_upload
 from megatron.checkpoint.new_head import WithNewHead, with_head_for
 from megatron.checkpoint.origin import origin_of, stored_origin
