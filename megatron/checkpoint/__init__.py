@@ -3,8 +3,9 @@
 from megatron.checkpoint.base import Checkpoint, Counters, Progress
 from megatron.checkpoint.compatibility import check_same_model, config_with
 from megatron.checkpoint.corruption import CorruptionError, Faults
-from megatron.checkpoint.locate import open_checkpoint, own_progress, starting_point
+from megatron.checkpoint.locate import open_checkpoint, starting_point
 from megatron.checkpoint.native.format import Lineage, Manifest
+from megatron.checkpoint.native.lookup import own_progress
 from megatron.checkpoint.native.reader import NativeCheckpoint
 from megatron.checkpoint.native.run_store import Amendment, NotFiniteError, SaveError
 from megatron.checkpoint.native.writer import CheckpointWriter

@@ -4,8 +4,9 @@ import os
 from pathlib import Path
 
 from megatron.checkpoint.base import Checkpoint
-from megatron.checkpoint.locate import is_same, open_checkpoint
+from megatron.checkpoint.locate import open_checkpoint
 from megatron.checkpoint.native.format import Origin, bytes_checksum
+from megatron.checkpoint.native.lookup import is_same
 from megatron.checkpoint.native.reader import NativeCheckpoint
 from megatron.config import CheckpointConfig
 from megatron.errors import UserError

@@ -9,9 +9,12 @@ import pytest
 import torch
 
 from megatron import api
-from megatron.checkpoint import open_checkpoint
+from megatron.checkpoint import config_with, open_checkpoint
 from megatron.checkpoint.huggingface import Family
+from megatron.checkpoint.huggingface.export import ExportOptions
+from megatron.checkpoint.huggingface.export import export as export_model
 from megatron.commands import checkpoints, export
+from megatron.config import Settings
 from megatron.errors import UserError
 from tests.checkpoint.huggingface.helpers import our_logits, stored_tensors
 from tests.config.conftest import forgetting_plugins  # noqa: F401
@@ -125,6 +128,16 @@ def test_weights_load_without_a_callback_or_an_optimizer(tiny):
     assert api.load("save").generate("The", maximum_tokens=2)
     exported()
     assert Path("out/model.safetensors").exists() and not Path("imported").exists()
+
+
+def test_stored_keys_import_nothing(tiny):
+    train(tiny | LLAMA)
+    Path("trap.py").write_text("open('trap', 'w').close()")
+    checkpoint = open_checkpoint("save")
+    checkpoint.settings |= {"plugins": ["./trap.py"], "optimizer": {"type": "trap.Optimizer"}}
+    assert config_with(Settings(), checkpoint).plugins.plugins == []
+    export_model(checkpoint, Path("out"), ExportOptions())
+    assert not Path("trap").exists()
 
 
 def test_a_run_resumes_after_its_plugin_has_moved(run):
