@@ -61,7 +61,7 @@ class Family(Spec):
     """The head that the model has: `lm`, `classification` or `embedding`."""
 
     @classmethod
-    def __pydantic_init_subclass__(cls) -> None:
+    def __pydantic_init_subclass__(cls, **keywords: object) -> None:
         missing = [name for name in _REQUIRED if not hasattr(cls, name)]
         if missing:
             raise UserError(f"{cls.__name__} must define {' and '.join(missing)}")
