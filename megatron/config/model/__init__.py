@@ -109,7 +109,7 @@ class ModelConfig(AttentionKeys, ExpertKeys):
 
     @property
     def has_attention(self) -> bool:
-        return any(isinstance(spec, AttentionSpec) for spec in self.components())
+        return any(isinstance(s, MixerSpec) and s.has_attention for s in self.components())
 
     def has_experts(self, index: int) -> bool:
         return self.block_spec(index).has_experts

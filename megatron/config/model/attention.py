@@ -95,6 +95,7 @@ class AttentionSpec(MixerSpec):
     """Causal self-attention. Block-sparse layers are costed as dense ones."""
 
     supports = ALL_FEATURES
+    has_attention = True
 
     def build(self, args: Any) -> Any:
         return pkgutil.resolve_name("megatron.model.mixers.attention.layer:Attention")(args)

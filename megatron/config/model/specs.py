@@ -45,6 +45,8 @@ class MixerSpec(LayerSpec):
 
     kind = "mixer"
     registry: ClassVar[dict[str, type[Spec]]] = {}
+    has_attention: ClassVar[bool] = False
+    """The layer runs deepy's attention kernels, on heads that the flat keys describe."""
 
 
 class FeedForwardSpec(LayerSpec):
