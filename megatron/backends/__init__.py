@@ -1,4 +1,4 @@
-"""Facts about a kind of device."""
+"""The kinds of device: CPU, CUDA, XLA and Trainium."""
 
 from torch import Tensor
 
@@ -19,7 +19,7 @@ _BACKENDS: dict[str, Backend] = {
 
 
 def select_backend(device: str) -> Backend:
-    """The backend for the `device` key. A job with an accelerator never slides onto the CPU."""
+    """The backend for the `device` key. A job with an accelerator never falls back to the CPU."""
     if device == "auto" and host.has_trainium():
         device = host.installed_stack()
     elif device == "auto":
@@ -40,7 +40,7 @@ def xla_backend() -> XlaBackend:
 
 
 def readable(tensor: Tensor) -> Tensor:
-    """Use this before slicing or converting a tensor to log or save it."""
+    """A tensor that may be sliced or converted, to log or save it, without compiling a graph."""
     return backend_of(tensor.device.type).readable(tensor)
 
 

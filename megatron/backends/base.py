@@ -1,4 +1,4 @@
-"""What the rest of the package may ask of a device."""
+"""`Backend`, the interface to a kind of device."""
 
 import shutil
 import sysconfig
@@ -30,12 +30,12 @@ def can_build_extensions(*compilers: str) -> bool:
 
 
 def allow_many_graphs() -> None:
-    """Attention types, training and evaluation, and changing lengths each multiply the graphs."""
+    """Raise Dynamo's limit: attention types, evaluation and lengths each multiply the graphs."""
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
 
 
 class Collectives(Protocol):
-    """Those of one axis, for a device whose tensors the process groups cannot carry."""
+    """The collectives of one axis, for a device whose tensors a process group cannot send."""
 
     def reduce_(self, tensor: Tensor, reduction: Reduction) -> Tensor: ...
 
@@ -45,14 +45,16 @@ class Collectives(Protocol):
 
 
 class Backend(ABC):
+    """A kind of device. The defaults suit a CPU."""
+
     name: str
     process_group_backend: str
     pins_memory: bool
     """Whether copies to and from the host are faster, and asynchronous, with pinned memory."""
     logits_per_chunk: int
-    """How many logits the fused loss should hold at a time."""
+    """The number of logits that the fused loss holds at a time."""
     compiler_needs: str
-    """What `can_compile` looks for, in words."""
+    """A description of what `can_compile` looks for."""
     compiles_every_shape = False
     """Whether each new shape costs a compilation, so that work must not depend on the data."""
     has_fused_adamw = True
@@ -63,13 +65,12 @@ class Backend(ABC):
     def prepare(self, config: Config) -> None:  # noqa: B027
         """Set the environment that the device's libraries will read, or refuse the config."""
 
-    @abstractmethod
-    def check_usable(self) -> None:
+    def check_usable(self) -> None:  # noqa: B027
         """Raise `UserError` if this process cannot use the device."""
 
-    @abstractmethod
     def device_count(self) -> int | None:
         """Devices on this host, or None where any number of processes may share it."""
+        return None
 
     @abstractmethod
     def claim_device(self, local_rank: int) -> torch.device:
@@ -89,7 +90,7 @@ class Backend(ABC):
     def collectives(
         self, rank_lists: RankLists, group: dist.ProcessGroup, spans_stages: bool
     ) -> Collectives | None:
-        """None where `group` carries the device's tensors itself."""
+        """The device's own collectives, or None where `group` sends its tensors."""
         return None
 
     @abstractmethod
@@ -97,27 +98,24 @@ class Backend(ABC):
         """Whether what `torch.compile` needs is installed."""
 
     def compile(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-        """As one graph. The `options` are Inductor's."""
+        """Compile as one graph. The `options` are Inductor's."""
         return torch.compile(function, fullgraph=True, options=options or None)
 
     def only_compiles(self) -> bool:
         """Whether this run only collects graphs for the compiler, so that results are dummies."""
         return False
 
-    @abstractmethod
-    def make_deterministic(self) -> None:
-        """Keep to kernels whose results repeat bit for bit."""
+    def make_deterministic(self) -> None:  # noqa: B027
+        """Use only deterministic kernels."""
 
-    @abstractmethod
-    def allow_tf32(self) -> None:
-        """Let fp32 matrix products use the device's faster, rounder format, if it has one."""
+    def allow_tf32(self) -> None:  # noqa: B027
+        """Let fp32 matmuls use TF32, where the device has it."""
 
-    @abstractmethod
-    def check_fp8(self) -> None:
-        """Raise `UserError` if the device has no FP8 matrix products."""
+    def check_fp8(self) -> None:  # noqa: B027
+        """Raise `UserError` if the device has no FP8 matmul. A CPU emulates one, slowly."""
 
     def add_matmul_(self, total: Tensor, left: Tensor, right: Tensor) -> None:
-        """`total += left @ right`, where `total` may be fp32 and the factors are not."""
+        """`total += left @ right`, where `total` may be fp32 and the operands are not."""
         if total.dtype == left.dtype:
             total.addmm_(left, right)
         else:
@@ -133,7 +131,7 @@ class Backend(ABC):
         return None
 
     def recompute(self, function: Callable[..., Any], *inputs: Tensor) -> Any:
-        """Keep only the inputs, and run `function` again during the backward pass."""
+        """Activation checkpointing: save the inputs, and rerun `function` in the backward pass."""
         # The blocks seed their own dropout.
         return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
 
@@ -142,7 +140,7 @@ class Backend(ABC):
         return number
 
     def prefetch(self, tensors: list[Tensor], device: torch.device) -> list[Tensor]:
-        """For the thread that reads ahead: on the device already, if a thread may send them."""
+        """Move a batch to the device from the prefetch thread, where the device allows that."""
         return tensors
 
     def readable(self, tensor: Tensor) -> Tensor:
@@ -150,21 +148,20 @@ class Backend(ABC):
         return tensor
 
     def run_and_record(self, work: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
-        """The result of `work`, and the cheapest way to run it again on the same memory."""
+        """Run `work`, and return its result and a replay: a CUDA graph, where there are any."""
         return work(), work
 
     @abstractmethod
     def seed(self, seed: int) -> None:
         """Seed the generator that kernels on this process's device draw from."""
 
-    @abstractmethod
-    def synchronize(self) -> None:
+    def synchronize(self) -> None:  # noqa: B027
         """Wait for the work queued on the device."""
 
     @abstractmethod
     def peak_memory(self) -> int:
         """The most bytes that this process has held on the device."""
 
-    @abstractmethod
     def peak_tflops(self, dtype: torch.dtype) -> float | None:
-        """The data sheet's dense matrix rate, where known."""
+        """The data sheet's dense matmul rate, where known."""
+        return None

@@ -13,15 +13,9 @@ class CpuBackend(Backend):
     name = "cpu"
     process_group_backend = "gloo"
     pins_memory = False
-    # 256 rows of GPT-2's vocabulary. Fewer slow the matrix products, and more leave the cache.
+    # 256 rows of GPT-2's vocabulary. Fewer slow the matmuls, and more leave the cache.
     logits_per_chunk = 13 * 10**6
     compiler_needs = "a C++ compiler and Python's headers"
-
-    def check_usable(self) -> None:
-        pass
-
-    def device_count(self) -> int | None:
-        return None
 
     def claim_device(self, local_rank: int) -> torch.device:
         return torch.device("cpu")
@@ -30,24 +24,9 @@ class CpuBackend(Backend):
         default = "clang++" if sys.platform == "darwin" else "g++"
         return can_build_extensions(os.environ.get("CXX", default))
 
-    def make_deterministic(self) -> None:
-        pass
-
-    def allow_tf32(self) -> None:
-        pass
-
-    def check_fp8(self) -> None:
-        """PyTorch emulates them: slowly, but with the same rounding."""
-
     def seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
-
-    def synchronize(self) -> None:
-        pass
 
     def peak_memory(self) -> int:
         unit = 1 if sys.platform == "darwin" else 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-
-    def peak_tflops(self, dtype: torch.dtype) -> float | None:
-        return None

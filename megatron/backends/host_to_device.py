@@ -1,4 +1,4 @@
-"""Sending what was planned on the host to the device, without waiting for it."""
+"""Asynchronous copies of NumPy arrays to the device."""
 
 from typing import Any
 

@@ -42,13 +42,13 @@ class NeuronBackend(TrainiumBackend):
         variables.set_native_cache(folder)
 
     def claim_device(self, local_rank: int) -> torch.device:
-        """The process group picks the core, so no tensor may be made before it."""
+        """Register the device. The process group picks the core, so make no tensor before that."""
         self.set_place()
         importlib.import_module("torch_neuronx")  # registers the device and its backends
         return torch.device("neuron")
 
     def new_group(self, rank_lists: RankLists, own: list[int], timeout: timedelta) -> Any:
-        """torch-neuronx compiles a collective for all of an axis's groups, which it learns here."""
+        """Create all of an axis's groups, since torch-neuronx compiles a collective for all."""
         if len(rank_lists[0]) > 1:
             groups = [dist.new_group(ranks, timeout) for ranks in rank_lists]
             if own in rank_lists:
@@ -59,7 +59,7 @@ class NeuronBackend(TrainiumBackend):
         return not host.missing("neuronxcc")
 
     def compile(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-        """Not as one graph: an operator that AWS's compiler lacks then runs eagerly."""
+        """Compile with graph breaks: an operator that AWS's compiler lacks runs eagerly."""
         return torch.compile(function, backend="neuron", dynamic=False)
 
     def seed(self, seed: int) -> None:

@@ -1,4 +1,4 @@
-"""What AWS's two software stacks for Trainium have in common."""
+"""The base of the backends for AWS's two Trainium software stacks."""
 
 import os
 from abc import abstractmethod
@@ -13,7 +13,7 @@ from megatron.runtime.trainium import host, variables
 
 
 class TrainiumBackend(Backend):
-    """A rank runs on one logical NeuronCore."""
+    """Trainium, with each rank on one logical NeuronCore."""
 
     pins_memory = False
     compiles_every_shape = True
@@ -48,10 +48,10 @@ class TrainiumBackend(Backend):
 
     @abstractmethod
     def use_cache(self, folder: str) -> None:
-        """Keep compiled graphs there. Several hosts may share it."""
+        """Keep compiled graphs in `folder`. Several hosts may share it."""
 
     def set_place(self) -> None:
-        """Before AWS's runtime starts."""
+        """Tell AWS's runtime this process's rank. Call this before the runtime starts."""
         place = RankInfo.from_environment()
         variables.set_place(place.rank, place.local_rank, place.world_size)
         # The groups have a gloo side, which would otherwise open a socket to every other rank.
@@ -64,9 +64,6 @@ class TrainiumBackend(Backend):
 
     def make_deterministic(self) -> None:
         os.environ["NEURON_RT_STOCHASTIC_ROUNDING_EN"] = "0"
-
-    def allow_tf32(self) -> None:
-        """`NEURON_CC_FLAGS` may then ask for it."""
 
     def check_fp8(self) -> None:
         raise UserError("FP8 does not work on Trainium. Use precision: bf16.")

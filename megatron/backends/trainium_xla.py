@@ -33,14 +33,14 @@ class TrainiumXlaBackend(TrainiumBackend, XlaBackend):
         return super().claim_device(local_rank)
 
     def start_runtime(self, local_rank: int) -> None:
-        """As torch-xla's own rendezvous does. Until then, each core is a job of one."""
+        """Connect the cores as torch-xla's rendezvous does. Until then, each is a job of one."""
         from torch_xla._internal import pjrt
 
         if (world_size := RankInfo.from_environment().world_size) > 1:
             pjrt.initialize_multiprocess(local_rank, variables.ranks_per_host(world_size))
 
     def rank_order(self, layout: Layout) -> Tensor:
-        """Some tensor groups are not neighbours by number, but only by the chips' links."""
+        """AWS's order, in which a tensor group follows the chips' links, not their numbers."""
         from neuronx_distributed.parallel_layers import parallel_state
 
         self._start_collectives(layout.world_size)
@@ -55,7 +55,7 @@ class TrainiumXlaBackend(TrainiumBackend, XlaBackend):
         return torch.tensor(parallel_state.get_tensor_model_parallel_replica_groups()).flatten()
 
     def _start_collectives(self, world_size: int) -> None:
-        """The runtime connects the cores during the first collective, which needs them all."""
+        """Run a first collective on all cores, during which the runtime connects them."""
         import torch_xla
 
         if world_size > 1 and (group := dist.group.WORLD):
@@ -83,7 +83,7 @@ class TrainiumXlaBackend(TrainiumBackend, XlaBackend):
         key, value = (
             x[:, :, None].expand(-1, -1, copies, -1, -1).flatten(1, 2) for x in (key, value)
         )
-        # It deals the heads out to the joined cores, and would drop an odd one.
+        # It divides the heads among the joined cores, and would drop an odd one.
         joined = host.core().joined
         return nki_flash_attn_func(
             query, key, value, lnc=1 if heads % joined else joined, transpose_nki_inputs=False
@@ -95,7 +95,7 @@ class TrainiumXlaBackend(TrainiumBackend, XlaBackend):
 
 @contextmanager
 def _groups_on_xla() -> Iterator[None]:
-    """neuronx-distributed makes its groups on the default backend, which here is gloo."""
+    """Create new groups on XLA. neuronx-distributed would use the default backend, gloo."""
     importlib.import_module("torch_xla.distributed.xla_backend")
     # That import replaces `dist.new_group` with one that insists on an XLA default group.
     original = dist.distributed_c10d.new_group

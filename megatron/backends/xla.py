@@ -28,7 +28,7 @@ _FALLBACK_PREFIX = "aten::"
 
 
 class XlaBackend(CpuBackend):
-    """The process groups are gloo's and carry host tensors. `collectives` carry the device's."""
+    """An XLA device. Gloo groups send host tensors, and `collectives` send the device's."""
 
     name = "xla"
     # One chunk: in a traced graph, more would only lengthen the compilation.
@@ -77,7 +77,7 @@ class XlaBackend(CpuBackend):
         )
 
     def zero1_optimizer(self) -> type[torch.optim.Optimizer]:
-        """What cuts the masters, sums their gradients and gathers the weights under ZeRO 1."""
+        """The optimizer that shards masters, reduces gradients and gathers weights in ZeRO 1."""
         from torch_xla.distributed.zero_redundancy_optimizer import ZeroRedundancyOptimizer
 
         return ZeroRedundancyOptimizer
@@ -89,7 +89,7 @@ class XlaBackend(CpuBackend):
         raise UserError("FP8 does not work on XLA. Use precision: bf16.")
 
     def recompute(self, function: Callable[..., Any], *inputs: Tensor) -> Any:
-        """PyTorch's own sets no barrier, so the compiler would merge the two passes again."""
+        """Use torch-xla's checkpoint. Without its barrier, XLA would merge the two passes."""
         from torch_xla.utils.checkpoint import checkpoint
 
         return checkpoint(function, *inputs, preserve_rng_state=False)

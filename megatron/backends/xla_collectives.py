@@ -1,7 +1,7 @@
-"""The ways in which XLA tensors travel between ranks.
+"""Collectives on XLA tensors.
 
-Not `torch.distributed`: gloo returns XLA tensors unchanged, and the functional collectives ignore
-their group.
+`torch.distributed` does not serve: gloo returns XLA tensors unchanged, and the functional
+collectives ignore their group.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _GLOO_OPERATIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
 
 
 class DeviceCollectives:
-    """XLA's own, which become part of the graph."""
+    """XLA's own collectives, which become part of the graph."""
 
     def __init__(self, rank_lists: RankLists, world_size: int) -> None:
         self._size = size = len(rank_lists[0])
@@ -44,7 +44,7 @@ class DeviceCollectives:
 
 
 class IsolatedCollectives:
-    """Each in a graph of its own. Between stages, which run different graphs, others could hang."""
+    """Collectives that each get their own graph. Stages run different graphs, and could hang."""
 
     def __init__(self, inner: DeviceCollectives, cut_graph: Callable[[], None]) -> None:
         self._inner = inner
@@ -67,7 +67,7 @@ class IsolatedCollectives:
 
 
 class StagedCollectives:
-    """Through the host and gloo, since processes on XLA's CPU device cannot reach each other."""
+    """Collectives through the host and gloo, for XLA's CPU device, which has none."""
 
     def __init__(self, group: dist.ProcessGroup, cut_graph: Callable[[], None]) -> None:
         self._group = group

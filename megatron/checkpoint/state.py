@@ -1,4 +1,4 @@
-"""Moving an engine's tensors to and from a checkpoint's global names."""
+"""An engine's weights, layer state and optimizer state, under a checkpoint's global names."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ from megatron.mpu.sharding import whole
 class OwnedBlock(NamedTuple):
     name: str
     shape: tuple[int, ...]
-    """Of the whole tensor."""
+    """The shape of the whole tensor."""
     offsets: list[int]
     values: Tensor
 
@@ -50,6 +50,7 @@ def _blocks(shards: list[Shard], engine: TorchEngine, with_optimizer: bool) -> I
 
 
 def load_weights(model: ShardedModel, tensors: Tensors) -> None:
+    """Fill this rank's parameters and layer state."""
     tensors = with_adapters(tensors, model)
     for shard in model.shards + model.state_shards:
         shard.fill(shard.values, partial(read_finite, tensors, shard.name, shard.values.dtype))

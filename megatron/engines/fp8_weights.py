@@ -33,7 +33,7 @@ class Fp8Weights:
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
-        """The caller promises not to change the weights within this block."""
+        """Reuse the copies within this block, in which the weights must not change."""
         self._fresh = set()
         try:
             yield
@@ -41,7 +41,7 @@ class Fp8Weights:
             self._fresh = None
 
     def refresh_all(self) -> None:
-        """For passes that run no hooks."""
+        """Cast all weights now, for passes that run no hooks."""
         for module in self._layers:
             self._refresh(module)
 

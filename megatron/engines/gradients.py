@@ -1,4 +1,4 @@
-"""What is done to a rank's gradients between the backward pass and the update."""
+"""Gradient all-reduces over tensor and pipeline ranks, and the gradient norm."""
 
 from collections import defaultdict
 
@@ -15,9 +15,9 @@ def gradient_of(shard: Shard) -> Tensor:
 
 
 def sum_over_copies(gradients: dict[Shard, Tensor]) -> None:
-    """Give every copy of a value the same, whole gradient.
+    """All-reduce the gradients of parameters that several tensor ranks or stages hold.
 
-    Copies that each saw all of it are averaged, since ranks may tune kernels to round differently.
+    Copies that each computed the whole gradient are averaged, as kernels may round differently.
     """
     copied: dict[Axis, list[Tensor]] = defaultdict(list)
     repeated: dict[Axis, list[Tensor]] = defaultdict(list)
@@ -48,6 +48,7 @@ def _copied_parts(shard: Shard, gradient: Tensor) -> list[tuple[Piece, Tensor]]:
 
 
 def sum_of_squares(tensors: list[Tensor], device: torch.device) -> Tensor:
+    """The sum of the squares of all values, as an fp64 scalar on `device`."""
     if not tensors:
         return torch.zeros((), dtype=torch.float64, device=device)
     if tensors[0].is_cpu:

@@ -37,10 +37,10 @@ from megatron.optim.updater import TorchUpdater, Updater
 
 
 class ShardedModel:
-    """Built without ever holding more than this rank's share. Its weights start undefined.
+    """A rank's part of the model, built without ever holding more. Its weights start undefined.
 
     For training it is compiled and has fp32 master weights under ZeRO. Otherwise each data rank
-    has its own weights in the compute format.
+    has its own weights in the compute dtype.
     """
 
     fused_kernels: tuple[str, ...] = ()
@@ -176,7 +176,7 @@ class ShardedModel:
         return given or backend_of(self.device.type).peak_tflops(self.dtype)
 
     def peak_memory(self) -> int:
-        """Bytes, on the rank that has held the most. Every rank calls this together."""
+        """The highest peak of any rank, in bytes. Every rank calls this together."""
         return int(self.mesh.host.max_(torch.tensor(backend_of(self.device.type).peak_memory())))
 
     def initialize(self) -> None:

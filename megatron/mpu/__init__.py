@@ -12,7 +12,7 @@ from megatron.mpu.parameters import (
     update_specs,
 )
 from megatron.mpu.shard import Shard
-from megatron.mpu.sharding import Box, Init, ParamSpec, Piece, Region, Sharding
+from megatron.mpu.sharding import Box, Init, ParamSpec, Piece, Region
 from megatron.mpu.state import (
     destroy_model_parallel,
     divide,

@@ -1,7 +1,7 @@
-"""Low-rank additions to a parallel linear layer.
+"""LoRA adapters for a parallel linear layer.
 
 Of the two factors, one is split as the layer's matrix is, and every tensor rank holds the other.
-So they need no collective within a pass: the whole factor's gradient is summed once a step.
+So they need no collective within a pass: the other's gradient is all-reduced once a step.
 """
 
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ from megatron.mpu.sharding import ParamSpec
 
 
 class Adapter(ShardedModule):
-    """`b @ a` is added to the global `rows` of `matrix`, which no piece of it may straddle."""
+    """One adapter: `b @ a`, added to global `rows` of `matrix` that no piece may straddle."""
 
     a: Tensor
     b: Tensor
@@ -48,7 +48,7 @@ class Adapter(ShardedModule):
 
 
 class Adapters(nn.Module):
-    """Those of one layer, by name. However many there are, they take two products."""
+    """A layer's adapters, by name. However many there are, they take two matmuls."""
 
     def __init__(self, adapters: Mapping[str, Adapter], scale: float) -> None:
         super().__init__()
@@ -57,12 +57,12 @@ class Adapters(nn.Module):
         for name, adapter in adapters.items():
             self.add_module(name, adapter)
 
-    def forward(self, x: Tensor, product: Tensor | None) -> Tensor:
-        """The adapters' output for `x`, added to `product` if there is one."""
+    def forward(self, x: Tensor, output: Tensor | None) -> Tensor:
+        """The adapters' result for `x`, added to `output` if there is one."""
         a = _joined([adapter.a for adapter in self._in_order], dim=0)
         b = _joined([adapter.b_for_all_rows() for adapter in self._in_order], dim=1)
         low_rank = F.linear(x, a) * self.scale
-        return F.linear(low_rank, b) if product is None else torch.addmm(product, low_rank, b.T)
+        return F.linear(low_rank, b) if output is None else torch.addmm(output, low_rank, b.T)
 
 
 def _joined(parts: list[Tensor], dim: int) -> Tensor:

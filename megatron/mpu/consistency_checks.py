@@ -1,6 +1,7 @@
-"""Checks that all ranks start from the same things. None costs a rank more in a larger job.
+"""Checks that all ranks have the same config, plugins and folders.
 
-Every rank of the default process group calls them together, and all raise alike.
+Every rank of the default process group calls them together, and all raise alike. None costs a
+rank more in a larger job.
 """
 
 import json
@@ -28,12 +29,12 @@ def first_difference(value: _T) -> tuple[int, _T, _T] | None:
     if dist.get_world_size() == 1:
         return None
     digest = xxhash.xxh3_64_intdigest(json.dumps(value, sort_keys=True).encode()) >> 1
-    if _largest(digest, -digest) == [digest, -digest]:  # the largest and the least are ours
+    if _all_reduce_max(digest, -digest) == [digest, -digest]:  # the largest and the least are ours
         return None
-    first = _from_rank(0, (digest, value))
+    first = _broadcast(0, (digest, value))
     other = _lowest_rank(digest != first[0])
     assert other is not None
-    return other, first[1], _from_rank(other, value)
+    return other, first[1], _broadcast(other, value)
 
 
 def check_same_config(config: Config) -> None:
@@ -59,33 +60,33 @@ def check_same_config(config: Config) -> None:
 
 
 def check_shared_folder(folder: Path, key: str) -> None:
-    """Rank 0 leaves a file there, and every rank must find it."""
+    """Check that every rank finds a file that rank 0 writes in `folder`."""
     if dist.get_world_size() == 1:
         return
     if dist.get_backend() == "fake" and dist.get_rank():  # there is no rank 0 to hear from
         return
-    marker = folder / _from_rank(0, f".shared-{uuid.uuid4().hex}")
-    fault = None
+    marker = folder / _broadcast(0, f".shared-{uuid.uuid4().hex}")
+    failure = None
     try:
         if dist.get_rank() == 0:
             folder.mkdir(parents=True, exist_ok=True)
             marker.touch()
     except OSError as error:
-        fault = error.strerror
-    if fault := _from_rank(0, fault):
-        raise UserError(f"{key}: cannot write to {folder}: {fault}")
-    blind = _lowest_rank(not (_shows_up(marker) and os.access(folder, os.W_OK)))
+        failure = error.strerror
+    if failure := _broadcast(0, failure):
+        raise UserError(f"{key}: cannot write to {folder}: {failure}")
+    failing = _lowest_rank(not (_appears(marker) and os.access(folder, os.W_OK)))
     if dist.get_rank() == 0:
         marker.unlink()
-    _largest(0)  # a rank that raised now would have rank 0 killed before it has tidied up
-    if blind is not None:
+    _all_reduce_max(0)  # an error now would kill rank 0 before it has removed the file
+    if failing is not None:
         raise UserError(
-            f"{key}: rank {blind} does not see the folder {folder} that rank 0 sees, or cannot "
+            f"{key}: rank {failing} does not see the folder {folder} that rank 0 sees, or cannot "
             f"write there. Put {key} on a file system that all hosts share."
         )
 
 
-def _shows_up(path: Path) -> bool:
+def _appears(path: Path) -> bool:
     deadline = time.monotonic() + SECONDS_FOR_A_FILE_TO_SHOW
     while not os.path.exists(path):  # noqa: PTH110  (never raises)
         if time.monotonic() > deadline:
@@ -97,7 +98,7 @@ def _shows_up(path: Path) -> bool:
     return True
 
 
-def _largest(*numbers: int) -> list[int]:
+def _all_reduce_max(*numbers: int) -> list[int]:
     device = "cuda" if dist.get_backend() == "nccl" else "cpu"
     values = torch.tensor(numbers, dtype=torch.int64, device=device)
     dist.all_reduce(values, dist.ReduceOp.MAX)
@@ -106,11 +107,11 @@ def _largest(*numbers: int) -> list[int]:
 
 def _lowest_rank(condition: bool) -> int | None:
     size = dist.get_world_size()
-    rank = -_largest(-(dist.get_rank() if condition else size))[0]
+    rank = -_all_reduce_max(-(dist.get_rank() if condition else size))[0]
     return rank if rank < size else None
 
 
-def _from_rank(rank: int, value: _T) -> _T:
-    parcel = [value]
-    dist.broadcast_object_list(parcel, rank)
-    return parcel[0]
+def _broadcast(rank: int, value: _T) -> _T:
+    objects = [value]
+    dist.broadcast_object_list(objects, rank)
+    return objects[0]

@@ -10,7 +10,7 @@ from megatron.mpu.mesh import ALONE, Axis
 
 E4M3 = torch.float8_e4m3fn
 E5M2 = torch.float8_e5m2
-"""For gradients, which need range more than digits."""
+"""The dtype of gradients, which need range more than precision."""
 _MULTIPLE = 16
 
 
@@ -19,14 +19,14 @@ def fits_fp8(*lengths: int) -> bool:
 
 
 def cast(x: Tensor, dtype: torch.dtype, split_over: Axis = ALONE) -> Operand:
-    """With one scale, which the ranks that hold the tensor's other rows share."""
+    """Cast with one scale, which the ranks that hold the tensor's other rows share."""
     # Rows first: the compiler can fuse that reduction into the kernel that computes `x`.
     largest = x.abs().amax(-1).amax().float()
     return Operand(*_scaled(x, split_over.max_(largest), dtype))
 
 
 def cast_rows(x: Tensor) -> Operand:
-    """To E4M3 with a scale for each row, as the grouped FP8 matmul needs."""
+    """Cast to E4M3 with a scale for each row, as the grouped FP8 matmul needs."""
     values, scales = _scaled(x, x.abs().amax(-1, keepdim=True).float(), E4M3)
     return Operand(values, scales.squeeze(-1))
 

@@ -1,4 +1,4 @@
-"""Layers that add their weight's gradient straight into its running sum.
+"""Fused gradient accumulation: layers add a weight's gradient straight into its buffer.
 
 Autograd would write each micro-batch's gradient to a new tensor, and read it again to add it.
 """
@@ -19,12 +19,12 @@ _deferred: list[list[Callable[[], None]]] = []
 
 
 class GradientSink:
-    """Stands in for a weight in the backward pass."""
+    """A weight's gradient buffer, which takes its place in the backward pass."""
 
     def __init__(self, total: Tensor) -> None:
         self.total = total
         self.anchor = total.new_zeros((), requires_grad=True)
-        """Takes a dummy gradient. That keeps the work in the graph, and tells when it is done."""
+        """A leaf whose dummy gradient keeps the work in the graph, and tells when it is done."""
 
     def embedding(self, tokens: Tensor, weight: Tensor) -> Tensor:
         return _Embedding.apply(tokens, weight.detach(), self.total, self.anchor)
@@ -32,7 +32,7 @@ class GradientSink:
 
 @contextmanager
 def deferred_weight_gradients() -> Iterator[list[Callable[[], None]]]:
-    """Backward passes in this block leave the weight-gradient matmuls to the caller."""
+    """Collect the weight-gradient matmuls of this block's backward passes, to be run later."""
     _deferred.append([])
     try:
         yield _deferred[-1]

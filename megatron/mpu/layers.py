@@ -43,6 +43,8 @@ class WeightedLayer(ShardedModule):
 
 
 class ParallelLinear(WeightedLayer):
+    """The base of the column-parallel and the row-parallel layer."""
+
     weight: Tensor
     bias: Tensor | None
 
@@ -71,10 +73,10 @@ class ParallelLinear(WeightedLayer):
     def matmul(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """This rank's matmul, with no collective."""
         if self.active_sink or self._is_fp8(len(x)):
-            product = self._linear(x, bias, len(x))
+            output = self._linear(x, bias, len(x))
         else:
-            product = F.linear(x, self.weight, bias)
-        return product if self.lora is None else self.lora(x, product)
+            output = F.linear(x, self.weight, bias)
+        return output if self.lora is None else self.lora(x, output)
 
     def _is_fp8(self, tokens: int) -> bool:
         return self.fp8 and self.training and fits_fp8(tokens, *self.weight.shape)
@@ -98,7 +100,7 @@ class ParallelLinear(WeightedLayer):
 
 
 class ColumnParallelLinear(ParallelLinear):
-    """Computes this rank's output features, for all tokens.
+    """A linear layer that computes this rank's output features, for all tokens.
 
     A matrix that fuses several projections names its rank's rows of each in `pieces`.
     """
@@ -125,12 +127,12 @@ class ColumnParallelLinear(ParallelLinear):
         tokens = len(x) * (parallel.axis.size if parallel.sequence else 1)
         if self.lora is None:
             return self._linear(x, bias, tokens, "enter")
-        product, entered = self._linear(x, bias, tokens, "enter")
-        return self.lora(entered, product)
+        output, entered = self._linear(x, bias, tokens, "enter")
+        return self.lora(entered, output)
 
 
 class RowParallelLinear(ParallelLinear):
-    """Takes this rank's input features, and sums the ranks' products."""
+    """A linear layer on this rank's input features, whose output is all-reduced."""
 
     def __init__(
         self, input_size: int, output_size: int, parallel: TensorParallel, bias: bool = True
@@ -144,21 +146,21 @@ class RowParallelLinear(ParallelLinear):
     def forward(self, x: Tensor) -> Tensor:
         if self.parallel.axis.size == 1:
             return self.matmul(x, self.bias)
-        summed = self.reduced_matmul(x)
-        return summed if self.bias is None else summed + self.bias
+        reduced = self.reduced_matmul(x)
+        return reduced if self.bias is None else reduced + self.bias
 
     def reduced_matmul(self, x: Tensor, partial: Tensor | None = None) -> Tensor:
-        """Without the bias. Another layer's `partial` result is reduced in the same collective."""
+        """The output without the bias. Another layer's `partial` joins the same collective."""
         if not (self.overlaps and self.training):
-            product = self.matmul(x)
-            return self.parallel.leave(product if partial is None else partial + product)
+            output = self.matmul(x)
+            return self.parallel.leave(output if partial is None else partial + output)
         if self.lora is not None:
             partial = self.lora(x, partial)
         return self._linear(x, partial, len(x), "leave")
 
 
 class VocabParallelEmbedding(WeightedLayer):
-    """Holds a run of the vocabulary's rows. Runs may differ in length, so no row is padding."""
+    """An embedding split by vocabulary. Shares may differ in length, so no row is padding."""
 
     weight: Tensor
 

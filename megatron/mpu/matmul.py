@@ -19,11 +19,11 @@ class Operand(NamedTuple):
         return Operand(self.values.mT, self.scale)
 
     def row_major(self) -> "Operand":
-        """As the first operand of an FP8 matmul must be. Other dtypes are left alone."""
+        """The layout of an FP8 matmul's first operand. Other dtypes are left alone."""
         return self if self.scale is None else Operand(self.values.contiguous(), self.scale)
 
     def column_major(self) -> "Operand":
-        """As the second must be."""
+        """The layout of an FP8 matmul's second operand."""
         return self if self.scale is None else self.transposed().row_major().transposed()
 
     def unscaled(self, dtype: torch.dtype) -> Tensor:

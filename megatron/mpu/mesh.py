@@ -30,7 +30,7 @@ class Axis:
     size: int = 1
     group: dist.ProcessGroup | None = None
     collectives: Collectives | None = None
-    """For the device's tensors, where `group` carries only the host's."""
+    """The collectives for device tensors, where `group` sends only host tensors."""
 
     @classmethod
     def of(cls, group: dist.ProcessGroup | None) -> "Axis":
@@ -41,6 +41,7 @@ class Axis:
         return range(length * self.rank // self.size, length * (self.rank + 1) // self.size)
 
     def sum_(self, tensor: Tensor) -> Tensor:
+        """All-reduce in place."""
         if self.collectives and not tensor.is_cpu:
             return self.collectives.reduce_(tensor, "sum")
         if self.size > 1:
@@ -61,7 +62,7 @@ class Axis:
         return tensor
 
     def all_gather(self, tensor: Tensor) -> Tensor:
-        """Every rank's tensor, joined along the first dimension."""
+        """Every rank's tensor, concatenated along the first dimension."""
         if self.size == 1:
             return tensor
         if self.collectives and not tensor.is_cpu:
@@ -94,11 +95,11 @@ _Along = Callable[[Tensor, int], Axis]
 
 @dataclass(frozen=True)
 class Replicas:
-    """The ranks that compute with the same weights on other tokens, and sum their gradients."""
+    """The ranks that compute with the same weights on other tokens, and reduce their gradients."""
 
     all: Axis = ALONE
     within: Axis = ALONE
-    """Those among which ZeRO splits: all, or under hybrid sharding a group of neighbours."""
+    """The ranks that ZeRO shards over: all, or under hybrid sharding a group of neighbours."""
     across: Axis = ALONE
     """This rank's counterparts in the other groups."""
 
@@ -113,8 +114,9 @@ class Replicas:
 
 @dataclass(frozen=True)
 class Mesh:
-    """From slowest to fastest, the global rank counts stages, data, context and tensor ranks.
+    """This rank's axes, one for each kind of parallelism.
 
+    From slowest to fastest, the global rank counts stages, data, context and tensor ranks.
     `Mesh()` is one rank with no process group: enough to build or run a whole model.
     """
 
@@ -134,7 +136,7 @@ class Mesh:
     pipe_p2p: dict[tuple[int, int], Axis] = field(default_factory=dict, hash=False)
     """This rank and a neighbour, by the pipeline ranks of a message's sender and its receiver."""
     pipe_links: dict[int, Axis] = field(default_factory=dict, hash=False)
-    """Where devices cannot send and receive: this rank and each neighbour, by its pipeline rank."""
+    """This rank and each neighbour, by its pipeline rank, on devices without send and receive."""
     pipe_ends: Axis = ALONE
     """The ranks of the first and the last stage, which each hold a tied embedding."""
     kv_copies: Axis = ALONE
@@ -200,17 +202,17 @@ class Mesh:
 
     @property
     def is_last_stage(self) -> bool:
-        """This rank has the head."""
+        """Whether this rank has the head."""
         return self.pipe.rank == self.head_rank
 
     @property
     def head_rank(self) -> int:
-        """Along the pipeline."""
+        """The pipeline rank that has the head."""
         return 0 if self.folded else self.pipe.size - 1
 
 
 def new_host_axis(timeout: timedelta | None = None, description: str = "host") -> Axis:
-    """All ranks, over gloo. A thread that communicates needs one of its own."""
+    """A new gloo group of all ranks. A thread that communicates needs one of its own."""
     # Gloo would otherwise open a socket to every rank, which is more than a process may have.
     os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
     # `dist.new_group` may be torch-xla's replacement, which takes fewer arguments.
@@ -221,7 +223,7 @@ def new_host_axis(timeout: timedelta | None = None, description: str = "host") -
 
 
 def _links(grid: Tensor, rank: int, along: _Along) -> dict[int, Axis]:
-    """The last rank neighbours the first, for interleaved stages."""
+    """A group with each neighbour. The last rank neighbours the first, for interleaved stages."""
     pairs = sorted({tuple(sorted((at, (at + 1) % len(grid)))) for at in range(len(grid))})
     axes = {pair: along(grid[list(pair)], 0) for pair in pairs}
     return {sum(pair) - rank: axis for pair, axis in axes.items() if rank in pair}

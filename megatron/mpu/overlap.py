@@ -174,18 +174,20 @@ def _produce_and_all_reduce(
     transfers = []
     for index, piece in enumerate(result.tensor_split(pieces)):
         produce(index, piece)
-        summed = piece.to(dtype)
-        transfers.append((piece, summed, dist.all_reduce(summed, group=axis.group, async_op=True)))
-    for piece, summed, work in transfers:
+        reduced = piece.to(dtype)
+        transfers.append(
+            (piece, reduced, dist.all_reduce(reduced, group=axis.group, async_op=True))
+        )
+    for piece, reduced, work in transfers:
         work.wait()
-        if summed is not piece:
-            piece.copy_(summed)
+        if reduced is not piece:
+            piece.copy_(reduced)
 
 
 def _start_shift(
     outgoing: Tensor, by_source: tuple[Tensor, ...], distance: int, axis: Axis
 ) -> tuple[int, dist.Work]:
-    """Sends to the rank `distance` ahead, and receives from the one as far behind, which it names.
+    """Send to the rank `distance` ahead, receive from the one as far behind, and return that rank.
 
     As an all-to-all, this is one operation on the group's own communicator, on NCCL and gloo alike.
     """

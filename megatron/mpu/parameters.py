@@ -25,7 +25,6 @@ class ShardedModule(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.param_specs: dict[str, ParamSpec] = {}
-        self.shardings = self.param_specs  # TODO(rename)
 
     def declare(self, name: str, spec: ParamSpec | None) -> None:
         """Create the attribute `name`: this rank's part of the tensor, or None without a spec."""

@@ -13,18 +13,16 @@ from megatron.mpu.sharding import Box, ParamSpec, Region
 
 @dataclass(eq=False)
 class Shard:
+    """A rank's values of a declared tensor, and their place in the global tensor."""
+
     name: str
     spec: ParamSpec
     values: Tensor
     """A plain tensor over the parameter's own memory: the master weights, in training."""
     first_row: int
-    """Where ZeRO's cut of the tensor rank's part starts."""
+    """The row of the tensor rank's part at which this ZeRO shard starts."""
     data_copies: Axis
     """The data ranks that hold these same values."""
-
-    @property
-    def sharding(self) -> ParamSpec:  # TODO(rename)
-        return self.spec
 
     @cached_property
     def regions(self) -> list[Region]:
@@ -32,7 +30,7 @@ class Shard:
 
     @cached_property
     def owned_regions(self) -> list[Region]:
-        """Those of which this rank has the first copy. Over all ranks they tile the parameter."""
+        """The regions whose first copy is here. Over all ranks they tile the parameter."""
         if self.data_copies.rank or self.spec.stages.rank:
             return []
         return [region for region in self.regions if region.piece.copies.rank == 0]

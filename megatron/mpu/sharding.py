@@ -13,7 +13,6 @@ from megatron.mpu.mesh import ALONE, Axis
 Box = tuple[slice, ...]
 """A block of a tensor: a start and a stop along every dimension."""
 Init = str | float | Callable[[Tensor], Tensor | None]
-InitRole = Init  # TODO(rename)
 Role = Literal[
     "matrix",  # a hidden layer's 2-D weight, which Muon takes
     "embedding",  # the token embedding
@@ -141,9 +140,6 @@ class ParamSpec:
                     piece=piece,
                 )
             position += len(piece.indices)
-
-
-Sharding = ParamSpec  # TODO(rename)
 
 
 def whole(shape: tuple[int, ...]) -> Box:

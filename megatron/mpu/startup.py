@@ -18,11 +18,11 @@ from megatron.mpu.mesh import Mesh
 from megatron.mpu.timeouts import collective_timeout, set_collective_timeout
 from megatron.runtime import network, slurm
 
-_SECONDS_BETWEEN_LOOKS = 0.5
+_POLL_SECONDS = 0.5
 
 
 def join_job(config: Config) -> tuple[Mesh, torch.device]:
-    """Meet the other ranks, and build the mesh."""
+    """Initialise `torch.distributed`, and build the mesh."""
     backend = select_backend(config.parallel.device)
     if config.parallel.deterministic:
         backend.make_deterministic()
@@ -51,7 +51,7 @@ def join_job(config: Config) -> tuple[Mesh, torch.device]:
 def meet_ranks(parallel: ParallelConfig, launch: LaunchConfig) -> torch.device:
     """Claim a device, and make the default process group unless a script has already."""
     backend, place = select_backend(parallel.device), RankInfo.from_environment()
-    _name_meeting_place(place, launch)  # AWS's packages read it as the device is claimed
+    _set_master_address(place, launch)  # AWS's packages read it as the device is claimed
     device = backend.claim_device(place.local_rank)
     set_collective_timeout(launch)
     if not dist.is_initialized():
@@ -102,7 +102,7 @@ def _meet(place: RankInfo, backend: str, device: torch.device) -> None:
         raise UserError(f"{slurm.ISOLATED_GPUS}. NCCL said: {error}") from None
 
 
-def _name_meeting_place(place: RankInfo, launch: LaunchConfig) -> None:
+def _set_master_address(place: RankInfo, launch: LaunchConfig) -> None:
     if place.world_size == 1 or dist.is_initialized():
         return
     if "MASTER_ADDR" not in os.environ:
@@ -112,7 +112,7 @@ def _name_meeting_place(place: RankInfo, launch: LaunchConfig) -> None:
 
 
 def _private_store(place: RankInfo) -> dist.Store | None:
-    """Where the ranks share a host. PyTorch's own store would listen on every interface."""
+    """A loopback store, if the ranks share a host. PyTorch's would listen on every interface."""
     if place.world_size == 1:
         return dist.HashStore()
     if not place.is_on_one_host or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
@@ -136,7 +136,7 @@ def _first_slurm_host() -> str:
 
 
 def _end_with_parent(parent: int) -> None:
-    """A killed `torchrun` leaves its ranks running."""
+    """Kill this rank when its parent ends: a killed `torchrun` leaves its ranks running."""
     while os.getppid() == parent:
-        time.sleep(_SECONDS_BETWEEN_LOOKS)
+        time.sleep(_POLL_SECONDS)
     os.kill(os.getpid(), signal.SIGKILL)

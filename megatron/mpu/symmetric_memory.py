@@ -12,27 +12,27 @@ from torch import Tensor
 
 from megatron.mpu.mesh import Axis
 
-_verdicts: dict[str, bool] = {}
-"""By the name of the process group."""
+_is_usable: dict[str, bool] = {}
+"""The result of the start-up check, by the name of the process group."""
 
 
 def is_enabled(group: str) -> bool:
-    return _verdicts.get(group, False)
+    return _is_usable.get(group, False)
 
 
 def enable_if_usable(axis: Axis, device: torch.device) -> bool:
-    """Enables it if NVLink joins the GPUs and a trial succeeds. All ranks of `axis` call this."""
+    """Enable symmetric memory if NVLink joins the GPUs and a trial passes. All ranks call this."""
     assert axis.group is not None
     group = axis.group.group_name
-    if group not in _verdicts:
+    if group not in _is_usable:
         views = axis.all_gather_object((_visible_gpus(), device.index))
         indices = [index for _, index in views]
         # Equal lists mean one host, and one numbering of its GPUs. PyTorch needs both.
         is_possible = all(gpus == views[0][0] for gpus, _ in views) and _are_linked(indices)
-        _verdicts[group] = all(axis.all_gather_object(is_possible)) and all(
+        _is_usable[group] = all(axis.all_gather_object(is_possible)) and all(
             axis.all_gather_object(_passes_trial(axis, group, device))
         )
-    return _verdicts[group]
+    return _is_usable[group]
 
 
 def all_gather_and_consume(

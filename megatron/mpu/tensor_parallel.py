@@ -1,7 +1,7 @@
 """The collectives, with their gradients, at the edges of a tensor-parallel region.
 
 Activations are [tokens, channels]. Between regions every rank holds all the tokens or, under
-sequence parallelism, its own run of them, so no collective needs a transpose.
+sequence parallelism, its own range of them, so no collective needs a transpose.
 """
 
 from dataclasses import dataclass
@@ -16,16 +16,18 @@ from megatron.mpu.mesh import ALONE, Axis
 
 @dataclass(frozen=True)
 class TensorParallel:
+    """The tensor ranks, and whether they use sequence parallelism."""
+
     axis: Axis = ALONE
     sequence: bool = False
     fp32_allreduce: bool = False
 
     def enter(self, x: Tensor) -> Tensor:
-        """All tokens on every rank, for each to work on with its own part of the weights."""
+        """Enter a region: every rank gets all tokens, and their gradient is reduced."""
         return x if self.axis.size == 1 else _Enter.apply(x, self)
 
     def leave(self, partial: Tensor) -> Tensor:
-        """The sum of the ranks' partial results."""
+        """Leave a region: all-reduce, or reduce-scatter, the ranks' partial results."""
         return partial if self.axis.size == 1 else _Leave.apply(partial, self)
 
     def own_tokens(self, x: Tensor) -> Tensor:
@@ -44,14 +46,14 @@ class TensorParallel:
         dtype = torch.float32 if self.fp32_allreduce else x.dtype
         if self.sequence:
             return self.axis.reduce_scatter(x.to(dtype)).to(x.dtype)
-        summed = x.to(dtype, copy=True, memory_format=torch.contiguous_format)
-        return self.axis.sum_(summed).to(x.dtype)
+        reduced = x.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        return self.axis.sum_(reduced).to(x.dtype)
 
 
 def unaliased(output: Tensor) -> Tensor:
-    """PyTorch 2.11 compiles a zero gradient for an output that was written in place.
+    """A copy of `output` while compiling, which the compiler removes again.
 
-    The compiler removes this copy again.
+    PyTorch 2.11 compiles a zero gradient for an output that was written in place.
     """
     return output.clone() if torch.compiler.is_compiling() else output
 

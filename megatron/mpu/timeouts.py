@@ -1,4 +1,4 @@
-"""How long a collective waits for the other ranks."""
+"""The timeout of collectives."""
 
 from datetime import timedelta
 
@@ -17,7 +17,7 @@ def collective_timeout() -> timedelta:
 
 
 def set_collective_timeout(launch: LaunchConfig) -> None:
-    """For the groups that are made from now on."""
+    """Set the timeout of the groups that are created from now on."""
     global _timeout
     if launch.collective_timeout:
         _timeout = timedelta(seconds=launch.collective_timeout)

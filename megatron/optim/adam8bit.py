@@ -1,7 +1,7 @@
 """AdamW with moments of one byte each.
 
-Not bitsandbytes' or torchao's: their codes change when a moment is decoded and encoded again, so
-a checkpoint could be exact or free of the layout, but not both.
+The codes of bitsandbytes and torchao change when a moment is decoded and encoded again, so with
+them a checkpoint could be exact or free of the layout, but not both.
 """
 
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ _BLOCK = 256
 
 
 class Quantized:
-    """Each value is its block's largest magnitude times a power of its code."""
+    """A tensor in one byte a value: its block's largest magnitude times a power of the code."""
 
     def __init__(self, values: Tensor, signed: bool) -> None:
         self.shape = values.shape

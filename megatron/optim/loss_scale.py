@@ -1,4 +1,4 @@
-"""The factor that keeps fp16 gradients in range."""
+"""Loss scaling, which keeps fp16 gradients in range."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ class LossScaleState:
 
 
 class LossScaler:
-    """Adapts only for fp16 without a fixed `loss_scale`. In other formats the scale is 1."""
+    """The loss scale. It is dynamic for fp16 without a fixed `loss_scale`, and 1 outside fp16."""
 
     scale: Tensor
     _clean_steps: Tensor

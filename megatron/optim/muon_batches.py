@@ -20,13 +20,13 @@ from torch import Tensor
 from megatron.mpu import ALONE, Axis, Mesh, Shard
 
 VALUES_PER_RANK = 2**24
-"""The most that a rank owns of a batch, unless one parameter is larger."""
+"""The most values that a rank owns of a batch, unless one parameter is larger."""
 _WITHOUT_UNEVEN_ALL_TO_ALL = ("neuron",)
 """Device types. torch-neuronx takes only equal parts, and only groups of certain sizes."""
 
 
 class MatrixSplit:
-    """How one parameter of the blocks, such as `mlp.linear1.weight`, is split over the ranks."""
+    """The sharding of one parameter of the blocks, such as `mlp.linear1.weight`, on all ranks."""
 
     def __init__(self, shard: Shard, mesh: Mesh, pieces: Sequence[tuple[range, ...]]) -> None:
         self.spec = spec = shard.spec
@@ -36,12 +36,12 @@ class MatrixSplit:
         self.owners = (self.across.size, self.within.size, self.tensor.size)
         rows, columns = spec.shape
         self.shape = (rows // (mesh.expert.size if spec.is_expert else 1), columns)
-        """Of the parameter, or of this rank's experts."""
+        """The shape of the parameter, or of this rank's experts."""
         self.indices = [
             torch.from_numpy(np.concatenate(own) % self.shape[spec.dim]).to(shard.values.device)
             for own in pieces
         ]
-        """For each tensor rank, the rows or columns that it holds."""
+        """The rows or columns that each tensor rank holds."""
 
     def part_shape(self, tensor_rank: int) -> tuple[int, int]:
         length, (rows, columns) = len(self.indices[tensor_rank]), self.shape
@@ -64,7 +64,7 @@ class MatrixBatch:
         self._chunk = math.ceil(self._rows / split.within.size)
 
     def gather(self, parts: Tensor) -> Tensor:
-        """From this rank's [shards, rows, columns] parts to the whole matrices that it owns."""
+        """Turn this rank's [shards, rows, columns] parts into the whole matrices that it owns."""
         split = self.split
         parts = parts.split(self._by_group)[split.across.rank]
         if split.within.size > 1:
@@ -112,7 +112,7 @@ class MatrixBatch:
         return own.view(-1, self._rows, self._columns)
 
     def _tensor_message_sizes(self) -> tuple[list[int], list[int]]:
-        """By tensor rank: this rank's part of what that one owns, and the reverse."""
+        """The sizes, by tensor rank, of this rank's part of what that one owns, and the reverse."""
         counts, own = self._by_tensor_rank, self.split.tensor.rank
         sizes = [math.prod(self.split.part_shape(rank)) for rank in range(len(counts))]
         return [count * sizes[own] for count in counts], [counts[own] * size for size in sizes]
@@ -162,7 +162,7 @@ def _padded(parts: Tensor, rows: int) -> Tensor:
 
 
 def _all_to_all(axis: Axis, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-    """The counts are along the first dimension, by rank."""
+    """An uneven all-to-all. The counts are along the first dimension, by rank."""
     if x.device.type in _WITHOUT_UNEVEN_ALL_TO_ALL:
         return _all_to_all_by_broadcasts(axis, x, sent)
     result = x.new_empty((sum(received), *x.shape[1:]))
@@ -171,7 +171,7 @@ def _all_to_all(axis: Axis, x: Tensor, sent: Sequence[int], received: Sequence[i
 
 
 def _all_to_all_by_broadcasts(axis: Axis, x: Tensor, sent: Sequence[int]) -> Tensor:
-    """Each rank in turn broadcasts all its parts, and every rank keeps its own."""
+    """An all-to-all in which each rank broadcasts all its parts, and every rank keeps its own."""
     by_source = axis.all_gather(torch.tensor([sent], dtype=torch.int32, device=x.device)).tolist()
     parts = []
     for source, counts in enumerate(by_source):

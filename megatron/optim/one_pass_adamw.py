@@ -1,4 +1,4 @@
-"""The step of a `torch.optim.AdamW`, made by the Triton kernel on that optimizer's own state."""
+"""Two implementations of the step of a `torch.optim.AdamW`, on that optimizer's own state."""
 
 from collections import defaultdict
 from typing import Any
@@ -6,16 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.fused_kernels.adamw_triton import AdamWLaunch, Operands
+from megatron.errors import UserError
 from megatron.optim.schedule import scaled_rate
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class OnePassAdamW:
+    """The step as one Triton kernel, which also refreshes the compute copies."""
+
     def __init__(self, optimizer: torch.optim.Optimizer, copies: dict[Tensor, Tensor]) -> None:
-        self._state = optimizer.state
+        from megatron.fused_kernels import adamw_triton  # needs Triton
+
+        self._state, self._kernel = optimizer.state, adamw_triton
         self.copies: dict[Tensor, Tensor] = {}
         """The compute copies that a step refreshes."""
-        self._launches: list[tuple[AdamWLaunch, list[Tensor], dict[str, Any]]] = []
+        self._launches: list[tuple[Any, list[Tensor], dict[str, Any]]] = []
         for group in optimizer.param_groups:
             by_copy_dtype: dict[torch.dtype | None, list[Tensor]] = defaultdict(list)
             for weight in group["params"]:
@@ -24,7 +30,8 @@ class OnePassAdamW:
                     self.copies[weight], dtype = copy, copy.dtype
                 by_copy_dtype[dtype].append(weight)
             for dtype, weights in by_copy_dtype.items():
-                launch = AdamWLaunch([w.numel() for w in weights], dtype, weights[0].device)
+                sizes = [weight.numel() for weight in weights]
+                launch = adamw_triton.AdamWLaunch(sizes, dtype, weights[0].device)
                 self._launches.append((launch, weights, group))
 
     def step(self, rate: Tensor, step: Tensor, divisor: Tensor, skip: Tensor) -> None:
@@ -32,11 +39,43 @@ class OnePassAdamW:
             operands = list(map(self._operands, weights))
             launch(operands, group, scaled_rate(rate, group), step, divisor, skip)
 
-    def _operands(self, weight: Tensor) -> Operands:
+    def _operands(self, weight: Tensor) -> Any:
         state = self._state[weight]
         if not state:
             state.update(exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
         assert weight.grad is not None
-        return Operands(
+        return self._kernel.Operands(
             weight, weight.grad, state["exp_avg"], state["exp_avg_sq"], self.copies.get(weight)
         )
+
+
+class PlainAdamW:
+    """The step in plain operators, for devices without PyTorch's fused kernel.
+
+    The scalars are tensors and the state exists from the start, so every step traces the same
+    graph. PyTorch's `capturable` step would give NaN at a rate of 0.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        for option in ("amsgrad", "maximize"):
+            if optimizer.defaults[option]:
+                raise UserError(f"optimizer.params: {option} does not work on this device")
+        self._optimizer = optimizer
+        for group in optimizer.param_groups:
+            for weight in group["params"]:
+                optimizer.state[weight] = {key: torch.zeros_like(weight) for key in MOMENTS}
+
+    def step(self, rate: Tensor, step: Tensor, divisor: Tensor, skip: Tensor) -> None:
+        for group in self._optimizer.param_groups:
+            (beta1, beta2), lr = group["betas"], scaled_rate(rate, group)
+            kept = (1 - lr * group["weight_decay"]).float()
+            size = (lr / (1 - beta1 ** step.double())).float()
+            root = (1 - beta2 ** step.double()).sqrt().float()
+            for weight in group["params"]:
+                olds = [weight, *(self._optimizer.state[weight][key] for key in MOMENTS)]
+                gradient = weight.grad / divisor
+                first = olds[1] + (gradient - olds[1]) * (1 - beta1)
+                second = olds[2] * beta2 + gradient * gradient * (1 - beta2)
+                stepped = weight * kept - size * first / (second.sqrt() / root + group["eps"])
+                for old, new in zip(olds, (stepped, first, second), strict=True):
+                    old.copy_(torch.where(skip, old, new))

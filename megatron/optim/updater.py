@@ -13,8 +13,7 @@ from megatron.config.optim.specs import OptimizerSpec
 from megatron.errors import UserError
 from megatron.fused_kernels import runs_triton
 from megatron.optim.adam8bit import Quantized
-from megatron.optim.plain_adamw import MOMENTS, PlainAdamW
-from megatron.optim.probe import construct, probe
+from megatron.optim.one_pass_adamw import MOMENTS, OnePassAdamW, PlainAdamW
 from megatron.optim.schedule import scaled_rate
 
 ReadState = Callable[[Tensor], dict[str, Tensor]]
@@ -61,14 +60,12 @@ class TorchUpdater(Updater):
         is_plain = is_adamw and not backend_of(device.type).has_fused_adamw
         self._probe = probe(spec, torch.device("cpu") if is_plain else device, split)
         self._template: dict[str, Any] = next(iter(self._probe.state.values()), {})
-        self._one_pass: Any = None
+        self._one_pass: OnePassAdamW | PlainAdamW | None = None
         has_options = inner.defaults.get("amsgrad") or inner.defaults.get("maximize")
         if is_plain:
             self._one_pass = PlainAdamW(inner)
             self._template = dict.fromkeys(MOMENTS, torch.zeros((), device=device))
         elif is_adamw and self._is_fused and not has_options and runs_triton(device.type):
-            from megatron.optim.one_pass_adamw import OnePassAdamW  # needs Triton
-
             self._one_pass = OnePassAdamW(inner, copies)
             self.copied = self._one_pass.copies
 
@@ -127,3 +124,52 @@ def _like(example: Any, stored: Tensor) -> Any:
     if not isinstance(example, Tensor):
         return type(example)(stored.item())
     return stored.to(example)
+
+
+def check_optimizer(config: OptimConfig, device: torch.device, split: bool) -> None:
+    """Refuse an unusable optimizer. With `split`, each rank has only shards of the weights."""
+    spec = config.optimizer_spec
+    probe(spec.fallback if spec.gathers_matrices else spec, device, split)
+
+
+def probe(spec: OptimizerSpec, device: torch.device, split: bool) -> torch.optim.Optimizer:
+    """The optimizer after a step on a small matrix."""
+    generator = torch.Generator().manual_seed(0)
+    weight, gradient = torch.randn(2, 4, 6, generator=generator).to(device)
+    whole, parts = [weight.clone()], [part.clone() for part in weight.chunk(2)]
+    stepped = construct(spec, [{"params": whole}], [gradient])
+    if split and not spec.is_elementwise:
+        construct(spec, [{"params": parts}], list(gradient.chunk(2)))
+        if not torch.allclose(torch.cat(parts), whole[0], rtol=1e-6, atol=0):
+            raise UserError(
+                f"optimizer.type: {spec.type} does not update each weight on its own, "
+                "so its result would depend on the layout. It needs model_parallel_size: 1 and "
+                "zero_optimization.stage: 0."
+            )
+    if spec.takes("norm"):
+        construct(spec, [{"params": [weight[0].clone()]}], [gradient[0]])
+    return stepped
+
+
+def construct(
+    spec: OptimizerSpec,
+    groups: list[dict[str, Any]],
+    gradients: list[Tensor] | None = None,
+    lr: float = 0.1,
+    weight_decay: float = 0.1,
+) -> torch.optim.Optimizer:
+    """Build the optimizer. With `gradients` for the first group, also take a step."""
+    try:
+        optimizer = spec.build([{"lr": lr, "weight_decay": weight_decay} | g for g in groups], lr)
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise UserError(f"{spec.label}: build must return a torch.optim.Optimizer")
+        if gradients:
+            for weight, gradient in zip(groups[0]["params"], gradients, strict=True):
+                weight.grad = gradient.clone()
+            optimizer.step()
+    except (TypeError, ValueError, RuntimeError, IndexError) as error:
+        raise UserError(
+            f"optimizer: {spec.type} does not work with optimizer.params "
+            f"({', '.join(spec.params) or 'none'}): {error}"
+        ) from None
+    return optimizer

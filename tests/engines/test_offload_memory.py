@@ -5,7 +5,7 @@ import mmap
 import pytest
 import torch
 
-from megatron.engines.zero import pinned
+from megatron.engines.zero import base
 from megatron.planner import GPUS
 from megatron.planner.memory import host_memory
 from tests.planner.helpers import MODEL, job_of
@@ -16,9 +16,9 @@ OFFLOAD = {"zero_optimization": {"stage": 1, "cpu_offload": True}}
 @pytest.mark.parametrize("shape", [(0, 8), (3,), (1024,), (1025, 1024)])
 def test_only_a_tensors_own_pages_are_pinned_and_only_while_it_lives(monkeypatch, shape):
     locked = {}
-    monkeypatch.setattr(pinned.cuda_host, "pin_memory", locked.__setitem__)
-    monkeypatch.setattr(pinned.cuda_host, "unpin_memory", locked.pop)
-    alias = pinned.empty_pinned(torch.Size(shape)).data
+    monkeypatch.setattr(base.cuda_host, "pin_memory", locked.__setitem__)
+    monkeypatch.setattr(base.cuda_host, "unpin_memory", locked.pop)
+    alias = base.empty_pinned(torch.Size(shape)).data
     assert (alias.shape, alias.dtype, len(locked)) == (shape, torch.float32, alias.numel() > 0)
     for start, size in locked.items():
         assert (start, start % mmap.PAGESIZE, size % mmap.PAGESIZE) == (alias.data_ptr(), 0, 0)
@@ -30,7 +30,7 @@ def test_only_a_tensors_own_pages_are_pinned_and_only_while_it_lives(monkeypatch
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_copies_reach_it_from_a_gpu():
     values = torch.randn(1025, 1024, device="cuda")
-    host = pinned.empty_pinned(values.shape).copy_(values, non_blocking=True)
+    host = base.empty_pinned(values.shape).copy_(values, non_blocking=True)
     torch.cuda.synchronize()
     assert torch.equal(host, values.cpu())
 

@@ -60,7 +60,7 @@ def _with_shared_files(folder, cases):
         mock.patch.object(files, "memory", [torch.zeros_like(part) for part in files.memory]),
         mock.MagicMock(),
     ]:
-        symmetric_memory._verdicts.clear()
+        symmetric_memory._is_usable.clear()
         with fault:
             verdicts.append(symmetric_memory.enable_if_usable(axis, torch.device("cpu")))
     files.reads = 0
@@ -145,7 +145,7 @@ ON_GPUS = {"device": "cuda", "max_position_embeddings": 2 * overlap.MIN_GPU_ROWS
 
 def _with_each_transport(cases):
     errors = errors_against_plain_collectives(cases)  # in symmetric memory, given NVLink
-    print("symmetric memory:", symmetric_memory._verdicts)
+    print("symmetric memory:", symmetric_memory._is_usable)
     with mock.patch.object(symmetric_memory, "is_enabled", return_value=False):
         return errors, errors_against_plain_collectives(cases)
 

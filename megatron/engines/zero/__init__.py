@@ -1,4 +1,4 @@
-"""What the replicas split among themselves, and the fp32 masters behind the compute weights.
+"""ZeRO: sharding across replicas, and the fp32 master weights behind the compute weights.
 
 | stage | master weights, optimizer | gradients | compute weights       | class          |
 | 0     | whole                     | whole     | whole                 | `ResidentZero` |
@@ -24,7 +24,7 @@ __all__ = ["ResidentZero", "Zero", "apply_zero"]
 
 
 def apply_zero(model: Transformer, config: Config, mesh: Mesh, device: torch.device) -> Zero:
-    """Give a model on the meta device its memory. Its weights start undefined."""
+    """Allocate a model that is on the meta device. Its weights start undefined."""
     if device.type == "xla":
         return XlaZero(model, config, mesh, device)
     if config.parallel.engine == "deepspeed":

@@ -1,13 +1,16 @@
-"""What an engine may ask of every ZeRO stage."""
+"""`Zero`, the interface of every ZeRO stage."""
 
+import math
+import mmap
+import weakref
 from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor, nn
+from torch.cuda import _pin_memory_utils as cuda_host
 
 from megatron.backends import DTYPES, backend_of
 from megatron.config import Config
-from megatron.engines.zero.pinned import empty_pinned
 from megatron.model import Context
 from megatron.model.head import Loss
 from megatron.mpu import ALONE, Axis, Mesh, ParamSpec, Shard
@@ -15,12 +18,15 @@ from megatron.mpu.parameters import Declared
 
 
 class Zero(ABC):
-    """A step is `begin_step`, its passes, `finish_backward`, the update and `after_update`."""
+    """The owner of a rank's weights and gradients.
+
+    A step is `begin_step`, its passes, `finish_backward`, the update and `after_update`.
+    """
 
     def __init__(self, config: Config, device: torch.device) -> None:
         self.parameters: dict[Shard, nn.Parameter] = {}
         self.copies: dict[Tensor, Tensor] = {}
-        """For masters that the model does not read directly, where the optimizer must copy them."""
+        """The compute copy of each master weight that has one. The optimizer refreshes it."""
         self._host_gradients: dict[Shard, Tensor] = {}
         self._has_run = False
         self._device = device
@@ -32,10 +38,10 @@ class Zero(ABC):
         ]
 
     def begin_step(self) -> None:
-        """Forget the last step's gradients."""
+        """Clear the last step's gradients."""
 
     def before_backward(self, is_last: bool) -> None:
-        """`is_last`: the layers that this pass reaches get no more gradient in this step."""
+        """Prepare a backward pass. With `is_last`, its layers get no more gradient this step."""
 
     def run_micro_batch(self, model: nn.Module, context: Context, is_last: bool) -> Loss:
         """A forward and a backward pass through the whole model."""
@@ -46,7 +52,7 @@ class Zero(ABC):
 
     @abstractmethod
     def finish_backward(self) -> dict[Shard, Tensor]:
-        """Each trained shard's gradient, summed over the replicas, in fp32.
+        """Each trained shard's gradient, reduced over the replicas, in fp32.
 
         It is on the compute device, except under DeepSpeed's offload, which leaves it on the host.
         """
@@ -63,14 +69,14 @@ class Zero(ABC):
         """Free what forward-only passes have gathered."""
 
     def after_update(self) -> None:
-        """The optimizer has changed the masters and their `copies`."""
+        """Take note that the optimizer has changed the masters and their `copies`."""
 
     def expect_new_masters(self) -> None:
-        """After an update: they are about to be loaded again."""
+        """Take note that the masters are about to be loaded again, as in a rollback."""
         self._has_run = False
 
     def _copy_first_masters(self) -> None:
-        """They are initialised or loaded at any time before the first forward pass."""
+        """Copy the masters before the first forward pass, once they are initialised or loaded."""
         if not self._has_run:
             self._copy_masters()
         self._has_run = True
@@ -102,5 +108,20 @@ class Zero(ABC):
 
 
 def rows_per_rank(spec: ParamSpec, within: Axis) -> int:
-    """The last ranks may get fewer, or none."""
+    """The rows in a ZeRO shard. The last ranks may get fewer, or none."""
     return -(-spec.local_shape[0] // within.size)
+
+
+def empty_pinned(shape: torch.Size) -> Tensor:
+    """An fp32 tensor in pinned memory. `pin_memory=True` would round up to a power of two."""
+    page, count = mmap.PAGESIZE // 4, math.prod(shape)
+    if not count:
+        return torch.empty(shape, device="cpu")
+    # CUDA locks whole pages, so no two tensors share one.
+    length = math.ceil(count / page) * page
+    block = torch.empty(length + page, device="cpu")
+    pages = block[-block.data_ptr() % mmap.PAGESIZE // 4 :][:length]
+    cuda_host.pin_memory(pages.data_ptr(), pages.nbytes)
+    unpin = weakref.finalize(block.untyped_storage(), cuda_host.unpin_memory, pages.data_ptr())
+    unpin.atexit = False  # CUDA may be gone by then.
+    return pages[:count].view(shape).detach()

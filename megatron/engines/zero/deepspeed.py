@@ -1,4 +1,4 @@
-"""ZeRO 1 to 3 on DeepSpeed, which splits, sums, gathers and offloads.
+"""ZeRO 1 to 3 on DeepSpeed, which shards, reduces, gathers and offloads.
 
 Our optimizer updates DeepSpeed's master weights in place, through views that are ordinary shards.
 So the update and the checkpoints are the same as under the default engine.
@@ -84,7 +84,7 @@ class DeepSpeedZero(Zero):
     def _allocate(
         self, model: Transformer, deepspeed: ModuleType, settings: dict[str, Any]
     ) -> None:
-        """At stage 3, a layer is split before the next one gets memory."""
+        """Allocate the layers. At stage 3, each is sharded before the next gets memory."""
         layers = [*model.sequential, *(m for m in model.children() if m is not model.sequential)]
         for layer in layers:
             layer.to(self._compute_dtype).to_empty(device=self._device)
@@ -100,7 +100,7 @@ class DeepSpeedZero(Zero):
                 deepspeed.zero.register_external_parameter(head, head.output_layer.weight)
 
     def _master_of(self, parameter: Any) -> tuple[int, Tensor]:
-        """This rank's run of the flattened parameter: where it starts, and its values."""
+        """This rank's range of the flattened parameter: where it starts, and its values."""
         if self._splits_weights:
             master = parameter.ds_tensor  # all that a frozen one has
             if parameter.requires_grad:
@@ -112,7 +112,7 @@ class DeepSpeedZero(Zero):
         return fragment.lp_fragment_address.start, fragment.hp_fragment.data
 
     def _gradient_of(self, parameter: Any) -> Tensor:
-        """Starts where the master does."""
+        """This rank's flat gradient, from the index at which its master starts."""
         if self._splits_weights:
             return self._engine.optimizer._get_fp32_grad_state_partition(parameter, False)[0]
         fragment = parameter._hp_mapping
@@ -122,7 +122,7 @@ class DeepSpeedZero(Zero):
 
 
 class _NoUpdate(torch.optim.Optimizer):
-    """By the time of DeepSpeed's step, the masters only need handing out."""
+    """An optimizer that does nothing, so that DeepSpeed's step only distributes the masters."""
 
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         pass
@@ -171,7 +171,7 @@ def _settings(config: Config) -> dict[str, Any]:
 
 
 def _check_alignment(model: Transformer) -> None:
-    """All blocks run the kernels compiled for the first, which count on its 16-byte alignment."""
+    """Refuse weights off a 16-byte boundary, which the first block's compiled kernels assume."""
     if any(weight.data_ptr() % 16 for block in model.blocks for weight in block.parameters()):
         raise UserError(
             "engine: deepspeed packs this model's weights at offsets that compiled kernels cannot "

@@ -15,6 +15,8 @@ from megatron.mpu.parameters import specs_of
 
 
 class FsdpZero(Zero):
+    """One FSDP unit for each block, and one for each layer's experts."""
+
     def __init__(
         self, model: Transformer, config: Config, mesh: Mesh, device: torch.device
     ) -> None:

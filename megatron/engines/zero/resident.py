@@ -1,4 +1,4 @@
-"""ZeRO 0 and 1. Weights and gradients keep their memory, and collectives work in place."""
+"""ZeRO 0 and 1 on fixed buffers, with collectives that work in place."""
 
 import math
 from collections import deque
@@ -21,12 +21,12 @@ from megatron.mpu.layers import WeightedLayer
 from megatron.mpu.mesh import all_gather, reduce_scatter
 from megatron.mpu.parameters import Declared
 
-# Sums that may be under way at once, before the oldest is waited for: about two blocks' worth.
-_SUMS_IN_FLIGHT = 8
+# Reductions that may be in flight before the oldest is waited for: about two blocks' worth.
+_REDUCTIONS_IN_FLIGHT = 8
 
 
 class _Buffer:
-    """Whole weights and gradients, padded to split evenly over `within`."""
+    """Unsharded weights and gradients, padded to split evenly over `within`."""
 
     def __init__(self, weights: Tensor, dtype: torch.dtype, within: Axis, across: Axis) -> None:
         self.weights = weights
@@ -38,13 +38,13 @@ class _Buffer:
         rows = self.within.share(len(whole))  # `chunk` would make a view for every rank
         return whole[rows.start : rows.stop]
 
-    def start_gather(self) -> None:
+    def start_all_gather(self) -> None:
         self._start(all_gather, self.within, self.weights, self.own(self.weights))
 
-    def start_sum_within(self) -> None:
+    def start_reduce_scatter(self) -> None:
         self._start(reduce_scatter, self.within, self.own(self.gradients), self.gradients)
 
-    def start_sum_across(self) -> None:
+    def start_all_reduce(self) -> None:
         self._start(dist.all_reduce, self.across, self.own(self.gradients))
 
     def _start(self, collective: Callable[..., Any], axis: Axis, *tensors: Tensor) -> None:
@@ -59,7 +59,10 @@ class _Buffer:
 
 
 class ResidentZero(Zero):
-    """A matrix's sum starts once its gradient is whole, and a layer waits only for its weights."""
+    """ZeRO 0 and 1 with overlapped collectives.
+
+    A weight's reduction starts once its gradient is complete. A layer waits only for its weights.
+    """
 
     def __init__(
         self, model: Transformer, config: Config, mesh: Mesh, device: torch.device
@@ -69,8 +72,8 @@ class ResidentZero(Zero):
         self._mesh = mesh
         self._buffers: list[_Buffer] = []
         self._own_gradients: dict[Shard, Tensor] = {}
-        self._unsummed: dict[_Buffer, None] = {}
-        self._summing: deque[_Buffer] = deque()
+        self._unreduced: dict[_Buffer, None] = {}
+        self._reducing: deque[_Buffer] = deque()
         self._is_last = False
         self._is_stale = True
 
@@ -99,29 +102,29 @@ class ResidentZero(Zero):
         self._is_stale = True
 
     def await_weights(self, buffers: list[_Buffer] | None = None) -> None:
-        """By default all of them."""
+        """Wait for the all-gather of `buffers`, by default of all."""
         if self._is_stale:
             self._is_stale = False
             self._copy_first_masters()
             for buffer in self._buffers:
-                buffer.start_gather()
+                buffer.start_all_gather()
         for buffer in self._buffers if buffers is None else buffers:
             buffer.wait()
 
     def begin_step(self) -> None:
         if self._buffers:  # a pipeline rank may have frozen weights only
             torch._foreach_zero_([buffer.gradients for buffer in self._buffers])
-        self._unsummed = dict.fromkeys(self._buffers)
+        self._unreduced = dict.fromkeys(self._buffers)
         self._is_last = False
 
     def before_backward(self, is_last: bool) -> None:
         self._is_last = is_last
 
     def finish_backward(self) -> dict[Shard, Tensor]:
-        for buffer in reversed([*self._unsummed]):
-            self._start_sum(buffer)
-        while self._summing:
-            self._summing.popleft().start_sum_across()
+        for buffer in reversed([*self._unreduced]):
+            self._start_reduction(buffer)
+        while self._reducing:
+            self._reducing.popleft().start_all_reduce()
         for buffer in self._buffers:
             buffer.wait()
         return {shard: gradient.float() for shard, gradient in self._own_gradients.items()}
@@ -163,7 +166,7 @@ class ResidentZero(Zero):
         self._own_gradients[shard] = total[own]
 
         when_whole = buffer if overlaps else None
-        parameter.register_post_accumulate_grad_hook(partial(self._arrived, when_whole, total))
+        parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, when_whole, total))
         # In half precision, adding a token or a chunk of tokens at a time would round too often.
         if (
             isinstance(owner, WeightedLayer)
@@ -172,24 +175,24 @@ class ResidentZero(Zero):
             and backend_of(self._device.type).compiles_own_operators
         ):
             sink = owner.sinks[attribute] = GradientSink(total)
-            hook = partial(self._arrived, when_whole, None)
+            hook = partial(self._on_gradient, when_whole, None)
             sink.anchor.register_post_accumulate_grad_hook(hook)
 
-    def _arrived(self, buffer: _Buffer | None, total: Tensor | None, leaf: Tensor) -> None:
+    def _on_gradient(self, buffer: _Buffer | None, total: Tensor | None, leaf: Tensor) -> None:
         if leaf.grad is None:  # a compiled graph calls the hooks of all its inputs
             return
         if total is not None:
             total.add_(leaf.grad)
         leaf.grad = None
         if buffer and self._is_last:
-            self._start_sum(buffer)
+            self._start_reduction(buffer)
 
-    def _start_sum(self, buffer: _Buffer) -> None:
-        del self._unsummed[buffer]
-        buffer.start_sum_within()
-        self._summing.append(buffer)
-        if len(self._summing) > _SUMS_IN_FLIGHT * (buffer.within.size > 1):
-            self._summing.popleft().start_sum_across()
+    def _start_reduction(self, buffer: _Buffer) -> None:
+        del self._unreduced[buffer]
+        buffer.start_reduce_scatter()
+        self._reducing.append(buffer)
+        if len(self._reducing) > _REDUCTIONS_IN_FLIGHT * (buffer.within.size > 1):
+            self._reducing.popleft().start_all_reduce()
 
 
 def _is_vector(spec: ParamSpec) -> bool:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from megatron import backends
 from megatron.backends.trainium_xla import TrainiumXlaBackend
 from megatron.config import Layout, Settings
-from megatron.engines.zero.xla_masters import OptimizersMasters
+from megatron.engines.zero.xla import Zero1Masters
 from megatron.model.mixers.attention.backend import causal_attention
 from megatron.mpu import Mesh
 from megatron.runtime.trainium import host
@@ -69,9 +69,9 @@ def _one_update(root):
     device = backend.claim_device(0)
     Mesh.connect(Layout(), backend)
     weight = torch.nn.Parameter(torch.ones(2, 1, dtype=torch.bfloat16, device=device))
-    masters = OptimizersMasters({weight: torch.tensor([[3.0], [-1.0]]).to(device)}, [[0]])
+    masters = Zero1Masters({weight: torch.tensor([[3.0], [-1.0]]).to(device)}, [[0]])
     masters.tensors[0].sub_(masters.own_gradients()[0])
-    masters.hand_out()
+    masters.all_gather_weights()
     return weight.detach().cpu().tolist()
 
 
