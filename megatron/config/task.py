@@ -112,7 +112,7 @@ class EmbeddingObjective(SequenceObjective):
 class TaskConfig(Section):
     """Task"""
 
-    task: Objective = Field(default="lm", validate_default=True)  # type: ignore[assignment]
+    task: Objective = Field(default="lm", validate_default=True)
     """`lm`, `classification`, `embedding`, or a plugin's objective. By default that of `load`."""
     problem_type: ProblemType | None = None
     """The kind of `classification`. By default it is inferred from the training labels."""
@@ -132,10 +132,6 @@ class TaskConfig(Section):
     @property
     def objective(self) -> Objective:
         return self.task
-
-    @property
-    def is_lm(self) -> bool:
-        return self.task.has_lm_head
 
     @property
     def head(self) -> dict[str, Any]:

@@ -35,6 +35,12 @@ class Everything(TokenObjective):
         return losses, {"entropy": tokens.entropy, "accuracy": tokens.is_correct}
 
 
+@register("unfused")
+class Unfused(TokenObjective):
+    def token_losses(self, tokens):
+        return -tokens.log_prob
+
+
 @register("faulty")
 class Faulty(TokenObjective):
     mistake: str

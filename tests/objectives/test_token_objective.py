@@ -1,6 +1,7 @@
 """Token-level losses from a plugin: their gradients on every axis, and their mistakes."""
 
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -82,6 +83,39 @@ def test_every_layout_gives_the_gradients_and_metrics_of_the_whole_logits(tiny):
         for _, training, validation, *_ in answers:
             assert training == pytest.approx(means, rel=1e-5), keys
             assert validation == pytest.approx(means, rel=1e-5), keys
+
+
+def _gradients(configs):
+    results = []
+    for values in configs:
+        engine, [batch] = start(values)
+        assembly.perturb(engine.model.shards)
+        engine.accumulate(batch)
+        scale, shards = engine.gradient_scale, engine.model.trained_shards
+        results.append(assembly.held_blocks(shards, lambda s, by=scale: s.values.grad / by))
+        engine.update()
+    return results
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"lora_rank": 2},
+        {"precision": "fp16", "fp16": {"loss_scale": 64}},
+        {"precision": "bf16", "document_masking": True, "checkpoint_activations": True},
+        {"moe_num_experts": 4, "moe_router_type": "topk", "expert_parallel_size": 2},
+        {"engine": "deepspeed"},
+        {"engine": "deepspeed", "zero_optimization": {"stage": 3}},
+    ],
+)
+def test_cross_entropy_as_a_token_loss_gives_the_fused_gradients(tiny, keys):
+    if "engine" in keys and not find_spec("deepspeed"):
+        pytest.skip("DeepSpeed is not installed")
+    values = tiny | PLUGINS | layout(data=2, zero=1) | keys
+    by_rank = run_ranks(2, _gradients, [values | {"task": "unfused"}, values])
+    errors = assembly.relative_errors(*map(assemble, zip(*by_rank, strict=True)))
+    assert max(errors.values()) < (3e-2 if "precision" in keys else 1e-5), errors
 
 
 def _refusals(configs):
