@@ -31,7 +31,7 @@ def _hurry(patch, flock):
     patch.setattr(fcntl, "flock", FLOCKS[flock])
     patch.setattr(lock, "SECONDS_BETWEEN_BEATS", 0.05)
     patch.setattr(lock, "SECONDS_UNTIL_DEAD", NEVER)
-    patch.setattr(lock, "_SECONDS_FOR_A_RIVAL", 0.01)
+    patch.setattr(lock, "_RACE_SECONDS", 0.01)
 
 
 def _hold(root, flock, host, beat, pipe):

@@ -108,7 +108,7 @@ def test_a_run_in_a_bucket_outlives_a_kill_and_damage(unbroken, tmp_path, url, c
     assert (root / aside / shard.name).read_bytes() == harmed
     assert_bit_equal(stored(url), stored(unbroken["save"]))
     checkpoints.main(["verify", url])
-    assert capsys.readouterr().out.count("whole") == 2
+    assert capsys.readouterr().out.count("intact") == 2
     assert SECRET.encode() not in (root / "global_step6/manifest.json").read_bytes()
 
 
