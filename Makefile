@@ -2,6 +2,8 @@ PYTHON ?= python3
 WHEEL_PYTHON ?= 3.12
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint requirements/constraints.txt
+# Without cached bytecode, each process that a test starts compiles the whole package again.
+unexport PYTHONDONTWRITEBYTECODE
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 XLA_PYTEST := OMP_NUM_THREADS=1 PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 \
 	.venv-xla/bin/python -m pytest --numprocesses 2 --dist loadfile tests/backends/xla

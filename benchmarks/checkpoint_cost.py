@@ -126,7 +126,7 @@ def _save(settings: Settings) -> Saving:
     for _ in range(ROUNDS):
         blocking.append(_seconds(torch.save, state, reference))
         reference.unlink()
-    largest = max(4 * torch.Size(shard.sharding.shape).numel() for shard in engine.model.shards)
+    largest = max(4 * torch.Size(shard.spec.shape).numel() for shard in engine.model.shards)
     torch_save, whole, alone, together = map(statistics.median, (blocking, wholes, passes, beside))
     return Saving(share, largest, max(stalls), torch_save, whole, alone, together, excess)
 
