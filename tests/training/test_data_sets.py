@@ -57,7 +57,7 @@ def _validation_reads(values):
     from megatron.engines import TorchEngine
     from megatron.training.loop import train
 
-    evaluate, counts = TorchEngine.evaluate, []
+    evaluate, counts = TorchEngine.evaluate_metrics, []
 
     def counting(engine, batches):
         batches = list(batches)
@@ -65,7 +65,7 @@ def _validation_reads(values):
         counts.append(np.bincount(is_high).tolist())
         return evaluate(engine, batches)
 
-    TorchEngine.evaluate = counting
+    TorchEngine.evaluate_metrics = counting
     train(Settings().updated(values, "the test"))
     return counts
 
