@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron.engines.packed_batch import packed_context
+from megatron.engines.batch import packed_context
 from megatron.engines.sharded_model import ShardedModel
 from megatron.model.packing import Ids, Packed, padded, unpadded
 
@@ -31,9 +31,8 @@ def _outputs(model: ShardedModel, sequences: Sequence[Ids], every_token: bool) -
     mesh, spans = model.mesh, list(pairwise(_pass_boundaries(sequences)))
     size = _PASSES_IN_A_ROUND * mesh.pipe.size * mesh.data.size
     # Each tensor rank of a language model has its own share of the logits.
-    reports = mesh.context.rank == 0 and (
-        mesh.tensor.rank == 0 or model.config.task.objective.has_lm_head
-    )
+    has_share = model.config.task.objective.has_lm_head
+    reports = mesh.context.rank == 0 and (mesh.tensor.rank == 0 or has_share)
     found: list[list[Tensor]] = [[] for _ in spans]
     with evaluating(model):
         for first in range(0, len(spans), size):

@@ -8,10 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import orjson
+import torch
+from torch import Tensor
 from tqdm import tqdm
 
 from megatron.config import Config, Settings
 from megatron.config.launch import RankInfo
+from megatron.config.task import TaskConfig
+from megatron.engines import ShardedModel
 from megatron.engines.outputs import sequence_outputs
 from megatron.errors import UserError
 from megatron.inference.language_model import LanguageModel
@@ -19,6 +23,7 @@ from megatron.inference.leader import Leader, lead
 from megatron.inference.loading import StoredModel
 from megatron.inference.output_files import model_output
 from megatron.inference.scoring import score_continuations
+from megatron.model.head import SequenceHead
 from megatron.preprocessing.files import Format, format_of, list_inputs
 from megatron.storage.outputs import OutputFile, file_checksum
 from megatron.tasks import Record, task_of
@@ -115,3 +120,20 @@ def _lines(leader: Leader, inputs: Sequence[Path]) -> Iterator[str]:
             if not prediction:
                 raise UserError(f"{record.place}: {NOT_FINITE}")
             yield orjson.dumps(prediction).decode()
+
+
+def embeddings(model: ShardedModel, sequences: Sequence[Sequence[int]]) -> Tensor:
+    """Embed with a model that is whole in this process, by swapping its head for the call."""
+    layers: Any = next(module for module in model.module.modules() if hasattr(module, "head"))
+    own = layers.head
+    with torch.device("meta"):
+        head = SequenceHead(
+            model.config.model,
+            task_of(TaskConfig.model_validate({"task": "embedding"})),
+            own.parallel,
+        )
+    head.norm, layers.head = own.norm, head
+    try:
+        return sequence_outputs(model, sequences)
+    finally:
+        layers.head = own

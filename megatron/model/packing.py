@@ -1,6 +1,7 @@
 """Sequence packing: sequences concatenated in one row, in place of a padded batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -62,3 +63,30 @@ def padded(outputs: Tensor, mask: Tensor) -> Tensor:
     """Scatter the [tokens, ...] outputs of `unpadded`'s tokens back. Pads get zeros."""
     is_real = mask.bool().to(outputs.device)
     return outputs.new_zeros(*mask.shape, *outputs.shape[1:]).index_put((is_real,), outputs)
+
+
+def for_any_length(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Mark the inputs' lengths as dynamic, so that the first graph serves all packed rows."""
+
+    def marking(*inputs: Any) -> Any:
+        for tensor, dim in _lengths_in(inputs):
+            torch._dynamo.maybe_mark_dynamic(tensor, dim)
+        return compiled(*inputs)
+
+    return marking
+
+
+def _lengths_in(given: Any, dim: int = 0) -> Iterator[tuple[Tensor, int]]:
+    """Yield each tensor dimension that grows with the row."""
+    if isinstance(given, Tensor):
+        yield given, dim
+    elif isinstance(given, tuple):
+        for part in given:
+            yield from _lengths_in(part, dim)
+    elif isinstance(given, Context):
+        yield from _lengths_in((given.tokens, given.positions), 1)
+        yield from _lengths_in(given.dropout_keys)
+        if hasattr(given.prepared, "dynamic_dims"):
+            yield from ((x, side) for x, side in given.prepared.dynamic_dims() if x is not None)
+        else:
+            yield from _lengths_in(given.prepared)

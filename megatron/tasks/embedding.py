@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron.mpu import Axis
-from megatron.tasks.base import SequenceTask
+from megatron.tasks import SequenceTask
 
 MAX_CANDIDATES = 8192
 """A larger validation set is ranked in equal chunks, since the work grows with its square."""

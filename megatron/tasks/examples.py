@@ -13,9 +13,8 @@ import xxhash
 from megatron.data.plan import DataPlan, SourcePlan, stage_of_sample
 from megatron.data.shuffle import shuffled_range
 from megatron.errors import UserError
-from megatron.tasks.base import Record, SequenceTask
-from megatron.tasks.example_files import example_files, records_in
-from megatron.tasks.reading import TextEncoder
+from megatron.tasks import Record, SequenceTask
+from megatron.tasks.reading import TextEncoder, example_files, records_in
 from megatron.tokenizer import Tokenizer
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from megatron.errors import UserError
-from megatron.tasks.base import Record
+from megatron.tasks import Record
 
 _T = TypeVar("_T")
 _NUMERAL = re.compile(r"-?[0-9]{1,18}")

@@ -7,7 +7,7 @@ import pytest
 
 from megatron.config import Settings
 from megatron.errors import UserError
-from megatron.tasks.example_files import example_files, records_in
+from megatron.tasks.reading import example_files, records_in
 from megatron.training.loop import train
 from tests.support.harness import run_ranks
 from tests.tasks.helpers import examples, planned, write_lines

@@ -26,7 +26,7 @@ from torch.utils._pytree import tree_map
 from megatron.backends import Backend
 from megatron.config import Config
 from megatron.engines import ShardedModel, TorchEngine
-from megatron.engines.packed_batch import MicroBatch, PackedBatch
+from megatron.engines.batch import MicroBatch, PackedBatch
 from megatron.model.mixers.attention.masked import flex
 from megatron.model.packing import Packed
 from megatron.mpu import Mesh
