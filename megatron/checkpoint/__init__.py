@@ -1,5 +1,6 @@
 """The sharded store, and other frameworks' checkpoints behind the same interface."""
 
+# ruff: noqa: F401
 from megatron.checkpoint.base import Checkpoint, Counters, Progress
 from megatron.checkpoint.compatibility import check_same_model, config_with
 from megatron.checkpoint.corruption import CorruptionError, Faults
@@ -10,25 +11,3 @@ from megatron.checkpoint.native.reader import NativeCheckpoint
 from megatron.checkpoint.native.run_store import Amendment, NotFiniteError, SaveError
 from megatron.checkpoint.native.writer import CheckpointWriter
 from megatron.checkpoint.state import load_optimizer, load_weights
-
-__all__ = [
-    "Amendment",
-    "Checkpoint",
-    "CheckpointWriter",
-    "CorruptionError",
-    "Counters",
-    "Faults",
-    "Lineage",
-    "Manifest",
-    "NativeCheckpoint",
-    "NotFiniteError",
-    "Progress",
-    "SaveError",
-    "check_same_model",
-    "config_with",
-    "load_optimizer",
-    "load_weights",
-    "open_checkpoint",
-    "own_progress",
-    "starting_point",
-]

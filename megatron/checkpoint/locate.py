@@ -27,7 +27,7 @@ def open_checkpoint(
     if is_foreign(folder) and not isinstance(folder, Path):
         raise UserError(f"load: only deepy's checkpoints load from a URL. Download {folder} first.")
     if isinstance(folder, Path) and any(folder.glob("*_model_states.pt")):
-        from megatron.checkpoint.neox import NeoxCheckpoint
+        from megatron.checkpoint.neox.checkpoint import NeoxCheckpoint
 
         return NeoxCheckpoint(folder)
     from megatron.checkpoint.huggingface import HuggingFaceCheckpoint

@@ -1,5 +1,6 @@
 """YAML files to typed, frozen sections. Nothing here imports PyTorch, so errors show at once."""
 
+# ruff: noqa: F401
 from megatron.config.callbacks import CallbackConfig, GuardConfig
 from megatron.config.checkpoint import CheckpointConfig
 from megatron.config.commands import InferenceConfig
@@ -15,27 +16,3 @@ from megatron.config.precision import PrecisionConfig
 from megatron.config.reporting import ReportingConfig
 from megatron.config.root import Config, build_section
 from megatron.config.training import Batching, TrainingConfig
-
-__all__ = [
-    "Batching",
-    "CallbackConfig",
-    "CheckpointConfig",
-    "Config",
-    "DataConfig",
-    "GuardConfig",
-    "InferenceConfig",
-    "LaunchConfig",
-    "Layout",
-    "LoraConfig",
-    "ModelConfig",
-    "OptimConfig",
-    "ParallelConfig",
-    "PrecisionConfig",
-    "ReportingConfig",
-    "Schedule",
-    "Settings",
-    "TokenizerConfig",
-    "TrainingConfig",
-    "build_section",
-    "read_files",
-]

@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -12,7 +13,6 @@ from pydantic import ValidationError
 from megatron.config.limits import check_limits
 from megatron.config.parsing import neox_keys
 from megatron.config.parsing.as_typed import Key
-from megatron.config.parsing.hints import advice_for, advice_in_block
 from megatron.config.parsing.secrets import FREE_FORM_KEYS, as_stored, without_secrets
 from megatron.config.parsing.settings import Settings, as_block, entry_of
 from megatron.config.plugins import PLUGINS, blaming_plugins, plugin_line, plugins_of
@@ -23,6 +23,7 @@ from megatron.errors import UserError
 
 _MOST_PROBLEMS = 50
 _SectionT = TypeVar("_SectionT", bound=Section)
+_SAME_WORD = 0.75  # "layres" and "layers" reach it; "eval" and "valid" do not
 
 
 @dataclass(frozen=True)
@@ -180,7 +181,7 @@ def _describe(problem: dict[str, Any], settings: Settings) -> str:
     origin = settings.origins[path[0]]
     if problem["type"] == "extra_forbidden":
         blocks = Key.at(path[:-1], settings.values).blocks(as_block(value).get("type"))
-        return f"{origin}: unknown key {key}. {advice_in_block(path[-1], blocks)}"
+        return f"{origin}: unknown key {key}. {_advice_in_block(path[-1], blocks)}"
     if message.startswith(key):
         return f"{origin}: {message}"
     hidden = without_secrets(problem["input"])
@@ -206,3 +207,34 @@ def _with_origins(message: str, settings: Settings) -> str:
     words = dict.fromkeys(re.findall(r"\w+", message))
     places = [f"{word}: {settings.origins[word]}" for word in words if word in settings.origins]
     return f"{message} [{'; '.join(places)}]" if places else message
+
+
+def advice_for(key: str, known: Iterable[str]) -> str:
+    """The key's counterpart, or the key that it misspells. Merely similar names are no hint."""
+    if key in neox_keys.NEEDS_CONVERTING:
+        return f"{neox_keys.NEEDS_CONVERTING[key]}."
+    meant = neox_keys.RENAMED.get(key) or _nearest(key, known)
+    return f"Did you mean {meant}?" if meant else "docs/config-keys.md lists the keys."
+
+
+def _advice_in_block(key: str, blocks: Iterable[type[Section]]) -> str:
+    """The entry that `key` misspells, or all that its block takes."""
+    known = [*dict.fromkeys(name for block in blocks for name in block.model_fields)]
+    meant = _nearest(key, known)
+    return f"Did you mean {meant}?" if meant else f"This block takes {', '.join(known)}."
+
+
+def _nearest(key: str, known: Iterable[str]) -> str | None:
+    spellings = (name for name in known if _misspells(key[:100], name))
+    return max(spellings, key=lambda name: _likeness(key, name), default=None)
+
+
+def _misspells(key: str, name: str) -> bool:
+    typed, words = key.split("_"), name.split("_")
+    if "".join(typed) == "".join(words) or sorted(typed) == sorted(words):
+        return True
+    return len(typed) == len(words) and min(map(_likeness, typed, words)) >= _SAME_WORD
+
+
+def _likeness(one: str, other: str) -> float:
+    return SequenceMatcher(None, one, other).ratio()

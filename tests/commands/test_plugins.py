@@ -17,8 +17,8 @@ from megatron.commands import checkpoints, export
 from megatron.config import Settings
 from megatron.errors import UserError
 from tests.checkpoint.huggingface.helpers import our_logits, stored_tensors
-from tests.config.conftest import forgetting_plugins  # noqa: F401
 from tests.support.harness import ROOT, column, read_metrics, run_script, train, write_config
+from tests.support.plugins import forgetting_plugins  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("forgetting_plugins")
 

@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 from megatron.config import Config, read_files
 from megatron.config.parsing.command_line import parse_settings
-from megatron.config.parsing.hints import advice_for
 from megatron.config.parsing.neox_keys import RENAMED
-from megatron.config.root import SECTION_OF_KEY
+from megatron.config.root import SECTION_OF_KEY, advice_for
 from megatron.errors import UserError
 from tests.config.test_reading import MODEL
 from tests.support.harness import run_script

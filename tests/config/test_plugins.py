@@ -13,6 +13,7 @@ from megatron.errors import UserError
 from megatron.mpu.consistency_checks import check_same_config
 from megatron.neox_arguments import NeoXArgs
 from tests.support.harness import run_ranks
+from tests.support.plugins import forgetting_plugins  # noqa: F401
 
 MODEL = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "max_position_embeddings": 8}
 SIZES = "".join(f"{key}: {value}\n" for key, value in MODEL.items())
@@ -42,7 +43,7 @@ class Probe(MixerSpec):
 
 
 @pytest.fixture(autouse=True)
-def folder(forgetting_plugins):
+def probe_file(forgetting_plugins):  # noqa: F811
     Path("probe.py").write_text(PLUGIN)
 
 

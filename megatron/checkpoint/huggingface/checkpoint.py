@@ -50,14 +50,19 @@ class HuggingFaceCheckpoint(Checkpoint):
                 "vocab_size must be a whole number above 0",
             )
         except (ValueError, TypeError) as error:
-            reason = _first_problem(error) if isinstance(error, ValidationError) else error
+            reason = str(error)
+            if isinstance(error, ValidationError):
+                first = error.errors()[0]
+                reason = f"{'.'.join(['rope_scaling', *map(str, first['loc'])])}: {first['msg']}"
             raise UserError(
                 f"{origin}: {reason}. docs/huggingface.md lists the models that deepy loads."
             ) from None
         self._config = Config.from_settings(Settings().updated(keys | head, origin))
         self.model = self._config.model
         self.settings = self.model.model_dump(mode="json", exclude_unset=True) | head
-        self.tokenizer = _tokenizer_in(self.folder)
+        if has_tokenizer(self.folder.path):
+            tokenizer = TokenizerConfig(tokenizer_type="HFTokenizer", vocab_file=".")
+            self.tokenizer = tokenizer.inside(self.folder.path)
         self.generation = read_generation_config(self.folder, theirs)
 
     @staticmethod
@@ -175,18 +180,8 @@ def _family_of(model_type: object) -> Family:
     return families[str(model_type)]
 
 
-def _first_problem(error: ValidationError) -> str:
-    problem = error.errors()[0]
-    return f"{'.'.join(['rope_scaling', *map(str, problem['loc'])])}: {problem['msg']}"
-
-
 def _full_name(family: Family, name: str) -> str:
     """The name that an export gives. A model saved without its head has no trunk prefix."""
     if name in ("lm_head.weight", f"{family.output_layer}.weight"):
         return f"{family.output_layer}.weight"
     return name if name == f"{SCORE}.weight" else family.trunk + name.removeprefix(family.trunk)
-
-
-def _tokenizer_in(folder: ModelFolder) -> TokenizerConfig | None:
-    config = TokenizerConfig(tokenizer_type="HFTokenizer", vocab_file=".")
-    return config.inside(folder.path) if has_tokenizer(folder.path) else None

@@ -8,15 +8,14 @@ from pathlib import Path
 from megatron.checkpoint.base import Checkpoint
 from megatron.checkpoint.huggingface.checkpoint import HuggingFaceCheckpoint
 from megatron.checkpoint.huggingface.config_rules import Keys
-from megatron.checkpoint.huggingface.family import SCORE, Family
+from megatron.checkpoint.huggingface.family import SCORE, Family, Part
 from megatron.checkpoint.huggingface.model_folder import write_json
-from megatron.checkpoint.huggingface.tensor_rules import Part
 from megatron.checkpoint.huggingface.weight_export import write_weights
 from megatron.checkpoint.lora import MergedTensors
 from megatron.config import Config, ModelConfig
 from megatron.config.precision import DType
 from megatron.errors import UserError
-from megatron.model.lora import TASK_HEAD, Site, sites, trained_in_full
+from megatron.model.lora import TASK_HEAD, sites, trained_in_full
 from megatron.storage.paths import is_url
 
 BASE_CONFIG_FILE = "base_config.json"
@@ -38,7 +37,9 @@ def write_adapter(
     parts: dict[str, list[Part]] = {}
     adapted: dict[str, Part] = {}
     for site in sites(lora, model):
-        theirs = adapted[site.target] = _their_matrix(site, family, model, shapes[site.weight])
+        matrices = family.parts(model, site.weight, shapes[site.weight])
+        [theirs] = [part for part in matrices if part.span == site.rows]
+        adapted[site.target] = theirs
         module, (a, b) = _PREFIX + theirs.name.removesuffix(".weight"), site.factors
         runs = [range(r.start - site.rows.start, r.stop - site.rows.start) for r in theirs.runs]
         parts[a] = [Part(f"{module}.lora_A.weight", [range(lora.lora_rank)], False)]
@@ -71,11 +72,6 @@ def base_of(checkpoint: Checkpoint, model: ModelConfig) -> Keys:
                 name, revision = base.folder.origin
                 return {"base_model_name_or_path": name, "revision": revision}
     return {}
-
-
-def _their_matrix(site: Site, family: Family, model: ModelConfig, shape: tuple[int, ...]) -> Part:
-    [part] = [part for part in family.parts(model, site.weight, shape) if part.span == site.rows]
-    return part
 
 
 def _target_name(part: Part, family: Family) -> str:

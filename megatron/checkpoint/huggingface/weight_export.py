@@ -9,8 +9,8 @@ from torch import Tensor
 
 from megatron.backends import DTYPES
 from megatron.checkpoint.base import Tensors
+from megatron.checkpoint.huggingface.family import Part
 from megatron.checkpoint.huggingface.model_folder import INDEX_SUFFIX, SAFETENSORS_FILE, write_json
-from megatron.checkpoint.huggingface.tensor_rules import Part
 from megatron.checkpoint.native.tensor_file import Entry, bytes_of, header_of
 from megatron.config.precision import DType
 from megatron.errors import UserError

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from megatron.checkpoint.base import state_name
-from megatron.checkpoint.neox.names import StoredName, sources_of_parameters
-from megatron.checkpoint.neox.weights import Weights
+from megatron.checkpoint.neox.weights import StoredName, Weights, sources_of_parameters
 from megatron.config import ModelConfig
 from megatron.mpu import Box
 from megatron.mpu.sharding import box_shape, overlap, whole, within

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from megatron.checkpoint.neox.joining import ShardReader
-from megatron.checkpoint.neox.names import StoredName
 from megatron.checkpoint.neox.optimizer_layouts import OptimizerLayout, Part, StateLocation
 from megatron.checkpoint.neox.pickles import Entry
-from megatron.checkpoint.neox.weights import Weights
+from megatron.checkpoint.neox.weights import StoredName, Weights
 from megatron.errors import UserError
 
 _POWER_OF_GRADIENT = {"exp_avg": 1, "exp_avg_sq": 2}

@@ -9,9 +9,8 @@ from typing import NamedTuple
 from pydantic import BaseModel, PositiveInt
 
 from megatron.checkpoint.neox.metadata import model_file
-from megatron.checkpoint.neox.names import RPE_TABLE, StoredName
 from megatron.checkpoint.neox.pickles import Entry, Pickles
-from megatron.checkpoint.neox.weights import Weights
+from megatron.checkpoint.neox.weights import RPE_TABLE, StoredName, Weights
 from megatron.errors import UserError
 
 _ZERO_SUFFIX = "_optim_states.pt"

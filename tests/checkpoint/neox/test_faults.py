@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from megatron.checkpoint.neox import NeoxCheckpoint
+from megatron.checkpoint.neox.checkpoint import NeoxCheckpoint
 from megatron.config import Settings
 from megatron.errors import UserError
 from megatron.mpu.sharding import whole

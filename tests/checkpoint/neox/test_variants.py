@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from megatron.checkpoint import Counters, check_same_model, config_with, open_checkpoint
-from megatron.checkpoint.neox import NeoxCheckpoint, pickles
+from megatron.checkpoint.neox import pickles
+from megatron.checkpoint.neox.checkpoint import NeoxCheckpoint
 from megatron.config import Settings
 from megatron.errors import UserError
 from megatron.model.mixers.attention.sparse_layout import SparsePattern

@@ -2,11 +2,7 @@
 
 from megatron.checkpoint.huggingface.config_rules import BalancingLoss, ExpertCount, Same, Window
 from megatron.checkpoint.huggingface.families.llama import Llama, llama_rules
-from megatron.checkpoint.huggingface.tensor_rules import (
-    EachExpert,
-    Modules,
-    halves,
-)
+from megatron.checkpoint.huggingface.family import EachExpert, Modules, halves
 from megatron.config.registry import register
 
 GATED_TOP_K = {"moe_router_type": "topk", "moe_gated_experts": True}

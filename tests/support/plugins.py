@@ -1,3 +1,5 @@
+"""A fixture for tests that import plugins into the test process."""
+
 import sys
 
 import pytest
