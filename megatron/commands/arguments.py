@@ -10,8 +10,8 @@ from typing import get_args
 
 from megatron.config.data import TokenizerConfig, TokenizerType
 from megatron.errors import UserError, exit_on_user_error
-from megatron.preprocessing.console import SkippedErrors
 from megatron.preprocessing.files import Listing, unnamed_texts
+from megatron.preprocessing.preprocess import SkippedErrors
 from megatron.preprocessing.reading import MAX_LINE_MIB, TextCorpus
 from megatron.storage.outputs import add_overwrite_flag
 

@@ -6,9 +6,7 @@ from megatron.data.files.labels import IGNORED_LABEL
 from megatron.data.files.token_file import TokenFile, write_token_file
 from megatron.data.plan import DataPlan, Stage
 from megatron.data.planning import plan_data
-from megatron.data.resume import phases_to_follow, resume_plan
 from megatron.data.samples import Rows, Samples
-from megatron.data.summary import describe_data
 
 __all__ = [
     "IGNORED_LABEL",
@@ -20,10 +18,7 @@ __all__ = [
     "Samples",
     "Stage",
     "TokenFile",
-    "describe_data",
-    "phases_to_follow",
     "plan_data",
     "register",
-    "resume_plan",
     "write_token_file",
 ]

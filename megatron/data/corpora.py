@@ -1,10 +1,9 @@
 """The token files that a config names, opened and checked."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, pairwise, zip_longest
-from typing import Protocol
 
 from megatron.config.data import SPLITS, DataConfig, SplitName
 from megatron.data.files.checksums import Checksums
@@ -14,9 +13,8 @@ from megatron.data.packing import Corpus, Packing, pack
 from megatron.data.packing.base import REVISIONS
 from megatron.errors import UserError
 
-
-class FileCheck(Protocol):
-    def __call__(self, file: TokenFile, /, *, as_labels: bool = False) -> None: ...
+FileCheck = Callable[..., None]
+"""A function of a `TokenFile` and the keyword `as_labels`, which may refuse the file."""
 
 
 class Corpora:

@@ -23,11 +23,11 @@ class SourcePlan(_Frozen):
 
     prefix: str
     fingerprint: str
-    documents: tuple[int, int]
-    tokens: int
-    epoch_samples: int
-    weight: float
-    ordered_samples: int
+    documents: tuple[int, int] = (0, 0)
+    tokens: int = 0
+    epoch_samples: int = 0
+    weight: float = 1.0
+    ordered_samples: int = 0
     """The sample count that GPT-NeoX's order is built for, or 0 for one epoch at a time."""
     checksum: int | None = None
     """The CRC-32 of the whole `.bin`. Checkpoint formats 1 to 3 have none."""

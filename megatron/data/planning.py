@@ -153,16 +153,15 @@ def _plan_set(
     replayed: bool,
 ) -> SetPlan:
     key, sources = corpora.key(split), _plan_blend(corpora, packings, weights)
+
+    def in_neox_order(source: SourcePlan) -> SourcePlan:
+        share = samples if key == "data_path" else math.ceil(samples * source.weight * BLEND_MARGIN)
+        ordered = source.epoch_samples if replayed else share
+        return source.model_copy(update={"ordered_samples": ordered})
+
     if corpora.revision < WHOLE_EPOCHS:
-        sources = tuple(_in_neox_order(source, key, samples, replayed) for source in sources)
+        sources = tuple(map(in_neox_order, sources))
     return SetPlan(key=key, sources=sources, samples=samples, replayed=replayed)
-
-
-def _in_neox_order(source: SourcePlan, key: str, samples: int, replayed: bool) -> SourcePlan:
-    share = samples if key == "data_path" else math.ceil(samples * source.weight * BLEND_MARGIN)
-    return source.model_copy(
-        update={"ordered_samples": source.epoch_samples if replayed else share}
-    )
 
 
 def _plan_blend(
@@ -187,7 +186,6 @@ def _plan_source(packing: Packing, weight: float, checksum: int) -> SourcePlan:
         tokens=packing.corpus.tokens,
         epoch_samples=packing.epoch_samples,
         weight=weight,
-        ordered_samples=0,
         checksum=checksum,
         mean_epoch_samples=packing.mean_epoch_samples if packing.epochs_vary else None,
         labels=file.labels.prefix if isinstance(file, LabelledFile) else None,

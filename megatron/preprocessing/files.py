@@ -5,6 +5,7 @@ import glob
 import gzip
 import lzma
 import os
+import re
 import stat
 import sys
 import tarfile
@@ -68,6 +69,8 @@ UNSUPPORTED = (
     f"{', '.join(_STREAMS)}, which {', '.join(filter(None, DECOMPRESSORS))} may follow. "
     "Convert or rename it, or name the other files with a glob"
 )
+# LICENSE-MIT and README_zh.md are such names, and license-disputes.md is not.
+_DESCRIPTION = re.compile(r"(?i:readme|licen[cs]e)(\.\w+){0,2}|(README|LICEN[CS]E)[-_.].*")
 # A file with such an ending, last or next to last, is never taken for one plain text.
 _DATA_ENDINGS = {*_FILES, *DECOMPRESSORS, ".jsonl", ".ndjson", ".tar", ".csv", ".tsv", ".pq"}
 _DATA_ENDINGS |= {".feather", ".gzip", ".lz4", ".br", ".7z", ".rar"}
@@ -143,7 +146,7 @@ def _folders_above(paths: Iterable[Path]) -> set[Path]:
 
 def is_description(name: str) -> bool:
     """Whether it is a README or a licence in Markdown, reStructuredText or no known format."""
-    if not skips.is_named_as_description(name):
+    if not _DESCRIPTION.fullmatch(name):
         return False
     form = format_of(name)
     return not form or name.lower().removesuffix(form.compression).endswith((".md", ".rst"))

@@ -1,6 +1,5 @@
 """The causes for skipping input. Folders and archives follow the same rules."""
 
-import re
 from typing import NamedTuple
 
 # Each cause is worded to follow a number in the summary.
@@ -24,8 +23,6 @@ BAD_VALUE = "records with an unusable value"
 WORK_FOLDER_ENDING = "_preprocess.partial"
 _OUTPUT_ENDINGS = (".bin", ".idx", ".meta.json", ".partial")
 _SYSTEM_FILES = ("desktop.ini", "thumbs.db", "_success")
-# LICENSE-MIT and README_zh.md are such names, and license-disputes.md is not.
-_DESCRIPTION = re.compile(r"(?i:readme|licen[cs]e)(\.\w+){0,2}|(README|LICEN[CS]E)[-_.].*")
 
 
 class Skip(NamedTuple):
@@ -49,7 +46,3 @@ def cause_to_ignore(name: str, is_folder: bool) -> str | None:
     if name.endswith("~"):
         return BACKUP
     return SYSTEM if lower in _SYSTEM_FILES else None
-
-
-def is_named_as_description(name: str) -> bool:
-    return bool(_DESCRIPTION.fullmatch(name))

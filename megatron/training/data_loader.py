@@ -3,14 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
 
 from megatron.backends import backend_of
 from megatron.config import Batching
-from megatron.data import IGNORED_LABEL, Rows
+from megatron.data import IGNORED_LABEL, Samples
+from megatron.data.generated import GeneratedSamples
 from megatron.engines import Batch
 from megatron.engines.batch import StepBatch
 from megatron.engines.packed_batch import MicroBatch, PackedBatch
@@ -20,10 +21,6 @@ from megatron.tasks.examples import ExampleOrder
 
 _BatchT = TypeVar("_BatchT", bound=StepBatch)
 _SamplesT = TypeVar("_SamplesT")
-
-
-class SampleReader(Protocol):
-    def read(self, indices: np.ndarray) -> Rows: ...
 
 
 class DataLoader(ABC, Generic[_SamplesT, _BatchT]):
@@ -59,7 +56,7 @@ class DataLoader(ABC, Generic[_SamplesT, _BatchT]):
     def _read(self, first_sample: int, length: int, stop: int | None) -> _BatchT: ...
 
 
-class Batches(DataLoader[SampleReader, Batch]):
+class Batches(DataLoader[Samples | GeneratedSamples, Batch]):
     """The loader of token samples."""
 
     def _read(self, first_sample: int, length: int, stop: int | None) -> Batch:

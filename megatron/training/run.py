@@ -48,13 +48,13 @@ class Run:
         """The checkpoint with the starting weights and, on resume, the optimizer state."""
         return self.start_point.checkpoint
 
-    @cached_property
+    @property
     def is_saved(self) -> bool:
-        return self.start_point.is_saved(self.config.checkpoint.save)
+        return self.start_point.is_saved
 
     @property
     def is_rerun(self) -> bool:
-        return self.start_point.is_rerun
+        return self.start_point.earlier is not None
 
     @property
     def train_iters(self) -> int:
@@ -130,7 +130,7 @@ def plan_run(settings: Settings, world_size: int, faults: Faults | None = None) 
     batch_size = found.batch_size or config.training.batching(layout.data).size
     point, data = found.fit(config, settings)
     config = data.config
-    data_plan = data.plan(batch_size, point.data_checkpoint(config))
+    data_plan = data.plan(batch_size, point.checkpoint if point.follows_data else None)
     fresh = Progress(
         counters=Counters(),
         batch_size=batch_size,

@@ -14,22 +14,14 @@ from megatron.checkpoint.neox.checkpoint import NeoxCheckpoint
 from megatron.config import Config, Settings
 from megatron.config.data import SPLITS, DataPhase, DataSource, SplitName
 from megatron.config.parsing.secrets import without_secrets
-from megatron.data import (
-    IGNORED_LABEL,
-    DataPlan,
-    Rows,
-    Samples,
-    describe_data,
-    phases_to_follow,
-    plan_data,
-    resume_plan,
-)
+from megatron.data import IGNORED_LABEL, DataPlan, Rows, Samples, plan_data
 from megatron.data.files.labels import scored_runs
 from megatron.data.files.token_record import check_token_file, take_template_of_data
 from megatron.data.generated import GeneratedSamples
 from megatron.data.packing.base import WHOLE_EPOCHS
 from megatron.data.plan import PhasePlan, SetPlan, SourcePlan
-from megatron.data.summary import describe_phases
+from megatron.data.resume import phases_to_follow, resume_plan
+from megatron.data.summary import describe_data, describe_phases
 from megatron.errors import UserError
 from megatron.tokenizer import Tokenizer
 from megatron.training.data_loader import Batches, DataLoader
@@ -213,15 +205,8 @@ class GeneratedData(RunData):
         held_out = [split for split in SPLITS[1:] if split in self.source.splits]
         sets = {}
         for split in SPLITS[:1] + tuple(held_out if training.eval_iters else ()):
-            source = SourcePlan(
-                prefix=self.source.type,
-                fingerprint=self._samples(split, seed, length).fingerprint(),
-                documents=(0, 0),
-                tokens=0,
-                epoch_samples=0,
-                weight=1.0,
-                ordered_samples=0,
-            )
+            fingerprint = self._samples(split, seed, length).fingerprint()
+            source = SourcePlan(prefix=self.source.type, fingerprint=fingerprint)
             sets[split] = SetPlan(key="data_source", sources=(source,), samples=0, replayed=False)
         keys = without_secrets(self.source.model_dump(mode="json"))
         return self._plan_in_turn(sets, batch_size, training.train_iters, resumed, keys)

@@ -39,13 +39,14 @@ def find_start_point(saving: CheckpointConfig, faults: Faults) -> "StartPoint":
     """Choose the start. Progress in `save` wins over `load`, even with `finetune`."""
     if own := own_progress(saving, faults):
         check_load(own, saving)
-        return Resume(own, earlier=own, is_own=True)
+        return Resume(own, follows_data=True, is_saved=True, earlier=own, is_own=True)
     checkpoint = starting_point(saving, faults)
     if checkpoint is None:
         return StartPoint(None)
     if saving.finetune or checkpoint.progress is None:
-        return FromWeights(checkpoint)
-    return Resume(checkpoint, earlier=as_own_upload(saving, checkpoint), is_own=False)
+        return FromWeights(checkpoint, follows_data=not saving.finetune)
+    is_saved, earlier = is_inside(checkpoint, saving.save), as_own_upload(saving, checkpoint)
+    return Resume(checkpoint, follows_data=True, is_saved=is_saved, earlier=earlier)
 
 
 @dataclass(frozen=True)
@@ -53,30 +54,23 @@ class StartPoint:
     """A start from scratch. The subclasses start from a checkpoint."""
 
     checkpoint: Checkpoint | None
+    follows_data: bool = False
+    """Whether the run follows the checkpoint's sample order."""
+    is_saved: bool = False
+    """Whether the starting state is already a checkpoint in `save`."""
+    earlier: NativeCheckpoint | None = None
+    """The checkpoint, if an earlier job of this run wrote it, to `save` or `s3_path`."""
 
     @property
     def batch_size(self) -> int | None:
         """The global batch size that the run must keep, if any."""
         return None
 
-    @property
-    def is_rerun(self) -> bool:
-        """Whether an earlier job of this run wrote the checkpoint, to `save` or `s3_path`."""
-        return False
-
-    def is_saved(self, save: str | None) -> bool:
-        """Whether the starting state is already a checkpoint in `save`."""
-        return False
-
     def fit(self, config: Config, settings: Settings) -> tuple["StartPoint", RunData]:
         """Open the data, and fit the checkpoint to the vocabulary and head that the data needs."""
         config, tokenizer, _ = fit_vocabulary(config, None, resumes=False)
         vocab_size = config.model.padded_vocab_size(tokenizer.vocab_size)
         return self, open_data(config, tokenizer, vocab_size, settings)
-
-    def data_checkpoint(self, config: Config) -> Checkpoint | None:
-        """The checkpoint whose sample order the run follows, if any."""
-        return None
 
     def progress(self, fresh: Progress, config: Config, train_iters: int) -> Progress:
         """The starting counters, schedule and optimizer. `fresh` has those of step 0."""
@@ -112,9 +106,6 @@ class FromWeights(StartPoint):
         check_same_model(data.config, checkpoint, tokenizer.vocab_size, weights_only=True)
         return replace(self, checkpoint=checkpoint), data
 
-    def data_checkpoint(self, config: Config) -> Checkpoint | None:
-        return None if config.checkpoint.finetune else self.checkpoint
-
     def describe(self, config: Config, start: Progress) -> Iterator[str]:
         head = ", with a new head" if isinstance(self.checkpoint, WithNewHead) else ""
         yield f"starting from the weights of {self.checkpoint.location}{head}"
@@ -124,9 +115,7 @@ class FromWeights(StartPoint):
 class Resume(FromWeights):
     """A start from a checkpoint's step, with its optimizer, schedule and data position."""
 
-    earlier: NativeCheckpoint | None
-    """The checkpoint, if an earlier job of this run wrote it."""
-    is_own: bool
+    is_own: bool = False
     """Whether the checkpoint was found in `save`, and not through `load`."""
 
     @property
@@ -138,13 +127,6 @@ class Resume(FromWeights):
     def batch_size(self) -> int | None:
         return self.stored.batch_size
 
-    @property
-    def is_rerun(self) -> bool:
-        return self.earlier is not None
-
-    def is_saved(self, save: str | None) -> bool:
-        return self.is_own or is_inside(self.checkpoint, save)
-
     def fit(self, config: Config, settings: Settings) -> tuple[StartPoint, RunData]:
         checkpoint = self.checkpoint
         config, tokenizer, _ = fit_vocabulary(config, checkpoint, resumes=True)
@@ -155,12 +137,9 @@ class Resume(FromWeights):
         check_same_model(data.config, checkpoint, tokenizer.vocab_size, weights_only=False)
         return replace(self, checkpoint=checkpoint), data
 
-    def data_checkpoint(self, config: Config) -> Checkpoint:
-        return self.checkpoint
-
     def progress(self, fresh: Progress, config: Config, train_iters: int) -> Progress:
         start = self._continued(fresh, config)
-        check_fixed_keys(self.checkpoint, config, self.is_rerun)
+        check_fixed_keys(self.checkpoint, config, is_rerun=self.earlier is not None)
         self._check_resumable(start, config, train_iters)
         if self.earlier:
             check_steps_are_left(self.earlier, config, train_iters)

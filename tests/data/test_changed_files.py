@@ -15,10 +15,11 @@ import numpy as np
 import pytest
 
 from megatron.config import TokenizerConfig
-from megatron.data import DataPlan, Samples, describe_data, write_token_file
+from megatron.data import DataPlan, Samples, write_token_file
 from megatron.data.files import checksums
 from megatron.data.files.token_file import HEADER, TokenFile, record_path, writing_token_file
 from megatron.data.files.token_record import TokenRecord
+from megatron.data.summary import describe_data
 from megatron.errors import UserError
 from megatron.tokenizer import build_tokenizer
 from tests.data.helpers import VOCAB_SIZE, make_plan, read

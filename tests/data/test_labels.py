@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 
 from megatron.config import Settings, build_section
 from megatron.config.data import DataConfig
-from megatron.data import IGNORED_LABEL, DataPlan, Samples, describe_data, resume_plan
+from megatron.data import IGNORED_LABEL, DataPlan, Samples
 from megatron.data.files.token_file import write_token_file
+from megatron.data.resume import resume_plan
+from megatron.data.summary import describe_data
 from megatron.errors import UserError
 from tests.data import reference
 from tests.data.helpers import (

@@ -12,7 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron.config.data import DataConfig, DataPhase
-from megatron.data import IGNORED_LABEL, DataPlan, Samples, phases_to_follow, resume_plan
+from megatron.data import IGNORED_LABEL, DataPlan, Samples
+from megatron.data.resume import phases_to_follow, resume_plan
 from megatron.errors import UserError
 from tests.data import reference
 from tests.data.helpers import (

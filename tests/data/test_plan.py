@@ -5,8 +5,10 @@ import sys
 import pytest
 
 from megatron.config.data import DataConfig
-from megatron.data import DataPlan, describe_data, resume_plan
+from megatron.data import DataPlan
 from megatron.data.corpora import split_documents
+from megatron.data.resume import resume_plan
+from megatron.data.summary import describe_data
 from megatron.errors import UserError
 from tests.data.helpers import make_neox_plan, make_plan, numbered_documents, read, write
 

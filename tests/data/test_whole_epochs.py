@@ -9,7 +9,8 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from megatron.data import IGNORED_LABEL, Samples, describe_data
+from megatron.data import IGNORED_LABEL, Samples
+from megatron.data.summary import describe_data
 from megatron.errors import UserError
 from tests.data.helpers import VOCAB_SIZE, make_plan, numbered_documents, read, write
 from tests.data.test_blend import small_blocks

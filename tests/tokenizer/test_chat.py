@@ -10,7 +10,7 @@ from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from megatron.errors import UserError
-from megatron.tokenizer import HuggingFaceTokenizer, sandbox
+from megatron.tokenizer import HuggingFaceTokenizer, templates
 from megatron.tokenizer.chat import ChatTemplate, end_of_turn_ids
 from megatron.tokenizer.messages import conversation_of
 from megatron.tokenizer.templates import CompiledTemplate
@@ -261,7 +261,7 @@ def test_malformed_records_are_explained(messages, record, complaint):
 def test_the_shortcuts_allow_only_what_jinjas_sandbox_allows():
     jinjas = ImmutableSandboxedEnvironment()
     for value in {}, "", LoopContext([], jinjas.undefined):
-        for name in sandbox._SAFE_ATTRIBUTES[type(value)]:
+        for name in templates._SAFE_ATTRIBUTES[type(value)]:
             assert jinjas.is_safe_attribute(value, name, None)
             assert jinjas.wrap_str_format(getattr(value, name)) is None
 

@@ -17,9 +17,8 @@ from megatron.commands.arguments import (
 from megatron.config.data import TokenizerType
 from megatron.errors import UserError
 from megatron.preprocessing import download
-from megatron.preprocessing.console import run_job
 from megatron.preprocessing.files import list_inputs
-from megatron.preprocessing.preprocess import PreprocessingJob
+from megatron.preprocessing.preprocess import PreprocessingJob, run_job
 from megatron.storage.outputs import add_overwrite_flag
 from megatron.tokenizer import build_tokenizer
 

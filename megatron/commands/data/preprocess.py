@@ -14,10 +14,9 @@ from megatron.commands.arguments import (
     writing_output,
 )
 from megatron.config.data import TokenizerConfig
-from megatron.preprocessing.console import run_job
 from megatron.preprocessing.files import list_inputs
 from megatron.preprocessing.labelling import Labelling
-from megatron.preprocessing.preprocess import PreprocessingJob
+from megatron.preprocessing.preprocess import PreprocessingJob, run_job
 from megatron.preprocessing.shards import CorpusShard, listing_digest
 
 

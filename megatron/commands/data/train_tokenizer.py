@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron.commands.arguments import corpus_of, corpus_parser, positive_int, writing_output
-from megatron.preprocessing.console import print_remarks
 from megatron.preprocessing.files import list_inputs
-from megatron.preprocessing.preprocess import add_skips
+from megatron.preprocessing.preprocess import add_skips, print_remarks
 from megatron.preprocessing.reading import TextCorpus
 from megatron.preprocessing.skips import Skip
 from megatron.storage.outputs import OutputFile, digest, file_checksum
