@@ -13,8 +13,7 @@ from megatron.config import Batching
 from megatron.data import IGNORED_LABEL, Samples
 from megatron.data.generated import GeneratedSamples
 from megatron.engines import Batch
-from megatron.engines.batch import StepBatch
-from megatron.engines.packed_batch import MicroBatch, PackedBatch
+from megatron.engines.batch import MicroBatch, PackedBatch, StepBatch
 from megatron.model.packing import Packed
 from megatron.mpu import Axis
 from megatron.tasks.examples import ExampleOrder
