@@ -112,7 +112,7 @@ def test_shards_cover_any_run_of_a_flattened_tensor(shape, data):
         ({"model_parallel_size": 2}, "model_parallel_size"),
         ({"zero_optimization": {"stage": 0}}, "stage 0"),
         ({"precision": "fp16"}, "fp16"),
-        ({"optimizer": {"type": "Muon", "params": {"lr": 0.01}}}, "Muon"),
+        ({"optimizer": {"type": "Muon", "params": {"lr": 0.01}}}, "muon"),
     ],
 )
 def test_what_it_cannot_run_is_refused_by_name(tiny, keys, named):

@@ -107,11 +107,11 @@ def _step(config, device):
     model = ShardedModel(config, 304, mesh, device, training=True)
     engine = TorchEngine(model, config.optim.schedule(10))
     engine.accumulate(_batch(config.task).to(device))
-    assert {value.device.type for value in engine.update()} == {device.type}
+    assert {value.device.type for value in engine.update()[:-1]} == {device.type}
 
 
 def _batch(config):
-    if config.is_lm:
+    if not config.objective.reads_examples:
         tokens = torch.zeros(2, 2, 16, dtype=torch.long)
         return Batch(tokens, tokens, [0, 2])
     task = task_of(config)

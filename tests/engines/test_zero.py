@@ -94,5 +94,5 @@ def test_no_tensor_as_large_as_a_matrix_is_made_in_a_pass(tiny):
 
 def test_muon_is_refused_with_offload(tiny):
     muon = {"optimizer": {"type": "Muon", "params": {"lr": 0.01}}}
-    with pytest.raises(UserError, match=r"offload in zero_optimization does not work with .*Muon"):
+    with pytest.raises(UserError, match=r"offload in zero_optimization does not work with .*muon"):
         Config.from_values(tiny | muon | offloaded(1))

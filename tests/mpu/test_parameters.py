@@ -13,8 +13,9 @@ from megatron.engines import ShardedModel
 from megatron.errors import UserError
 from megatron.mpu import Axis, Mesh
 from tests.support.checkpoints import assert_bit_equal, attempts, named, stored
-from tests.support.harness import run_ranks
+from tests.support.harness import run_ranks, train
 from tests.support.probes import assemble, layout, start
+from tests.training.callbacks.test_bad_steps import ROLLBACK, events, spiky  # noqa: F401
 
 PLUGIN = {"plugins": ["tests.mpu.plugin_parameters"], "feed_forward": "declared", "num_layers": 2}
 CONSTANT_RATE = {"warmup": 0, "lr_decay_style": "constant", "gradient_clipping": 0}
@@ -173,3 +174,16 @@ def test_an_authors_mistake_is_refused_by_name(tiny, mistake, message):
     values = tiny | PLUGIN | {"feed_forward": {"type": "declared", "mistake": mistake}}
     with pytest.raises(UserError, match=message):
         build(values, Mesh(tensor=Axis(0, 2)))
+
+
+@pytest.mark.slow
+def test_a_rollback_restores_the_state(spiky, tmp_path):  # noqa: F811
+    values = spiky | PLUGIN | {"num_layers": 1}
+    rolled = named(values, tmp_path, "rolled") | ROLLBACK | {"checkpoint_factor": 6}
+    train(rolled)
+    [(_, first), (_, restored)] = events(rolled)
+    assert restored > 0
+    phases = [{"step": first, "skip_steps": 11}]
+    by_hand = named(values, tmp_path, "by-hand") | {"data_phases": phases}
+    train(by_hand)
+    assert_bit_equal(stored(rolled["save"]), stored(by_hand["save"]))
