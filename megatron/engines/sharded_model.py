@@ -11,8 +11,7 @@ from torch._functorch import config as functorch_config
 from megatron.backends import DTYPES, backend_of
 from megatron.config import Config, Schedule
 from megatron.engines.fp8_weights import Fp8Weights
-from megatron.engines.pipeline.p2p import PipelineP2P
-from megatron.engines.pipeline.xla_p2p import XlaPipelineP2P
+from megatron.engines.pipeline.p2p import PipelineP2P, XlaPipelineP2P
 from megatron.engines.zero import Zero, apply_zero
 from megatron.errors import UserError
 from megatron.model import Context, Transformer

@@ -18,7 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from megatron import backends
 from megatron.config import Config
 from megatron.engines import Batch, ShardedModel, TorchEngine
-from megatron.engines.packed_batch import MicroBatch, PackedBatch
+from megatron.engines.batch import MicroBatch, PackedBatch
 from megatron.fused_kernels import adamw_triton
 from megatron.model.packing import Packed
 from megatron.mpu import Axis, Mesh, Replicas

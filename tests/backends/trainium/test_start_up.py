@@ -14,7 +14,7 @@ from megatron.backends.trainium_xla import TrainiumXlaBackend
 from megatron.config import Config
 from megatron.errors import UserError
 from megatron.launch.environment import forwarded, rank_environments
-from megatron.launch.ipc.messages import Start
+from megatron.launch.ipc.messages import StartRanks
 from megatron.runtime.trainium import host, variables
 from megatron.runtime.trainium.cores import core_of
 from megatron.runtime.trainium.flags import CompilerFlags
@@ -215,7 +215,7 @@ def test_the_launcher_deals_out_each_hosts_own_cores(on_host, tmp_path):
     shared = {"NEURON_COMPILE_CACHE_URL": "s3://a/b", "NEURON_EXTRACT_GRAPHS_ONLY": "1"}
     on_host("trn1.32xlarge", HOME=tmp_path, NEURON_RT_VISIBLE_CORES="0-7", **shared)
     assert forwarded([]) == shared
-    start = Start([0, 2], True, 4, 8, "b", 1, 2, "127.0.0.1", 1)
+    start = StartRanks([0, 2], True, 4, 8, "b", 1, 2, "127.0.0.1", 1)
     for own, cores in [({}, "0,2"), ({"NEURON_RT_VISIBLE_CORES": "8-9,16"}, "8,16")]:
         for rank in rank_environments(own, start):
             assert rank["NEURON_RT_VISIBLE_CORES"] == cores
