@@ -5,8 +5,7 @@ from torch import Tensor
 from megatron.backends.base import DTYPES, Backend
 from megatron.backends.cpu import CpuBackend
 from megatron.backends.cuda import CudaBackend
-from megatron.backends.neuron import NeuronBackend
-from megatron.backends.trainium_xla import TrainiumXlaBackend
+from megatron.backends.trainium import NeuronBackend, TrainiumXlaBackend
 from megatron.backends.xla import XlaBackend
 from megatron.runtime.trainium import host
 

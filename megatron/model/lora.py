@@ -12,8 +12,7 @@ from megatron.errors import UserError
 from megatron.model.head import EMBEDDING_NAME
 from megatron.model.transformer import Transformer
 from megatron.mpu import Mesh, declared_parameters
-from megatron.mpu.adapters import Adapter, Adapters
-from megatron.mpu.layers import ParallelLinear
+from megatron.mpu.layers import Adapter, Adapters, ParallelLinear
 
 TASK_HEAD = "head.score.weight"
 VOCABULARY_MATRICES = (EMBEDDING_NAME, "head.weight")

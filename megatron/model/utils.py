@@ -10,22 +10,8 @@ from megatron import mpu
 from megatron.config.model.attention_types import SPARSE_TYPES, SparsityConfig
 from megatron.model.mixers.attention.masked import MaskedAttention
 from megatron.model.mixers.attention.sparse_layout import SparsePattern
-from megatron.model.sequential import Lambda, SequentialWrapper, recursive_setattr
+from megatron.model.sequential import Lambda, SequentialWrapper, recursive_setattr  # noqa: F401
 from megatron.mpu.parameters import specs_of
-
-__all__ = [
-    "Lambda",
-    "SequentialWrapper",
-    "SoftmaxFusionTypes",
-    "configure_sparse_attention",
-    "exists",
-    "get_fusion_type",
-    "get_parallel_linear",
-    "get_params_for_weight_decay_optimization",
-    "mark_norms_for_sequence_parallel_grad_sync",
-    "recursive_setattr",
-    "reduce_weight_grads_from_model_parallel_region",
-]
 
 _TORCH_NORMS = (nn.LayerNorm, nn.RMSNorm)
 

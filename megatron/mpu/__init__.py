@@ -11,8 +11,7 @@ from megatron.mpu.parameters import (
     replicate,
     update_specs,
 )
-from megatron.mpu.shard import Shard
-from megatron.mpu.sharding import Box, Init, ParamSpec, Piece, Region
+from megatron.mpu.sharding import Box, Init, ParamSpec, Piece, Region, Shard
 from megatron.mpu.state import (
     destroy_model_parallel,
     divide,

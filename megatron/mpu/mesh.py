@@ -13,13 +13,18 @@ from torch import Tensor
 
 from megatron.backends import Backend
 from megatron.backends.base import Collectives, RankLists
-from megatron.config import Layout
-from megatron.mpu.timeouts import collective_timeout
+from megatron.config import LaunchConfig, Layout
+from megatron.runtime import launcher_events
 
 _T = TypeVar("_T")
 # PyTorch 2.13 renamed these two.
 all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+# Three times NCCL's own: a pipeline's last stage waits while all the others compile in turn.
+_UNWATCHED = timedelta(minutes=30)
+# The watchdog tells a hang from long work, which a timeout cannot.
+_WATCHED = timedelta(hours=4)
+_timeout = _UNWATCHED
 
 
 @dataclass(frozen=True)
@@ -260,3 +265,18 @@ def _axis_of(backend: Backend, own_stage: set[int], group: Any, rank_lists: Rank
     collectives = backend.collectives(rank_lists, group, not own_stage.issuperset(own))
     # A process group sorts its ranks, and a backend's order need not be sorted.
     return Axis(own.index(dist.get_rank()), len(own), group, collectives)
+
+
+def collective_timeout() -> timedelta:
+    return _timeout
+
+
+def set_collective_timeout(launch: LaunchConfig) -> None:
+    """Set the timeout of the groups that are created from now on."""
+    global _timeout
+    if launch.collective_timeout:
+        _timeout = timedelta(seconds=launch.collective_timeout)
+    elif launcher_events.listener and launcher_events.activity.is_watched and launch.hang_timeout:
+        _timeout = _WATCHED
+    else:
+        _timeout = _UNWATCHED

@@ -14,8 +14,7 @@ from megatron.config.launch import DEFAULT_PORT, RankInfo
 from megatron.errors import UserError
 from megatron.mpu import state
 from megatron.mpu.consistency_checks import check_same_config
-from megatron.mpu.mesh import Mesh
-from megatron.mpu.timeouts import collective_timeout, set_collective_timeout
+from megatron.mpu.mesh import Mesh, collective_timeout, set_collective_timeout
 from megatron.runtime import network, slurm
 
 _POLL_SECONDS = 0.5

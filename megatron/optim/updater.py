@@ -12,7 +12,7 @@ from megatron.config import OptimConfig
 from megatron.config.optim.specs import OptimizerSpec
 from megatron.errors import UserError
 from megatron.fused_kernels import runs_triton
-from megatron.optim.adam8bit import Quantized
+from megatron.optim.low_memory import Quantized
 from megatron.optim.one_pass_adamw import MOMENTS, OnePassAdamW, PlainAdamW
 from megatron.optim.schedule import scaled_rate
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from megatron.config import OptimConfig, PrecisionConfig
 from megatron.errors import UserError
 from megatron.optim import LossScaler, Optimizer, check_optimizer, learning_rate
-from megatron.optim.adam8bit import Quantized
+from megatron.optim.low_memory import Quantized
 from tests.support.checkpoints import assert_bit_equal, named, stored
 from tests.support.harness import column, train
 from tests.support.probes import layout

@@ -144,7 +144,7 @@ class AdamWSpec(OptimizerClassSpec):
 
 @register("adam8bit")
 class Adam8bitSpec(OptimizerClassSpec):
-    path, is_elementwise = "megatron.optim.adam8bit.Adam8bit", True
+    path, is_elementwise = "megatron.optim.low_memory.Adam8bit", True
     is_quantized, update_copies = True, 6
     supports = OptimizerSpec.supports - {"neuron"}
 
@@ -169,7 +169,7 @@ class SgdSpec(OptimizerClassSpec):
 
 @register("lion")
 class LionSpec(OptimizerClassSpec):
-    path, is_elementwise, update_copies = "megatron.optim.lion.Lion", True, 1
+    path, is_elementwise, update_copies = "megatron.optim.low_memory.Lion", True, 1
 
     @property
     def state_bytes(self) -> float:

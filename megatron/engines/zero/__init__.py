@@ -20,8 +20,6 @@ from megatron.engines.zero.xla import XlaZero
 from megatron.model import Transformer
 from megatron.mpu import Mesh
 
-__all__ = ["ResidentZero", "Zero", "apply_zero"]
-
 
 def apply_zero(model: Transformer, config: Config, mesh: Mesh, device: torch.device) -> Zero:
     """Allocate a model that is on the meta device. Its weights start undefined."""

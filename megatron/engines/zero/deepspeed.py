@@ -24,8 +24,8 @@ from megatron.model import Context, Transformer
 from megatron.model.block import Block
 from megatron.model.head import LanguageModelHead, Loss
 from megatron.mpu import ALONE, Mesh, ParamSpec, Region, Shard, declared_parameters
+from megatron.mpu.mesh import collective_timeout
 from megatron.mpu.sharding import whole
-from megatron.mpu.timeouts import collective_timeout
 
 
 class DeepSpeedZero(Zero):

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from megatron import backends
 from megatron.backends import select_backend
-from megatron.backends.neuron import NeuronBackend
-from megatron.backends.trainium_xla import TrainiumXlaBackend
+from megatron.backends.trainium import NeuronBackend, TrainiumXlaBackend
 from megatron.config import Config
 from megatron.errors import UserError
 from megatron.launch.environment import forwarded, rank_environments

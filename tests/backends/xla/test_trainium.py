@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from megatron import backends
-from megatron.backends.trainium_xla import TrainiumXlaBackend
+from megatron.backends.trainium import TrainiumXlaBackend
 from megatron.config import Layout, Settings
 from megatron.engines.zero.xla import Zero1Masters
 from megatron.model.mixers.attention.backend import causal_attention

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch._dynamo.backends.common import aot_autograd
 
 from megatron import backends
-from megatron.backends import neuron
+from megatron.backends import trainium
 from tests.backends.trainium.stand_in import aws_variables, note
 
 _init_process_group, _new_group = dist.init_process_group, dist.new_group
@@ -54,8 +54,9 @@ _device_module = SimpleNamespace(
     synchronize=lambda device=None: None,
     max_memory_allocated=lambda device=None: 2**30,
 )
-neuron.torch = SimpleNamespace(
+trainium.torch = SimpleNamespace(
     compile=torch.compile,
+    float32=torch.float32,
     device={"neuron": torch.device("cpu")}.__getitem__,
     get_device_module={"neuron": _device_module}.__getitem__,
 )

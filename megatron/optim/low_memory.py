@@ -1,8 +1,4 @@
-"""AdamW with moments of one byte each.
-
-The codes of bitsandbytes and torchao change when a moment is decoded and encoded again, so with
-them a checkpoint could be exact or free of the layout, but not both.
-"""
+"""Optimizers that keep less state than AdamW: 8-bit Adam and Lion."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -36,6 +32,12 @@ class Quantized:
 
 
 class Adam8bit(torch.optim.Optimizer):
+    """AdamW with moments of one byte each.
+
+    The codes of bitsandbytes and torchao change when a moment is decoded and encoded again, so with
+    them a checkpoint could be exact or free of the layout, but not both.
+    """
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -69,3 +71,28 @@ class Adam8bit(torch.optim.Optimizer):
                 )
                 state["exp_avg"] = Quantized(first, signed=True)
                 state["exp_avg_sq"] = Quantized(second, signed=False)
+
+
+class Lion(torch.optim.Optimizer):
+    """Lion (Chen et al., 2023): steps of fixed size along the sign of a momentum."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float,
+        betas: tuple[float, float] = (0.9, 0.99),
+        weight_decay: float = 0.0,
+    ) -> None:
+        super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            lr, (direction_beta, momentum_beta) = group["lr"], group["betas"]
+            for weight in group["params"]:
+                state = self.state[weight]
+                if not state:
+                    state["exp_avg"] = torch.zeros_like(weight)
+                direction = torch.lerp(weight.grad, state["exp_avg"], direction_beta).sign_()
+                weight.mul_(1 - lr * group["weight_decay"]).add_(direction, alpha=-lr)
+                state["exp_avg"].lerp_(weight.grad, 1 - momentum_beta)
