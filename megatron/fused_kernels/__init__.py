@@ -1,15 +1,14 @@
-"""Triton kernels, each beside its PyTorch reference.
+"""Triton kernels and their PyTorch references. Only `*_triton` modules need Triton."""
 
-Only the `_triton` modules import Triton, which is optional. The kernels of a block are custom
-operators, so that a compiled graph launches exactly what an eager run does.
-"""
-
-from megatron.fused_kernels.activation import FUSED_ACTIVATIONS, activate
-from megatron.fused_kernels.availability import runs_triton
+from megatron.fused_kernels.block_ops import (
+    FUSED_ACTIVATIONS,
+    activate,
+    add_and_norm,
+    rotate,
+    scaled_softmax,
+)
 from megatron.fused_kernels.linear_cross_entropy import linear_cross_entropy
-from megatron.fused_kernels.norm import add_and_norm
-from megatron.fused_kernels.rotary import rotate
-from megatron.fused_kernels.softmax import scaled_softmax
+from megatron.fused_kernels.tuner import runs_triton
 
 __all__ = [
     "FUSED_ACTIVATIONS",

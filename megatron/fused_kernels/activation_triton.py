@@ -1,4 +1,4 @@
-"""`activation` in Triton. The backward pass recomputes it, and sums the bias's gradient too."""
+"""`activate` in Triton. The backward pass recomputes it, and sums the bias's gradient too."""
 
 import torch
 import triton
@@ -99,11 +99,13 @@ def backward_kernel(
             tl.store(own, value_sum, column < WIDTH)
 
 
-def forward(x: Tensor, bias: Tensor | None, output: Tensor, function: str, gated: bool) -> None:
+def forward(x: Tensor, bias: Tensor | None, function: str, gated: bool) -> Tensor:
+    output = x.new_empty((*x.shape[:-1], x.shape[-1] // (1 + gated)))
     rows, width, tile = _tiling(output)
     forward_kernel[tile.count(rows), triton.cdiv(width, tile.COLUMNS)](
         *contiguous(x, bias), output, rows, width, width * gated, function, **tile._asdict()
     )
+    return output
 
 
 def backward(

@@ -5,16 +5,15 @@ multiplied out at once, so the backward pass only returns what the forward pass 
 """
 
 import math
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from megatron.backends import backend_of
-from megatron.fused_kernels import softmax_rows
-from megatron.fused_kernels.availability import runs_triton
+from megatron.fused_kernels.tuner import runs_triton
 from megatron.mpu import ALONE, Axis
+from megatron.mpu.cross_entropy import target_logits
 from megatron.mpu.gradient_sink import GradientSink, add_plain_matmul_
 
 # Each chunk rounds a half-precision weight gradient once more.
@@ -32,7 +31,6 @@ def linear_cross_entropy(
     z_loss: float = 0.0,
     gradient_scale: Tensor | None = None,
     sink: GradientSink | None = None,
-    kernels: ModuleType | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the objective and its cross-entropy part, summed over the non-negative labels.
 
@@ -59,16 +57,7 @@ def linear_cross_entropy(
         vocab_size or len(weight) * axis.size,
         z_loss,
         gradient_scale if training else None,
-        kernels or _kernels_for(hidden.device.type),
     )
-
-
-def _kernels_for(device_type: str) -> ModuleType:
-    if runs_triton(device_type):
-        from megatron.fused_kernels import softmax_rows_triton
-
-        return softmax_rows_triton
-    return softmax_rows
 
 
 def chunk_rows(tokens: int, columns: int, device_type: str, dtype: torch.dtype) -> int:
@@ -80,7 +69,6 @@ def chunk_rows(tokens: int, columns: int, device_type: str, dtype: torch.dtype) 
 
 
 def _softmax(
-    kernels: ModuleType,
     axis: Axis,
     logits: Tensor,
     targets: Tensor,
@@ -90,10 +78,15 @@ def _softmax(
     z_loss: float,
 ) -> None:
     """Fill `log_sum` and `picked`. With the tokens' `weights`, the logits become their gradient."""
-    if weights is not None and axis.size == 1 and kernels is not softmax_rows:
-        kernels.loss_and_gradient(logits, targets, weights, log_sum, picked, z_loss)
-        return
-    softmax = kernels.SoftmaxRows(logits, targets)
+    softmax_type: Any = SoftmaxRows
+    if runs_triton(logits.device.type):
+        from megatron.fused_kernels import softmax_rows_triton
+
+        if weights is not None and axis.size == 1:
+            softmax_rows_triton.loss_and_gradient(logits, targets, weights, log_sum, picked, z_loss)
+            return
+        softmax_type = softmax_rows_triton.SoftmaxRows
+    softmax = softmax_type(logits, targets)
     by_rank = axis.all_gather(softmax.statistics.unsqueeze(0))
     torch.logsumexp(by_rank[:, 0], 0, out=log_sum)
     torch.sum(by_rank[:, 1], 0, out=picked)
@@ -115,9 +108,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
         vocab_size: int,
         z_loss: float,
         scale: Tensor | None,
-        kernels: ModuleType,
     ) -> tuple[Tensor, Tensor]:
-        scored = labels >= 0
+        has_loss = labels >= 0
         backend = backend_of(labels.device.type)
         targets = labels - backend.operand(axis.share(vocab_size).start, labels.device)
         log_sum, picked = hidden.new_empty((2, len(labels)), dtype=torch.float32)
@@ -125,7 +117,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         rows = chunk_rows(len(hidden), columns, hidden.device.type, hidden.dtype)
         workspace = hidden.new_empty((min(rows, len(labels)), len(weight)))
         if scale is not None:
-            token_weight = scored * scale
+            token_weight = has_loss * scale
             hidden_gradient = torch.empty_like(hidden)
             weight_gradient = torch.zeros_like(weight) if ctx.needs_input_grad[1] else total
             ctx.save_for_backward(
@@ -137,31 +129,49 @@ class _LinearCrossEntropy(torch.autograd.Function):
             x = hidden[chunk]
             logits = torch.mm(x, weight.T, out=workspace[: len(x)])
             weights = None if scale is None else token_weight[chunk]
-            _softmax(
-                kernels,
-                axis,
-                logits,
-                targets[chunk],
-                weights,
-                log_sum[chunk],
-                picked[chunk],
-                z_loss,
-            )
+            _softmax(axis, logits, targets[chunk], weights, log_sum[chunk], picked[chunk], z_loss)
             if scale is not None:
                 torch.mm(logits, weight, out=hidden_gradient[chunk])
                 if weight_gradient is not None:  # none for a frozen weight
                     add_plain_matmul_(weight_gradient, logits.T, x)
 
-        cross_entropy = torch.where(scored, log_sum - picked, 0).sum()
+        cross_entropy = torch.where(has_loss, log_sum - picked, 0).sum()
         ctx.mark_non_differentiable(cross_entropy)
-        penalty = z_loss * torch.where(scored, log_sum.square(), 0).sum() if z_loss else 0
+        penalty = z_loss * torch.where(has_loss, log_sum.square(), 0).sum() if z_loss else 0
         return cross_entropy + penalty, cross_entropy
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         hidden_gradient, scale, weight_gradient = ctx.saved_tensors
         if ctx.needs_input_grad[2]:  # the sink's anchor
-            return hidden_gradient, None, gradient, *[None] * 7
+            return hidden_gradient, None, gradient, *[None] * 6
         remainder = gradient / scale
         of_weight = None if weight_gradient is None else weight_gradient * remainder
-        return hidden_gradient * remainder, of_weight, *[None] * 8
+        return hidden_gradient * remainder, of_weight, *[None] * 7
+
+
+class SoftmaxRows:
+    """The softmax of one rank's columns of the logits, which it overwrites.
+
+    A target outside these columns belongs to another rank, or is masked. Between the two passes,
+    the tensor ranks combine their `statistics`. `softmax_rows_triton` has the same class.
+    """
+
+    def __init__(self, logits: Tensor, targets: Tensor) -> None:
+        self._logits, self._targets = logits, targets
+        picked, peak = target_logits(logits, targets).float(), logits.amax(-1)
+        # In place, the fused softmax makes one pass, and takes each exponential only once.
+        self._softmax = logits.float()
+        torch.softmax(self._softmax, -1, out=self._softmax)
+        self.statistics = torch.stack([peak - self._softmax.amax(-1).log(), picked])
+        """A [2, rows] fp32 tensor: each row's log-sum-exp, and its target's logit or 0."""
+
+    def write_gradient(
+        self, log_sum: Tensor, softmax_weight: Tensor, target_weight: Tensor
+    ) -> None:
+        """Write softmax x softmax_weight - one_hot(target) x target_weight to the logits."""
+        own_share = (self.statistics[0] - log_sum).exp()
+        gradient = self._softmax.mul_((own_share * softmax_weight)[:, None])
+        column = self._targets.clamp(0, gradient.shape[1] - 1)
+        at_target = torch.where(column == self._targets, -target_weight, 0)
+        self._logits.copy_(gradient.scatter_add_(1, column[:, None], at_target[:, None]))

@@ -1,4 +1,4 @@
-"""`norm` in Triton. A program holds whole rows in its registers, so each is read once."""
+"""`add_and_norm` in Triton. A program holds whole rows in its registers, so each is read once."""
 
 import torch
 import triton

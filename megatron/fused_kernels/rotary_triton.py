@@ -1,4 +1,4 @@
-"""`rotary` in Triton. It reads strided views, such as those of the fused QKV, in place."""
+"""`rotate` in Triton. It reads strided views, such as those of the fused QKV, in place."""
 
 import triton
 import triton.language as tl

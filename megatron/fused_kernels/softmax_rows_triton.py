@@ -1,4 +1,4 @@
-"""`softmax_rows` in Triton: one program for each row, and no fp32 copy of the logits."""
+"""Cross-entropy in Triton: one program for each row, and no fp32 copy of the logits."""
 
 import torch
 import triton
@@ -110,7 +110,7 @@ def loss_and_gradient(
 
 
 class SoftmaxRows:
-    """`softmax_rows.SoftmaxRows`, for contiguous tensors."""
+    """`linear_cross_entropy.SoftmaxRows`, for contiguous tensors."""
 
     def __init__(self, logits: Tensor, targets: Tensor) -> None:
         self._logits, self._targets = logits, targets

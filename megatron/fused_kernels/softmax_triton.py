@@ -1,4 +1,4 @@
-"""`softmax` in Triton, for any number of keys. It never reads what the causal mask hides.
+"""`scaled_softmax` in Triton, for any number of keys. It skips what the causal mask hides.
 
 A row is read twice, in pieces. The second pass finds it in the cache.
 """

@@ -1,8 +1,10 @@
 """Choosing among kernels by checking and timing them, the same on all ranks and after a restart."""
 
 import contextlib
+import functools
 import json
 import math
+import os
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -26,6 +28,15 @@ _MODEL_SETTINGS = (
     *("rotary_width", "norm_kind", "ffn_width", "activation_function", "gated"),
 )
 """The settings that a stored choice of kernel was checked with."""
+
+
+@functools.cache
+def runs_triton(device_type: str) -> bool:
+    """Whether Triton runs here: on CUDA, or on the CPU under its interpreter, for debugging."""
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        return device_type == "cpu"
+    backend = backend_of(device_type)
+    return backend.name == "cuda" and backend.can_compile()
 
 
 class WrongResultError(RuntimeError):
@@ -97,23 +108,16 @@ def fastest(
     if not (
         isinstance(entry, dict) and entry.get("for") == conditions and entry.get("choice") in names
     ):
-        seconds = _seconds_on_slowest_rank(topic, names, trial, mesh)
+        own = torch.tensor([attempt(topic, name, trial) for name in names], dtype=torch.float64)
+        # Having seen a trial's shapes, the compiler would build slower, dynamic code from then on.
+        torch.compiler.reset()
+        slowest = zip(names, mesh.host.max_(own).tolist(), strict=True)
+        seconds = {name: taken for name, taken in slowest if taken < math.inf}
         choice = min(seconds, key=seconds.__getitem__, default=None)
         entry = {"choice": choice, "seconds": seconds, "for": conditions}
     if save and entry["choice"] and entry != saved.get(topic):
         _write(locate(save) / CHOICES_FILE, own_kept | {topic: entry})
     return entry["choice"]
-
-
-def _seconds_on_slowest_rank(
-    topic: str, names: Sequence[str], trial: Callable[[str], float], mesh: Mesh
-) -> dict[str, float]:
-    """Each kernel's time on the slowest rank, for those that work on every rank."""
-    own = torch.tensor([attempt(topic, name, trial) for name in names], dtype=torch.float64)
-    # Having seen a trial's shapes, the compiler would build slower code for any shape from then on.
-    torch.compiler.reset()
-    slowest = zip(names, mesh.host.max_(own).tolist(), strict=True)
-    return {name: taken for name, taken in slowest if taken < math.inf}
 
 
 def _read(folder: str | None) -> dict[str, Any]:

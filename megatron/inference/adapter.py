@@ -14,7 +14,6 @@ from megatron.inference.decoding import Prompt, continue_prompts
 from megatron.inference.leader import Leader
 from megatron.inference.sampling import Sampling
 from megatron.inference.scoring import Score, score_continuations
-from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer, token_named
 
 _DEFAULT_NEW_TOKENS = 128
@@ -35,7 +34,13 @@ class LmEvalAdapter(TemplateLM):
 
     @property
     def prefix_token_id(self) -> int:
-        return _start_token(self._tokenizer)
+        """The token before a text that has no context: BOS, where there is one."""
+        tokenizer = self._tokenizer
+        if added := tokenizer.leading_ids:
+            return added[0]
+        settings = tokenizer.settings if isinstance(tokenizer, HuggingFaceTokenizer) else {}
+        bos = token_named(settings, "bos_token")
+        return tokenizer.tokenize_plain(bos)[-1] if bos else tokenizer.eod
 
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any
@@ -92,12 +97,3 @@ def _sampling(options: dict[str, Any]) -> Sampling:
         return Sampling()
     temperature = float(options.get("temperature") or 1)
     return Sampling(temperature, options.get("top_k") or 0, options.get("top_p") or 0.0)
-
-
-def _start_token(tokenizer: Tokenizer) -> int:
-    """The token before a text that has no context: BOS, where there is one."""
-    if added := tokenizer.leading_ids:
-        return added[0]
-    settings = tokenizer.settings if isinstance(tokenizer, HuggingFaceTokenizer) else {}
-    bos = token_named(settings, "bos_token")
-    return tokenizer.tokenize_plain(bos)[-1] if bos else tokenizer.eod

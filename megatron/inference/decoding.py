@@ -29,8 +29,6 @@ class Prompt:
 
 @dataclass
 class Continuation:
-    """What was generated for one prompt."""
-
     tokens: list[int] = field(default_factory=list)
     """The new ids, without the stop token."""
     stopped: bool = False

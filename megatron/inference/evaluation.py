@@ -1,7 +1,6 @@
 """`eval.py`: a stored model's scores on lm-eval tasks."""
 
 import json
-from typing import Any
 
 from megatron.config import LaunchConfig, ReportingConfig, Settings
 from megatron.inference.leader import Leader, lead
@@ -32,26 +31,21 @@ def _find_model(settings: Settings) -> StoredModel:
 
 
 def _report(leader: Leader, stored: StoredModel, overwrite: bool) -> dict[str, float]:
-    results = Tasks(stored.config.inference).run(leader)
+    inference, resolved = stored.config.inference, stored.config.resolved()
+    results = Tasks(inference).run(leader)
     from lm_eval.utils import handle_non_serializable, make_table
 
     results["metrics"] = {f"eval/{name}": value for name, value in metrics_of(results).items()}
-    results["config"] = _described(stored)
-    output = results_file(stored, overwrite)
-    text = json.dumps(results, indent=2, default=handle_non_serializable)
-    print(json.dumps(results["results"], indent=2, default=handle_non_serializable), flush=True)
-    output.write([text])
-    print(f"{make_table(results)}\nwrote {output.path}", flush=True)
-    return results["metrics"]
-
-
-def _described(stored: StoredModel) -> dict[str, Any]:
-    inference = stored.config.inference
-    resolved = stored.config.resolved()
-    return {
+    results["config"] = {
         "model": stored.checkpoint.location,
         "model_args": {key: value for key, value in resolved.items() if key not in _PRIVATE_KEYS},
         "num_fewshot": inference.eval_num_fewshot,
         "limit": inference.eval_limit,
         "batch_size": inference.inference_batch_size,
     }
+    output = results_file(stored, overwrite)
+    text = json.dumps(results, indent=2, default=handle_non_serializable)
+    print(json.dumps(results["results"], indent=2, default=handle_non_serializable), flush=True)
+    output.write([text])
+    print(f"{make_table(results)}\nwrote {output.path}", flush=True)
+    return results["metrics"]

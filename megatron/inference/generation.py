@@ -1,17 +1,20 @@
 """`generate.py`: prompts in, GPT-NeoX's sample records out."""
 
 import json
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from megatron.config import Settings
+from megatron.errors import UserError
 from megatron.inference.decoding import Continuation, Prompt, continue_prompts
 from megatron.inference.language_model import LanguageModel
 from megatron.inference.leader import Leader, lead
 from megatron.inference.loading import StoredModel
-from megatron.inference.output_files import samples_file
-from megatron.inference.prompts import ask_for_prompts, read_prompts
+from megatron.inference.output_files import model_output
 from megatron.inference.sampling import Sampling
 from megatron.storage.outputs import OutputFile
 
@@ -30,7 +33,7 @@ def plan_generation(
         texts = [""] * inference.num_samples
     else:
         texts = read_prompts(inference.sample_input_file, inference.prompt_end)
-    samples_file(stored, texts, overwrite).check()
+    _samples_file(stored, texts, overwrite).check()
     return stored, texts
 
 
@@ -40,7 +43,7 @@ def generate(settings: Settings, overwrite: bool = False) -> None:
     if texts is None:
         lead(model, _run_interactive)
     else:
-        _write_samples(model, texts, samples_file(stored, texts, overwrite))
+        _write_samples(model, texts, _samples_file(stored, texts, overwrite))
 
 
 def generate_samples(
@@ -93,6 +96,16 @@ def _record(model: LanguageModel, text: str, prompt: Prompt, result: Continuatio
     }
 
 
+def _samples_file(stored: StoredModel, prompts: Sequence[str], overwrite: bool) -> OutputFile:
+    def without_times(path: Path) -> list[Sample]:
+        with path.open("rb") as file:
+            return [json.loads(line) | {"duration_seconds": None} for line in file]
+
+    path = Path(stored.config.inference.sample_output_file)
+    output = model_output(stored, path, overwrite, "generate", prompts)
+    return replace(output, opening=rb'\{"context": ', essence=without_times)
+
+
 def _write_samples(model: LanguageModel, texts: list[str], output: OutputFile) -> None:
     started = time.perf_counter()
     samples = generate_samples(model, texts)
@@ -115,3 +128,36 @@ def _show(heading: str, sample: Sample) -> None:
     print(heading + (sample["text"] or ""), flush=True)
     if sample["message"]:
         print(f"warning: {sample['message']}", flush=True)
+
+
+def read_prompts(name: str | None, prompt_end: str) -> list[str]:
+    if name is None:
+        raise UserError("text_gen_type: input-file needs sample_input_file, or the flag -i")
+    try:
+        prompts = _split(Path(name).read_text("utf-8-sig"), prompt_end)
+    except OSError as error:
+        raise UserError(f"sample_input_file: cannot read {name}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise UserError(
+            f"sample_input_file: byte {error.start} of {name} is not UTF-8. Save the file as UTF-8."
+        ) from None
+    if not prompts:
+        raise UserError(f"sample_input_file: {name} holds no prompt. Write one on each line.")
+    return prompts
+
+
+def ask_for_prompts(prompt_end: str) -> Iterator[str]:
+    """Yield the prompts that the user types, until the input ends."""
+    while True:
+        print("Context prompt >>> ", end="", flush=True)
+        typed = ""
+        while prompt_end not in typed and (line := sys.stdin.buffer.readline()):
+            typed += line.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
+        if not typed:
+            break
+        yield from _split(typed, prompt_end)
+    print(flush=True)
+
+
+def _split(text: str, prompt_end: str) -> list[str]:
+    return [prompt for piece in text.split(prompt_end) if (prompt := piece.strip())]

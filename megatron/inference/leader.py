@@ -1,8 +1,7 @@
 """Work that rank 0 drives, such as interactive generation, while the other ranks wait."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch.distributed as dist
@@ -33,31 +32,24 @@ class Leader:
             _broadcast(self.model, (function, args, kwargs))
             return function(self.model, *args, **kwargs)
 
-    @contextmanager
-    def heartbeat(self) -> Iterator[None]:
+    def send_heartbeats(self, is_over: threading.Event) -> None:
         """Keep the other ranks' wait from timing out, however long a user or a download takes."""
-        is_over = threading.Event()
-
-        def beat() -> None:
-            while not is_over.wait(HEARTBEAT_SECONDS):
-                with self._lock:
-                    _broadcast(self.model, _WAIT)
-
-        thread = threading.Thread(target=beat, daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            is_over.set()
-            thread.join()
+        while not is_over.wait(HEARTBEAT_SECONDS):
+            with self._lock:
+                _broadcast(self.model, _WAIT)
 
 
 def lead(model: LanguageModel, direct: Callable[[Leader], _Result]) -> _Result | None:
     """Run `direct` on rank 0, and return its result there. Every rank calls this."""
     if model.mesh.host.rank == 0:
-        leader = Leader(model)
-        with leader.heartbeat():
+        leader, is_over = Leader(model), threading.Event()
+        thread = threading.Thread(target=leader.send_heartbeats, args=[is_over], daemon=True)
+        thread.start()
+        try:
             result = direct(leader)
+        finally:
+            is_over.set()
+            thread.join()
         _broadcast(model, _LEAVE)
         return result
     while (message := _broadcast(model, None)) != _LEAVE:

@@ -1,13 +1,9 @@
 """The files that generation, prediction and evaluation write."""
 
 import itertools
-import json
 import os
 import time
-from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from megatron.checkpoint.receipt_inputs import checkpoint_inputs, weights_fingerprint
 from megatron.config.parsing.inputs import config_inputs
@@ -33,12 +29,6 @@ def model_output(
     return OutputFile(path, "sample_output_file", overwrite, inputs, command, work)
 
 
-def samples_file(stored: StoredModel, prompts: Sequence[str], overwrite: bool) -> OutputFile:
-    path = Path(stored.config.inference.sample_output_file)
-    output = model_output(stored, path, overwrite, "generate", prompts)
-    return replace(output, opening=rb'\{"context": ', essence=_samples_without_times)
-
-
 def results_file(stored: StoredModel, overwrite: bool = False) -> OutputFile:
     """The results file, named after the time, and numbered if that name is taken."""
     prefix = os.path.expanduser(stored.config.inference.eval_results_prefix)  # noqa: PTH111
@@ -46,8 +36,3 @@ def results_file(stored: StoredModel, overwrite: bool = False) -> OutputFile:
     names = itertools.chain([f"{stem}.json"], (f"{stem}_{n}.json" for n in itertools.count(2)))
     name = next(name for name in names if overwrite or not os.path.lexists(name))
     return OutputFile(Path(name), "eval_results_prefix", overwrite)
-
-
-def _samples_without_times(path: Path) -> list[dict[str, Any]]:
-    with path.open("rb") as file:
-        return [json.loads(line) | {"duration_seconds": None} for line in file]

@@ -48,10 +48,6 @@ class Sampling:
             scores = scores.masked_fill(is_past.scatter(-1, places, is_past), -torch.inf)
         # Unlike a search through summed probabilities, the Gumbel maximum all but ignores the
         # rounding in which layouts and batch sizes differ.
-        return ids[(scores + _gumbel_noise(keys, ids)).argmax(-1)]
-
-
-def _gumbel_noise(keys: Tensor, ids: Tensor) -> Tensor:
-    bits = fold(keys.unsqueeze(-1), ids)
-    uniform = ((bits + 0.5) / 2**32).clamp_(max=1 - 2**-24)  # fp32 rounds the top ones to 1
-    return -torch.log(-torch.log1p(-uniform))
+        bits = fold(keys.unsqueeze(-1), ids)
+        uniform = ((bits + 0.5) / 2**32).clamp_(max=1 - 2**-24)  # fp32 rounds the top ones to 1
+        return ids[(scores - torch.log(-torch.log1p(-uniform))).argmax(-1)]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron.fused_kernels.softmax_rows import SoftmaxRows
+from megatron.fused_kernels.linear_cross_entropy import SoftmaxRows
 from megatron.inference.language_model import LanguageModel, longest_first
 from megatron.model import Context
 
@@ -17,15 +17,9 @@ MAX_LOGITS = 2**27
 
 
 class Score(NamedTuple):
-    """The score of one continuation."""
-
     log_probability: float = 0.0
     is_greedy: bool = True
     """Whether greedy decoding would have written the continuation."""
-
-    def joined(self, other: "Score") -> "Score":
-        total = self.log_probability + other.log_probability
-        return Score(total, self.is_greedy and other.is_greedy)
 
 
 class _Row(NamedTuple):
@@ -51,7 +45,8 @@ def score_continuations(
     totals = [Score()] * len(pairs)
     for asked, scores in zip(requests.values(), row_scores, strict=True):
         for (index, _), score in zip(asked, scores, strict=True):
-            totals[index] = totals[index].joined(score)
+            total, is_greedy = totals[index]
+            totals[index] = Score(total + score.log_probability, is_greedy and score.is_greedy)
     return totals
 
 

@@ -1,20 +1,85 @@
 """Splitting a model too large for one device into pipeline stages, by the devices' free memory."""
 
+import copy
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from megatron.backends import DTYPES, select_backend
 from megatron.config import Config
 from megatron.config.launch import RankInfo
+from megatron.config.pipeline import Stages
 from megatron.engines import ShardedModel
-from megatron.inference.device_chain import DeviceChain
-from megatron.inference.placement import COMFORTABLE, GIB, Weights, evenest, place, stage_memory
+from megatron.engines.pipeline.p2p import PipelineP2P
+from megatron.errors import UserError
+from megatron.model import Context, Transformer
+from megatron.model.context import Layer
 from megatron.model.head import EMBEDDING_NAME
+from megatron.model.sequential import SequentialWrapper
 from megatron.model.size import parameter_shardings
-from megatron.mpu import Axis, Mesh
+from megatron.mpu import Axis, Mesh, TensorParallel
+
+COMFORTABLE = 0.8
+"""The share of a device's free memory for weights. Activations and caches need the rest."""
+GIB = 2**30
+
+
+class Weights(NamedTuple):
+    """The bytes of a model's weights."""
+
+    embedding: int
+    blocks: Sequence[int]
+    head: int
+    tied: int = 0
+    """The embedding's bytes that a tied head on another device needs a copy of."""
+
+
+class DeviceMap(NamedTuple):
+    """An assignment of blocks to devices."""
+
+    fullness: float
+    """The share of its free memory that the fullest device gives."""
+    blocks: tuple[int, ...]
+    """Each device's number of blocks. The first also has the embedding, and the last the head."""
+
+
+def place(weights: Weights, choices: Iterable[Sequence[float]]) -> DeviceMap:
+    """Pick the first choice with room to spare, else the roomiest. Each lists free bytes."""
+    best = DeviceMap(math.inf, ())
+    for free in choices:
+        best = min(best, evenest(weights, free))
+        if best.fullness <= COMFORTABLE:
+            break
+    if best.fullness > 1:
+        total = weights.embedding + sum(weights.blocks) + weights.head
+        raise UserError(
+            f"the model's weights ({total / GIB:,.3g} GiB) do not fit into the devices' free "
+            "memory. Use precision: bf16, more devices, a larger inference_memory_gib, "
+            "or device: cpu."
+        )
+    return best
+
+
+def evenest(weights: Weights, free: Sequence[float]) -> DeviceMap:
+    """Give each device one or more consecutive blocks, minimising the fullest one's share."""
+    totals = list(accumulate(weights.blocks, initial=0))
+    extras = [weights.embedding, *[0] * (len(free) - 1)]
+    extras[-1] += weights.head + (weights.tied if len(free) > 1 else 0)
+    best = {0: DeviceMap(0.0, ())}  # by how many blocks the devices so far hold
+    for extra, room in zip(extras, free, strict=True):
+        following: dict[int, DeviceMap] = {}
+        for start, before in best.items():
+            for stop in range(start + 1, len(totals)):
+                share = (totals[stop] - totals[start] + extra) / room if room else math.inf
+                option = DeviceMap(max(before.fullness, share), (*before.blocks, stop - start))
+                following[stop] = min(following.get(stop, option), option)
+        best = following
+    return best.get(len(weights.blocks), DeviceMap(math.inf, ()))
 
 
 def spread_over_ranks(config: Config, vocab_size: int, mesh: Mesh, device: torch.device) -> Config:
@@ -24,7 +89,11 @@ def spread_over_ranks(config: Config, vocab_size: int, mesh: Mesh, device: torch
     own = _free_memory(config, device, RankInfo.from_environment().local_rank)
     free = mesh.host.all_gather_object(own)
     copies = len(free) // config.parallel.ranks_per_model
-    choices = (stage_memory(free, n) for n in range(1, copies + 1) if copies % n == 0)
+    # A stage has the least free memory among its ranks, as all replicas are split alike.
+    choices = (
+        [min(free[first : first + size]) for first in range(0, len(free), size)]
+        for size in (len(free) // n for n in range(1, copies + 1) if copies % n == 0)
+    )
     blocks = place(_weights(config, vocab_size), choices).blocks
     return _in_stages(config, blocks) if len(blocks) > 1 else config
 
@@ -96,3 +165,45 @@ def _in_stages(config: Config, blocks: Sequence[int]) -> Config:
         zero_optimization=None,
         zero_shard_size=None,
     )
+
+
+class DeviceChain(ShardedModel):
+    """A model for inference, with inputs and outputs on the head's device: logits never move."""
+
+    def __init__(self, config: Config, stages: Sequence[ShardedModel]) -> None:
+        last = stages[-1]
+        self.config, self.vocab_size, self.mesh = config, last.vocab_size, Mesh()
+        self.device, self.dtype = last.device, last.dtype
+        self.compiled, self.attention_backend, self.zero = False, last.attention_backend, None
+        self.module = _Chain(stages)
+        self.p2p = PipelineP2P(self.module, self.mesh, self.dtype)
+        self.parameters = {s: weight for stage in stages for s, weight in stage.parameters.items()}
+
+
+class _Chain(Transformer):
+    """A transformer whose layers are the stages."""
+
+    def __init__(self, stages: Sequence[ShardedModel]) -> None:
+        SequentialWrapper.__init__(self, map(_OnDevice, stages), 0, lambda run, *x: run(*x))
+        self.stages, self.chunks = Stages(), {0: slice(None)}
+        self.parallel = self._training_parallel = TensorParallel()
+        self.eval()
+
+    def begin(self, x: Any, labels: Tensor | None, context: Context | None) -> tuple[Any, Context]:
+        """Leave the context as it is, since each stage fills in its own."""
+        return x, context or Context(x, labels)
+
+
+class _OnDevice(Layer):
+    def __init__(self, stage: ShardedModel) -> None:
+        super().__init__()
+        self.stage, self.device = stage.module, stage.device
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        moved = copy.copy(context)
+        for name, value in vars(context).items():
+            if isinstance(value, Tensor):
+                setattr(moved, name, value.to(self.device))
+        # Triton launches its kernels on the current device, wherever their tensors are.
+        with torch.accelerator.device_index(self.device.index):
+            return self.stage(x.to(self.device), context=moved)

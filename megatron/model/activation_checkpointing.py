@@ -53,7 +53,7 @@ class ActivationCheckpointing:
         self.on_host = config.checkpoint_in_cpu
 
     def __call__(self, function: Callable[..., Any], *inputs: Tensor) -> Any:
-        with saved_tensors_hooks(self._store, self._fetch):
+        with saved_tensors_hooks(self._store, lambda fetch: fetch()):
             return backend_of(inputs[0].device.type).recompute(function, *inputs)
 
     def _store(self, x: Tensor) -> Callable[[], Tensor]:
@@ -65,7 +65,3 @@ class ActivationCheckpointing:
         if self.on_host and backend_of(device.type).pins_memory:
             kept = kept.to("cpu", non_blocking=True)
         return lambda: axis.all_gather(kept.to(device, non_blocking=True)).view(shape)
-
-    @staticmethod
-    def _fetch(stored: Callable[[], Tensor]) -> Tensor:
-        return stored()

@@ -9,7 +9,8 @@ from functools import partial
 import pytest
 import torch
 
-from megatron.fused_kernels import activate, add_and_norm, rotate, scaled_softmax, softmax_rows
+from megatron.fused_kernels import activate, add_and_norm, rotate, scaled_softmax
+from megatron.fused_kernels.linear_cross_entropy import SoftmaxRows
 from tests.fused_kernels.cases import DEVICE, assert_near, needs_triton, random
 
 pytestmark = needs_triton
@@ -94,14 +95,14 @@ def test_loss():
     logits, ones = huge((ROWS, WIDTH)), torch.ones(ROWS, device=DEVICE)
     targets, last = ones.long(), logits[-1:].float()
     ours = softmax_rows_triton.SoftmaxRows(logits, targets)
-    expected = softmax_rows.SoftmaxRows(last, targets[-1:])
+    expected = SoftmaxRows(last, targets[-1:])
     assert_near(ours.statistics[:, -1:], expected.statistics, 1e-5)
     ours.write_gradient(ours.statistics[0], ones, ones)
     expected.write_gradient(expected.statistics[0], ones[-1:], ones[-1:])
     assert_near(logits[-1:], last, 2e-3)
 
     logits[-1:], statistics = last, torch.empty(2, ROWS, device=DEVICE)
-    expected = softmax_rows.SoftmaxRows(logits[-1:].float(), targets[-1:])
+    expected = SoftmaxRows(logits[-1:].float(), targets[-1:])
     softmax_rows_triton.loss_and_gradient(logits, targets, ones, *statistics, 0.0)
     assert_near(statistics[:, -1:], expected.statistics, 1e-5)
 

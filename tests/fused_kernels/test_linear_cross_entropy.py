@@ -112,7 +112,7 @@ def check_triton(device):
             for axis, launches in [(mpu.ALONE, ["loss"]), (split, ["statistics", "gradient"])]:
                 with mock.patch.object(kernels, "_for_each_row", wraps=launch) as launched:
                     options = {"axis": axis, "vocab_size": vocabulary * axis.size}
-                    actual = fused(*inputs, z_loss=0.01, kernels=kernels, **options)
+                    actual = fused(*inputs, z_loss=0.01, **options)
                 assert_close(actual, reference(*inputs, 0.01), dtype)
                 expected = [getattr(kernels, f"{name}_kernel") for name in launches]
                 assert [call.args[0] for call in launched.call_args_list] == expected

@@ -11,9 +11,14 @@ import torch.distributed as dist
 
 from megatron.errors import UserError
 from megatron.inference import leader
-from megatron.inference.generation import generate, generate_samples, plan_generation
+from megatron.inference.generation import (
+    ask_for_prompts,
+    generate,
+    generate_samples,
+    plan_generation,
+    read_prompts,
+)
 from megatron.inference.loading import StoredModel
-from megatron.inference.prompts import ask_for_prompts, read_prompts
 from megatron.inference.scoring import score_continuations
 from megatron.mpu import Axis
 from megatron.storage.outputs import OutputFile

@@ -16,8 +16,7 @@ from megatron.config import Config
 from megatron.errors import UserError
 from megatron.inference.generation import generate_samples
 from megatron.inference.loading import StoredModel
-from megatron.inference.placement import GIB, Weights, evenest, place
-from megatron.inference.spreading import spread_over_devices
+from megatron.inference.spreading import GIB, Weights, evenest, place, spread_over_devices
 from megatron.model import Context
 from tests.inference.helpers import SHAPE, phrase, settings
 from tests.support.harness import run_ranks, train

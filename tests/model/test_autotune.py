@@ -92,8 +92,8 @@ def test_each_trial_is_compiled_for_its_own_fixed_shapes(monkeypatch):
             raise RuntimeError("no GPU")
         return real(operation, *given)
 
-    real = kernel_choice.block_kernel_trials.seconds_of
-    monkeypatch.setattr(kernel_choice.block_kernel_trials, "seconds_of", seconds_of)
+    real = kernel_choice.seconds_of
+    monkeypatch.setattr(kernel_choice, "seconds_of", seconds_of)
     monkeypatch.setattr(
         type(backend_of("cpu")), "compile", lambda _, f: torch.compile(f, backend=record)
     )
@@ -130,7 +130,7 @@ def test_layers_get_the_triton_kernels_that_win(monkeypatch, keys, device, compi
         wins = operation.function.__name__ == "activation"
         return 1 if (given[-1] == "triton") == wins else 2
 
-    monkeypatch.setattr(kernel_choice.block_kernel_trials, "seconds_of", seconds_of)
+    monkeypatch.setattr(kernel_choice, "seconds_of", seconds_of)
     monkeypatch.setattr(kernel_choice, "choose_attention_backend", lambda *_: None)
     monkeypatch.setattr(kernel_choice, "runs_triton", lambda _: True)
     config = Config.from_values(MODEL | keys)

@@ -13,8 +13,13 @@ from torch.utils.checkpoint import checkpoint
 from megatron.config import ModelConfig
 from megatron.config.model.attention_types import SPARSE_TYPES
 from megatron.model.mixers.attention.core import AttentionCore
-from megatron.model.mixers.attention.masked import MaskMetadataCache, Queries, flex, gathered
-from megatron.model.mixers.attention.masked.module import masks_without_documents
+from megatron.model.mixers.attention.masked import (
+    MaskMetadataCache,
+    Queries,
+    flex,
+    gathered,
+    masks_without_documents,
+)
 from megatron.model.mixers.attention.score_mod import alibi_slopes, rpe_bucket
 from megatron.model.mixers.attention.sparse_layout import SparsePattern
 from megatron.model.utils import configure_sparse_attention

@@ -6,7 +6,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from megatron.config import Config
 from megatron.model import Context, Transformer
-from megatron.model.mixers.attention.masked.module import masks_without_documents
+from megatron.model.mixers.attention.masked import masks_without_documents
 from megatron.mpu import Mesh
 
 TOKENS = torch.randint(50, (2, 40), generator=torch.Generator().manual_seed(0))

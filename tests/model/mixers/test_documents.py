@@ -18,9 +18,9 @@ from megatron.model.mixers.attention.masked import (
     MaskMetadataCache,
     Queries,
     by_document,
-    chunks,
     flex,
 )
+from megatron.model.mixers.attention.masked.mask import _by_handle
 from tests.model.mixers.test_attention_core import (  # noqa: F401
     CPU,
     FLEX_CASES,
@@ -314,11 +314,11 @@ def test_a_mask_is_planned_once_and_freed_with_its_micro_batch():
     gc.collect()
     gc.disable()
     try:
-        before = len(chunks._by_handle)
+        before = len(_by_handle)
         loss = loss_of(transformer, PACKED)
-        assert len(chunks._by_handle) == before + 1
+        assert len(_by_handle) == before + 1
         loss.backward()
         del loss
-        assert len(chunks._by_handle) == before
+        assert len(_by_handle) == before
     finally:
         gc.enable()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from megatron.config import ModelConfig
 from megatron.model.ffn.mlp import Activation
-from megatron.model.ffn.moe import exchange
+from megatron.model.ffn.moe import dispatch
 from megatron.model.ffn.moe.grouped import MAX_GROUPS, Matrices, grouped_linear, has_grouped_fp8
 from megatron.mpu import Mesh, ParamSpec, Piece
 from megatron.mpu.fp8 import cast_rows, fits_fp8
@@ -55,17 +55,17 @@ class Experts(WeightedLayer):
         return {name: self._by_expert(name, getattr(self, name)) for name in names}
 
     def forward(
-        self, rows: Tensor, weights: Tensor, counts: Tensor | list[exchange.Splits]
+        self, rows: Tensor, weights: Tensor, counts: Tensor | list[dispatch.Splits]
     ) -> Tensor:
         """The weighted outputs for sorted `rows`. With expert ranks, `counts` is the splits."""
         in_fp8 = self.training and self.uses_fp8
         w1, w2 = self._matrices("w1"), self._matrices("w2")
         if isinstance(counts, Tensor):
             return self._run(w1, w2, in_fp8, rows, weights, counts)
-        runs = exchange.PARTS if exchange.splits_experts(self.count) else 1
+        runs = dispatch.PARTS if dispatch.splits_experts(self.count) else 1
         pairs = zip(w1.split(runs), w2.split(runs), strict=True)
-        parts = [partial(self._run, *pair, in_fp8) for pair in pairs] * (exchange.PARTS // runs)
-        return exchange.run_on_expert_ranks(parts, rows, weights, counts, self.axis)
+        parts = [partial(self._run, *pair, in_fp8) for pair in pairs] * (dispatch.PARTS // runs)
+        return dispatch.run_on_expert_ranks(parts, rows, weights, counts, self.axis)
 
     def features(
         self, inner: Tensor, weights: Tensor, in_fp8: bool

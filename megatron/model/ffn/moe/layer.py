@@ -8,8 +8,7 @@ from torch import Tensor
 from megatron.model.branch import LayerArgs, RoutedFeedForward, Wrapper
 from megatron.model.context import Context
 from megatron.model.dropout import fold
-from megatron.model.ffn.moe.dispatch import Permutation
-from megatron.model.ffn.moe.exchange import sort_keys, start_counting
+from megatron.model.ffn.moe.dispatch import Permutation, sort_keys, start_counting
 from megatron.model.ffn.moe.experts import Experts
 from megatron.model.ffn.moe.router import Router
 

@@ -17,8 +17,6 @@ _SINKHORN_EPSILON = 1e-8
 
 
 class Choices(NamedTuple):
-    """The router's output."""
-
     experts: Tensor
     """[tokens, k]."""
     weights: Tensor

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from megatron.config import ModelConfig
 from megatron.errors import UserError
-from megatron.model.mixers.attention.masked.module import (
+from megatron.model.mixers.attention.masked import (
     MaskedAttention,
     MaskMetadata,
     MaskMetadataCache,
@@ -19,14 +19,10 @@ from megatron.model.mixers.attention.score_mod import (
 )
 from megatron.model.mixers.attention.sdpa import causal_attention
 from megatron.model.mixers.attention.sparse_layout import SparsePattern
-from megatron.model.mixers.attention.trial import window_of
 
 
 class AttentionCore(nn.Module):
-    """Core attention for the global query heads `heads`.
-
-    Sparse patterns are defined at `seq_length`.
-    """
+    """Core attention for the global query `heads`. Sparse patterns are defined at `seq_length`."""
 
     def __init__(
         self,
@@ -102,6 +98,12 @@ class AttentionCore(nn.Module):
             distances = range(min(farthest, config.max_position_embeddings) + 1)
             buckets = [rpe_bucket(distance, count, farthest) for distance in distances]
             self.bucket_of_distance = torch.tensor(buckets, device=device)
+
+
+def window_of(config: ModelConfig) -> int | None:
+    """The sliding window, or None where it hides nothing and the faster plain kernel will do."""
+    window = config.sliding_window_width
+    return window if window and window + 1 < config.max_position_embeddings else None
 
 
 def _pattern(

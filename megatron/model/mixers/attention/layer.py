@@ -13,15 +13,15 @@ from megatron.model.branch import LayerArgs, Mixer
 from megatron.model.context import Context
 from megatron.model.context_parallel.ulysses import Ulysses, ulysses_group_of
 from megatron.model.dropout import fold
+from megatron.model.embedding import Rotary
 from megatron.model.mixers.attention.core import AttentionCore
-from megatron.model.mixers.attention.masked import Queries
-from megatron.model.mixers.attention.masked.module import (
+from megatron.model.mixers.attention.masked import (
     MaskMetadata,
     MaskMetadataCache,
+    Queries,
     masks_without_documents,
 )
 from megatron.model.norms import AllHeadsNorm, Norm
-from megatron.model.positions import Rotary
 from megatron.mpu import Axis, ColumnParallelLinear, Piece, RowParallelLinear
 
 

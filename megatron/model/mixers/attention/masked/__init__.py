@@ -1,6 +1,145 @@
 """Causal attention inside documents, or under a sparse pattern, a window or a position bias."""
 
-from megatron.model.mixers.attention.masked.mask import Queries
-from megatron.model.mixers.attention.masked.module import MaskedAttention, MaskMetadataCache
+from functools import lru_cache, partial
+from typing import NamedTuple
 
-__all__ = ["MaskMetadataCache", "MaskedAttention", "Queries"]
+import torch
+from torch import Tensor, nn
+
+from megatron.backends import backend_of
+from megatron.model.mixers.attention.masked import by_document, flex, gathered, varlen
+from megatron.model.mixers.attention.masked.mask import Mask, Queries, handle_for, shared_mask
+from megatron.model.mixers.attention.score_mod import PLAIN_SCORES, ScoreMod
+from megatron.model.mixers.attention.sdpa import dense_attention
+from megatron.model.mixers.attention.sparse_layout import SparsePattern
+
+
+class MaskMetadata(NamedTuple):
+    """What the kernels need to know of one mask on one micro-batch.
+
+    Its tensors' shapes don't depend on the documents, so one compiled graph serves all batches.
+    """
+
+    queries: Queries
+    handle: Tensor
+    flex_tiles: flex.Tiles | None
+
+
+class MaskMetadataCache:
+    """A micro-batch's metadata, computed on the host once for each distinct mask."""
+
+    def __init__(self, queries: Queries) -> None:
+        self.queries = queries
+        self._by_mask: dict[tuple[Mask, bool], MaskMetadata] = {}
+
+    def under(self, mask: Mask, lists_tiles: bool = True) -> MaskMetadata:
+        """The metadata for `mask`. Only FlexAttention needs the tiles listed."""
+        queries = self.queries
+        key = (mask, lists_tiles and flex.runs_on(queries.device))
+        if key not in self._by_mask:
+            tiles = flex.list_tiles(mask, queries) if key[1] else None
+            self._by_mask[key] = MaskMetadata(queries, handle_for(mask, queries), tiles)
+        return self._by_mask[key]
+
+
+@lru_cache(maxsize=2)
+def masks_without_documents(
+    length: int, device: torch.device, places: tuple[int, ...] | None = None
+) -> MaskMetadataCache:
+    """The metadata of rows without document boundaries, which all micro-batches share."""
+    return MaskMetadataCache(Queries(length, device, places))
+
+
+class MaskedAttention(nn.Module):
+    """A layer's mask, and the choice of kernel for each call."""
+
+    mask: Mask
+
+    def __init__(
+        self, pattern: SparsePattern | None, window: int | None = None, dropout: float = 0.0
+    ) -> None:
+        super().__init__()
+        self.pattern = pattern
+        self.window = window
+        self.dropout = dropout
+        self.fused_softmax = False
+        self.varlen = False
+        """Use the variable-length kernel. It is set only for models without a bias or dropout."""
+        self.computes_all_scores = False
+        """For XLA, where skipping the hidden scores would make shapes depend on the mask."""
+        self.device: torch.device | None = None
+
+    def prepare(self, masks: MaskMetadataCache) -> MaskMetadata:
+        """Return the `metadata` for `forward`. Call it outside any compiled graph."""
+        pattern, length, device = self.pattern, masks.queries.length, masks.queries.device
+        # Packed examples each restart the layout, so their row may be longer.
+        if pattern and length > pattern.max_length and masks.queries.starts is None:
+            raise ValueError(f"{length} tokens exceed the sparse layout's {pattern.max_length}")
+        if device != self.device:
+            self.mask, self.device = shared_mask(pattern, self.window, device), device
+            self.computes_all_scores = backend_of(device.type).compiles_every_shape
+        metadata = masks.under(self.mask, lists_tiles=not self._takes_varlen(masks.queries))
+        if self.training and metadata.queries.starts is None:
+            # A CUDA graph goes on reading it, even after evaluation has pushed it out of the cache.
+            self._training_metadata = metadata
+        return metadata
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        rpe: Tensor | None = None,
+        *,
+        attn_mask: Tensor | None = None,
+        mod: ScoreMod = PLAIN_SCORES,
+        metadata: MaskMetadata | None = None,
+        query_positions: Tensor | None = None,
+    ) -> Tensor:
+        """Attend over [batch, heads, length, width] tensors, in which key j is at position j.
+
+        `rpe` and `attn_mask` are GPT-NeoX's: whole matrices that are added to the scores.
+        """
+        if metadata is None:
+            metadata = self.prepare(masks_without_documents(query.shape[2], query.device))
+        dropout = self.dropout if self.training else 0.0
+        is_usual = query_positions is None and rpe is None and attn_mask is None
+        if is_usual and not self.computes_all_scores:
+            return self._skip_hidden(query, key, value, metadata, mod, dropout)
+
+        count = partial(torch.arange, device=query.device)
+        heads, columns = count(self.mask.heads)[:, None, None], count(key.shape[2])
+        if query_positions is None:
+            batch, queries = count(len(query)), count(query.shape[2])
+            rows, columns = metadata.queries.locate(
+                batch[:, None, None, None], queries[None, None, :, None], columns
+            )
+        else:
+            rows = query_positions[:, None, :, None]
+        terms = [term for term in (mod.bias_at(rows - columns), rpe, attn_mask) if term is not None]
+        added = sum(terms[1:], terms[0]) if terms else None
+        allowed = self.mask.allows(heads, rows, columns)
+        return dense_attention(query, key, value, allowed, added, dropout, self.fused_softmax, mod)
+
+    def _takes_varlen(self, queries: Queries) -> bool:
+        return self.varlen and self.pattern is None and queries.places is None
+
+    def _skip_hidden(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        metadata: MaskMetadata,
+        mod: ScoreMod,
+        dropout: float,
+    ) -> Tensor:
+        queries = metadata.queries
+        if self._takes_varlen(queries) and not dropout:
+            return varlen.attend(query, key, value, metadata.handle, mod)
+        if metadata.flex_tiles is not None and flex.supports(query, mod, dropout):
+            return flex.attend(query, key, value, self.mask, queries, metadata.flex_tiles, mod)
+        extras = (mod.slopes, mod.table, queries.places, self.window, self.pattern)
+        only_causal = not dropout and all(extra is None for extra in extras)
+        if only_causal and queries.starts is not None and query.is_cpu:
+            return by_document.attend(query, key, value, queries.starts, mod)
+        return gathered.attend(query, key, value, metadata.handle, mod, dropout)

@@ -7,7 +7,6 @@ It is one custom operator, opaque to the compiler. So chunks may differ between 
 under one compiled graph, and gradients are added in a fixed order.
 """
 
-import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -16,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron.model.mixers.attention.masked.chunks import Chunk, chunks_of
+from megatron.model.mixers.attention.masked.mask import Chunk, chunks_of
 from megatron.model.mixers.attention.score_mod import ScoreMod
 from megatron.model.mixers.attention.sdpa import dense_attention
 
@@ -42,11 +41,7 @@ class _Tiling:
         self.mask, self.queries, self.tile, self.block = lists.mask, lists.queries, *lists.sizes
         self.batch = len(query) if self.queries.starts is None else 1
         self.heads, self.query_count, self.kv_heads = *query.shape[1:3], key.shape[1]
-        self.inputs = [
-            self.cut(query, self.tile),
-            self.cut(key, self.block),
-            self.cut(value, self.block),
-        ]
+        self.inputs = [self.cut(query, self.tile), *(self.cut(x, self.block) for x in (key, value))]
 
     def cut(self, x: Tensor, tokens: int) -> Tensor:
         if padding := -x.shape[2] % tokens:
@@ -120,17 +115,6 @@ def _generator_state(device: torch.device, dropout: float) -> Tensor:
     return _generator_module(device).get_rng_state()
 
 
-@contextlib.contextmanager
-def _replaying(device: torch.device, state: Tensor) -> Iterator[None]:
-    generator = _generator_module(device)
-    present = generator.get_rng_state()
-    generator.set_rng_state(state)
-    try:
-        yield
-    finally:
-        generator.set_rng_state(present)
-
-
 @torch.library.custom_op(
     "deepy::gathered_attention", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded]
 )
@@ -174,7 +158,12 @@ def _backward(
     sums = [x.new_zeros(x.shape, dtype=wide) for x in tiling.inputs]
     tables = [] if table is None else [table]
     table_sums = [x.new_zeros(x.shape) for x in tables]
-    with _replaying(query.device, state) if dropout else contextlib.nullcontext():
+    device = query.device
+    with torch.random.fork_rng(
+        [] if query.is_cpu else [device], bool(dropout), device_type=device.type
+    ):
+        if dropout:  # Draw the forward pass's masks again.
+            _generator_module(device).set_rng_state(state)
         for chunk, indices, pieces in tiling.chunks():
             # Autograd is off inside an operator, but `torch.func` is not.
             attend_chunk = functools.partial(tiling.attend, chunk, dropout, ScoreMod(scale, slopes))
@@ -190,9 +179,8 @@ def _backward(
 @_forward.register_fake
 def _forward_shapes(query: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     state = _generator_state(query.device, dropout=others[-1])
-    return query.new_empty(query.shape), torch.empty(
-        state.shape, dtype=state.dtype, device=state.device
-    )
+    fake_state = torch.empty(state.shape, dtype=state.dtype, device=state.device)
+    return query.new_empty(query.shape), fake_state
 
 
 @_backward.register_fake

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from megatron.backends.host_to_device import to_device
-from megatron.model.mixers.attention.masked.chunks import Chunks, chunks_of
+from megatron.model.mixers.attention.masked.mask import Chunks, chunks_of
 from megatron.model.mixers.attention.score_mod import ScoreMod
 
 _DOCUMENTS_PER_CALL = 512
@@ -54,12 +54,8 @@ def _calls(handle: Tensor, tokens: int) -> list[_Call]:
     """The kernel's calls, listed once for all layers and both passes."""
     chunks = chunks_of(handle)
     by_tokens = _calls_by_chunks.setdefault(chunks, {})
-    if tokens not in by_tokens:
-        by_tokens[tokens] = _list_calls(chunks, tokens)
-    return by_tokens[tokens]
-
-
-def _list_calls(chunks: Chunks, tokens: int) -> list[_Call]:
+    if tokens in by_tokens:
+        return by_tokens[tokens]
     queries, window = chunks.queries, chunks.mask.window or _NO_LIMIT
     firsts = np.arange(0, tokens, queries.length)
     if queries.host_starts is not None:
@@ -71,7 +67,7 @@ def _list_calls(chunks: Chunks, tokens: int) -> list[_Call]:
         # Any upper bound serves. At 1 the kernel would take its path for decoding.
         longest = max(int(np.diff(bounds).max()), 2)
         calls.append(_Call(slice(int(bounds[0]), int(bounds[-1])), on_device, longest, window))
-    return calls
+    return by_tokens.setdefault(tokens, calls)
 
 
 @torch.library.custom_op("deepy::varlen_attention", mutates_args=())
