@@ -37,7 +37,7 @@ def load(checkpoint: str | Path, configs: Iterable[str | Path] = (), **keys: Any
     files = [configs] if isinstance(configs, str | Path) else configs
     settings = read_files(map(Path, files), overriding=Settings().updated(keys, "load()"))
     own = ParallelConfig.ONE_PROCESS | {"load": str(checkpoint), "save": None}
-    return Model(StoredModel.find(settings.updated(own, "load()"), any_task=True).load_alone())
+    return Model(StoredModel.find(settings.updated(own, "load()"), any_task=True).load_in_process())
 
 
 class Model:

@@ -51,7 +51,7 @@ def _update(
     COPY: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    divisor, kept, step_size, correction, share1, beta2, share2, epsilon = factors
+    divisor, decay, step_size, correction, share1, beta2, share2, epsilon = factors
     weights = _pointers(addresses[0], tl.float32, at, WIDE)
     firsts = _pointers(addresses[2], tl.float32, at, WIDE)
     seconds = _pointers(addresses[3], tl.float32, at, WIDE)
@@ -61,7 +61,7 @@ def _update(
     second = tl.load(seconds, inside)
     first += share1 * (gradient - first)
     second = beta2 * second + share2 * gradient * gradient
-    weight = kept * weight - step_size * first / (tl.sqrt_rn(second) * correction + epsilon)
+    weight = decay * weight - step_size * first / (tl.sqrt_rn(second) * correction + epsilon)
     tl.store(weights, weight, inside)
     tl.store(firsts, first, inside)
     tl.store(seconds, second, inside)
@@ -129,8 +129,8 @@ class AdamWLaunch:
         """`group` has AdamW's settings. `step` counts from 1, and `rate` is in fp64."""
         self._locate(operands)
         (beta1, beta2), step = group["betas"], step.double()
-        kept = 1 - rate * group["weight_decay"]
-        scalars = [divisor.double(), kept, rate / (1 - beta1**step), (1 - beta2**step).rsqrt()]
+        decay = 1 - rate * group["weight_decay"]
+        scalars = [divisor.double(), decay, rate / (1 - beta1**step), (1 - beta2**step).rsqrt()]
         adamw_kernel[(len(self._tensor_of_block),)](
             *(self._table, self._tensor_of_block, torch.stack(scalars).float(), skip),
             *map(float, (1 - beta1, beta2, 1 - beta2, group["eps"])),

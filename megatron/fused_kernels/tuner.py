@@ -90,10 +90,10 @@ def fastest(
     checkpoint, is_first = config.checkpoint, mesh.host.rank == 0
     save = checkpoint.save if is_first else None
     saved = _read(save)
-    own_kept = saved or _read(checkpoint.load if is_first and not checkpoint.finetune else None)
+    own_stored = saved or _read(checkpoint.load if is_first and not checkpoint.finetune else None)
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     # Hosts may differ in their packages, and all ranks must take the same branches below.
-    answers = mesh.host.all_gather_object((card, str(torch.__version__), names, own_kept))
+    answers = mesh.host.all_gather_object((card, str(torch.__version__), names, own_stored))
     cards, versions, offered, kept = zip(*answers, strict=True)
     names = [name for name in offered[0] if all(name in own for own in offered)]
     conditions = {
@@ -116,7 +116,7 @@ def fastest(
         choice = min(seconds, key=seconds.__getitem__, default=None)
         entry = {"choice": choice, "seconds": seconds, "for": conditions}
     if save and entry["choice"] and entry != saved.get(topic):
-        _write(locate(save) / CHOICES_FILE, own_kept | {topic: entry})
+        _write(locate(save) / CHOICES_FILE, own_stored | {topic: entry})
     return entry["choice"]
 
 

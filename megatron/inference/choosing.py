@@ -14,21 +14,21 @@ def choose_run(settings: Settings) -> tuple[Settings, str | None]:
     A training config means its run: the progress in `save`, whatever the run started from.
     `load` wins if it is set on the command line, or names a model that the run did not start from.
     """
-    places = build_section(CheckpointConfig, settings)
+    paths = build_section(CheckpointConfig, settings)
     typed = {key for key, origin in settings.origins.items() if origin in _TYPED}
-    if not places.save or (places.load and is_under(places.load, places.save)):
+    if not paths.save or (paths.load and is_under(paths.load, paths.save)):
         return settings, None
-    if not (own := own_progress(places.model_copy(update={"iteration": None}))):
+    if not (own := own_progress(paths.model_copy(update={"iteration": None}))):
         return settings, None
-    is_other = loads_another_model(places, own)
+    is_other = loads_another_model(paths, own)
     # In a branch's config, `iteration` is a step of its parent.
     is_branch_step = (
-        "iteration" not in typed and places.iteration == own.manifest.lineage.branched_at
+        "iteration" not in typed and paths.iteration == own.manifest.lineage.branched_at
     )
-    step = None if is_branch_step else places.iteration
-    if is_other or (places.load and "load" in typed and "save" not in typed):
+    step = None if is_branch_step else paths.iteration
+    if is_other or (paths.load and "load" in typed and "save" not in typed):
         if is_other and is_branch_step and "load" in typed:
             settings = settings.updated({"iteration": None}, settings.origins["load"])
         return settings, f"note: this is the model in load. For {own.location}, add --set load=null"
-    chosen = {"load": own.location if step is None else places.save, "iteration": step}
+    chosen = {"load": own.location if step is None else paths.save, "iteration": step}
     return settings.updated(chosen, "the progress in save"), None

@@ -20,8 +20,8 @@ class Prompt:
     """Token ids to continue, and when to stop."""
 
     tokens: Sequence[int]
-    room: int
-    """The most tokens to add, 1 or more."""
+    max_new_tokens: int
+    """1 or more."""
     number: int = 0
     """The number that, with the seed, decides the random draws."""
     stop_texts: Sequence[str] = ()
@@ -77,12 +77,12 @@ def _steps_between_reads(device: torch.device) -> int:
     return 1 if device.type == "cpu" else 8
 
 
-def _room_left(result: Continuation, prompt: Prompt) -> int:
-    return 0 if result.stopped else prompt.room - len(result.tokens)
+def _tokens_left(result: Continuation, prompt: Prompt) -> int:
+    return 0 if result.stopped else prompt.max_new_tokens - len(result.tokens)
 
 
 def _steps_left(model: LanguageModel, prompts: list[Prompt], results: list[Continuation]) -> int:
-    steps = max(map(_room_left, results, prompts))
+    steps = max(map(_tokens_left, results, prompts))
     # Gathering weights, or an all-to-all to the experts, needs every data rank.
     if model.model.zero or model.mesh.expert.size > 1:
         return int(model.mesh.data.max_(torch.tensor(steps, device=model.device)))
@@ -91,7 +91,7 @@ def _steps_left(model: LanguageModel, prompts: list[Prompt], results: list[Conti
 
 def _add(token: int, result: Continuation, prompt: Prompt, model: LanguageModel) -> bool:
     """Append the token unless the continuation has ended, and return whether it was added."""
-    if not _room_left(result, prompt):
+    if not _tokens_left(result, prompt):
         return False
     if token in model.stop_tokens:
         result.stopped = True
@@ -112,7 +112,7 @@ class _Decoder:
         self._uses_cache = _uses_cache(model)
         self._steps = 0
         self._longest = max(len(prompt.tokens) for prompt in prompts)
-        width = max(len(prompt.tokens) + prompt.room for prompt in prompts)
+        width = max(len(prompt.tokens) + prompt.max_new_tokens for prompt in prompts)
         tokens = model.padded([prompt.tokens for prompt in prompts])
         self._tokens = F.pad(tokens, (0, width - self._longest))
         column = partial(torch.tensor, device=model.device)
@@ -128,7 +128,7 @@ class _Decoder:
         if logits is None:
             chosen = torch.empty_like(self._keys)
         else:
-            logits = self._over_tokenizer(logits.flatten(0, -2))
+            logits = self._gather_logits(logits.flatten(0, -2))
             chosen = self._sampling.choose(logits, fold(self._keys, self._steps))
             mesh.tensor.broadcast_(chosen, 0)  # a GPU's running sums differ from call to call
         mesh.pipe.broadcast_(chosen, mesh.head_rank)
@@ -147,7 +147,7 @@ class _Decoder:
         newest = positions.flatten()
         return Context(tokens, lengths=newest + 1, select=row_starts + newest)
 
-    def _over_tokenizer(self, own_logits: Tensor) -> Tensor:
+    def _gather_logits(self, own_logits: Tensor) -> Tensor:
         """All tensor ranks' logits, without those of the embedding's padding rows."""
         model, logits = self._model, own_logits.float()
         if model.mesh.tensor.size > 1:

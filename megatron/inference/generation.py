@@ -65,10 +65,10 @@ def samples_after(
         for number, tokens in enumerate(rows, first_number)
     ]
     sampling = Sampling(inference.temperature, inference.top_k, inference.top_p)
-    with_room = [prompt for prompt in prompts if prompt.room > 0]
-    results = iter(continue_prompts(model, with_room, sampling, inference.return_logits))
+    fitting = [prompt for prompt in prompts if prompt.max_new_tokens > 0]
+    results = iter(continue_prompts(model, fitting, sampling, inference.return_logits))
     return [
-        _record(model, text, prompt, next(results) if prompt.room > 0 else Continuation())
+        _record(model, text, prompt, next(results) if prompt.max_new_tokens > 0 else Continuation())
         for text, prompt in zip(texts, prompts, strict=True)
     ]
 
@@ -78,12 +78,12 @@ def _record(model: LanguageModel, text: str, prompt: Prompt, result: Continuatio
     # An answer, or a new document, is a text of its own and starts without a space.
     added = model.tokenizer.detokenize_after(prompt.tokens if text else [], result.tokens)
     message = None
-    if prompt.room <= 0:
+    if prompt.max_new_tokens <= 0:
         message = (
             f"the prompt has {len(prompt.tokens)} tokens, which leaves no room within seq_length "
             f"({limit}). Shorten it."
         )
-    elif not result.stopped and prompt.room < inference.maximum_tokens:
+    elif not result.stopped and prompt.max_new_tokens < inference.maximum_tokens:
         message = f"the text was cut at seq_length ({limit}), short of maximum_tokens"
     return {
         "context": text,

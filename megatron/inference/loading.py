@@ -48,10 +48,10 @@ class StoredModel:
     @classmethod
     def find(cls, settings: Settings, any_task: bool = False) -> "StoredModel":
         settings, note = choose_run(settings)
-        places = build_section(CheckpointConfig, settings)
-        checkpoint = starting_point(places)
+        paths = build_section(CheckpointConfig, settings)
+        checkpoint = starting_point(paths)
         if checkpoint is None:
-            folder = places.load or places.save
+            folder = paths.load or paths.save
             cause = f"there is no checkpoint in {folder}" if folder else "load is not set"
             raise UserError(
                 f"{cause}. Set load to a checkpoint, or to a Hugging Face folder or name."
@@ -84,7 +84,7 @@ class StoredModel:
             print_rank_0(
                 f"spread by free memory: pipeline_blocks {config.parallel.pipeline_blocks}"
             )
-        model = self._filled(
+        model = self._with_weights(
             ShardedModel(config, self.checkpoint.vocab_size, mesh, device, training=False)
         )
         print_rank_0(f"loaded {self.checkpoint.location} on {device.type}: {mesh.layout}")
@@ -92,11 +92,11 @@ class StoredModel:
             print_rank_0(self.note)
         return model
 
-    def load_alone(self) -> LanguageModel:
+    def load_in_process(self) -> LanguageModel:
         """Load the whole model in this process, with no process group."""
-        return self._filled(spread_over_devices(self.config, self.checkpoint.vocab_size))
+        return self._with_weights(spread_over_devices(self.config, self.checkpoint.vocab_size))
 
-    def _filled(self, model: ShardedModel) -> LanguageModel:
+    def _with_weights(self, model: ShardedModel) -> LanguageModel:
         load_weights(model, self.checkpoint.tensors(self.config.model))
         return LanguageModel(model, self.tokenizer, stop_tokens(self.checkpoint, self.tokenizer))
 

@@ -32,11 +32,13 @@ def score_continuations(
     model: LanguageModel, pairs: Sequence[tuple[Sequence[int], Sequence[int]]]
 ) -> list[Score]:
     """Score (context, continuation) pairs. A context is never empty, and is left-truncated."""
-    reach = model.config.model.max_position_embeddings
+    max_length = model.config.model.max_position_embeddings
     most_scored = max(MAX_LOGITS * model.mesh.tensor.size // model.model.vocab_size, 1)
     requests: dict[tuple[int, ...], list[tuple[int, Sequence[int]]]] = defaultdict(list)
     for index, (context, continuation) in enumerate(pairs):
-        for tokens, target in _pieces(context, continuation, reach, min(most_scored, reach)):
+        for tokens, target in _pieces(
+            context, continuation, max_length, min(most_scored, max_length)
+        ):
             requests[tokens].append((index, target))
     rows = [_Row(tokens, [target for _, target in asked]) for tokens, asked in requests.items()]
     batches = _batches(rows, model.config.inference.inference_batch_size, most_scored)
@@ -51,13 +53,13 @@ def score_continuations(
 
 
 def _pieces(
-    context: Sequence[int], continuation: Sequence[int], reach: int, size: int
+    context: Sequence[int], continuation: Sequence[int], max_length: int, size: int
 ) -> Iterator[tuple[tuple[int, ...], Sequence[int]]]:
     """Inputs with their targets, of which a piece has `size` at most."""
-    context = context[-max(reach + 1 - len(continuation), 1) :]
+    context = context[-max(max_length + 1 - len(continuation), 1) :]
     for start in range(0, len(continuation), size):
         seen = continuation[: start + size]
-        yield (*context, *seen[:-1])[-reach:], seen[start:]
+        yield (*context, *seen[:-1])[-max_length:], seen[start:]
 
 
 def _batches(rows: list[_Row], most_rows: int, most_scored: int) -> list[list[int]]:
@@ -75,19 +77,19 @@ def _batches(rows: list[_Row], most_rows: int, most_scored: int) -> list[list[in
 
 def _score_batch(model: LanguageModel, rows: list[_Row]) -> list[list[Score]]:
     tokens = model.padded([row.tokens for row in rows])
-    places: list[int] = []
+    indices: list[int] = []
     ids: list[int] = []
     for number, row in enumerate(rows):
         end = number * tokens.shape[1] + len(row.tokens)
         for target in row.targets:
-            places += range(end - len(target), end)
+            indices += range(end - len(target), end)
             ids += target
-    select, targets = torch.tensor([places, ids], device=model.device)
+    select, targets = torch.tensor([indices, ids], device=model.device)
     logits = model.model.forward(Context(tokens, select=select))
     if logits is None:
         return []
     lengths = [len(target) for row in rows for target in row.targets]
-    hits = (_likeliest(model, logits) == targets).cpu().split(lengths)
+    hits = (_argmax(model, logits) == targets).cpu().split(lengths)
     # In place: fresh tensors of the logits' size would take longer than the model.
     statistics = SoftmaxRows(logits, targets - model.own_ids.start).statistics
     log_sums, picked = model.mesh.tensor.all_gather(statistics[None]).unbind(1)
@@ -99,7 +101,7 @@ def _score_batch(model: LanguageModel, rows: list[_Row]) -> list[list[Score]]:
     return [[next(scores) for _ in row.targets] for row in rows]
 
 
-def _likeliest(model: LanguageModel, own_logits: Tensor) -> Tensor:
+def _argmax(model: LanguageModel, own_logits: Tensor) -> Tensor:
     """`argmax` over all tensor ranks: of equal logits, the lowest id."""
     ranks = model.mesh.tensor
     best, columns = own_logits.max(-1)

@@ -24,12 +24,12 @@ from megatron.model.sequential import SequentialWrapper
 from megatron.model.size import parameter_shardings
 from megatron.mpu import Axis, Mesh, TensorParallel
 
-COMFORTABLE = 0.8
+MAX_MEMORY_SHARE = 0.8
 """The share of a device's free memory for weights. Activations and caches need the rest."""
 GIB = 2**30
 
 
-class Weights(NamedTuple):
+class WeightBytes(NamedTuple):
     """The bytes of a model's weights."""
 
     embedding: int
@@ -42,20 +42,20 @@ class Weights(NamedTuple):
 class DeviceMap(NamedTuple):
     """An assignment of blocks to devices."""
 
-    fullness: float
-    """The share of its free memory that the fullest device gives."""
+    peak_share: float
+    """The share of the fullest device's free memory that the weights take."""
     blocks: tuple[int, ...]
     """Each device's number of blocks. The first also has the embedding, and the last the head."""
 
 
-def place(weights: Weights, choices: Iterable[Sequence[float]]) -> DeviceMap:
-    """Pick the first choice with room to spare, else the roomiest. Each lists free bytes."""
+def choose_map(weights: WeightBytes, choices: Iterable[Sequence[float]]) -> DeviceMap:
+    """Pick the first choice that leaves memory to spare, else the best. Each lists free bytes."""
     best = DeviceMap(math.inf, ())
     for free in choices:
-        best = min(best, evenest(weights, free))
-        if best.fullness <= COMFORTABLE:
+        best = min(best, balanced_map(weights, free))
+        if best.peak_share <= MAX_MEMORY_SHARE:
             break
-    if best.fullness > 1:
+    if best.peak_share > 1:
         total = weights.embedding + sum(weights.blocks) + weights.head
         raise UserError(
             f"the model's weights ({total / GIB:,.3g} GiB) do not fit into the devices' free "
@@ -65,18 +65,20 @@ def place(weights: Weights, choices: Iterable[Sequence[float]]) -> DeviceMap:
     return best
 
 
-def evenest(weights: Weights, free: Sequence[float]) -> DeviceMap:
+def balanced_map(weights: WeightBytes, free: Sequence[float]) -> DeviceMap:
     """Give each device one or more consecutive blocks, minimising the fullest one's share."""
     totals = list(accumulate(weights.blocks, initial=0))
     extras = [weights.embedding, *[0] * (len(free) - 1)]
     extras[-1] += weights.head + (weights.tied if len(free) > 1 else 0)
     best = {0: DeviceMap(0.0, ())}  # by how many blocks the devices so far hold
-    for extra, room in zip(extras, free, strict=True):
+    for extra, available in zip(extras, free, strict=True):
         following: dict[int, DeviceMap] = {}
         for start, before in best.items():
             for stop in range(start + 1, len(totals)):
-                share = (totals[stop] - totals[start] + extra) / room if room else math.inf
-                option = DeviceMap(max(before.fullness, share), (*before.blocks, stop - start))
+                share = (
+                    (totals[stop] - totals[start] + extra) / available if available else math.inf
+                )
+                option = DeviceMap(max(before.peak_share, share), (*before.blocks, stop - start))
                 following[stop] = min(following.get(stop, option), option)
         best = following
     return best.get(len(weights.blocks), DeviceMap(math.inf, ()))
@@ -94,7 +96,7 @@ def spread_over_ranks(config: Config, vocab_size: int, mesh: Mesh, device: torch
         [min(free[first : first + size]) for first in range(0, len(free), size)]
         for size in (len(free) // n for n in range(1, copies + 1) if copies % n == 0)
     )
-    blocks = place(_weights(config, vocab_size), choices).blocks
+    blocks = choose_map(_weights(config, vocab_size), choices).blocks
     return _in_stages(config, blocks) if len(blocks) > 1 else config
 
 
@@ -102,12 +104,15 @@ def spread_over_devices(config: Config, vocab_size: int) -> ShardedModel:
     """Build the model in this process: on the current device, or else on the emptiest ones."""
     weights, (devices, current) = _weights(config, vocab_size), _devices(config)
     # Asking a GPU for its memory takes some of it, so the others are asked only if need be.
-    if evenest(weights, [_free_memory(config, devices[current], current)]).fullness <= COMFORTABLE:
+    if (
+        balanced_map(weights, [_free_memory(config, devices[current], current)]).peak_share
+        <= MAX_MEMORY_SHARE
+    ):
         return ShardedModel(config, vocab_size, Mesh(), devices[current], training=False)
     free = [_free_memory(config, device, number) for number, device in enumerate(devices)]
     order = sorted(range(len(devices)), key=lambda number: -free[number])
     choices = ([free[number] for number in order[: count + 1]] for count in range(len(order)))
-    blocks = place(weights, choices).blocks
+    blocks = choose_map(weights, choices).blocks
     staged = _in_stages(config, blocks)
     stages = [
         ShardedModel(
@@ -140,17 +145,17 @@ def _free_memory(config: Config, device: torch.device, number: int) -> float:
     return min(free, torch.cuda.mem_get_info(device)[0] + cached)
 
 
-def _weights(config: Config, vocab_size: int) -> Weights:
+def _weights(config: Config, vocab_size: int) -> WeightBytes:
     """The bytes of weights on one tensor and expert rank."""
     parallel, width = config.parallel, DTYPES[config.precision.compute].itemsize
     sizes, layers = {}, Counter[str]()
     for name, spec in parameter_shardings(config, vocab_size).items():
-        sharers = parallel.tensor * (parallel.expert_parallel_size if spec.is_expert else 1)
-        sizes[name] = math.prod(spec.shape) * width // sharers
+        shards = parallel.tensor * (parallel.expert_parallel_size if spec.is_expert else 1)
+        sizes[name] = math.prod(spec.shape) * width // shards
         layers[name.partition(".")[0]] += sizes[name]
     blocks = [layers[f"block{index}"] for index in range(config.model.num_layers)]
     is_tied = config.task.objective.has_lm_head and not config.model.no_weight_tying
-    return Weights(layers["embedding"], blocks, layers["head"], sizes[EMBEDDING_NAME] * is_tied)
+    return WeightBytes(layers["embedding"], blocks, layers["head"], sizes[EMBEDDING_NAME] * is_tied)
 
 
 def _in_stages(config: Config, blocks: Sequence[int]) -> Config:

@@ -49,7 +49,7 @@ class Block(Layer):
         return dropout(output, context.dropout_keys, branch, self.hidden_dropout)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        """Run what differs between blocks, then the compiled parts that those of a kind share."""
+        """Prepare both branches eagerly, then run the compiled parts, which equal blocks share."""
         if (keys := context.dropout_keys) is not None:
             context = copy.copy(context)
             context.dropout_keys = keys[:, self.index]

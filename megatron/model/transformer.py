@@ -118,7 +118,7 @@ class Transformer(SequentialWrapper):
         recursive_setattr(self, "parallel", self._training_parallel)
 
     def begin(self, x: Any, labels: Tensor | None, context: Context | None) -> tuple[Any, Context]:
-        if isinstance(x, tuple):  # GPT-NeoX's (tokens, positions, mask); the last two follow
+        if isinstance(x, tuple):  # GPT-NeoX's (tokens, positions, mask); only tokens are read
             x = x[0]
         context = context.for_new_pass() if context else Context(x, labels)
         if self.rpe is not None:

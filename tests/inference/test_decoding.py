@@ -37,7 +37,7 @@ def test_decoding_equals_a_full_pass(values):
     prompts = [Prompt(list(range(1, 1 + length)), 32 - length) for length in (1, 30, 9)]
     results = continue_prompts(model, prompts, Sampling(temperature=1), keep_logits=True)
     for prompt, result in zip(prompts, results, strict=True):
-        assert len(result.tokens) == prompt.room
+        assert len(result.tokens) == prompt.max_new_tokens
         whole = model.model.forward(Context(torch.tensor([[*prompt.tokens, *result.tokens]])))
         expected = whole[0, len(prompt.tokens) - 1 : -1]
         torch.testing.assert_close(torch.tensor(result.logits), expected, atol=1e-4, rtol=1e-4)

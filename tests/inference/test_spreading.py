@@ -16,7 +16,13 @@ from megatron.config import Config
 from megatron.errors import UserError
 from megatron.inference.generation import generate_samples
 from megatron.inference.loading import StoredModel
-from megatron.inference.spreading import GIB, Weights, evenest, place, spread_over_devices
+from megatron.inference.spreading import (
+    GIB,
+    WeightBytes,
+    balanced_map,
+    choose_map,
+    spread_over_devices,
+)
 from megatron.model import Context
 from tests.inference.helpers import SHAPE, phrase, settings
 from tests.support.harness import run_ranks, train
@@ -30,25 +36,25 @@ sizes = st.integers(1, 20)
 def test_no_cut_leaves_the_fullest_device_emptier(blocks, free, data):
     embedding, head, tied = (data.draw(sizes) for _ in range(3))
 
-    def fullness(edges):
+    def peak_share(edges):
         held = [sum(blocks[start:stop]) for start, stop in pairwise(edges)]
         held[0] += embedding
         held[-1] += head + tied * (len(free) > 1)
         return max(size / room for size, room in zip(held, free, strict=True))
 
     cuts = combinations(range(1, len(blocks)), len(free) - 1)
-    found = evenest(Weights(embedding, blocks, head, tied), free)
-    assert found.fullness == min(fullness([0, *cut, len(blocks)]) for cut in cuts)
-    assert found.fullness == fullness([sum(found.blocks[:n]) for n in range(len(free) + 1)])
+    found = balanced_map(WeightBytes(embedding, blocks, head, tied), free)
+    assert found.peak_share == min(peak_share([0, *cut, len(blocks)]) for cut in cuts)
+    assert found.peak_share == peak_share([sum(found.blocks[:n]) for n in range(len(free) + 1)])
 
 
 def test_the_fewest_devices_with_room_to_spare_are_taken():
-    weights = Weights(10, [10] * 8, 10)
-    assert place(weights, [[125], [125, 125]]).blocks == (8,)
-    assert place(weights, [[110], [110, 50], [110, 50, 50]]).blocks == (6, 2)
-    assert place(weights, [[110], [110, 0]]).blocks == (8,)
+    weights = WeightBytes(10, [10] * 8, 10)
+    assert choose_map(weights, [[125], [125, 125]]).blocks == (8,)
+    assert choose_map(weights, [[110], [110, 50], [110, 50, 50]]).blocks == (6, 2)
+    assert choose_map(weights, [[110], [110, 0]]).blocks == (8,)
     with pytest.raises(UserError, match="do not fit"):
-        place(weights, [[45], [45, 45]])
+        choose_map(weights, [[45], [45, 45]])
 
 
 @pytest.fixture(scope="module")

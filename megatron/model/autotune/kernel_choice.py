@@ -29,8 +29,8 @@ _LAYERS = {"norm": Norm, "rotary": Rotary, "activation": Activation}
 _CHECKED_TOKENS = 64
 _MICRO_BATCHES = 4
 """How many are timed in one call, since in a block the matmuls hide the cost of a launch."""
-_MOST_VALUES = 2**27
-_FUSION_HANDICAP = 1.1
+_MAX_VALUES = 2**27
+_FUSION_PENALTY = 1.1
 """The factor on Triton's time: the compiler also fuses its kernel with neighbouring ops."""
 
 
@@ -138,14 +138,14 @@ def seconds_of(
         expected = _both_passes(partial(operation.function, fused=False), exact)
         tuner.check(_both_passes(function, inputs), expected)
     micro = config.training.train_micro_batch_size_per_gpu
-    tokens = _MOST_VALUES // torch.Size(operation.per_token[0]).numel()
+    tokens = _MAX_VALUES // torch.Size(operation.per_token[0]).numel()
     if isinstance(micro, int):
         tokens = min(tokens, _MICRO_BATCHES * micro * config.seq_length // mesh.context.size)
     if compiled:
         function = backend_of(device.type).compile(function)
     inputs = _inputs(operation, tokens, dtype, device)
     seconds = tuner.seconds_of(partial(_both_passes, function, inputs), device)
-    return seconds * (_FUSION_HANDICAP if fused and compiled else 1)
+    return seconds * (_FUSION_PENALTY if fused and compiled else 1)
 
 
 def _inputs(

@@ -22,7 +22,7 @@ from tests.checkpoint.huggingface.helpers import (
 from tests.inference.helpers import settings
 from tests.support.harness import ROOT, column, run_ranks, train
 
-PROMPTS = [Prompt([5, 9, 200], room=12), Prompt([77], room=3), Prompt([8, 1, 8, 40, 3], room=7)]
+PROMPTS = [Prompt([5, 9, 200], 12), Prompt([77], 3), Prompt([8, 1, 8, 40, 3], 7)]
 
 
 def scaled_down(path, tiny):
@@ -72,8 +72,8 @@ def test_generation_is_that_of_transformers(corpus, tmp_path, ranks, keys):
     shutil.copy(corpus["vocab_file"], tmp_path)
     for prompt in PROMPTS:
         tokens = list(prompt.tokens)
-        for _ in range(prompt.room):
+        for _ in range(prompt.max_new_tokens):
             tokens.append(int(model(torch.tensor([tokens])).logits[0, -1].argmax()))
-        expected.append(tokens[-prompt.room :])
+        expected.append(tokens[-prompt.max_new_tokens :])
     values = {"load": str(tmp_path), "device": "cpu"} | keys
     assert run_ranks(ranks, _greedy, values) == [expected] * ranks

@@ -67,8 +67,8 @@ def grouped_matmul(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     """Multiply each group by its own of the [experts, inputs, outputs] `matrices`."""
     if _fits_kernel(rows, matrices):
         return F.grouped_mm(rows, matrices, offs=ends)
-    runs = _groups(rows, ends)
-    return torch.cat([run @ matrix for run, matrix in zip(runs, matrices, strict=True)])
+    groups = _groups(rows, ends)
+    return torch.cat([group @ matrix for group, matrix in zip(groups, matrices, strict=True)])
 
 
 @functools.cache

@@ -49,7 +49,7 @@ def choose_attention_backend(
     if name != "auto":
         return _force(name, trial)
     is_masked = _suits_varlen(config, mesh, training)
-    # Each kernel rounds and draws dropout in its own way, and a timing may end otherwise elsewhere.
+    # Each kernel rounds and draws dropout in its own way, and timings differ between machines.
     if not training or config.parallel.deterministic or model.attention_dropout:
         untimed = partial(trial, timed=False)
         works = is_masked and tuner.attempt("attention", "flash", untimed) < math.inf
@@ -143,8 +143,8 @@ class AttentionTrial:
     def __init__(self, config: Config, mesh: Mesh, device: torch.device, training: bool) -> None:
         model, self._device, self._training = config.model, device, training
         self._config = config
-        sharers = mesh.tensor.size * ulysses_group_of(model, mesh.tensor.size, mesh.context).size
-        heads, kv_heads = model.num_attention_heads // sharers, max(model.kv_heads // sharers, 1)
+        shards = mesh.tensor.size * ulysses_group_of(model, mesh.tensor.size, mesh.context).size
+        heads, kv_heads = model.num_attention_heads // shards, max(model.kv_heads // shards, 1)
         length = min(config.seq_length, _TOKENS)
         rows = _TOKENS // length if training else 1
         if isinstance(micro := config.training.train_micro_batch_size_per_gpu, int):
@@ -159,7 +159,7 @@ class AttentionTrial:
         """Where the checked queries' document starts."""
 
     def masked(self, varlen: bool) -> Attend:
-        """Attention under the config's window and made-up documents. Later checks expect both."""
+        """Attention under the config's window and random documents. Later checks expect both."""
         rows, _, length, _ = self._inputs[0].shape
         self._window, positions = window_of(self._config.model), None
         if has_documents(self._config):

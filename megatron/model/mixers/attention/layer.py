@@ -84,9 +84,9 @@ class Attention(Mixer):
         # Under context parallelism, this rank attends with only a share of its heads.
         self.ulysses_group = ulysses_group_of(config, axis.size, mesh.context)
         share = self.ulysses_group.share(len(own))
-        self.cut_heads = slice(share.start, share.stop)
+        self.ulysses_heads = slice(share.start, share.stop)
         if len(share) < len(own):
-            self.cut_core = core(own[self.cut_heads])
+            self.cut_core = core(own[self.ulysses_heads])
         self.dense = RowParallelLinear(
             heads * width, hidden, parallel, config.use_bias_in_attn_linear
         )
@@ -127,7 +127,7 @@ class Attention(Mixer):
             key, value = context.state.extend(key, value, context.positions)
         core, table = self.core, context.bias_table
         if ulysses is not None:
-            core, table = self.cut_core, None if table is None else table[:, self.cut_heads]
+            core, table = self.cut_core, None if table is None else table[:, self.ulysses_heads]
             query, key, value = ulysses.to_heads(query, key, value)
         mixed = core(
             query.transpose(1, 2),
