@@ -13,11 +13,16 @@ from torch import Tensor
 from megatron.config import ParallelConfig, Settings
 from megatron.config.parsing.reader import read_files
 from megatron.errors import UserError
-from megatron.inference.embedding import embeddings
 from megatron.inference.generation import Sample, generate_samples, samples_after
 from megatron.inference.language_model import LanguageModel
 from megatron.inference.loading import StoredModel, require_task
-from megatron.inference.prediction import NOT_FINITE, Prediction, likelihoods, predictions_for
+from megatron.inference.prediction import (
+    NOT_FINITE,
+    Prediction,
+    embeddings,
+    likelihoods,
+    predictions_for,
+)
 from megatron.tasks import Record
 from megatron.tasks.reading import TextEncoder
 from megatron.tokenizer.chat import ChatTemplate, end_of_turn_ids

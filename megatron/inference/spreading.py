@@ -75,9 +75,8 @@ def balanced_map(weights: WeightBytes, free: Sequence[float]) -> DeviceMap:
         following: dict[int, DeviceMap] = {}
         for start, before in best.items():
             for stop in range(start + 1, len(totals)):
-                share = (
-                    (totals[stop] - totals[start] + extra) / available if available else math.inf
-                )
+                size = totals[stop] - totals[start] + extra
+                share = size / available if available else math.inf
                 option = DeviceMap(max(before.peak_share, share), (*before.blocks, stop - start))
                 following[stop] = min(following.get(stop, option), option)
         best = following
@@ -104,10 +103,8 @@ def spread_over_devices(config: Config, vocab_size: int) -> ShardedModel:
     """Build the model in this process: on the current device, or else on the emptiest ones."""
     weights, (devices, current) = _weights(config, vocab_size), _devices(config)
     # Asking a GPU for its memory takes some of it, so the others are asked only if need be.
-    if (
-        balanced_map(weights, [_free_memory(config, devices[current], current)]).peak_share
-        <= MAX_MEMORY_SHARE
-    ):
+    alone = balanced_map(weights, [_free_memory(config, devices[current], current)])
+    if alone.peak_share <= MAX_MEMORY_SHARE:
         return ShardedModel(config, vocab_size, Mesh(), devices[current], training=False)
     free = [_free_memory(config, device, number) for number, device in enumerate(devices)]
     order = sorted(range(len(devices)), key=lambda number: -free[number])

@@ -17,9 +17,9 @@ from megatron.model.block import Block, build_block
 from megatron.model.branch import LayerArgs
 from megatron.model.context import Context
 from megatron.model.dropout import token_keys
-from megatron.model.dynamic_shapes import for_any_length
 from megatron.model.embedding import Embedding
 from megatron.model.head import build_head
+from megatron.model.packing import for_any_length
 from megatron.model.partition import stage_blocks
 from megatron.model.utils import (
     SequentialWrapper,
