@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron.errors import UserError
-from megatron.report.charts import charted_keys, is_wanted
 from megatron.report.logs import log_files, read_log
-from megatron.report.page import OPENING, render
+from megatron.report.page import OPENING, charted_keys, is_wanted, render
 from megatron.storage.outputs import OutputFile, add_overwrite_flag, digest
 
 

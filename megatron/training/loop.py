@@ -5,23 +5,26 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from typing import Protocol
 
+from megatron import print_rank_0
+from megatron.backends import select_backend
 from megatron.checkpoint.native.callback_state import BUILT_IN
-from megatron.config import Settings
+from megatron.config import ParallelConfig, Settings, build_section
 from megatron.engines import TorchEngine
 from megatron.engines.batch import StepBatch
 from megatron.training.callbacks.checkpointing import Checkpointing
 from megatron.training.callbacks.evaluation import Evaluator
 from megatron.training.callbacks.guards import Guards
-from megatron.training.callbacks.preemption import Preemption
+from megatron.training.callbacks.preemption import Preemption, TimeLimits
 from megatron.training.callbacks.profiling import Profiler
 from megatron.training.callbacks.stragglers import Stragglers
-from megatron.training.callbacks.time_limits import TimeLimits
 from megatron.training.metrics import Metrics
 from megatron.training.out_of_memory import explaining_out_of_memory
-from megatron.training.precompile import only_compiles, precompile
 from megatron.training.run import Run
 from megatron.training.starting import start_run
 from megatron.training.trainer import Callback, Rollback, Trainer
+
+_PRECOMPILED_STEPS = 3
+"""Several steps, since the first ones' graphs may differ from the later ones'."""
 
 
 class HasSettings(Protocol):
@@ -36,7 +39,7 @@ def pretrain(neox_args: HasSettings) -> None:
 
 def train(settings: Settings) -> None:
     """Train until the end or a stop. A rollback starts the run again, exactly as a resume would."""
-    if only_compiles(settings):
+    if select_backend(build_section(ParallelConfig, settings).device).only_compiles():
         return precompile(settings)
     stragglers, time_limits, model = Stragglers(), TimeLimits(), None
     with Preemption(stragglers, time_limits) as preemption:
@@ -81,3 +84,23 @@ def set_up(
     for callback in (Metrics(), profiler, Guards(), Checkpointing(trainer), evaluator, *lasting):
         trainer.add(BUILT_IN + type(callback).__name__, callback)
     return trainer, batches
+
+
+def precompile(settings: Settings) -> None:
+    """Take a few steps of each shape and evaluate once, on a device that only collects graphs.
+
+    Its results are dummies, so no callback runs: nothing is judged, logged or saved.
+    """
+    unchecked = {"checkpoint_validation_with_forward_pass": False}
+    run, engine = start_run(settings.updated(unchecked, "precompilation"))
+    curriculum = run.config.training.curriculum_learning
+    for stage, steps in run.stages_ahead():
+        batches = run.loader("train", engine.model, batching=run.batching_of(stage))
+        for length in dict.fromkeys(curriculum.length(step, stage.seq_length) for step in steps):
+            print_rank_0(f"precompiling: steps of {length} tokens a sample; nothing is saved")
+            for _ in range(_PRECOMPILED_STEPS):
+                [batch] = batches.stream(stage.first_sample_of(steps.start), [length])
+                engine.accumulate(batch)
+                engine.update()
+    if split := next((name for name in run.data_plan.sets if name != "train"), None):
+        engine.evaluate(run.loader(split, engine.model).stream(0, [run.config.seq_length]))

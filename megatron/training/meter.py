@@ -11,10 +11,10 @@ from megatron.backends import readable
 from megatron.checkpoint import Counters
 from megatron.engines import ShardedModel, StepResult
 from megatron.model import flops_per_token
+from megatron.model.ffn.moe import MoE
 from megatron.optim import learning_rate
 from megatron.training.logging.records import Interval
 from megatron.training.logging.reporting import Reporter
-from megatron.training.logging.router_statistics import expert_metrics, reset_tallies
 from megatron.training.run import Run
 
 _MOST_UNREAD_STEPS = 50
@@ -50,7 +50,8 @@ class Meter:
         if self.measured is not None:
             self._log_interval(self.measured)
         self.measured = None
-        reset_tallies(self._model)
+        for layer in _moe_layers(self._model).values():
+            layer.tally = None
 
     def counters(self) -> Counters:
         """Wait for the device, and bring the counters up to date."""
@@ -132,7 +133,7 @@ class Meter:
             skipped_steps=counters.unlogged_skips,
             nan_steps=counters.unlogged_nans,
             measured=measured,
-            **expert_metrics(model),
+            **_router_statistics(model),
         )
         self._begin_interval()
         logged = {name for name in Counters.model_fields if name.startswith("unlogged_")}
@@ -140,7 +141,8 @@ class Meter:
         self._reporter.interval(interval)
 
     def _begin_interval(self) -> None:
-        self._began, self._first = time.perf_counter(), self.last_read
+        self._began: float = time.perf_counter()
+        self._first = self.last_read
 
     def _rate(self) -> float:
         return float(learning_rate(self._run.start.schedule, torch.tensor(self.last_read.updates)))
@@ -148,3 +150,30 @@ class Meter:
     @property
     def _scales_loss(self) -> bool:
         return self._run.config.precision.compute == "fp16"
+
+
+def _router_statistics(model: ShardedModel) -> dict[str, float]:
+    """All-reduce how evenly the last step's tokens went to the experts.
+
+    All are ratios, so counts that tensor ranks or activation checkpointing repeat do no harm.
+    """
+    config = model.config.model
+    if not config.is_moe:
+        return {}
+    experts = config.moe_num_experts
+    table = torch.zeros(config.num_layers, experts + 3, device=model.device)
+    for index, layer in _moe_layers(model).items():
+        if layer.tally is not None:
+            table[index, : len(layer.tally)] = layer.tally
+    layers = list(filter(config.has_experts, range(config.num_layers)))
+    counts, losses, scored = model.mesh.world.sum_(table).cpu()[layers].split([experts, 2, 1], 1)
+    loads = counts / counts.mean(1, keepdim=True)
+    metrics = {"expert_load_max": float(loads.max()), "expert_load_min": float(loads.min())}
+    if scored.any():
+        metrics["moe_aux_loss"], metrics["moe_z_loss"] = (losses / scored).mean(0).tolist()
+    return metrics
+
+
+def _moe_layers(model: ShardedModel) -> dict[int, MoE]:
+    blocks = model.module.blocks
+    return {block.index: block.mlp for block in blocks if isinstance(block.mlp, MoE)}

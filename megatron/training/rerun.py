@@ -13,7 +13,7 @@ from megatron.checkpoint.compatibility import describe_differences
 from megatron.checkpoint.native.callback_state import BUILT_IN
 from megatron.checkpoint.origin import loads_another_model, stored_origin
 from megatron.config import CheckpointConfig, Config, ModelConfig
-from megatron.config.model.fingerprint import NOT_IN_FINGERPRINT
+from megatron.config.model import NOT_IN_FINGERPRINT
 from megatron.config.parsing.secrets import as_stored
 from megatron.config.schema import SECTION_OF_KEY, SECTIONS
 from megatron.errors import UserError

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from megatron.commands.report import main
 from megatron.errors import UserError
-from megatron.report import charts
 from megatron.report.logs import Log, Series
+from megatron.report.page import BUCKETS, CHARTS, chart
 from tests.support.harness import column, run_script, train
 
 MARKUP = "<img src=x onerror=alert(1)><a href='b'>&amp; %{x} {{ 7*7 }} <!--<script>"
@@ -72,7 +72,7 @@ def test_a_resumed_run_is_drawn_as_it_was_logged(tiny):
     assert (result.returncode, result.stdout, result.stderr) == (0, "wrote report.html\n", "")
     data = page_data()
     for key in ("loss", "valid_loss", "grad_norm", "lr", "tokens_per_second", "peak_memory"):
-        title, _, unit = charts.CHARTS[key]
+        title, _, unit = CHARTS[key]
         [line] = lines_of(data, title)
         assert line["points"]["x"] == [each["step"] for each in logged if key in each]
         assert line["points"]["y"] == pytest.approx(np.divide(column(logged, key), unit), rel=1e-4)
@@ -80,14 +80,14 @@ def test_a_resumed_run_is_drawn_as_it_was_logged(tiny):
 
 
 @settings(max_examples=15)
-@given(st.integers(2 * charts.BUCKETS + 1, 10**6), st.floats(0, 1), st.sampled_from([-50, 50]))
+@given(st.integers(2 * BUCKETS + 1, 10**6), st.floats(0, 1), st.sampled_from([-50, 50]))
 def test_a_long_series_is_thinned_and_keeps_its_spike(length, place, height):
     values, at = np.random.default_rng(0).normal(size=length), round(place * (length - 1))
     values[at] = height
     log = Log("run", {"loss": Series(np.arange(1, length + 1), values)}, [], 0)
-    [line] = charts.chart("loss", [log], "steps")["lines"]
+    [line] = chart("loss", [log], "steps")["lines"]
     assert (at + 1, height) in zip(*line["extremes"].values(), strict=True)
-    assert len(line["extremes"]["x"]) + len(line["points"]["x"]) <= 3 * charts.BUCKETS + 2
+    assert len(line["extremes"]["x"]) + len(line["points"]["x"]) <= 3 * BUCKETS + 2
     assert np.mean(line["points"]["y"]) == pytest.approx(values.mean(), abs=0.05)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from megatron.checkpoint.base import Checkpoint, Tensors
 from megatron.checkpoint.corruption import CorruptionError, corrupt, reading
 from megatron.checkpoint.lora import merged
+from megatron.checkpoint.native.contents import BlockIndex
 from megatron.checkpoint.native.format import (
     INDEX,
     TOKENIZER_FOLDER,
@@ -22,7 +23,6 @@ from megatron.checkpoint.native.format import (
     parse_block_key,
     tensor_checksum,
 )
-from megatron.checkpoint.native.index import BlockIndex
 from megatron.checkpoint.native.tensor_file import TensorFile
 from megatron.config import ModelConfig
 from megatron.config.launch import RankInfo

@@ -14,8 +14,8 @@ from megatron.engines import ShardedModel
 from megatron.errors import UserError
 from megatron.training.logging.async_logger import AsyncLogger
 from megatron.training.logging.console import Console
+from megatron.training.logging.log_folder import RunLog
 from megatron.training.logging.records import Evaluation, Interval
-from megatron.training.logging.run_log import RunLog
 from megatron.training.logging.trackers import Trackers
 from megatron.training.run import Run
 from megatron.training.saver import Saver

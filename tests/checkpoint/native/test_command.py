@@ -9,7 +9,7 @@ import torch
 
 from megatron.checkpoint import open_checkpoint
 from megatron.checkpoint.compatibility import config_with
-from megatron.checkpoint.native import average
+from megatron.checkpoint.native import inspection
 from megatron.commands.checkpoints import main
 from megatron.config import Settings
 from megatron.errors import UserError
@@ -42,7 +42,7 @@ def test_verify_finds_what_list_cannot(finished, capsys):
 
 
 def test_the_average_is_the_mean_and_a_run_starts_from_it(unbroken, small, tmp_path, monkeypatch):
-    monkeypatch.setattr(average, "BYTES_IN_A_FILE", 5000)
+    monkeypatch.setattr(inspection, "BYTES_IN_A_FILE", 5000)
     output = tmp_path / "mean"
     main(["average", unbroken["save"], "--last", "2", "--output", str(output)])
     steps = [stored(unbroken["save"], step) for step in (4, 6)]

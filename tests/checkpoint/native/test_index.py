@@ -10,9 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron.checkpoint.native import reader
-from megatron.checkpoint.native.contents import write_shard
+from megatron.checkpoint.native.contents import encode_index, write_shard
 from megatron.checkpoint.native.format import INDEX, FileRecord, shard_file
-from megatron.checkpoint.native.index import encode_index
 from megatron.checkpoint.native.snapshot import HostBlock
 from megatron.checkpoint.state import OwnedBlock
 from megatron.errors import UserError

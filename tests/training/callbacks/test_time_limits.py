@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from megatron.config import CheckpointConfig, LaunchConfig
-from megatron.training.callbacks import time_limits
+from megatron.training.callbacks import preemption
 
 
 @pytest.mark.parametrize(
@@ -19,12 +19,12 @@ def test_a_run_with_no_interval_still_saves(
     monkeypatch, minutes, saves, has_save_interval, expected
 ):
     hour, saved = 0, []
-    monkeypatch.setattr(time_limits.time, "monotonic", lambda: 3600 * hour)
+    monkeypatch.setattr(preemption.time, "monotonic", lambda: 3600 * hour)
     launch = LaunchConfig(checkpoint_interval_in_mins=minutes)
     saving = CheckpointConfig(
         save="folder" * saves, checkpoint_factor=has_save_interval * 2 or None
     )
-    clock = time_limits.TimeLimits()
+    clock = preemption.TimeLimits()
     clock.on_start(SimpleNamespace(config=SimpleNamespace(launch=launch, checkpoint=saving)))
     for hour in range(25):
         if clock.take_save():
