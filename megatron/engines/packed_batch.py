@@ -1,5 +1,0 @@
-"""Until its callers import `megatron.engines.batch`."""
-
-from megatron.engines.batch import MicroBatch, PackedBatch
-
-__all__ = ["MicroBatch", "PackedBatch"]

@@ -1,5 +1,0 @@
-"""Until its callers import `megatron.inference.prediction`."""
-
-from megatron.inference.prediction import embeddings
-
-__all__ = ["embeddings"]
