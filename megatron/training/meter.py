@@ -37,7 +37,7 @@ class Meter:
         self.measured: dict[str, float] | None = None
         """More values for this step's line of the log. None unless that is still to be written."""
         self._unread: list[tuple[StepResult, float]] = []
-        self._begin_interval()
+        self._began, self._first = time.perf_counter(), self.last_read
 
     def add(self, result: StepResult, length: float) -> None:
         """Count a step whose samples have that mean `length`."""
@@ -135,14 +135,10 @@ class Meter:
             measured=measured,
             **_router_statistics(model),
         )
-        self._begin_interval()
+        self._began, self._first = time.perf_counter(), self.last_read
         logged = {name for name in Counters.model_fields if name.startswith("unlogged_")}
         self.last_read = Counters(**{name: value for name, value in counters if name not in logged})
         self._reporter.interval(interval)
-
-    def _begin_interval(self) -> None:
-        self._began: float = time.perf_counter()
-        self._first = self.last_read
 
     def _rate(self) -> float:
         return float(learning_rate(self._run.start.schedule, torch.tensor(self.last_read.updates)))
