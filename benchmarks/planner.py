@@ -23,7 +23,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
 from megatron.config import Config  # noqa: E402
-from megatron.planner import Job, Memory, ModelPlacement, cpu_device, peak_memory  # noqa: E402
+from megatron.planner import Job, Memory, cpu_device, peak_memory  # noqa: E402
 from megatron.planner.report import table  # noqa: E402
 
 TOLERANCE = 0.1
@@ -110,8 +110,8 @@ CONFIGS: dict[str, dict[str, Any]] = {
 def estimated(values: dict[str, Any]) -> Memory:
     config, ranks = Config.from_values(values), values["num_gpus"]
     layout = config.parallel.layout(ranks)
-    placement = ModelPlacement.of(config, config.model.make_vocab_size_divisible_by, layout)
-    return peak_memory(Job(placement, config.training.batching(layout.data), cpu_device(ranks)))
+    vocab_size, batching = config.model.padded_vocab_size(1), config.training.batching(layout.data)
+    return peak_memory(Job.of(config, vocab_size, layout, batching, cpu_device(ranks)))
 
 
 def measured(values: dict[str, Any], environment: dict[str, str]) -> int:

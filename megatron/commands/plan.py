@@ -12,20 +12,11 @@ from megatron.config.parsing.inputs import config_inputs
 from megatron.errors import UserError
 from megatron.launch.cluster.hosts import planned_world_size
 from megatron.model import count_parameters
-from megatron.planner import (
-    GPUS,
-    TRAINIUM,
-    Choice,
-    Device,
-    Estimate,
-    Job,
-    ModelPlacement,
-    Search,
-    cpu_device,
-    largest_that_fits,
-)
+from megatron.planner.devices import GPUS, TRAINIUM, Device, cpu_device
+from megatron.planner.fitting import REDUCES_ONCE, largest_that_fits, reducing_once
+from megatron.planner.job import Job
 from megatron.planner.report import describe_estimate, ranking
-from megatron.planner.zero_stage import REDUCES_ONCE, reducing_once
+from megatron.planner.search import Choice, Estimate, Search
 from megatron.runtime.trainium import host
 from megatron.storage.outputs import OutputFile
 from megatron.training.summary import describe, likely_vocab_size
@@ -86,17 +77,17 @@ def print_plan(
         switched = reducing_once(own)
         lines = [REDUCES_ONCE] * bool(switched) + [*describe_estimate(Estimate.of(switched or own))]
         print("\nThe config's own layout:", *lines, sep="\n")
-    if (longest := _at_longest(config)) is not config:
-        print(f"\nThe rest is for data_phases' longest samples: {longest.seq_length:,} tokens.")
-    choices = Search(longest, vocab_size, batch_size, world_size, hardware).ranked(top)
+    longest = max((phase.seq_length or 0 for phase in config.data.data_phases or ()), default=0)
+    if longest > config.seq_length:
+        config = config.updated(seq_length=longest)
+        print(f"\nThe rest is for data_phases' longest samples: {longest:,} tokens.")
+    choices = Search(config, vocab_size, batch_size, world_size, hardware).ranked(top)
     _print_choices(choices, f"the batch of {batch_size:,} samples on {target}", file)
 
 
-def _check_options(
-    world_size: int | None, per_host: int | None, vocab: int | None, top: int
-) -> None:
+def _check_options(ranks: int | None, per_host: int | None, vocab: int | None, top: int) -> None:
     for flag, value, most in [
-        ("--world-size", world_size, MOST_RANKS),
+        ("--world-size", ranks, MOST_RANKS),
         ("--gpus-per-host", per_host, MOST_RANKS),
         ("--vocab-size", vocab, 2**31),
         ("--top", top, 1000),
@@ -148,16 +139,9 @@ def own_job(config: Config, vocab_size: int, world_size: int, device: Device) ->
     layout = config.parallel.layout(world_size)
     device.check_connects(layout)
     device.check_runs(config)
-    batching = config.training.batching(layout.data)
-    placement = ModelPlacement.of(config, vocab_size, layout)
-    if config.training.train_micro_batch_size_per_gpu == "auto":
-        return largest_that_fits(placement, batching.size, device)
-    return Job(placement, batching, device)
-
-
-def _at_longest(config: Config) -> Config:
-    longest = max((phase.seq_length or 0 for phase in config.data.data_phases or ()), default=0)
-    return config.updated(seq_length=longest) if longest > config.seq_length else config
+    job = Job.of(config, vocab_size, layout, config.training.batching(layout.data), device)
+    is_auto = config.training.train_micro_batch_size_per_gpu == "auto"
+    return largest_that_fits(job) if is_auto else job
 
 
 def _print_choices(choices: list[Choice], goal: str, output: OutputFile | None) -> None:

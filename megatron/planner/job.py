@@ -2,25 +2,114 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import NamedTuple
+
+import torch
 
 from megatron.backends import DTYPES, backend_of
 from megatron.config import Batching, Config, Layout
 from megatron.config.model import BlockSpec, Cost, Workload
+from megatron.model import Transformer
+from megatron.model.head import EMBEDDING_NAME
+from megatron.model.lora import add_adapters
 from megatron.model.partition import stage_blocks
-from megatron.planner.collectives import RankGroup
+from megatron.mpu import Axis, Mesh, ParamSpec, declared_parameters
 from megatron.planner.devices import Device
-from megatron.planner.weights import LayerWeights, WeightCounts, layer_weights
 from megatron.tasks import task_of
 
 
-class StageLayers(NamedTuple):
-    """The layers of one pipeline stage."""
+class WeightCounts(NamedTuple):
+    """Numbers of weights on one rank, before ZeRO shards them."""
 
+    dense: int = 0
+    experts: int = 0
+    largest: int = 0
+    """The size of the largest parameter."""
+    frozen_dense: int = 0
+    """Weights that LoRA freezes. The counts above, and `total`, are of trained weights only."""
+    frozen_experts: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.dense + self.experts
+
+    @property
+    def frozen(self) -> "WeightCounts":
+        return WeightCounts(self.frozen_dense, self.frozen_experts)
+
+    @property
+    def with_frozen(self) -> "WeightCounts":
+        dense, experts = self.dense + self.frozen_dense, self.experts + self.frozen_experts
+        return WeightCounts(dense, experts, self.largest)
+
+    @classmethod
+    def joined(cls, parts: Iterable["WeightCounts"]) -> "WeightCounts":
+        dense, experts, largest, *frozen = zip(cls(), *parts, strict=True)
+        return cls(sum(dense), sum(experts), max(largest), *map(sum, frozen))
+
+
+@dataclass(frozen=True, eq=False)  # Compared by identity, which is much quicker than by spec.
+class BlockKind:
+    """The blocks that have one spec."""
+
+    spec: BlockSpec
+    weights: WeightCounts
+    cost: Callable[[Workload], Cost]
+    """Cached, because the search asks again for every batch and ZeRO stage."""
+
+
+class LayerWeights(NamedTuple):
+    embedding: WeightCounts
+    blocks: dict[BlockSpec, BlockKind]
+    head: WeightCounts
+    """The head without the output matrix, which may be the embedding's."""
+    output_matrix: WeightCounts
+
+
+def layer_weights(config: Config, vocab_size: int, tensor: int, expert: int) -> LayerWeights:
+    """The counts on the last tensor rank, which has the largest shards."""
+    with torch.device("meta"):
+        mesh = Mesh(tensor=Axis(tensor - 1, tensor), expert=Axis(expert - 1, expert))
+        model = Transformer(config, vocab_size, mesh)
+        add_adapters(model, config.lora)
+    parameters = {
+        each.name: _weights(each.spec, each.tensor.requires_grad)
+        for each in declared_parameters(model)
+        if each.name != "head.weight"
+    }
+
+    def of_layer(layer: str) -> WeightCounts:
+        names = (name for name in parameters if name.startswith(f"{layer}."))
+        return WeightCounts.joined(parameters[name] for name in names)
+
+    examples = {spec: f"block{index}" for index, spec in enumerate(config.model.block_specs)}
+    blocks = {
+        spec: BlockKind(spec, of_layer(layer), cache(partial(spec.cost, config.model)))
+        for spec, layer in examples.items()
+    }
+    output = parameters[EMBEDDING_NAME] if config.task.objective.has_lm_head else WeightCounts()
+    return LayerWeights(of_layer("embedding"), blocks, of_layer("head"), output)
+
+
+def _weights(spec: ParamSpec, is_trained: bool) -> WeightCounts:
+    count = math.prod(spec.local_shape)
+    counts = (0, count) if spec.is_expert else (count, 0)
+    return WeightCounts(*counts, count) if is_trained else WeightCounts(0, 0, 0, *counts)
+
+
+class RankGroup(NamedTuple):
+    """Ranks that take part in a collective, `stride` apart."""
+
+    size: int
+    stride: int
+
+
+class StageLayers(NamedTuple):
     has_embedding: bool
-    blocks: Counter[BlockSpec]
+    blocks: Counter[BlockKind]
     has_head: bool
 
 
@@ -29,7 +118,7 @@ class RankLayers(NamedTuple):
 
     chunks: list[StageLayers]
     weights: WeightCounts
-    blocks: Counter[BlockSpec]
+    blocks: Counter[BlockKind]
     has_embedding: bool
     has_head: bool
 
@@ -37,19 +126,19 @@ class RankLayers(NamedTuple):
 def parts_of(config: Config, vocab_size: int, layers: LayerWeights) -> list[RankLayers]:
     """Each pipeline rank's layers."""
     stages, model = config.parallel.stages, config.model
+    kinds = [layers.blocks[spec] for spec in model.block_specs]
+    last = stages.count - 1
     chunks: list[list[StageLayers]] = [[] for _ in range(stages.ranks)]
-    for stage, blocks in enumerate(stage_blocks(config, vocab_size)):
-        kinds = Counter(model.block_specs[blocks.start : blocks.stop])
-        chunks[stages.rank_of(stage)].append(
-            StageLayers(stage == 0, kinds, stage == stages.count - 1)
-        )
+    for stage, span in enumerate(stage_blocks(config, vocab_size)):
+        own = StageLayers(stage == 0, Counter(kinds[span.start : span.stop]), stage == last)
+        chunks[stages.rank_of(stage)].append(own)
     return [_part(own, layers, is_tied=not model.no_weight_tying) for own in chunks]
 
 
 def _part(chunks: list[StageLayers], layers: LayerWeights, is_tied: bool) -> RankLayers:
-    blocks = sum((chunk.blocks for chunk in chunks), Counter[BlockSpec]())
+    blocks = sum((chunk.blocks for chunk in chunks), Counter[BlockKind]())
     has_embedding, has_head = chunks[0].has_embedding, chunks[-1].has_head
-    held = [layers.blocks[kind] for kind in blocks.elements()]
+    held = [kind.weights for kind in blocks.elements()]
     held += [layers.embedding] * has_embedding + [layers.head] * has_head
     if has_head and not (is_tied and has_embedding):
         held.append(layers.output_matrix)
@@ -57,19 +146,24 @@ def _part(chunks: list[StageLayers], layers: LayerWeights, is_tied: bool) -> Ran
 
 
 @dataclass(frozen=True)
-class ModelPlacement:
-    """A model's weights on a layout's ranks: the part of a job that no batch or device changes."""
+class Job:
+    """A model on a layout, with a batch and a device: everything that an estimate needs."""
 
     config: Config
     vocab_size: int
     layout: Layout
+    batching: Batching
+    device: Device
     layers: LayerWeights
     parts: list[RankLayers]
 
     @classmethod
-    def of(cls, config: Config, vocab_size: int, layout: Layout) -> "ModelPlacement":
+    def of(
+        cls, config: Config, vocab_size: int, layout: Layout, batching: Batching, device: Device
+    ) -> "Job":
         layers = layer_weights(config, vocab_size, layout.tensor, layout.expert)
-        return cls(config, vocab_size, layout, layers, parts_of(config, vocab_size, layers))
+        parts = parts_of(config, vocab_size, layers)
+        return cls(config, vocab_size, layout, batching, device, layers, parts)
 
     @cached_property
     def value_bytes(self) -> int:
@@ -111,48 +205,25 @@ class ModelPlacement:
     def _splits(self) -> list[int]:
         return [self.zero_groups(of_experts)[0].size for of_experts in (False, True)]
 
-
-@dataclass(frozen=True)
-class Job:
-    """A model on a layout, with a batch and a device: everything that an estimate needs."""
-
-    placement: ModelPlacement
-    batching: Batching
-    device: Device
-
-    @property
-    def config(self) -> Config:
-        return self.placement.config
-
-    @property
-    def layout(self) -> Layout:
-        return self.placement.layout
-
     @cached_property
     def tokens(self) -> int:
         """The tokens of a micro-batch on one context rank. Packed examples may have fewer."""
-        task = self.config.task
-        rows = self.batching.micro * (
-            len(task_of(task).text_keys) if task.objective.reads_examples else 1
-        )
+        task, rows = self.config.task, self.batching.micro
+        if task.objective.reads_examples:
+            rows *= len(task_of(task).text_keys)
         return rows * self.config.seq_length // self.layout.context
 
     @cached_property
     def stream_bytes(self) -> float:
         """The bytes of a micro-batch's residual stream on one rank."""
         width = self.workload.residual_width(self.config.model.hidden_size)
-        return self.tokens * width * self.placement.value_bytes
+        return self.tokens * width * self.value_bytes
 
     @cached_property
     def workload(self) -> Workload:
-        config, size, device = self.config, self.placement.value_bytes, self.device.backend
+        config, size, device = self.config, self.value_bytes, self.device.backend
         layout, fp8 = config.parallel.layer_layout, config.precision.fp8
         return Workload(config.seq_length, layout, size, device, self.compiled, fp8)
-
-    @cached_property
-    def block_costs(self) -> dict[BlockSpec, Cost]:
-        blocks = self.placement.layers.blocks
-        return {block: block.cost(self.config.model, self.workload) for block in blocks}
 
     @property
     def on_cpu(self) -> bool:

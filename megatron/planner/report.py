@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 
 from megatron.planner.devices import GIB
-from megatron.planner.job import Job
 from megatron.planner.memory import Memory, fits, host_memory, memory_by_rank
 from megatron.planner.search import Estimate
 
@@ -47,6 +46,8 @@ def columns(estimate: Estimate) -> dict[str, str]:
     job, speed = estimate.job, estimate.speed
     layout, parallel, stages = job.layout, job.config.parallel, job.config.parallel.stages
     chunks = f" x{stages.chunks}" * (stages.chunks > 1 and not stages.folded)
+    group = f" in {parallel.zero_shard_size}" * (layout.copies > 1)
+    offload = " offload" * parallel.zero_optimization.offloads
     recomputed = "selective" if parallel.selective_recompute else "none"
     return {
         "data": str(layout.data),
@@ -54,7 +55,7 @@ def columns(estimate: Estimate) -> dict[str, str]:
         "context": str(layout.context),
         **({"expert": str(layout.expert)} if job.config.model.is_moe else {}),
         "pipeline": f"{layout.pipe} {stages.schedule}{chunks}" if layout.pipe > 1 else "1",
-        "ZeRO": _zero(job),
+        "ZeRO": f"{parallel.zero_optimization.stage}{group}{offload}",
         "recompute": "full" if parallel.checkpoint_activations else recomputed,
         "micro": str(job.batching.micro),
         "GiB": _gib(estimate.memory.total),
@@ -70,13 +71,6 @@ def table(header: list[str], rows: list[list[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     for first, *others in [header, *rows]:
         yield "  ".join([first.ljust(widths[0]), *map(str.rjust, others, widths[1:])])
-
-
-def _zero(job: Job) -> str:
-    parallel = job.config.parallel
-    group = f" in {parallel.zero_shard_size}" * (job.layout.copies > 1)
-    offload = " offload" * parallel.zero_optimization.offloads
-    return f"{parallel.zero_optimization.stage}{group}{offload}"
 
 
 def _gib(size: float) -> str:

@@ -11,7 +11,7 @@ from benchmarks.fake_job import fake_job
 from megatron.config import Config
 from megatron.engines import Batch, ShardedModel, TorchEngine
 from megatron.mpu.startup import join_job
-from megatron.planner import Job, ModelPlacement, cpu_device
+from megatron.planner import Job, cpu_device
 from megatron.planner.memory import memory_by_rank
 
 MODEL = {
@@ -40,11 +40,11 @@ def job_of(values, world_size, device=None):
     """`make_vocab_size_divisible_by` is the vocabulary."""
     config = Config.from_values(values)
     layout = config.parallel.layout(world_size)
-    placement = ModelPlacement.of(config, config.model.padded_vocab_size(1), layout)
+    vocab_size = config.model.padded_vocab_size(1)
     if device is None:  # tensors alone, on a process group that copies nothing
         bare = {"runtime_gib": 0, "compiler_gib": 0, "copies_to_scatter": False}
         device = replace(cpu_device(world_size), **bare)
-    return Job(placement, config.training.batching(layout.data), device)
+    return Job.of(config, vocab_size, layout, config.training.batching(layout.data), device)
 
 
 def estimated_and_held(values, world_size=1, rank=0):
@@ -65,7 +65,7 @@ def estimated_and_held(values, world_size=1, rank=0):
 
 
 def two_steps(job, mesh, device):
-    config, batching, vocab_size = job.config, job.batching, job.placement.vocab_size
+    config, batching, vocab_size = job.config, job.batching, job.vocab_size
     model = ShardedModel(config, vocab_size, mesh, device, training=True)
     engine = TorchEngine(model, config.optim.schedule(10))
     generator = torch.Generator().manual_seed(0)

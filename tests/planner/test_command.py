@@ -11,7 +11,7 @@ from megatron.config import Config, Settings, read_files
 from megatron.errors import UserError
 from megatron.model import count_parameters
 from megatron.mpu.startup import join_job
-from megatron.planner import GIB, cpu_device, fit_micro_batch, micro_batch, peak_memory
+from megatron.planner import GIB, cpu_device, fit_micro_batch, fitting, peak_memory
 from tests.planner.helpers import MODEL, job_of
 from tests.support.harness import ROOT, column, run_ranks, run_script, train, write_config
 
@@ -79,7 +79,7 @@ def _fitted(memories_by_case):
     results = []
     for memories in memories_by_case:
         own = cpu_device(2).with_memory(memories[int(os.environ["RANK"])])
-        micro_batch.device_in_use = lambda *_, own=own: own
+        fitting.device_in_use = lambda *_, own=own: own
         try:
             results.append(fit_micro_batch(config, 128, config.training.batching(2), mesh, device))
         except UserError as error:

@@ -108,7 +108,7 @@ def test_offload_moves_the_masters_and_moments_to_the_host():
         job_of(MODEL | WIDE | BF16 | zero(1, cpu_offload=offloads), 4, GPUS["h100"])
         for offloads in (False, True)
     )
-    own = on_gpu.placement.parts[0].weights.total / 4
+    own = on_gpu.parts[0].weights.total / 4
     assert peak_memory(on_gpu).total - peak_memory(offloaded).total == pytest.approx(12 * own)
     assert (host_memory(on_gpu)[0], host_memory(offloaded)[0]) == (0, 16 * own)
 

@@ -15,9 +15,10 @@ from megatron.config import Config, read_files
 from megatron.config.training import divisors
 from megatron.errors import UserError
 from megatron.mpu.startup import join_job
-from megatron.planner import GPUS, Estimate, Search, largest_that_fits, peak_memory
+from megatron.planner import GPUS, Estimate, Search, peak_memory
+from megatron.planner.fitting import largest_that_fits
 from megatron.planner.memory import fits
-from megatron.planner.options import TIERS, as_written, grids, variants
+from megatron.planner.search import TIERS, as_written, grids, variants
 from tests.planner.helpers import LLAMA, MODEL, job_of, two_steps
 from tests.support.harness import ROOT
 
@@ -117,5 +118,6 @@ def test_every_choice_is_a_valid_config_that_keeps_the_batch(world_size, batch_s
 
 
 def test_auto_leaves_a_pipeline_enough_micro_batches():
-    placement = job_of(MODEL | {"pipe_parallel_size": 2}, 2).placement
-    assert largest_that_fits(placement, 48, H100).batching.accumulation == 8
+    job = job_of(MODEL | {"pipe_parallel_size": 2}, 2, H100)
+    job = replace(job, batching=job.batching.resized(48, growth=1))
+    assert largest_that_fits(job).batching.accumulation == 8

@@ -5,15 +5,19 @@ import itertools
 import os
 import re
 import shlex
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
+import yaml
+
 from megatron.commands.arguments import add_tokenizer_flags, positive_int
-from megatron.commands.init.config_text import HEADING, as_yaml
+from megatron.commands.init.recipe import KeyGroup
 from megatron.config import read_files
 from megatron.errors import UserError
 from megatron.storage.outputs import OutputFile, add_overwrite_flag
 
+_HEADING = "A starting point from `deepy init`."
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 
 
@@ -24,21 +28,17 @@ def main(argv: Sequence[str]) -> None:
         raise UserError(f"--output: deepy reads {path} only if its name ends in .yml or .yaml")
     if path.is_symlink() and not path.exists():
         raise UserError(f"--output: {path} exists as a link that leads nowhere. Name another file.")
-    named = filter(None, (arguments.vocab_file, arguments.merge_file))
-    output = OutputFile(
-        path,
-        "--output",
-        arguments.overwrite,
-        [*map(Path, named)],
-        opening=re.escape(f"# {HEADING}").encode(),
-    )
+    inputs = [Path(name) for name in (arguments.vocab_file, arguments.merge_file) if name]
+    opening = re.escape(f"# {_HEADING}").encode()
+    output = OutputFile(path, "--output", arguments.overwrite, inputs, opening=opening)
     output.check()
     # PyTorch takes seconds to import, so the flags are checked first.
     from megatron.commands.init.draft import draft
 
     earlier = None if arguments.overwrite else _run_folder_in(path)
     groups, summary = draft(arguments, earlier or _new_run_folder(path))
-    output.write([as_yaml(groups).removesuffix("\n")])
+    heading = KeyGroup(f"{_HEADING} Edit it, or add --set KEY=VALUE to a run.", {})
+    output.write(["\n".join(map(_as_yaml, [heading, *groups])).removesuffix("\n")])
     print(f"wrote {path}: {summary}\nTo train: {shlex.join(['deepy', 'train', str(path)])}")
 
 
@@ -64,6 +64,12 @@ def _count(text: str) -> int:
     if not match or (count := round(float(match[1]) * _SUFFIXES[match[2]])) < 1:
         raise argparse.ArgumentTypeError(f"write a number such as 125M or 1.5B, not {text!r}")
     return count
+
+
+def _as_yaml(group: KeyGroup) -> str:
+    comment = textwrap.fill(group.comment, width=100, initial_indent="# ", subsequent_indent="# ")
+    keys = yaml.safe_dump(group.keys, sort_keys=False, allow_unicode=True, width=2**16)
+    return f"{comment}\n{keys if group.keys else ''}"
 
 
 def _run_folder_in(config: Path) -> Path | None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megatron.commands.arguments import tokenizer_of
-from megatron.commands.init.config_text import KeyGroup
+from megatron.commands.init.recipe import KeyGroup
 from megatron.config import TokenizerConfig
 from megatron.data.files.labels import holds_labels
 from megatron.data.files.token_file import TokenFile
@@ -18,8 +18,6 @@ _MOST_HELD_OUT_TOKENS = 10**7
 
 
 class DataKeys(NamedTuple):
-    """The config's data keys, and the tokens in each split."""
-
     group: KeyGroup
     train_tokens: int
     valid_tokens: int

@@ -4,19 +4,38 @@ import argparse
 import math
 from datetime import timedelta
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import torch
+
+from megatron.backends import select_backend
 from megatron.commands.init import corpus, recipe
-from megatron.commands.init.config_text import HEADING, KeyGroup, values_of
-from megatron.commands.init.hardware import Hardware, fastest_layout, local_hardware
-from megatron.commands.plan import MOST_RANKS
-from megatron.config import Config, Settings
+from megatron.commands.init.recipe import KeyGroup
+from megatron.commands.plan import MOST_RANKS, hardware_named, likely_device
+from megatron.config import Config, ParallelConfig, Settings
 from megatron.errors import UserError
 from megatron.model import count_parameters
+from megatron.planner import GIB, GPUS, Search
 from megatron.tokenizer import build_tokenizer
 from megatron.training.run import plan_run
 
+_FIRST_WITH_BF16 = (8, 0)
 _LIMITS = {"size": 10**12, "tokens": 10**15, "seq_length": 2**24, "world_size": MOST_RANKS}
 _MOST_SECONDS = 10**13  # that a timedelta holds
+
+
+class Hardware(NamedTuple):
+    name: str
+    """The device's name for `deepy plan --device`."""
+    world_size: int
+    per_host: int | None = None
+    memory_gib: float | None = None
+    """The measured memory, which overrides the data sheet's."""
+    has_bf16: bool = True
+
+    @property
+    def precision(self) -> str:
+        return "fp32" if self.name == "cpu" else "bf16" if self.has_bf16 else "fp16"
 
 
 def draft(arguments: argparse.Namespace, run_folder: Path) -> tuple[list[KeyGroup], str]:
@@ -45,7 +64,7 @@ def draft(arguments: argparse.Namespace, run_folder: Path) -> tuple[list[KeyGrou
     batch = recipe.batch_size(tokens, seq_length, hardware.world_size)
     step_tokens = batch * seq_length
     steps = math.ceil(tokens / step_tokens)
-    layout, seconds = fastest_layout(config.updated(train_batch_size=batch), vocab_size, hardware)
+    layout, seconds = _fastest_layout(config.updated(train_batch_size=batch), vocab_size, hardware)
 
     passes = f"{tokens / available:,.2f}"
     shape = (
@@ -59,7 +78,6 @@ def draft(arguments: argparse.Namespace, run_folder: Path) -> tuple[list[KeyGrou
     )
     outputs = "Outputs. The same command resumes from `save`; `deepy report` plots `log_dir`."
     groups = [
-        KeyGroup(f"{HEADING} Edit it, or add --set KEY=VALUE to a run.", {}),
         KeyGroup(shape, model),
         data.group,
         KeyGroup("The tokenizer that made the data.", tokenizer.model_dump(exclude_none=True)),
@@ -69,7 +87,8 @@ def draft(arguments: argparse.Namespace, run_folder: Path) -> tuple[list[KeyGrou
         KeyGroup(outputs, {"save": f"{run_folder}/checkpoints", "log_dir": f"{run_folder}/logs"}),
         recipe.intervals(steps, seconds, data.valid_tokens / step_tokens),
     ]
-    plan_run(Settings().updated(values_of(groups), "deepy init"), hardware.world_size)
+    values = {key: value for group in groups for key, value in group.keys.items()}
+    plan_run(Settings().updated(values, "deepy init"), hardware.world_size)
     duration = timedelta(seconds=min(math.ceil(steps * seconds), _MOST_SECONDS))
     return groups, (
         f"{parameters:,} parameters, {steps:,} steps, {passes} passes over the data.\n"
@@ -78,8 +97,63 @@ def draft(arguments: argparse.Namespace, run_folder: Path) -> tuple[list[KeyGrou
 
 
 def _hardware(arguments: argparse.Namespace) -> Hardware:
-    found = Hardware(arguments.device, world_size=1) if arguments.device else local_hardware()
+    found = Hardware(arguments.device, world_size=1) if arguments.device else _local_hardware()
     return found._replace(
         world_size=arguments.world_size or arguments.gpus_per_host or found.world_size,
         per_host=arguments.gpus_per_host or found.per_host,
     )
+
+
+def _local_hardware() -> Hardware:
+    backend = select_backend("auto")
+    if backend.name == "cpu":
+        return Hardware("cpu", world_size=1)  # whose threads use all the cores
+    count = backend.device_count()
+    assert count
+    if backend.name != "cuda":
+        return Hardware(likely_device(backend.name), count, count)
+    gpu = torch.cuda.get_device_properties(0)
+    # An unknown GPU is ranked by an A100's speeds, in its own memory.
+    name = next((name for name in GPUS if name in gpu.name.lower()), "a100")
+    has_bf16 = (gpu.major, gpu.minor) >= _FIRST_WITH_BF16
+    return Hardware(name, count, count, gpu.total_memory / GIB, has_bf16)
+
+
+def _fastest_layout(config: Config, vocab_size: int, hardware: Hardware) -> tuple[KeyGroup, float]:
+    """The keys of the fastest layout, and its estimated seconds per step."""
+    ranks, batch_size = hardware.world_size, config.training.train_batch_size
+    assert batch_size
+    device = hardware_named(config, hardware.name, ranks, hardware.per_host)
+    device = device.with_memory(hardware.memory_gib)
+    hosts, spare = divmod(ranks, per_host := min(ranks, device.per_host))
+    if spare:
+        raise UserError(f"--world-size {ranks} is no multiple of --gpus-per-host ({per_host})")
+    config = config.updated(device=device.backend)
+    choices = Search(config, vocab_size, batch_size, ranks, device).ranked(1)
+    if not choices:
+        raise UserError(
+            f"a model of this size does not fit {ranks:,} x {hardware.name} with "
+            f"{device.memory_gib:,.0f} GiB each. Lower --size or --seq-length, or plan for other "
+            "hardware with --device and --world-size."
+        )
+    [(overrides, estimate)] = choices
+    keys = {"device": device.backend, "num_gpus": per_host, "precision": hardware.precision}
+    keys |= {"num_nodes": hosts} if hosts > 1 else {}
+    comment = (
+        f"Hardware: the fastest layout that fits {ranks:,} x {hardware.name}, at an estimated "
+        f"{estimate.memory.total / GIB:,.1f} GiB for each rank. `num_gpus` counts the processes on "
+        "a host. On other hardware, `deepy plan` finds another layout for the same run."
+    )
+    if hosts > 1:
+        comment += " Start it in a Slurm allocation, or add a `hostfile`."
+    return KeyGroup(comment, keys | _unusual(overrides)), estimate.speed.seconds
+
+
+def _unusual(overrides: dict[str, Any]) -> dict[str, Any]:
+    """The overrides that differ from the defaults. The batch size is written elsewhere."""
+    usual = ParallelConfig(pipe_parallel_size=1).model_dump()
+    return {
+        key: value
+        for key, value in overrides.items()
+        if key != "train_batch_size" and value not in (None, usual.get(key))
+    }

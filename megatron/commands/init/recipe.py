@@ -1,9 +1,8 @@
 """Rules of thumb for a model's shape and its training. They span the shipped Llama configs."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
-from megatron.commands.init.config_text import KeyGroup
 from megatron.config import ModelConfig
 from megatron.config.model.shape import round_up
 
@@ -19,6 +18,13 @@ _LLAMA = {
     "use_bias_in_mlp": False,
 }
 _SECONDS_BETWEEN_SAVES = 1800
+
+
+class KeyGroup(NamedTuple):
+    """Config keys, under the comment that explains them."""
+
+    comment: str
+    keys: dict[str, Any]
 
 
 def default_seq_length(parameters: int) -> int:

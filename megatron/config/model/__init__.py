@@ -1,7 +1,7 @@
 """The keys that define the model's function and its initial weights, and the specs of layers."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 from itertools import cycle
 from typing import Annotated, Any, Literal, TypeVar
@@ -99,10 +99,15 @@ class ModelConfig(AttentionKeys, ExpertKeys):
             tuple(self.moe_dense_layers),
         )
 
+    @property
+    def distinct_blocks(self) -> Collection[BlockSpec]:
+        # Equal specs are one object, and hashing each layer's would slow the planner down.
+        return {id(block): block for block in self.block_specs}.values()
+
     def components(self) -> Iterator[LayerSpec]:
         """Each distinct block, mixer and feed-forward spec that the model uses."""
-        blocks = dict.fromkeys(self.block_specs)
-        return iter(dict.fromkeys(spec for block in blocks for spec in (block, *block.branches)))
+        specs = (spec for block in self.distinct_blocks for spec in (block, *block.branches))
+        return iter(dict.fromkeys(specs))
 
     def supports(self, feature: Feature) -> bool:
         return all(spec.works_with(feature) for spec in self.components())
@@ -116,7 +121,7 @@ class ModelConfig(AttentionKeys, ExpertKeys):
 
     @property
     def is_moe(self) -> bool:
-        return any(block.has_experts for block in set(self.block_specs))
+        return any(block.has_experts for block in self.distinct_blocks)
 
     @property
     def dense_layers(self) -> list[int]:
@@ -173,7 +178,7 @@ class ModelConfig(AttentionKeys, ExpertKeys):
             "moe_num_experts is above 1, but feed_forward names no layer with experts",
         )
         self.check_layout(LayerLayout())
-        for block in set(self.block_specs):
+        for block in self.distinct_blocks:
             for spec in (*block.branches, block):
                 cost = spec.cost(self, Workload(self.max_position_embeddings))
                 require(

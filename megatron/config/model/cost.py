@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-FP32_BYTES = 4
-
 
 class LayerLayout(NamedTuple):
     """The parallel sizes that split a layer."""

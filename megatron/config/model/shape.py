@@ -8,6 +8,8 @@ from pydantic import PositiveInt, model_validator
 from megatron.config.model.fingerprint import NOT_IN_FINGERPRINT, fingerprint_of
 from megatron.config.section import Section, require
 
+FP32_BYTES = 4
+
 
 def round_up(value: int, multiple: int) -> int:
     return math.ceil(value / multiple) * multiple
