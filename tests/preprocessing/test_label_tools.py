@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from megatron.commands.data import inspect, merge, preprocess_chat, preprocess_masked, verify
+from megatron.commands.data import preprocess, token_files
 from megatron.config.data import TokenizerConfig
 from megatron.data import TokenFile
 from megatron.data.files.labels import scored_runs
@@ -63,14 +63,14 @@ def documents(prefix):
 def run_chat(*flags, source="in.jsonl"):
     """The scored parts of each conversation."""
     usual = f"--input {source} --output-prefix p --tokenizer-path tok --workers 1".split()
-    preprocess_chat.main([*usual, *flags])
+    preprocess.main_chat([*usual, *flags])
     labels, decode = documents("p_conversation_label_document"), tokenizer().detokenize
     return [list(map(decode, scored_runs(each))) for each in labels]
 
 
 def run_mask(*flags):
     usual = ["--input", "in.jsonl", "--output-prefix", "p", "--workers", "1", *BYTES]
-    preprocess_masked.main([*usual, *flags])
+    preprocess.main_masked([*usual, *flags])
 
 
 def test_a_real_template_gives_the_ids_and_answers_of_transformers():
@@ -314,13 +314,13 @@ def test_the_other_tools_know_label_files(capsys):
     run_mask("--mask-before-token", "58")
     for ending in ("bin", "idx"):  # as GPT-NeoX leaves them, without a record
         shutil.copy(f"p_label_document.{ending}", f"neox_label_document.{ending}")
-    verify.main(["p_label_document", "neox_label_document", *BYTES])
-    merge.main(["--input", "p_label_document", "--output-prefix", "merged"])
-    inspect.main(["merged", "--show", "1"])
+    token_files.verify_data(["p_label_document", "neox_label_document", *BYTES])
+    token_files.merge_data(["--input", "p_label_document", "--output-prefix", "merged"])
+    token_files.inspect_data(["merged", "--show", "1"])
     said = capsys.readouterr().out
     assert "labels, of which 2 are scored" in said and said.endswith("3 tokens\nb\n")
     with pytest.raises(SystemExit):
-        merge.main(["--input", "p_*", "--output-prefix", "mixed"])
+        token_files.merge_data(["--input", "p_*", "--output-prefix", "mixed"])
     assert "holds labels" in capsys.readouterr().err
     with pytest.raises(UserError, match="holds labels"):
         check_token_file(TokenFile("merged"), tokenizer(), 512)

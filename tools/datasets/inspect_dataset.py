@@ -5,7 +5,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-from megatron.commands.data.inspect import main
+from megatron.commands.data.token_files import inspect_data
 
 if __name__ == "__main__":
-    main()
+    inspect_data()

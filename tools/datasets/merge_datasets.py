@@ -5,7 +5,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-from megatron.commands.data.merge import main
+from megatron.commands.data.token_files import merge_data
 
 if __name__ == "__main__":
-    main()
+    merge_data()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-from megatron.commands.data.preprocess_masked import main
+from megatron.commands.data.preprocess import main_masked
 
 if __name__ == "__main__":
-    main()
+    main_masked()

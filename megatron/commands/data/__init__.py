@@ -1,1 +1,1 @@
-"""The commands behind tools/datasets. Each has a `main(argv)`, and none imports PyTorch."""
+"""The commands behind tools/datasets. None imports PyTorch."""

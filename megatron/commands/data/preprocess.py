@@ -1,8 +1,9 @@
-"""Tokenize text into the .bin/.idx pairs that training reads. Run it again to resume."""
+"""The commands that tokenize text: plain, with labels after a marker, or as conversations."""
 
 import argparse
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from megatron.commands.arguments import (
     add_tokenizer_flags,
@@ -13,11 +14,14 @@ from megatron.commands.arguments import (
     tokenizer_of,
     writing_output,
 )
-from megatron.config.data import TokenizerConfig
+from megatron.errors import UserError
 from megatron.preprocessing.files import list_inputs
-from megatron.preprocessing.labelling import Labelling
+from megatron.preprocessing.labelling import AfterMarker, ChatAnswers, Labelling
 from megatron.preprocessing.preprocess import PreprocessingJob, run_job
 from megatron.preprocessing.shards import CorpusShard, listing_digest
+from megatron.tokenizer.huggingface import TOKENIZER_FILE
+
+_FOR_PREFERENCES = ("--for-rm", "--reward-key", "--binary-reward")
 
 
 def job_parser(description: str | None, key: str = "text") -> argparse.ArgumentParser:
@@ -34,10 +38,8 @@ def job_parser(description: str | None, key: str = "text") -> argparse.ArgumentP
     return parser
 
 
-def tokenize(
-    arguments: argparse.Namespace, tokenizer: TokenizerConfig, labelling: Labelling | None = None
-) -> None:
-    prefix, cut_from = arguments.output_prefix, None
+def tokenize(arguments: argparse.Namespace, labelling: Labelling | None = None) -> None:
+    tokenizer, prefix, cut_from = tokenizer_of(arguments), arguments.output_prefix, None
     corpus = corpus_of(arguments, list_inputs(arguments.input))
     if labelling:
         corpus = replace(corpus, optional_keys=labelling.optional_keys)
@@ -52,8 +54,65 @@ def tokenize(
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = job_parser(__doc__)
+    """Tokenize text into the .bin/.idx pairs that training reads. Run it again to resume."""
+    parser = job_parser(main.__doc__)
     add_tokenizer_flags(parser, required=True)
     arguments = parser.parse_args(argv)
     with writing_output(arguments.output_prefix):
-        tokenize(arguments, tokenizer_of(arguments))
+        tokenize(arguments)
+
+
+def _marker(text: str) -> AfterMarker:
+    ids = [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() and int(part) < 2**31 for part in ids):
+        raise argparse.ArgumentTypeError(f"expected token ids such as 4118,19639, not {text!r}")
+    return AfterMarker(tuple(map(int, ids)))
+
+
+def main_masked(argv: Sequence[str] | None = None) -> None:
+    """Tokenize text, and write labels that score only what follows a marker."""
+    parser = job_parser(main_masked.__doc__)
+    add_tokenizer_flags(parser, required=True)
+    parser.add_argument(
+        "--mask-before-token",
+        type=_marker,
+        metavar="ID,ID,...",
+        help="also write PREFIX_label_document, with no loss up to the end of these ids",
+    )
+    arguments = parser.parse_args(argv)
+    with writing_output(arguments.output_prefix):
+        tokenize(arguments, arguments.mask_before_token)
+
+
+def main_chat(argv: Sequence[str] | None = None) -> None:
+    """Tokenize conversations with a chat template, and write labels that score only the answers."""
+    parser = job_parser(main_chat.__doc__, key="conversation")
+    add = parser.add_argument
+    add(
+        "--tokenizer-path",
+        required=True,
+        type=_folder,
+        dest="vocab_file",
+        metavar="FOLDER_OR_NAME",
+        help="a Hugging Face tokenizer that has a chat template",
+    )
+    parser.set_defaults(tokenizer_type="HFTokenizer", merge_file=None)
+    add("--generation-role", default="assistant", help="whose turns are scored (%(default)s)")
+    add("--only-last", action="store_true", help="score only that role's last turn")
+    add("--no-mask", action="store_true", help="score every token")
+    for flag in _FOR_PREFERENCES:
+        add(flag, nargs="?", const=flag, dest="for_preferences", help=argparse.SUPPRESS)
+    arguments = parser.parse_args(argv)
+    with writing_output(arguments.output_prefix):
+        if arguments.for_preferences:
+            raise UserError(
+                f"{', '.join(_FOR_PREFERENCES)} are for preference training, which is not "
+                "supported. Leave them out"
+            )
+        answers = ChatAnswers(arguments.generation_role, arguments.only_last, arguments.no_mask)
+        tokenize(arguments, answers)
+
+
+def _folder(name: str) -> str:
+    """The folder of a tokenizer.json, whose EOS would otherwise be GPT-NeoX's end-of-document."""
+    return str(Path(name).parent) if Path(name).name == TOKENIZER_FILE else name

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from megatron.commands.arguments import tokenizer_of, writing_output
+from megatron.commands.arguments import writing_output
 from megatron.commands.data.preprocess import job_parser, tokenize
 from megatron.errors import UserError
 from megatron.preprocessing.labelling import ChatAnswers
@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 "supported. Leave them out"
             )
         answers = ChatAnswers(arguments.generation_role, arguments.only_last, arguments.no_mask)
-        tokenize(arguments, tokenizer_of(arguments), answers)
+        tokenize(arguments, answers)
 
 
 def _folder(name: str) -> str:

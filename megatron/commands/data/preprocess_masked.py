@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from megatron.commands.arguments import add_tokenizer_flags, tokenizer_of, writing_output
+from megatron.commands.arguments import add_tokenizer_flags, writing_output
 from megatron.commands.data.preprocess import job_parser, tokenize
 from megatron.preprocessing.labelling import AfterMarker
 
@@ -26,4 +26,4 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     arguments = parser.parse_args(argv)
     with writing_output(arguments.output_prefix):
-        tokenize(arguments, tokenizer_of(arguments), arguments.mask_before_token)
+        tokenize(arguments, arguments.mask_before_token)
