@@ -26,7 +26,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     rest = [word for word in words if word != _DEBUG]
     with exit_on_user_error():
         if words and words[0] in TOOLS:
-            TOOLS[words[0]].run(words[0], words[1:])
+            sys.argv = [f"deepy {words[0]}", *words[1:]]  # argparse's messages show the first
+            resolve_name(TOOLS[words[0]].main)(words[1:])
         elif rest and not rest[0].startswith("-"):
             _run_with_config(rest[0], rest[1:], is_debugging)
         else:

@@ -75,10 +75,6 @@ class Tool:
     main: str
     """`module:name`, called with the words after the command's name."""
 
-    def run(self, name: str, arguments: list[str]) -> None:
-        sys.argv = [f"deepy {name}", *arguments]  # argparse shows the first in its messages
-        resolve_name(self.main)(arguments)
-
 
 USERS_SCRIPT = Command("your own script", function="", trains=True)
 _WRITES = {OVERWRITE_FLAG: OVERWRITE_OPTIONS}

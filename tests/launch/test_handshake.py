@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from megatron.config import Settings
-from megatron.launch.cluster.job_keys import JobKeys
+from megatron.launch.cluster.rendezvous import JobKeys
 from tests.launch.cluster import wait_until
 from tests.launch.running import through
 

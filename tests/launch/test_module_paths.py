@@ -7,7 +7,7 @@ from pkgutil import resolve_name
 import pytest
 
 from megatron.launch.commands import COMMANDS, TOOLS
-from megatron.launch.node import heartbeat_responder as responder
+from megatron.launch.node import process_monitor as responder
 from tests.support.harness import ROOT
 
 

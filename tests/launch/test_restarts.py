@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron.config import Config, LaunchConfig, ParallelConfig, TrainingConfig
-from megatron.launch.cluster.agent_listener import JobFailed
+from megatron.launch.cluster.agent_pool import JobFailed
 from megatron.launch.cluster.hosts import Host
-from megatron.launch.cluster.placement import RankPlacement
+from megatron.launch.coordinator import RankPlacement
 from megatron.launch.fault_tolerance.restarts import Restarts
 from megatron.launch.ipc.messages import Failure, JobRequest
 from megatron.launch.node import children

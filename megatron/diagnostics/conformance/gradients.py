@@ -10,8 +10,8 @@ from torch import Tensor
 
 from megatron.config import Config
 from megatron.diagnostics.assembly import Assembly, assemble, held_blocks, relative_errors
-from megatron.diagnostics.reference import Reference, start
 from megatron.diagnostics.step_setup import StepSetup, fresh_start
+from megatron.diagnostics.verification import Reference, start
 from megatron.engines import ShardedModel
 from megatron.engines.gradients import gradient_of
 from megatron.errors import UserError

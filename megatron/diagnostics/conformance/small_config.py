@@ -76,7 +76,8 @@ def _data_keys(config: Config, folder: Path) -> dict[str, Any]:
         return {"data_source": config.settings.values.get("data_source") or source.type}
     paths = data.paths("train")
     if not (paths and all(Path(path).exists() for path in paths)):
-        paths, labels = [str(folder / "examples.jsonl")], task.label_names or [0, 1]
+        paths = [str(folder / "examples.jsonl")]
+        labels: Sequence[str | int] = task.label_names or range(2)
         with Path(paths[0]).open("w") as file:
             for n in range(STEPS * BATCH):
                 texts = {task.text_key: f"text {n} " * (1 + n % 3), task.positive_key: f"pair {n}"}

@@ -1,13 +1,23 @@
-"""The restart policy: which failures are retried, and how often."""
+"""The restart policy: which failures are retried, which hosts are excluded, and Slurm requeues."""
 
+import os
+import signal
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from megatron.errors import USER_ERROR_STATUS
-from megatron.launch.cluster.agent_listener import JobFailed
-from megatron.launch.ipc.messages import Failure, Message
-from megatron.runtime import launcher_events
+from megatron.launch.cluster.agent_pool import JobFailed
+from megatron.launch.ipc.channel import in_background
+from megatron.launch.ipc.messages import OUT_OF_MEMORY, Failure, JobResult, Message, hardware_error
+from megatron.runtime import launcher_events, slurm
+from megatron.storage.atomic import replacing, user_cache
 
 _PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 5, 60
+_FAILURES_ALLOWED = 2
+_LAST_SECONDS, _LAST_SHARE = 30, 0.05
 
 
 class Restarts:
@@ -75,3 +85,75 @@ class Restarts:
 
     def _begin_count(self, step: int) -> None:
         self._counted_from, self._count, self._fingerprint = step, 0, ""
+
+
+class HostFailures:
+    """Counts each host's failures over the whole job."""
+
+    def __init__(self) -> None:
+        self._failures: Counter[str] = Counter()
+
+    def note(self, host: str, failure: Failure) -> str | None:
+        """Count a failure, and return the reason to exclude the host, if there is one."""
+        is_the_jobs = failure.status == USER_ERROR_STATUS or failure.fingerprint == OUT_OF_MEMORY
+        if is_the_jobs or failure.is_final:
+            return None
+        if words := hardware_error(failure.text):
+            return f"its GPU reports a hardware error ({words})"
+        self._failures[host] += 1
+        if self._failures[host] >= _FAILURES_ALLOWED:
+            return f"its ranks have failed {self._failures[host]} times"
+        return None
+
+
+class Requeuer:
+    """Requeues on request, or at the time limit if this job has saved and so made progress."""
+
+    def __init__(self, job: str, restarts: Restarts, log: Callable[[str], None]) -> None:
+        self._job, self._restarts, self._log = job, restarts, log
+        self._is_done = False
+        # Tells the requeued job that `save` cannot be empty, so it is stored elsewhere.
+        self._note = user_cache() / "slurm" / f"{os.environ.get('SLURM_CLUSTER_NAME')}-{job}"
+        if int(os.environ.get("SLURM_RESTART_COUNT") or 0):
+            with suppress(OSError, ValueError):
+                restarts.saved_step = int(self._note.read_text())
+        in_background(self._await_limit)
+
+    def finish(self, result: JobResult) -> None:
+        self._record_saved_step(self._restarts.saved_step if result.status else 0)
+        was_warned = result.signal == signal.SIGUSR1 and result.status != USER_ERROR_STATUS
+        was_stopped = result.status and (result.is_halt or result.signal)
+        if (
+            result.wants_requeue
+            or (was_warned and self._restarts.has_saved)
+            or (was_stopped and slurm.is_being_preempted(self._job))
+        ):
+            self._requeue()
+
+    def _record_saved_step(self, step: int) -> None:
+        with suppress(OSError):
+            if not step:
+                self._note.unlink()
+                return
+            self._note.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(self._note) as scratch:
+                scratch.write_text(str(step))
+
+    def _await_limit(self) -> None:
+        """Requeue just before the time limit, which may come during a hang or a restart."""
+        while True:
+            seconds: float = slurm.SECONDS_BETWEEN_QUESTIONS
+            if times := slurm.time_left_and_limit(self._job):
+                left, limit = times
+                seconds = min(seconds, left - min(_LAST_SECONDS, _LAST_SHARE * limit))
+            self._record_saved_step(self._restarts.saved_step)
+            if seconds <= 0:
+                break
+            time.sleep(seconds)
+        if self._restarts.has_saved:
+            self._requeue()
+
+    def _requeue(self) -> None:
+        if not self._is_done:
+            self._is_done = True
+            slurm.requeue(self._job, self._log)

@@ -1,34 +1,44 @@
-"""Hang detection: no rank has done any work for `hang_timeout`, or one is stopped.
+"""Watching the running ranks, for failures, stop signals and hangs.
 
+The job hangs if no rank has done any work for `hang_timeout`, or one is stopped.
 If a rank is waiting for storage, the job has stalled instead. A restart would wait for the same
 file system and lose the steps since the last save, so the user is alerted and the job stays.
 """
 
 import math
+import signal
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import groupby
 
-from megatron.launch.cluster.agent_listener import AgentLink, JobFailed
-from megatron.launch.cluster.agent_pool import AgentPool
+from megatron.errors import SAVING_SIGNALS
+from megatron.launch.cluster.agent_pool import AgentLink, AgentPool, JobFailed
+from megatron.launch.fault_tolerance.alerts import Alerts
 from megatron.launch.fault_tolerance.flight_recorder import stuck_collectives
+from megatron.launch.ipc import messages
 from megatron.launch.ipc.messages import (
     CollectiveRecord,
     DumpCollectives,
     DumpStacks,
     Failure,
     HostHeartbeat,
+    Message,
     RequestHeartbeat,
     Stacks,
 )
 from megatron.launch.ipc.signals import GRACE_SECONDS
+from megatron.runtime import launcher_events
 
 _MIN_ROUNDS, _MAX_ROUND_SECONDS = 10, 10.0
 _MAX_SILENCE_SECONDS = 120
 # Read early: a thread's collectives would soon push the stuck one out of gloo's recorder.
 _ROUNDS_BEFORE_RECORDERS = 8
 _FRAMES_SHOWN, _STACKS_SHOWN = 15, 16
+# `timeout` sends each signal twice.
+_SAME_KEYPRESS_SECONDS = 0.05
 
 
 class Watchdog:
@@ -160,3 +170,61 @@ def _spans(ranks: list[int]) -> str:
     ]
     spans = (f"{run[0]}" + f"-{run[-1]}" * (len(run) > 1) for run in runs)
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(spans)}"
+
+
+class Attempt:
+    """One start of the ranks, until they finish, fail or are stopped."""
+
+    def __init__(self, alerts: Alerts) -> None:
+        self.is_stepping = False
+        self.halted: launcher_events.Halted | None = None
+        self.signalled: Failure | None = None
+        """The signal that the ranks were given time to save for."""
+        self._alerts = alerts
+        self._give_up_at = math.inf
+        self._interrupted_at: dict[AgentLink | None, float] = {}
+
+    def on_message(self, message: Message) -> None:
+        if isinstance(message, launcher_events.Halted):
+            self.halted = message
+        elif isinstance(message, launcher_events.Stepping):
+            self.is_stepping = message.is_on
+            if self.is_stepping:  # a script may train more than once
+                self.halted = None
+            if self.signalled and not self.is_stepping:  # a script may go on to other work
+                self._give_up_at = time.monotonic() + GRACE_SECONDS
+
+    def follow(self, agents: AgentPool, hosts: Sequence[AgentLink], hang_timeout: float) -> None:
+        """Handle events until every rank has exited. Raises `JobFailed`."""
+        watchdog = Watchdog(agents, hosts, hang_timeout, partial(self._alerts.warn, "stalled", 0))
+        links, running = set(hosts), set(hosts)
+        while running:
+            match agents.next(min(watchdog.due_at, self._give_up_at)):
+                case AgentLink() as link, _ if link not in links:
+                    pass  # a spare host
+                case link, Failure() as failure:
+                    if not self._can_save_first(link, failure):
+                        raise JobFailed(failure)
+                    if not self.signalled:
+                        agents.send(messages.Signal(failure.signal), links)
+                        self._alerts.log("stopping after this step; a second Ctrl-C exits at once")
+                    if not (self.signalled and link):
+                        self.signalled = failure
+                case AgentLink() as link, messages.Finished():
+                    running.discard(link)
+                case AgentLink() as link, messages.HostHeartbeat() as heartbeat:
+                    watchdog.on_message(link, heartbeat)
+            if self.signalled and time.monotonic() >= self._give_up_at:
+                raise JobFailed(self.signalled)
+            if self.signalled and watchdog.stall:
+                text = f"{self.signalled.text}, but not saved: {watchdog.stall}"
+                raise JobFailed(replace(self.signalled, text=text))
+            watchdog.check()
+
+    def _can_save_first(self, source: AgentLink | None, failure: Failure) -> bool:
+        """Whether to let the ranks save. Slurm signals every agent, so only SIGINT is counted."""
+        if failure.signal == signal.SIGINT:
+            now = time.monotonic()
+            if now - self._interrupted_at.setdefault(source, now) > _SAME_KEYPRESS_SECONDS:
+                return False
+        return failure.signal in SAVING_SIGNALS and (self.is_stepping or bool(self.signalled))

@@ -1,5 +1,6 @@
 """The messages between the launcher, the agents and their children, in the order of a job."""
 
+import re
 from dataclasses import field
 from typing import Any
 
@@ -7,6 +8,12 @@ from megatron.runtime.launcher_events import Message
 
 OUT_OF_MEMORY = "out of memory"
 """The fingerprint of a kill for lack of host memory."""
+# CUDA's and NVML's own words for errors that no program can cause.
+_HARDWARE_ERROR = re.compile(
+    r"uncorrectable (ECC|NVLink) error|cudaError(ECC|Nvlink)Uncorrectable|fallen off the bus"
+    r"|GPU is lost|GPU requires (a )?reset",
+    re.IGNORECASE,
+)
 
 
 class ConnectInfo(Message):
@@ -58,14 +65,12 @@ class JobRequest(Message):
     modules: list[str] = field(default_factory=list)
     """The modules that the fork server imports for the ranks."""
     changes: dict[str, Any] = field(default_factory=dict)
-    """The `changes` of `StartRanks`."""
 
 
 class Spawn(Message):
-    """Asks the fork server for a child."""
+    """Asks the fork server for a child, with the variables that differ from its own."""
 
     environment: dict[str, str]
-    """The variables that differ from the fork server's."""
 
 
 class Spawned(Message):
@@ -115,7 +120,6 @@ class StartRanks(Message):
     changes: dict[str, Any] = field(default_factory=dict)
     """Keys that keep the batch on another number of ranks."""
     saved_step: int = 0
-    """The `saved_step` of `LaunchArguments`."""
 
 
 class ConsoleOutput(Message):
@@ -224,3 +228,8 @@ class JobResult(Message):
     """True if the job continues, and the peers of a rendezvous must reconnect."""
     signal: int = 0
     """The signal that stopped the job without a save."""
+
+
+def hardware_error(text: str) -> str | None:
+    match = _HARDWARE_ERROR.search(text)
+    return match[0] if match else None

@@ -104,7 +104,7 @@ class Agent:
                 self._request_heartbeats()
             case messages.DumpCollectives():
                 for rank in self._ranks:
-                    rank.ask_for_collectives(messages.DumpCollectives(self._job.log_dir))
+                    rank.ask_for_collectives(self._job.log_dir)
             case messages.DumpStacks():
                 self._dump_stacks()
             case messages.Signal(number):

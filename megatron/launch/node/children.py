@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from megatron.errors import USER_ERROR_STATUS
-from megatron.launch.fault_tolerance.bad_hosts import hardware_error
 from megatron.launch.ipc.channel import Channel
 from megatron.launch.ipc.messages import (
     OUT_OF_MEMORY,
@@ -21,12 +20,12 @@ from megatron.launch.ipc.messages import (
     Heartbeat,
     Message,
     RequestHeartbeat,
+    hardware_error,
 )
 from megatron.launch.ipc.output import OutputReader, RankLog
 from megatron.launch.ipc.signals import GRACE_SECONDS, signal_group, signal_name
 from megatron.launch.node.fork_server import ForkServer
-from megatron.launch.node.heartbeat_responder import STACK_SIGNAL
-from megatron.launch.node.process_monitor import ProcessMonitor, out_of_memory_kills
+from megatron.launch.node.process_monitor import STACK_SIGNAL, ProcessMonitor, out_of_memory_kills
 from megatron.runtime.launcher_events import Stepping
 
 _STDERR_TAIL_BYTES = 2000
@@ -106,10 +105,10 @@ class Child:
             self.monitor.is_asked = True
             self._channel.send(RequestHeartbeat())
 
-    def ask_for_collectives(self, request: DumpCollectives) -> None:
+    def ask_for_collectives(self, log_dir: str | None) -> None:
         if not self.has_ended:
             self.collectives = None
-            self._channel.send(request)
+            self._channel.send(DumpCollectives(log_dir))
 
     def ask_to_stop(self, at_once: bool) -> None:
         """Signal it to stop, unless it is exiting: its status may be why the job failed."""

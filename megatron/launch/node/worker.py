@@ -17,7 +17,7 @@ from megatron.launch.fault_tolerance import flight_recorder
 from megatron.launch.ipc import messages
 from megatron.launch.ipc.channel import Channel, in_background
 from megatron.launch.ipc.signals import STOP_SIGNALS
-from megatron.launch.node.heartbeat_responder import HeartbeatResponder
+from megatron.launch.node.process_monitor import HeartbeatResponder
 from megatron.runtime import launch_arguments, launcher_events, network
 
 
