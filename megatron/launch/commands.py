@@ -160,15 +160,15 @@ TOOLS = {
     "train-tokenizer": Tool("train a tokenizer on your text", f"{_DATA}.train_tokenizer:main"),
     "preprocess": Tool("turn text into token files", f"{_DATA}.preprocess:main"),
     "preprocess-chat": Tool(
-        "turn conversations into token and label files", f"{_DATA}.preprocess_chat:main"
+        "turn conversations into token and label files", f"{_DATA}.preprocess:main_chat"
     ),
     "preprocess-masked": Tool(
-        "turn text into token files, with labels after a marker", f"{_DATA}.preprocess_masked:main"
+        "turn text into token files, with labels after a marker", f"{_DATA}.preprocess:main_masked"
     ),
     "prepare-data": Tool("download and tokenize a corpus", "megatron.commands.data.prepare:main"),
-    "merge-data": Tool("join token files into one", f"{_DATA}.merge:main"),
-    "inspect-data": Tool("show what token files hold", f"{_DATA}.inspect:main"),
-    "verify-data": Tool("check token files for corruption", f"{_DATA}.verify:main"),
+    "merge-data": Tool("join token files into one", f"{_DATA}.token_files:merge_data"),
+    "inspect-data": Tool("show what token files hold", f"{_DATA}.token_files:inspect_data"),
+    "verify-data": Tool("check token files for corruption", f"{_DATA}.token_files:verify_data"),
     "report": Tool("draw the logs of runs on one HTML page", "megatron.commands.report:main"),
     "checkpoints": Tool(
         "list, verify or average checkpoints", "megatron.commands.checkpoints:main"
