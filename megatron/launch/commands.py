@@ -2,7 +2,6 @@
 
 import argparse
 import io
-import runpy
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,9 +12,8 @@ from typing import Any
 from megatron.config import Settings
 from megatron.config.launch import RankInfo
 from megatron.config.parsing.command_line import changed_by_script, parse_settings
-from megatron.errors import UserError
-from megatron.launch.rank import as_rank
-from megatron.runtime import launch_arguments
+from megatron.launch.rank import as_rank, run_script, set_arguments
+from megatron.runtime.launch_arguments import LaunchArguments
 from megatron.storage.outputs import OVERWRITE_FLAG, OVERWRITE_OPTIONS
 
 
@@ -177,17 +175,10 @@ TOOLS = {
 }
 
 
-def run_command(
-    command: str, settings: launch_arguments.LaunchArguments, options: Mapping[str, Any]
-) -> None:
+def run_command(command: str, given: LaunchArguments, options: Mapping[str, Any]) -> None:
     """Run a built-in command, or the script at an absolute path, in this process."""
-    launch_arguments.received = settings
-    sys.argv = [command, *settings.arguments]
-    sys.path.insert(1, str(Path.cwd()))  # a config may name a class of the user's
-    if not Path(command).is_absolute():
-        COMMANDS[command].run(Settings(settings.values, settings.origins), options)
-    elif Path(command).is_file():
-        sys.path.insert(0, str(Path(command).parent))
-        runpy.run_path(command, run_name="__main__")
+    if Path(command).is_absolute():
+        run_script(command, given)
     else:
-        raise UserError(f"there is no script {command}. Every host needs it at that path.")
+        set_arguments(command, given)
+        COMMANDS[command].run(Settings(given.values, given.origins), options)

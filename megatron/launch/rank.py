@@ -1,22 +1,38 @@
-"""How a rank ends: it reports a failure once for the whole job, or leaves its process groups."""
+"""A rank's start and end: its arguments, and one report of a failure for the whole job."""
 
+import runpy
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from megatron.errors import USER_ERROR_STATUS, Preempted, UserError
 from megatron.launch.ipc import messages
 from megatron.launch.ipc.channel import Channel
-from megatron.runtime import launcher_events
+from megatron.runtime import launch_arguments, launcher_events
 
 _SECONDS_FOR_FIRST_RANK = 15
 # Errors in the code or the installation, which a restart would hit again.
 _CODE_ERRORS = (SyntaxError, ImportError, NameError, AttributeError, TypeError, NotImplementedError)
 agent: Channel | None = None
 """The channel to the agent that started this rank, if one did."""
+
+
+def set_arguments(command: str, given: launch_arguments.LaunchArguments) -> None:
+    launch_arguments.received = given
+    sys.argv = [command, *given.arguments]
+    sys.path.insert(1, str(Path.cwd()))  # a config may name a class of the user's
+
+
+def run_script(path: str, given: launch_arguments.LaunchArguments) -> None:
+    if not Path(path).is_file():
+        raise UserError(f"there is no script {path}. Every host needs it at that path.")
+    set_arguments(path, given)
+    sys.path.insert(0, str(Path(path).parent))
+    runpy.run_path(path, run_name="__main__")
 
 
 @contextmanager

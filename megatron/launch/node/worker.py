@@ -41,12 +41,8 @@ def main(*descriptors: str) -> None:
                 case messages.ServeStore():
                     _serve_store(socket.socket(fileno=listener[0]), task.ranks)
                 case messages.JobRequest():
-                    from megatron.launch.commands import run_command
-
-                    _name_process(f"rank{os.environ['RANK']}")
                     launcher_events.listener = agent.send
-                    launcher_events.activity.is_watched = task.command == "train"
-                    run_command(task.command, _launch_arguments_of(task), task.options)
+                    _run_job(task)
     finally:
         agent.shut(socket.SHUT_WR)  # ahead of the connections to the other ranks
 
@@ -66,6 +62,17 @@ def _name_process(name: str) -> None:
     """Name this process for `top` and `ps`, since a fork has its parent's command line."""
     with suppress(OSError):
         Path("/proc/self/comm").write_text(f"deepy-{name}")
+
+
+def _run_job(job: messages.JobRequest) -> None:
+    _name_process(f"rank{os.environ['RANK']}")
+    launcher_events.activity.is_watched = job.command == "train"
+    if Path(job.command).is_absolute():  # a user's script starts without our libraries
+        rank.run_script(job.command, _launch_arguments_of(job))
+    else:
+        from megatron.launch.commands import run_command
+
+        run_command(job.command, _launch_arguments_of(job), job.options)
 
 
 def _launch_arguments_of(job: messages.JobRequest) -> launch_arguments.LaunchArguments:
