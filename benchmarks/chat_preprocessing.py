@@ -27,7 +27,7 @@ from transformers import AutoTokenizer
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from megatron.commands.data import preprocess_chat
+from megatron.commands.data.preprocess import main_chat
 from megatron.data.files.token_file import TokenFile
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -59,7 +59,7 @@ def ours(source: Path, tokenizer: Path, workers: int) -> TokenFile:
     flags = ["--input", source, "--jsonl-keys", "messages", "--output-prefix", prefix]
     flags += ["--tokenizer-path", tokenizer, "--workers", workers]
     with contextlib.redirect_stdout(io.StringIO()):
-        preprocess_chat.main(list(map(str, flags)))
+        main_chat(list(map(str, flags)))
     return TokenFile(f"{prefix}_messages_document")
 
 
