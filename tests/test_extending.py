@@ -27,8 +27,8 @@ main(["export", "--input_dir", "saved", "--output_dir", "exported"])
 """
 
 
-def examples(language):
-    text = (ROOT / "docs/extending.md").read_text("utf-8")
+def examples(language, start="## An optimizer"):
+    text = (ROOT / "docs/extending.md").read_text("utf-8").partition(start)[2]
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
@@ -45,9 +45,11 @@ def test_the_examples_train_and_resume_on_another_layout(tiny, tmp_path, monkeyp
     shutil.copy(ROOT / "deepy.py", "copy")
     for patch in examples("diff"):
         subprocess.run(["git", "apply"], input=patch, text=True, cwd="copy", check=True)
+    Path("smoothed.py").write_text(examples("python", "## An objective")[0])
     for source in examples("python"):
         Path(re.match(r"# (\S+)", source)[1]).write_text(source)
     keys = yaml.safe_load("".join(examples("yaml")))
+    keys |= {"plugins": [*keys["plugins"], "./smoothed.py"], "task": "smoothed"}
     write_config(Path("config.yml"), tiny | keys | {"save": "saved", "train_iters": 30})
 
     def python(*words):
@@ -62,7 +64,7 @@ def test_the_examples_train_and_resume_on_another_layout(tiny, tmp_path, monkeyp
     assert "at step 15" in result.stdout
     metrics = read_metrics(tiny["log_dir"])
     norms, losses = column(metrics, "weight_norm"), column(metrics, "loss")
-    assert len(norms) == 30
+    assert len(norms) == len(column(metrics, "accuracy")) == 30
     assert norms[0] == pytest.approx(expected_norm, rel=1e-5)
     assert losses[-1] < losses[0] - 0.3
 
