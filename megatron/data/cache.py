@@ -65,8 +65,8 @@ def _load_or_store(
 ) -> Arrays:
     """Load or build an entry under its lock. The lock file also holds the arrays' checksums.
 
-    An NFS client remembers for up to a minute that a name was absent, so they would not find the
-    JSON file. What they read under a lock is current, and they have not looked up the arrays yet.
+    An NFS client remembers for up to a minute that a name was absent, so a waiter would not find
+    the JSON file. What it reads under a lock is current, and it has not looked up the arrays yet.
     """
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / f"{name}.lock").open("a+b") as lock:

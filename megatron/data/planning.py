@@ -53,17 +53,14 @@ def plan_data(
         train_iters = _iters_for_epochs(data, parts["train"], train_epochs, batch_size)
     evaluations = train_iters // eval_interval + 1 if eval_interval else 1
     steps = {"train": train_iters, "valid": evaluations * eval_iters, "test": eval_iters}
-    sets = {
-        split: _plan_set(
-            corpora,
-            split,
-            part,
-            _weights(data, split, part, by_size and split == "train"),
-            steps[split] * batch_size,
-            replayed,
-        )
-        for split, part in parts.items()
-    }
+    sets = {}
+    for split, part in parts.items():
+        key, samples = corpora.key(split), steps[split] * batch_size
+        weights = _weights(data, split, part, by_size and split == "train")
+        sources = _plan_blend(corpora, part, weights)
+        if corpora.revision < WHOLE_EPOCHS:
+            sources = tuple(_in_neox_order(each, key, samples, replayed) for each in sources)
+        sets[split] = SetPlan(key=key, sources=sources, samples=samples, replayed=replayed)
     phases = _plan_phases(data.data_phases or (), corpora, parts["train"], sets["train"].sources)
     plan = DataPlan(
         revision=corpora.revision,
@@ -144,24 +141,10 @@ def _normalised(weights: Sequence[float]) -> list[float]:
     return [weight / total for weight in weights]
 
 
-def _plan_set(
-    corpora: Corpora,
-    split: SplitName,
-    packings: list[Packing],
-    weights: list[float],
-    samples: int,
-    replayed: bool,
-) -> SetPlan:
-    key, sources = corpora.key(split), _plan_blend(corpora, packings, weights)
-
-    def in_neox_order(source: SourcePlan) -> SourcePlan:
-        share = samples if key == "data_path" else math.ceil(samples * source.weight * BLEND_MARGIN)
-        ordered = source.epoch_samples if replayed else share
-        return source.model_copy(update={"ordered_samples": ordered})
-
-    if corpora.revision < WHOLE_EPOCHS:
-        sources = tuple(map(in_neox_order, sources))
-    return SetPlan(key=key, sources=sources, samples=samples, replayed=replayed)
+def _in_neox_order(source: SourcePlan, key: str, samples: int, replayed: bool) -> SourcePlan:
+    share = samples if key == "data_path" else math.ceil(samples * source.weight * BLEND_MARGIN)
+    ordered = source.epoch_samples if replayed else share
+    return source.model_copy(update={"ordered_samples": ordered})
 
 
 def _plan_blend(

@@ -32,11 +32,7 @@ def resume_plan(stored: DataPlan, wanted: DataPlan, step: int) -> DataPlan:
     past = [phase for phase in stored.phases if phase.change.step <= step]
     _refuse_another_source(stored, wanted)
     _refuse_rewritten_files(stored, past, wanted)
-    changes = [
-        f"{key} ({getattr(wanted, key)}, was {getattr(stored, key)})"
-        for key in ORDER_KEYS
-        if getattr(wanted, key) != getattr(stored, key)
-    ] + _set_changes(stored, wanted, "train")
+    changes = _differences(stored, wanted, ORDER_KEYS) + _set_changes(stored, wanted, "train")
     if changes:
         raise UserError(
             f"the training data differs from the checkpoint's in {', '.join(changes)}. Restore "
@@ -130,6 +126,11 @@ def _refuse_rewritten_files(stored: DataPlan, past: list[PhasePlan], wanted: Dat
                 )
 
 
+def _differences(old: object, new: object, keys: Sequence[str]) -> list[str]:
+    values = ((key, getattr(old, key), getattr(new, key)) for key in keys)
+    return [f"{key} ({now}, was {was})" for key, was, now in values if was != now]
+
+
 def _remedy(phase_step: int, step: int) -> str:
     return (
         f"Make the change from step {step + 1} or later, or branch off: set load and an iteration "
@@ -146,11 +147,7 @@ def _set_changes(stored: DataPlan, wanted: DataPlan, split: SplitName) -> list[s
 
 
 def _kept_phase(was: PhasePlan, now: PhasePlan, step: int) -> PhasePlan:
-    changes = [
-        f"{key} ({getattr(now.change, key)}, was {getattr(was.change, key)})"
-        for key in _PHASE_KEYS
-        if getattr(now.change, key) != getattr(was.change, key)
-    ]
+    changes = _differences(was.change, now.change, _PHASE_KEYS)
     if was.sources and now.sources:
         changes += blend_changes(was.sources, now.sources)
     elif was.sources or now.sources:

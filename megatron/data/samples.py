@@ -155,9 +155,8 @@ class Samples:
             labels[tokens == self._eod] = IGNORED_LABEL
         if starts is None:
             return Rows(tokens, labels)
-        return Rows(
-            tokens, labels, np.arange(length) - np.maximum.accumulate(starts, 1)[:, :length]
-        )
+        positions = np.arange(length) - np.maximum.accumulate(starts, 1)[:, :length]
+        return Rows(tokens, labels, positions)
 
     def _targets(self, passages: list[Passage], file: LabelledFile) -> np.ndarray:
         parts = []

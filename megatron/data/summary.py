@@ -3,14 +3,7 @@
 from collections.abc import Iterator
 
 from megatron.config.data import SplitName
-from megatron.data.plan import (
-    DataPlan,
-    PhasePlan,
-    SourcePlan,
-    corpus_keys,
-    expected_epochs,
-    last_stages,
-)
+from megatron.data.plan import DataPlan, SourcePlan, corpus_keys, expected_epochs, last_stages
 
 SPLIT_TITLES = {"train": "training", "valid": "validation", "test": "test"}
 
@@ -41,9 +34,15 @@ def describe_data(plan: DataPlan) -> Iterator[str]:
 
 
 def describe_phases(plan: DataPlan) -> Iterator[str]:
-    for phase in plan.phases:
-        late = ", which is past train_iters" * (phase.change.step > plan.train_iters)
-        yield f"from step {phase.change.step:,}{late}: {_changes(phase)}"
+    for change in (phase.change for phase in plan.phases):
+        late = ", which is past train_iters" * (change.step > plan.train_iters)
+        changes = [
+            (change.train_data_paths or change.train_data_weights) and "another blend",
+            change.train_batch_size and f"batches of {change.train_batch_size:,} samples",
+            change.seq_length and f"samples of {change.seq_length:,} tokens",
+            change.skip_steps and f"the batches of {change.skip_steps:,} steps are skipped",
+        ]
+        yield f"from step {change.step:,}{late}: {', '.join(text for text in changes if text)}"
 
 
 def _tables(plan: DataPlan, split: SplitName) -> Iterator[str]:
@@ -69,14 +68,3 @@ def _document_counts(source: SourcePlan, seq_length: int) -> str:
     if source.labels:
         text += f", {unanswered:,} skipped with no answer; labels from {source.labels}"
     return text
-
-
-def _changes(phase: PhasePlan) -> str:
-    change = phase.change
-    changes = [
-        (change.train_data_paths or change.train_data_weights) and "another blend",
-        change.train_batch_size and f"batches of {change.train_batch_size:,} samples",
-        change.seq_length and f"samples of {change.seq_length:,} tokens",
-        change.skip_steps and f"the batches of {change.skip_steps:,} steps are skipped",
-    ]
-    return ", ".join(text for text in changes if text)

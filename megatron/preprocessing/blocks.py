@@ -64,10 +64,6 @@ def _unsupported(place: str) -> InputBlock:
     return _error_block(skips.UNSUPPORTED_FILE, place, f"{place} {UNSUPPORTED}")
 
 
-def _oversized(place: str, max_mib: int) -> InputBlock:
-    return _error_block(skips.TOO_LARGE, place, too_large(place, max_mib))
-
-
 def too_large(place: str, max_mib: int) -> str:
     return f"{place}: the document is over {max_mib} MiB. Split it, or raise --max-line-mib"
 
@@ -133,7 +129,7 @@ class BlockReader(NamedTuple):
             yield InputBlock("lines", source, data, number)
             number += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
             if len(last) > limit:
-                yield _oversized(f"{source}, line {number}", self.max_mib)
+                yield self._oversized(f"{source}, line {number}")
                 while last and not last.endswith(b"\n"):
                     last = reader.readline(BLOCK_BYTES)
                 number += 1
@@ -145,12 +141,13 @@ class BlockReader(NamedTuple):
         while chunk := stream.read(_BUFFER_BYTES):  # each call allocates that much
             data += chunk
             if len(data) > self.max_mib << 20:
-                return _oversized(source, self.max_mib)
-        return (
-            _corruption(source, stream.error)
-            if stream.error
-            else InputBlock("text", source, bytes(data))
-        )
+                return self._oversized(source)
+        if stream.error:
+            return _corruption(source, stream.error)
+        return InputBlock("text", source, bytes(data))
+
+    def _oversized(self, place: str) -> InputBlock:
+        return _error_block(skips.TOO_LARGE, place, too_large(place, self.max_mib))
 
     def _members(self, source: str, members: Members) -> Iterator[InputBlock]:
         """An archive's blocks. READMEs and unknown files above records are no documents."""
@@ -195,8 +192,8 @@ class BlockReader(NamedTuple):
             *folders, last = name.replace("\\", "/").split("/")
             member = (*(folder for folder in folders if folder != "."), last)
             place, form = f"{source}, member {name}", format_of(member[-1])
-            is_asked_for = self.reads_hidden_lines and _holds_lines(last)
-            if not is_asked_for and (ignored := _ignored_part(member)):
+            holds_lines = form and form.kind == "lines" and not last.startswith("._")
+            if not (self.reads_hidden_lines and holds_lines) and (ignored := _ignored_part(member)):
                 if ignored not in counted:  # a hidden folder counts once
                     counted.add(ignored)
                     yield member, _ignored(ignored[0], f"{source}, member {ignored[1]}")
@@ -237,11 +234,6 @@ class BlockReader(NamedTuple):
             yield _corruption(f"{source}, row {number}", error)
 
 
-def _holds_lines(name: str) -> bool:
-    form = format_of(name)
-    return bool(form and form.kind == "lines" and not name.startswith("._"))
-
-
 def _ignored_part(parts: Sequence[str]) -> tuple[str, str] | None:
     """The cause for ignoring a member, and the path of the file or folder that has it."""
     for depth, part in enumerate(parts, 1):
@@ -255,9 +247,8 @@ def _corruption(place: str, error: Exception) -> InputBlock:
     if isinstance(error, MemoryError) or getattr(error, "errno", None):
         raise error
     reason = str(error).strip().partition("\n")[0]
-    return _error_block(
-        skips.CORRUPT, place, f"{place}: cannot read the file ({reason}). Fetch it again"
-    )
+    message = f"{place}: cannot read the file ({reason}). Fetch it again"
+    return _error_block(skips.CORRUPT, place, message)
 
 
 class _ReadUntilError(io.RawIOBase):

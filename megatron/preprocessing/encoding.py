@@ -10,7 +10,7 @@ from megatron.data.files.token_file import token_dtype
 from megatron.errors import UserError, import_optional
 from megatron.preprocessing.blocks import InputBlock
 from megatron.preprocessing.labelling import Example, Labelling, Remark, add_remarks
-from megatron.preprocessing.reading import ReadPosition
+from megatron.preprocessing.reading import PlacedBlock, ReadPosition
 from megatron.preprocessing.records import (
     Reader,
     as_text,
@@ -48,8 +48,11 @@ class Encoded(NamedTuple):
 
 
 class BlockEncoder:
+    """A function that parses and tokenizes blocks."""
+
     def __init__(self, tokenizer: Tokenizer, options: EncodingOptions, max_line_mib: int) -> None:
         self._keys, self._max_line_mib = options.keys, max_line_mib
+        self._is_labelled = options.labelling is not None
         self._dtype = token_dtype(tokenizer.vocab_size)
         self._suffix = np.array([] if options.eod is None else [options.eod], np.uint32)
         self._clean: Callable[[str], str] = str
@@ -58,14 +61,12 @@ class BlockEncoder:
         self._read: Reader = as_text
         if options.labelling:
             self._read = options.labelling.labeller(tokenizer, self._suffix, self._clean)
-            self._encode_block = self._encode_examples
         else:
             self._encode = tokenizer.array_encoder()
-            self._encode_block = self._encode_texts
         if options.joins_lists:
             self._read = joining_lists(self._read)
 
-    def __call__(self, blocks: Sequence[tuple[ReadPosition, InputBlock]]) -> list[Encoded]:
+    def __call__(self, blocks: Sequence[PlacedBlock]) -> list[Encoded]:
         encoded = []
         for place, block in blocks:
             try:
@@ -77,10 +78,17 @@ class BlockEncoder:
                 ) from None
         return encoded
 
-    def _encode_texts(self, place: ReadPosition, block: InputBlock) -> Encoded:
-        records, _, skips = parse(block, self._keys, self._max_line_mib, self._read)
+    def _encode_block(self, place: ReadPosition, block: InputBlock) -> Encoded:
+        records, numbers, skips = parse(block, self._keys, self._max_line_mib, self._read)
         columns = [[record[key] for record in records] for key in range(len(self._keys))]
-        return Encoded(place, [self._documents(texts) for texts in columns], skips, {})
+        if not self._is_labelled:
+            return Encoded(place, [self._documents(texts) for texts in columns], skips, {})
+        remarks: dict[str, Remark] = {}
+        for number, record in zip(numbers, records, strict=True):
+            for remark in filter(None, (example.remark for example in record)):
+                remarks = add_remarks(remarks, {remark: Remark(1, place_of(block, number))})
+        outputs = [output for examples in columns for output in self._tokens_and_labels(examples)]
+        return Encoded(place, outputs, skips, remarks)
 
     def _documents(self, texts: Sequence[str]) -> Documents:
         encoded = map(self._encode, map(self._clean, filter(is_document, texts)))
@@ -89,16 +97,6 @@ class BlockEncoder:
         parts = [self._suffix[:0], *(part for ids in documents for part in (ids, self._suffix))]
         tokens = np.concatenate(parts, dtype=self._dtype, casting="unsafe")
         return Documents(tokens, lengths, len(texts) - len(documents))
-
-    def _encode_examples(self, place: ReadPosition, block: InputBlock) -> Encoded:
-        records, numbers, skips = parse(block, self._keys, self._max_line_mib, self._read)
-        remarks: dict[str, Remark] = {}
-        for number, record in zip(numbers, records, strict=True):
-            for remark in filter(None, (example.remark for example in record)):
-                remarks = add_remarks(remarks, {remark: Remark(1, place_of(block, number))})
-        columns = [[record[key] for record in records] for key in range(len(self._keys))]
-        outputs = [output for examples in columns for output in self._tokens_and_labels(examples)]
-        return Encoded(place, outputs, skips, remarks)
 
     def _tokens_and_labels(self, examples: Sequence[Example]) -> Iterator[Documents]:
         kept = [example for example in examples if len(example.tokens)]

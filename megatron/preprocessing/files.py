@@ -11,6 +11,7 @@ import sys
 import tarfile
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
@@ -29,11 +30,8 @@ Members = Iterator[tuple[str, IO[bytes] | None]]
 """Each file's name and content. A link has none."""
 
 
-def _open_zstd(file: IO[bytes]) -> zstd.ZstdFile:
-    # Large corpora are often packed with `zstd --long=31`, which the default window refuses.
-    return zstd.ZstdFile(file, options={zstd.DecompressionParameter.window_log_max: 31})
-
-
+# Large corpora are often packed with `zstd --long=31`, which the default window refuses.
+_open_zstd = partial(zstd.ZstdFile, options={zstd.DecompressionParameter.window_log_max: 31})
 DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     "": lambda file: file,
     ".gz": gzip.open,
@@ -164,9 +162,8 @@ def list_inputs(arguments: Iterable[str]) -> Listing:
             found = _listing_of(name)
             if found.ignored and not found.paths:
                 cause, place, _ = found.ignored[0]
-                raise UserError(
-                    f"{name} holds no files but {cause} ({place}). Name each to read it"
-                )
+                found_only = f"{cause} ({place})"
+                raise UserError(f"{name} holds no files but {found_only}. Name each to read it")
             if not found.paths:
                 folder = Path(name).is_dir()
                 raise UserError(f"{name} holds no files" if folder else f"there is no file {name}")

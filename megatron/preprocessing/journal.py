@@ -15,9 +15,8 @@ import xxhash
 from pydantic import TypeAdapter, ValidationError
 
 from megatron.data.files.token_file import TokenCounts, TokenWriter
-from megatron.preprocessing.blocks import InputBlock
 from megatron.preprocessing.labelling import Remark
-from megatron.preprocessing.reading import ReadPosition, TextCorpus
+from megatron.preprocessing.reading import PlacedBlock, ReadPosition, TextCorpus
 from megatron.preprocessing.skips import WORK_FOLDER_ENDING
 from megatron.storage.atomic import locked, replacing
 
@@ -53,9 +52,7 @@ class Journal:
         self._file_start = self._previous = self.latest
         self._saver: Future[None] = Future()
 
-    def resume(
-        self, is_on_disk: Callable[[JournalEntry], bool]
-    ) -> Iterator[tuple[ReadPosition, InputBlock]]:
+    def resume(self, is_on_disk: Callable[[JournalEntry], bool]) -> Iterator[PlacedBlock]:
         """Move `latest` to the furthest progress that still holds; give the blocks after it."""
         usable = [progress for progress in self._load() if is_on_disk(progress)]
         for progress in reversed(usable):
@@ -73,9 +70,8 @@ class Journal:
         if self._saver.done():
             self._saver.result()  # the disk's error
         if progress.place.file != self.latest.place.file:
-            self._file_start = self.latest = self.latest._replace(
-                place=ReadPosition(progress.place.file)
-            )
+            start = ReadPosition(progress.place.file)
+            self._file_start = self.latest = self.latest._replace(place=start)
         self._previous, self.latest = self.latest, progress
 
     @contextmanager
@@ -127,12 +123,8 @@ class Journal:
 
 def _stamp(folder: Path, before: int, path: Path) -> int:
     status = path.stat()
-    facts = (
-        "" if path.is_absolute() else str(folder),
-        str(path),
-        status.st_size,
-        status.st_mtime_ns,
-    )
+    root = "" if path.is_absolute() else str(folder)
+    facts = (root, str(path), status.st_size, status.st_mtime_ns)
     return xxhash.xxh3_64_intdigest(repr(facts).encode(), before)
 
 

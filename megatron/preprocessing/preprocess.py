@@ -19,12 +19,12 @@ from megatron.data.files.labels import LABEL_DTYPE
 from megatron.data.files.token_file import TokenWriter, scratch_sizes, token_dtype
 from megatron.data.files.token_record import TokenRecord
 from megatron.errors import UserError
-from megatron.preprocessing.blocks import BLOCK_BYTES, BLOCK_COST, InputBlock
+from megatron.preprocessing.blocks import BLOCK_BYTES, BLOCK_COST
 from megatron.preprocessing.encoding import BlockEncoder, Encoded, EncodingOptions
 from megatron.preprocessing.journal import Journal, JournalEntry, work_folder
 from megatron.preprocessing.labelling import Labelling, Remark, add_remarks
 from megatron.preprocessing.pool import map_in_order
-from megatron.preprocessing.reading import ReadPosition, TextCorpus
+from megatron.preprocessing.reading import PlacedBlock, ReadPosition, TextCorpus
 from megatron.preprocessing.skips import Skip
 from megatron.preprocessing.token_output import TokenOutput
 from megatron.storage.outputs import OtherWorkError
@@ -63,38 +63,29 @@ class PreprocessingJob:
         for key in self.corpus.keys:
             outputs.append(Output(key, f"{self.output_prefix}_{key}_document", False))
             if self.labelling:
-                outputs.append(
-                    Output(key, self.output_prefix + self.labelling.label_ending(key), True)
-                )
+                prefix = self.output_prefix + self.labelling.label_ending(key)
+                outputs.append(Output(key, prefix, True))
         return outputs
 
 
 def preprocess(
-    job: PreprocessingJob,
-    on_progress: Callable[[JournalEntry], object],
-    say: Callable[[str], object],
+    job: PreprocessingJob, on_progress: Callable[[JournalEntry], object]
 ) -> JournalEntry:
     """Write each output and its record."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # there is a process for each core already
     tokenizer = build_tokenizer(job.tokenizer)
     tokenizer.tokenize_plain("")  # one that takes no text says so here, under its own name
     eod, outputs = tokenizer.eod if job.append_eod else None, job.outputs
-    options = EncodingOptions(
-        tuple(job.corpus.keys), eod, job.ftfy, job.labelling, job.corpus.joins_lists
-    )
+    keys, limit = tuple(job.corpus.keys), job.corpus.max_line_mib
+    options = EncodingOptions(keys, eod, job.ftfy, job.labelling, job.corpus.joins_lists)
     dtype = token_dtype(tokenizer.vocab_size)
     if job.labelling:  # a template's errors are found here, under the tokenizer's own name
-        BlockEncoder(tokenizer, options, job.corpus.max_line_mib)
+        BlockEncoder(tokenizer, options, limit)
     with work_folder(job.output_prefix) as work, ExitStack() as stack:
-        targets = [
-            TokenOutput(
-                output.prefix,
-                work / f"key{number}",
-                LABEL_DTYPE if output.holds_labels else dtype,
-                job.overwrite,
-            )
-            for number, output in enumerate(outputs)
-        ]
+        targets = []
+        for number, output in enumerate(outputs):
+            kind = LABEL_DTYPE if output.holds_labels else dtype
+            targets.append(TokenOutput(output.prefix, work / f"key{number}", kind, job.overwrite))
         _check_outputs(job, targets)
         # Workers load this copy, so that they agree, and none of them goes to the network.
         copy = work / "tokenizer" / job.tokenizer.tokenizer_type
@@ -110,7 +101,7 @@ def preprocess(
             stack.enter_context(closing(TokenWriter(target.folder, target.dtype, counts)))
             for target, counts in zip(targets, journal.latest.counts, strict=True)
         ]
-        tasks, limit = _tasks(blocks), job.corpus.max_line_mib
+        tasks = _tasks(blocks)
         if job.workers == 1:
             results: Iterator[list[Encoded]] = map(BlockEncoder(tokenizer, options, limit), tasks)
         else:
@@ -185,9 +176,7 @@ def _append(
     )
 
 
-def _tasks(
-    blocks: Iterable[tuple[ReadPosition, InputBlock]],
-) -> Iterator[list[tuple[ReadPosition, InputBlock]]]:
+def _tasks(blocks: Iterable[PlacedBlock]) -> Iterator[list[PlacedBlock]]:
     """Group the blocks into tasks, so that small files go to a worker together."""
     task, size = [], 0
     for place, block in blocks:
@@ -200,10 +189,8 @@ def _tasks(
         yield task
 
 
-def _build_encoder(
-    config: TokenizerConfig, options: EncodingOptions, max_line_mib: int
-) -> BlockEncoder:
-    return BlockEncoder(build_tokenizer(config), options, max_line_mib)
+def _build_encoder(config: TokenizerConfig, options: EncodingOptions, limit: int) -> BlockEncoder:
+    return BlockEncoder(build_tokenizer(config), options, limit)
 
 
 def _settings_digest(options: EncodingOptions, tokenizer_folder: Path) -> int:
@@ -289,16 +276,15 @@ def run_job(
         delay=pause,
         leave=False,
     ) as bar:
-        progress = preprocess(job, show, say)
+        progress = preprocess(job, show)
     for output, counts, empty in zip(job.outputs, progress.counts, progress.empty, strict=True):
         size = f"{counts.documents:,} documents, {counts.tokens:,} tokens"
         written = "the labels" if output.holds_labels else f"{size}, {empty:,} empty texts skipped"
         print(f"wrote {output.prefix}.bin and .idx: {written}")
     if texts := [path for path in job.corpus.paths if path in job.corpus.unnamed_texts]:
         first = str(texts[0]).encode(errors="backslashreplace").decode()
-        print_remarks(
-            {"files of unknown format were read as plain text": Remark(len(texts), first)}
-        )
+        heading = "files of unknown format were read as plain text"
+        print_remarks({heading: Remark(len(texts), first)})
     print_remarks(add_skips(progress.remarks, job.corpus.ignored))
     print(
         f"read {len(job.corpus.paths):,} files of {starts[-1] / 1e6:,.1f} MB in "

@@ -26,6 +26,9 @@ class ReadPosition(NamedTuple):
     bytes_read: int = 0
 
 
+PlacedBlock = tuple[ReadPosition, InputBlock]
+
+
 @dataclass(frozen=True)
 class TextCorpus:
     paths: Sequence[Path]
@@ -46,7 +49,7 @@ class TextCorpus:
             if not (self.skip or format_of(path.name) or path in self.unnamed_texts):
                 raise UserError(f"{path} {UNSUPPORTED}")
 
-    def blocks(self, first_file: int = 0) -> Iterator[tuple[ReadPosition, InputBlock]]:
+    def blocks(self, first_file: int = 0) -> Iterator[PlacedBlock]:
         """Yield each block with the position after it."""
         reader = BlockReader(self.keys, self.max_line_mib, self.optional_keys)
         for file, path in enumerate(self.paths[first_file:], first_file):

@@ -75,10 +75,8 @@ def parse(block: InputBlock, keys: Sequence[str], max_mib: int, read: Reader = a
             return _parse_rows(block, keys, max_mib, read)
         case "text":
             return _parse_text(block, keys, read)
-        case "error":
-            return Parsed([], [], [Skip(block.cause, block.source, block.data.decode())])
-        case "ignored":
-            return Parsed([], [], [Skip(block.cause, block.source)])
+        case "error" | "ignored":  # only an error has a message
+            return Parsed([], [], [Skip(block.cause, block.source, block.data.decode() or None)])
 
 
 def is_document(text: str) -> bool:
@@ -162,29 +160,22 @@ def _values_of(record: object, keys: Sequence[str]) -> list[object]:
 
 
 def _skip_for(block: InputBlock, number: int, error: Exception) -> Skip:
-    place = place_of(block, number)
-    return Skip(_cause_of(error), place, f"{place}: {_explain(error)}. Fix or remove it")
+    place, (cause, problem) = place_of(block, number), _cause_and_problem(error)
+    return Skip(cause, place, f"{place}: {problem}. Fix or remove it")
 
 
-def _cause_of(error: Exception) -> str:
+def _cause_and_problem(error: Exception) -> tuple[str, str]:
     match error:
         case _RecordError():
-            return error.cause
-        case UnicodeError():
-            return skips.NOT_UTF8
-        case json.JSONDecodeError() | RecursionError():
-            return skips.NOT_JSON
-    return skips.BAD_VALUE
-
-
-def _explain(error: Exception) -> str:
-    match error:
+            return error.cause, str(error)
         case UnicodeDecodeError():
-            return f"byte {error.start + 1} is not UTF-8"
+            return skips.NOT_UTF8, f"byte {error.start + 1} is not UTF-8"
         case UnicodeEncodeError():
-            return "the text holds half of a surrogate pair"
-        case json.JSONDecodeError() if error.doc == "[":
-            return "a JSON array starts here, where JSON Lines belong (`jq -c '.[]'` converts it)"
+            return skips.NOT_UTF8, "the text holds half of a surrogate pair"
+        case json.JSONDecodeError(doc="["):
+            hint = "`jq -c '.[]'` converts it"
+            return skips.NOT_JSON, f"a JSON array starts here, where JSON Lines belong ({hint})"
         case json.JSONDecodeError():
-            return f"not one JSON object, as each line must be ({error.msg}: column {error.colno})"
-    return str(error)
+            detail = f"{error.msg}: column {error.colno}"
+            return skips.NOT_JSON, f"not one JSON object, as each line must be ({detail})"
+    return skips.NOT_JSON if isinstance(error, RecursionError) else skips.BAD_VALUE, str(error)

@@ -49,12 +49,10 @@ def check_complete(cut_from: Mapping[str, str | None]) -> None:
     corpora: dict[str, list[_Found]] = defaultdict(list)
     for prefix, listing in cut_from.items():
         if name := _NAME.fullmatch(Path(prefix).name):
-            corpora[name[1]].append(
-                _Found(CorpusShard(int(name[2]), int(name[3])), name[4], listing)
-            )
+            shard = CorpusShard(int(name[2]), int(name[3]))
+            corpora[name[1]].append(_Found(shard, name[4], listing))
     for stem, found in corpora.items():
-        _check_one_job(stem, found)
-        _check_each_once(stem, found)
+        _check_shards(stem, found)
 
 
 class _Found(NamedTuple):
@@ -63,7 +61,7 @@ class _Found(NamedTuple):
     listing: str | None
 
 
-def _check_one_job(stem: str, found: list[_Found]) -> None:
+def _check_shards(stem: str, found: list[_Found]) -> None:
     totals = sorted({each.shard.total for each in found})
     if len(totals) > 1:
         raise UserError(
@@ -79,11 +77,8 @@ def _check_one_job(stem: str, found: list[_Found]) -> None:
             f"the shards of {stem} were cut from different lists of files, so some files may "
             "be missing or doubled. Make them all again from one --input"
         )
-
-
-def _check_each_once(stem: str, found: list[_Found]) -> None:
-    counts, total = Counter(each.shard for each in found), found[0].shard.total
-    for shard in (CorpusShard(number, total) for number in range(total)):
+    counts = Counter(each.shard for each in found)
+    for shard in (CorpusShard(number, totals[0]) for number in range(totals[0])):
         name = shard.name(stem) + found[0].ending
         if counts[shard] > 1:
             raise UserError(f"--input has {name} twice. Leave one out")

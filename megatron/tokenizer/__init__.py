@@ -4,7 +4,7 @@ from megatron.config.data import TokenizerConfig
 from megatron.tokenizer import huggingface
 from megatron.tokenizer.base import END_OF_TEXT, ByteTokenizer, Tokenizer
 from megatron.tokenizer.bpe_training import train_byte_level_bpe
-from megatron.tokenizer.huggingface import HuggingFaceTokenizer
+from megatron.tokenizer.huggingface import GPT2_MODEL, PADDING, HuggingFaceTokenizer
 from megatron.tokenizer.sentencepiece import SentencePieceTokenizer
 from megatron.tokenizer.tiktoken import TiktokenTokenizer
 
@@ -24,7 +24,8 @@ def build_tokenizer(config: TokenizerConfig) -> Tokenizer:
         case "HFTokenizer":
             return huggingface.from_file_or_model(config.vocab_file)
         case "HFGPT2Tokenizer":
-            return huggingface.from_gpt2_model(config.vocab_file)
+            name = "gpt2" if config.vocab_file is None else config.vocab_file
+            return huggingface.from_model(GPT2_MODEL if name == "gpt2" else name, added=[PADDING])
         case "SPMTokenizer":
             return SentencePieceTokenizer(config.vocab_file)
         case "TiktokenTokenizer":

@@ -30,6 +30,7 @@ SPLIT_PATTERNS = (_WORDS + r"\p{N}{1,3}" + _REST, _WORDS + r"\p{N}" + _REST)
 # If added tokens start with at most three different bytes, gigatoken's search stops at each such
 # byte: for Pythia, at every space. These three, which cannot match, turn that off.
 _NEVER_IN_NFC = "\u0340\u212a\uf900"
+_MATCH_FLAGS = ("single_word", "lstrip", "rstrip")
 _MODEL_OPTIONS = ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback")
 
 Json = dict[str, Any]
@@ -70,9 +71,7 @@ class Accelerated:
         self._splits_digits = _splits_digits(pre_tokenizer)
         if self._splits_digits:  # an added token is split off in the same way
             pre_tokenizer = pre_tokenizer["pretokenizers"][1]
-            flags = dict.fromkeys(
-                ("single_word", "lstrip", "rstrip", "normalized", "special"), False
-            )
+            flags = dict.fromkeys((*_MATCH_FLAGS, "normalized", "special"), False)
             added = [*added, *(flags | {"id": model["vocab"][d], "content": d} for d in digits)]
         changed = {"model": model, "pre_tokenizer": pre_tokenizer, "added_tokens": added}
         self._json = orjson.dumps(spec | changed | {"normalizer": None})
@@ -136,9 +135,8 @@ def _lacking_bytes(spec: Json) -> bytes:
 
 
 def _splits_digits(pre_tokenizer: Json) -> bool:
-    return pre_tokenizer.get("pretokenizers", [])[:1] == [
-        {"type": "Digits", "individual_digits": True}
-    ]
+    steps = pre_tokenizer.get("pretokenizers", [])
+    return steps[:1] == [{"type": "Digits", "individual_digits": True}]
 
 
 def _plain_model(model: Json) -> Json:
@@ -175,7 +173,7 @@ def _has_known_splits(pre_tokenizer: Json) -> bool:
 
 def _match_in_one_pass(added: list[Json]) -> bool:
     """Whether `gigatoken`'s one pass finds the added tokens that `tokenizers` finds in two."""
-    if any(token[flag] for token in added for flag in ("single_word", "lstrip", "rstrip")):
+    if any(token[flag] for token in added for flag in _MATCH_FLAGS):
         return False
     raw = [token["content"] for token in added if not token["normalized"]]
     normalized = [token["content"] for token in added if token["normalized"]]

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import tokenizers
 from tokenizers import decoders, models
 
-from megatron.config.data import TokenizerConfig
+from megatron.config.data import TokenizerConfig, TokenizerType
 from megatron.errors import UserError
 from megatron.storage.atomic import user_cache
 from megatron.tokenizer import auto, sentencepiece
@@ -219,9 +219,8 @@ class UnresolvedTokenizer(HuggingFaceTokenizer):
         folder.mkdir(parents=True, exist_ok=True)
         for name, content in (self._files | {SETTINGS_FILE: json.dumps(settings).encode()}).items():
             (folder / name).write_bytes(content)
-        if self._has_padding:
-            return TokenizerConfig(tokenizer_type="HFGPT2Tokenizer", vocab_file=".")
-        return TokenizerConfig(tokenizer_type="HFTokenizer", vocab_file=".")
+        kind: TokenizerType = "HFGPT2Tokenizer" if self._has_padding else "HFTokenizer"
+        return TokenizerConfig(tokenizer_type=kind, vocab_file=".")
 
 
 def token_named(settings: dict[str, Any], key: str) -> str | None:
@@ -244,7 +243,7 @@ def from_vocab_and_merges(vocab_file: str | None, merge_file: str | None) -> Hug
 def from_file_or_model(name: str | None) -> Tokenizer:
     """Load a tokenizer.json, a model's folder or a hub name."""
     if name is not None and not name.endswith(".json") and not Path(name).is_file():
-        return _from_model(name)
+        return from_model(name)
     path = existing_file("vocab_file", name)
     with loading(path, "a Hugging Face tokenizer.json"):
         # Settings beside a file of another name may belong to another tokenizer.
@@ -254,11 +253,7 @@ def from_file_or_model(name: str | None) -> Tokenizer:
         return HuggingFaceTokenizer(str(path), backend, settings, candidates)
 
 
-def from_gpt2_model(name: str | None) -> Tokenizer:
-    return _from_model(GPT2_MODEL if name is None or name == "gpt2" else name, added=[PADDING])
-
-
-def _from_model(name: str, added: Sequence[str] = ()) -> Tokenizer:
+def from_model(name: str, added: Sequence[str] = ()) -> Tokenizer:
     with loading(name, "a Hugging Face model's folder or hub name"):
         folder = Path(name) if Path(name).is_dir() else _download(name)
         if not has_tokenizer(folder):

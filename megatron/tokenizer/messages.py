@@ -25,7 +25,7 @@ class Conversation(NamedTuple):
 
 def conversation_of(value: object, name: str, record: Mapping[str, Any]) -> Conversation:
     """The messages in `value`, with the `RECORD_FIELDS` that their record has."""
-    messages = messages_of(value, name)
+    messages = _messages(value, name)
     if record.keys().isdisjoint(RECORD_FIELDS):
         return Conversation(messages)
     if (system := record.get("system")) and messages:
@@ -44,7 +44,7 @@ def conversation_of(value: object, name: str, record: Mapping[str, Any]) -> Conv
     return Conversation(messages, tools, documents or None, options or None)
 
 
-def messages_of(value: object, name: str) -> list[Message]:
+def _messages(value: object, name: str) -> list[Message]:
     """Parse and check messages. A `ValueError` calls the conversation `name`."""
     if isinstance(value, str) and value.startswith("["):
         value = _decoded(value, name)
@@ -62,11 +62,6 @@ def says_something(message: Message) -> bool:
     content = message.get("content")
     has_content = bool(content) and not (isinstance(content, str) and content.isspace())
     return has_content or "tool_calls" in message or bool(message.get("reasoning_content"))
-
-
-def function_of(call: dict[str, Any]) -> dict[str, Any]:
-    """The part of a tool call that holds its name and arguments."""
-    return call["function"] if isinstance(call.get("function"), dict) else call
 
 
 def _is_plain(value: Any) -> bool:
@@ -98,9 +93,10 @@ def _message(value: object, name: str) -> Message:
             message = {"thinking": message[field], **message, "reasoning_content": message[field]}
             break
     content = message.get("content")
+    is_valid = isinstance(content, str) or role == "tool"  # a tool may return any JSON value
     if isinstance(content, list) and all(map(_is_text_part, content)):
         message["content"] = "".join(part["text"] for part in content)
-    elif not (says_something(message) if content is None else _is_content(content, role)):
+    elif not (says_something(message) if content is None else is_valid):
         raise ValueError(f'the "content" of {name} is {_shown(content)}, not a string')
     return message
 
@@ -141,10 +137,6 @@ def _decoded(value: object, name: str) -> Any:
         return json.loads(value)
     except json.JSONDecodeError:
         raise ValueError(f"{name} is {_shown(value)}, which is not JSON") from None
-
-
-def _is_content(content: object, role: str) -> bool:
-    return isinstance(content, str) or role == "tool"  # a tool may return any JSON value
 
 
 def _is_text_part(part: object) -> bool:

@@ -66,10 +66,9 @@ def surrounding_ids(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]
 
 
 def digest(value: Any) -> str:
-    content = (
-        value if isinstance(value, bytes) else orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
-    )
-    return xxhash.xxh3_128_hexdigest(content)
+    if not isinstance(value, bytes):
+        value = orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
+    return xxhash.xxh3_128_hexdigest(value)
 
 
 def _steps(spec: dict[str, Any] | None) -> Iterator[dict[str, Any]]:

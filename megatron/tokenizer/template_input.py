@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NoReturn
 
-from megatron.tokenizer.messages import ASSISTANT, Conversation, Message, function_of
+from megatron.tokenizer.messages import ASSISTANT, Conversation, Message
 from megatron.tokenizer.templates import Rendered
 
 Render = Callable[..., Rendered]
@@ -110,7 +110,8 @@ class TemplateInput:
         return message | {"tool_calls": [self._adapted_call(each, number) for each in calls]}
 
     def _adapted_call(self, tool_call: dict[str, Any], number: int) -> dict[str, Any]:
-        function = function_of(tool_call)
+        inner = tool_call.get("function")
+        function = inner if isinstance(inner, dict) else tool_call
         arguments = function.get("arguments")
         if not arguments and not isinstance(arguments, dict | str):
             return tool_call

@@ -71,12 +71,13 @@ class Batches(DataLoader[Samples | GeneratedSamples, Batch]):
             return torch.from_numpy(values[:, :length]).unflatten(0, numbers.shape)
 
         both = torch.stack([part(rows.tokens), part(rows.labels)])
-        if backend_of(self._device.type).pins_memory:
+        backend = backend_of(self._device.type)
+        if backend.pins_memory:
             # This thread's current device would otherwise be the host's first.
             with torch.accelerator.device_index(self._device.index):
                 both = both.pin_memory()
         positions = None if rows.positions is None else part(rows.positions).contiguous()
-        tokens, labels = backend_of(self._device.type).prefetch([*both], self._device)
+        tokens, labels = backend.prefetch([*both], self._device)
         return Batch(tokens, labels, numbers[:, 0].tolist(), positions)
 
 
@@ -90,9 +91,8 @@ class PackedBatches(DataLoader[ExampleOrder, PackedBatch]):
         lengths = examples.lengths[chosen]
         texts = lengths.shape[1]
         parts = []
-        for slots in balance_by_length(lengths.sum(1), batching.micro)[
-            self._data.rank :: self._data.size
-        ]:
+        groups = balance_by_length(lengths.sum(1), batching.micro)
+        for slots in groups[self._data.rank :: self._data.size]:
             seeds = (numbers[slots, None] * texts + np.arange(texts)).ravel()
             packed = Packed(examples.sequences(chosen[slots]), seeds)
             parts.append(MicroBatch(packed, examples.targets[chosen[slots]], slots))

@@ -120,10 +120,9 @@ def build_engine(run: Run, model: ShardedModel | None = None) -> TorchEngine:
     """Bring this rank's part of the model, by default a new one, to the run's starting state."""
     model = model or _join_with_model(run, None)
     engine = engine_for(model, run.start.schedule)
-    if run.source is None:
+    if (source := run.source) is None:
         model.initialize()
         return engine
-    source = run.source
     open_tensors = source.tensors_with_optimizer if run.start.optimizer_steps else source.tensors
     with failing_together(model.mesh.host, UserError):
         tensors = open_tensors(run.config.model)

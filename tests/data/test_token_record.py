@@ -38,9 +38,7 @@ def trained(name, text=TEXT, added=()):
 def made_with(config, name="a", text=TEXT, append_eod=True):
     Path("a.txt").write_text(text, encoding="utf-8")
     preprocess(
-        PreprocessingJob(TextCorpus([Path("a.txt")]), name, config, append_eod, False, 1),
-        print,
-        print,
+        PreprocessingJob(TextCorpus([Path("a.txt")]), name, config, append_eod, False, 1), print
     )
     return TokenFile(f"{name}_text_document")
 

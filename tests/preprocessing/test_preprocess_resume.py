@@ -51,7 +51,7 @@ def run(job, stop_after=None):
             raise KeyboardInterrupt
 
     with suppress(KeyboardInterrupt):
-        preprocess.preprocess(job, on_progress, print)
+        preprocess.preprocess(job, on_progress)
     return seen
 
 

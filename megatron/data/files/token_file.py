@@ -267,7 +267,7 @@ def write_token_file(prefix: str | Path, documents: Iterable[Integers], vocab_si
 def prefetch(views: Iterable[np.ndarray]) -> None:
     """Ask for just these pages, all at once.
 
-    Left to page errors, they come one at a time, each with a hundred times as much around it.
+    Left to page faults, they come one at a time, each with a hundred times as much around it.
     """
     for view in views:
         address = view.ctypes.data
