@@ -12,9 +12,12 @@ from torch import Tensor
 from megatron.checkpoint.base import Checkpoint
 from megatron.checkpoint.compatibility import describe_differences
 from megatron.checkpoint.huggingface.family import SCORE, Family
-from megatron.checkpoint.huggingface.generation_config import read_generation_config
 from megatron.checkpoint.huggingface.heads import read_head
-from megatron.checkpoint.huggingface.model_folder import CONFIG_FILE, ModelFolder
+from megatron.checkpoint.huggingface.model_folder import (
+    CONFIG_FILE,
+    ModelFolder,
+    read_generation_config,
+)
 from megatron.checkpoint.huggingface.weight_files import WeightFiles
 from megatron.checkpoint.new_parameters import is_head, row_blocks
 from megatron.config import Config, ModelConfig, Settings, TokenizerConfig

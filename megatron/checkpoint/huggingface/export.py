@@ -14,7 +14,6 @@ from megatron.checkpoint.finite import require_finite_losses
 from megatron.checkpoint.huggingface.checkpoint import HuggingFaceCheckpoint
 from megatron.checkpoint.huggingface.config_rules import Keys
 from megatron.checkpoint.huggingface.family import Family
-from megatron.checkpoint.huggingface.generation_config import SPECIAL_IDS, stop_tokens
 from megatron.checkpoint.huggingface.heads import (
     WithVocabulary,
     exported_head,
@@ -22,11 +21,21 @@ from megatron.checkpoint.huggingface.heads import (
     padding_id,
     write_pooling,
 )
-from megatron.checkpoint.huggingface.model_folder import CONFIG_FILE, GENERATION_FILE, write_json
+from megatron.checkpoint.huggingface.model_folder import (
+    CONFIG_FILE,
+    GENERATION_FILE,
+    SPECIAL_IDS,
+    stop_tokens,
+    write_json,
+)
 from megatron.checkpoint.huggingface.output_folder import replacing_export
-from megatron.checkpoint.huggingface.peft_adapter import BASE_CONFIG_FILE, base_of, write_adapter
 from megatron.checkpoint.huggingface.tokenizer_conversion import as_huggingface, write_tokenizer
-from megatron.checkpoint.huggingface.weight_export import write_weights
+from megatron.checkpoint.huggingface.weight_export import (
+    BASE_CONFIG_FILE,
+    base_of,
+    write_adapter,
+    write_weights,
+)
 from megatron.checkpoint.lora import MergedTensors
 from megatron.checkpoint.receipt_inputs import checkpoint_inputs, weights_fingerprint
 from megatron.checkpoint.vocabulary import tokenizer_for

@@ -9,7 +9,7 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
 from megatron.checkpoint.huggingface.config_rules import Keys
-from megatron.checkpoint.huggingface.generation_config import SPECIAL_IDS
+from megatron.checkpoint.huggingface.model_folder import SPECIAL_IDS
 from megatron.errors import UserError, import_optional
 from megatron.tokenizer import HuggingFaceTokenizer, Tokenizer
 from megatron.tokenizer.base import spell_bytes

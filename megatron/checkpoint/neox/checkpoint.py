@@ -19,11 +19,12 @@ from megatron.checkpoint.neox.metadata import (
     gradient_factor,
     loss_scale,
     model_file,
+    stored_settings,
+    stored_tokenizer,
 )
 from megatron.checkpoint.neox.optimizer import AdamState
 from megatron.checkpoint.neox.optimizer_layouts import find_layout
 from megatron.checkpoint.neox.pickles import Pickles
-from megatron.checkpoint.neox.stored_config import stored_settings, stored_tokenizer
 from megatron.checkpoint.neox.weights import (
     FIRST_BLOCK,
     RPE_TABLE,

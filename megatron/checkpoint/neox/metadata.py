@@ -1,5 +1,10 @@
-"""A run's sizes, counters, schedule and loss scale. Converters and old releases store less."""
+"""A run's stored config, sizes, counters, schedule and loss scale.
 
+Converters and old releases store less.
+"""
+
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from pydantic import (
@@ -15,11 +20,23 @@ from pydantic import (
 from megatron.checkpoint.base import Counters
 from megatron.checkpoint.compatibility import describe_differences
 from megatron.checkpoint.neox.pickles import Entry
-from megatron.config import ModelConfig, Schedule, TrainingConfig
+from megatron.config import (
+    ModelConfig,
+    OptimConfig,
+    PrecisionConfig,
+    Schedule,
+    Settings,
+    TokenizerConfig,
+    TrainingConfig,
+    build_section,
+    read_files,
+)
 from megatron.config.optim import DecayStyle
+from megatron.errors import UserError
 from megatron.optim import LossScaleState
 
 _SIZE_KEYS = ("num_layers", "hidden_size", "num_attention_heads")
+_SECTIONS = (ModelConfig, TokenizerConfig, TrainingConfig, OptimConfig, PrecisionConfig)
 
 
 def model_file(model_rank: int) -> str:
@@ -126,3 +143,25 @@ def gradient_factor(metadata: Metadata, is_pipeline: bool) -> int:
     config = metadata.ds_config
     is_summed = is_pipeline and metadata.ds_version.startswith("0.16.")
     return config.gradient_accumulation_steps if is_summed and not config.gradient_clipping else 1
+
+
+def stored_settings(folder: Path) -> dict[str, Any]:
+    """The keys of each section that is valid today. The files may come from any release or fork."""
+    try:
+        settings = read_files(sorted(folder.glob("configs/*")), as_neox=True)
+    except UserError:
+        return {}
+    values: dict[str, Any] = {}
+    for section in _SECTIONS:
+        with suppress(UserError):
+            build_section(section, settings)
+            values |= {k: v for k, v in settings.values.items() if k in section.model_fields}
+    return values
+
+
+def stored_tokenizer(values: dict[str, Any]) -> TokenizerConfig | None:
+    """The tokenizer that the stored keys name, if its files are on this host."""
+    config = build_section(TokenizerConfig, Settings(values))
+    files = [name for name in (config.vocab_file, config.merge_file) if name]
+    is_named = bool(values.get("tokenizer_type") or files)
+    return config if is_named and all(Path(name).exists() for name in files) else None
