@@ -8,7 +8,7 @@ import tokenizers
 from megatron.api import load
 from megatron.checkpoint import open_checkpoint
 from megatron.checkpoint.huggingface.export import ExportOptions, export
-from megatron.commands.data import preprocess_chat
+from megatron.commands.data import preprocess
 from megatron.config import Settings
 from megatron.data.files.token_file import TokenFile
 from megatron.inference.loading import StoredModel
@@ -39,7 +39,7 @@ def values(corpus, tmp_path_factory):
         (root / name / "tokenizer_config.json").write_text(json.dumps(settings))
     (root / "chats.jsonl").write_text(f"{json.dumps({'conversation': MESSAGES})}\n" * 64)
     flags = ["--input", root / "chats.jsonl", "--output-prefix", root / "p", "--workers", 1]
-    preprocess_chat.main(list(map(str, [*flags, "--tokenizer-path", root / "chat"])))
+    preprocess.main_chat(list(map(str, [*flags, "--tokenizer-path", root / "chat"])))
     values = {"load": str(root / "base"), "finetune": True, "instruction_tuning": True}
     values |= {"train_data_paths": [str(root / "p_conversation_document")], "eval_iters": 0}
     values |= {"seq_length": 32, "train_batch_size": 4, "train_iters": 40, "lr": 0.03}
