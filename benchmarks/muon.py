@@ -2,9 +2,9 @@
 
     python benchmarks/muon.py [--against CHECKOUT] [--hidden 64 128 256 512] [--device cpu]
 
-Both start from the same weights and get the same gradients. The time is that of `Muon.step` on the
-slowest rank, as the median over the steps. `difference` is between the two checkouts' changes of
-the weights, relative to the change.
+Both start from the same weights and get the same gradients. The time is that of the optimizer's
+step on the slowest rank, as the median over the steps. `difference` is between the two checkouts'
+changes of the weights, relative to the change.
 """
 
 import argparse
@@ -27,9 +27,8 @@ def measure(options: argparse.Namespace, hidden: int) -> dict:
     """On each rank. `megatron` is that of the checkout in PYTHONPATH."""
     from megatron.backends import backend_of
     from megatron.config import Config
-    from megatron.engines import ShardedModel
+    from megatron.engines import ShardedModel, engine_for
     from megatron.mpu.startup import join_job
-    from megatron.optim.muon import Muon
 
     config = Config.from_values(
         {
@@ -48,20 +47,18 @@ def measure(options: argparse.Namespace, hidden: int) -> dict:
     mesh, device = join_job(config)
     model = ShardedModel(config, 128, mesh, device, training=True)
     model.initialize()
-    shards = [shard for shard in model.shards if shard.spec.role == "matrix"]
-    muon = Muon(shards, config.optim, mesh, model.dtype)
+    shards, optimizer = model.shards, engine_for(model, config.optim.schedule(100)).optimizer
     initial = torch.cat([shard.values.flatten() for shard in shards])
-    scalars = [torch.tensor(x, device=device) for x in (0.01, 1, 2.0, False)]
+    divisor, skip = (torch.tensor(x, device=device) for x in (2.0, False))
     backend, times = backend_of(device.type), []
     for step in range(1 + options.steps):
-        for number, shard in enumerate(shards):
-            generator = torch.Generator().manual_seed(step * len(shards) + number)
-            whole = torch.randn(shard.spec.shape, generator=generator)
-            shard.values.grad = shard.fill(torch.empty_like(shard.values), whole.__getitem__)
+        torch.manual_seed(step * options.ranks + mesh.world.rank)
+        for shard in shards:
+            shard.values.grad = torch.randn_like(shard.values)
         backend.synchronize()
         dist.barrier(mesh.host.group)
         wall, cpu = time.perf_counter(), time.process_time()
-        muon.step(*scalars)
+        optimizer.step(divisor, skip)
         backend.synchronize()
         spent = torch.tensor([time.perf_counter() - wall, time.process_time() - cpu])
         times.append([float(mesh.host.max_(spent[:1])), float(mesh.host.sum_(spent[1:]))])
