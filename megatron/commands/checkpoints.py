@@ -9,20 +9,6 @@ from megatron.storage.paths import locate
 
 
 def main(argv: Sequence[str]) -> None:
-    arguments = _parse_arguments(argv)
-    paths = [locate(path) for path in arguments.paths]
-    from megatron.checkpoint.native import inspection
-
-    if arguments.action == "average":
-        load_plugins(arguments.plugins, "--plugins")
-        inspection.average_steps(
-            paths, arguments.last, locate(arguments.output), arguments.overwrite, arguments.state
-        )
-    else:
-        inspection.show(paths, verify=arguments.action == "verify")
-
-
-def _parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description="Each PATH is a run or one step, here or at a URL."
     )
@@ -41,4 +27,14 @@ def _parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     )
     action.add_argument("--plugins", nargs="+", default=[], help="the plugins that the model needs")
     add_overwrite_flag(action)
-    return parser.parse_args(argv)
+    arguments = parser.parse_args(argv)
+    paths = [locate(path) for path in arguments.paths]
+    from megatron.checkpoint.native import inspection
+
+    if arguments.action == "average":
+        load_plugins(arguments.plugins, "--plugins")
+        inspection.average_steps(
+            paths, arguments.last, locate(arguments.output), arguments.overwrite, arguments.state
+        )
+    else:
+        inspection.show(paths, verify=arguments.action == "verify")

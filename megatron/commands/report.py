@@ -22,7 +22,18 @@ def main(argv: Sequence[str]) -> None:
     add("--steps", type=int, nargs=2, metavar=("FIRST", "LAST"), help="draw these steps only")
     add_overwrite_flag(parser)
     arguments = parser.parse_intermixed_args(argv)
-    output = _report_file(arguments)
+    files = [path for place in arguments.places for path in log_files(place)]
+    # A page of the same logs may be replaced, even if they have grown.
+    output = OutputFile(
+        arguments.output,
+        "--output",
+        arguments.overwrite,
+        files,
+        command="report",
+        work=digest("report", sorted({path.resolve() for path in files})),
+        opening=re.escape(OPENING).encode(),
+        essence=lambda path: re.findall(rb"<title>.*?</title>", path.read_bytes())[0],
+    )
     output.check()
     span = arguments.steps or (0, math.inf)
     logs = [read_log(place, span, is_wanted) for place in dict.fromkeys(arguments.places)]
@@ -34,18 +45,3 @@ def main(argv: Sequence[str]) -> None:
         if log.unreadable_lines:
             print(f"{log.name}: unreadable lines: {log.unreadable_lines:,}", file=sys.stderr)
     print(f"wrote {arguments.output}")
-
-
-def _report_file(arguments: argparse.Namespace) -> OutputFile:
-    """The output file. A page of the same logs may be replaced, even if they have grown."""
-    files = [path for place in arguments.places for path in log_files(place)]
-    return OutputFile(
-        arguments.output,
-        "--output",
-        arguments.overwrite,
-        files,
-        command="report",
-        work=digest("report", sorted({path.resolve() for path in files})),
-        opening=re.escape(OPENING).encode(),
-        essence=lambda path: re.findall(rb"<title>.*?</title>", path.read_bytes())[0],
-    )

@@ -81,7 +81,7 @@ def set_up(
     batches = run.training_batches(engine.model)
     evaluator, profiler = Evaluator(run, engine), Profiler(run.config.reporting, engine.model)
     # The order matters: a step is logged, then judged, then saved, then evaluated.
-    for callback in (Metrics(), profiler, Guards(), Checkpointing(trainer), evaluator, *lasting):
+    for callback in (Metrics(), profiler, Guards(), Checkpointing(), evaluator, *lasting):
         trainer.add(BUILT_IN + type(callback).__name__, callback)
     return trainer, batches
 

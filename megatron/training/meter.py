@@ -32,6 +32,7 @@ class Meter:
         on_loss: Callable[[int, float, bool], None],
     ) -> None:
         self._run, self._model, self._reporter, self._on_loss = run, model, reporter, on_loss
+        self._scales_loss = run.config.precision.compute == "fp16"
         self.last_read = run.start.counters
         """The counters without waiting for the device, so some steps behind."""
         self.measured: dict[str, float] | None = None
@@ -60,7 +61,7 @@ class Meter:
             scalars = [readable(value).double() for result, _ in unread for value in result[:5]]
             rows = torch.stack(scalars).view(len(unread), -1).tolist()
             for row, (_, length) in zip(rows, unread, strict=True):
-                self._count(length, *row)
+                self._count(length, row)
         return self.last_read
 
     @contextmanager
@@ -71,15 +72,8 @@ class Meter:
         yield counters
         self._began = time.perf_counter() - elapsed
 
-    def _count(
-        self,
-        length: float,
-        loss: float,
-        grad_norm: float,
-        skipped: float,
-        scale: float,
-        updates: float,
-    ) -> None:
+    def _count(self, length: float, row: list[float]) -> None:
+        loss, grad_norm, skipped, scale, updates = row
         before = self.last_read
         step = before.step + 1
         size = self._run.stage_at(step).batch_size
@@ -142,10 +136,6 @@ class Meter:
 
     def _rate(self) -> float:
         return float(learning_rate(self._run.start.schedule, torch.tensor(self.last_read.updates)))
-
-    @property
-    def _scales_loss(self) -> bool:
-        return self._run.config.precision.compute == "fp16"
 
 
 def _router_statistics(model: ShardedModel) -> dict[str, float]:

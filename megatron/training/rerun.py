@@ -88,10 +88,8 @@ def check_fixed_keys(source: Checkpoint, config: Config, is_rerun: bool) -> None
         )
     if is_rerun and source.progress:
         named = {spec.state_name for spec in config.callbacks.callbacks}
-        removed = source.progress.callbacks.keys() - {
-            *named,
-            *config.callbacks.discard_callback_state,
-        }
+        named.update(config.callbacks.discard_callback_state)
+        removed = source.progress.callbacks.keys() - named
         if names := ", ".join(sorted(name for name in removed if not name.startswith(BUILT_IN))):
             raise UserError(
                 f"{source.location} has the state of a callback that the config lacks: {names}. "

@@ -51,11 +51,7 @@ def show(paths: list[Location], verify: bool) -> None:
 
 
 def average_steps(
-    paths: list[Location],
-    last: int | None,
-    output: Location,
-    overwrite: bool = False,
-    state: str | None = None,
+    paths: list[Location], last: int | None, output: Location, overwrite: bool, state: str | None
 ) -> None:
     if last is not None and last < 1:
         raise UserError(f"--last is {last}. Give a number of at least 1.")
@@ -133,7 +129,7 @@ class _CallbackWeights(NativeCheckpoint):
 
 
 def _average(
-    checkpoints: Sequence[NativeCheckpoint], output: Location, overwrite: bool = False
+    checkpoints: Sequence[NativeCheckpoint], output: Location, overwrite: bool
 ) -> Location:
     """Write a run's folder with one step, which has the last one's config and no optimizer."""
     earlier = _earlier_averages(checkpoints, output, overwrite)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from megatron.checkpoint.corruption import CorruptionError
-from megatron.checkpoint.native.format import MILESTONES, step_folders, step_name
+from megatron.checkpoint.native.format import step_folders, step_name
 from megatron.checkpoint.native.reader import NativeCheckpoint
 from megatron.checkpoint.native.save_folder import SaveFolder
 from megatron.checkpoint.object_collectives import failing_together, from_first
@@ -102,7 +102,7 @@ class Retention:
 
     def _list(self, newest: int) -> list[int]:
         """The steps that rotation may delete. One whose milestone is missing is not among them."""
-        milestones = step_folders(self._folder.root / MILESTONES)
+        milestones = step_folders(self._folder.milestones.root)
         return [
             step
             for manifest in self._folder.manifests_of(self._run_id)

@@ -7,18 +7,17 @@ from datetime import timedelta
 from megatron.checkpoint.base import Progress, is_weight
 from megatron.checkpoint.corruption import Faults
 from megatron.checkpoint.native.contents import TokenizerFiles, write_description, write_shard
-from megatron.checkpoint.native.format import MANIFEST, MILESTONES, Manifest, step_name
+from megatron.checkpoint.native.format import MANIFEST, Manifest, step_name
 from megatron.checkpoint.native.lock import (
     FolderLock,
     FolderTakenError,
     LockLostError,
     unless_unreachable,
 )
-from megatron.checkpoint.native.lookup import own_progress
+from megatron.checkpoint.native.lookup import check_upload, own_progress
 from megatron.checkpoint.native.retention import Retention
 from megatron.checkpoint.native.save_folder import SaveFolder, save_folder
 from megatron.checkpoint.native.snapshot import HostBlock
-from megatron.checkpoint.native.upload import UploadLock
 from megatron.checkpoint.object_collectives import failing_together, from_first, gather_at_first
 from megatron.config import CheckpointConfig
 from megatron.errors import UserError
@@ -60,7 +59,7 @@ class RunStore:
         self.lock: FolderLock | None = None
         """The lock on `save`, which rank 0 holds."""
         self.has_saved = False
-        self._upload_lock: UploadLock | None = None
+        self._upload_lock: FolderLock | None = None
         with failing_together(self.ranks, UserError):
             if self.ranks.rank == 0:
                 self._tokenizer = TokenizerFiles.of(tokenizer)
@@ -69,11 +68,9 @@ class RunStore:
     def start_at(self, step: int, is_saved: bool, faults: Faults) -> None:
         """Clean the folder for a run that starts at `step`, which it holds if `is_saved`."""
         saved_step = step if is_saved else None
-        with failing_together(self.ranks, FolderTakenError):
-            if self.lock and self._copy:
-                self._upload_lock = UploadLock(self._config, self._run_id, step, self.lock)
-                with unless_unreachable():
-                    self._upload_lock.confirm()
+        self._start_step = step
+        with failing_together(self.ranks, FolderTakenError), unless_unreachable():
+            self._lock_upload()
         with self._together():
             if not self.lock:
                 return
@@ -83,7 +80,7 @@ class RunStore:
                     f"another job saved {own.location} while this one was starting. Run the same "
                     "command again."
                 )
-            for folder in _with_milestones(self._folder):
+            for folder in (self._folder, self._folder.milestones):
                 folder.discard_leftovers()
             if own:
                 self._go_back_to(own.folder.name, own.manifest, faults)
@@ -97,7 +94,7 @@ class RunStore:
         weights = [b for b in blocks if is_weight(b.name)], manifest.weights_only()
         if is_milestone:  # first, since a run that resumes from this step does not save it again
             with self._warning(f"the milestone {name} was not saved"):
-                self._report(f"saved {self._write(_milestones_in(self._folder), *weights)}")
+                self._report(f"saved {self._write(self._folder.milestones, *weights)}")
         self._report(f"saved {self._write(self._folder, blocks, manifest)}")
         self.has_saved = True
         launcher_events.tell(launcher_events.Saved(manifest.step))
@@ -111,7 +108,7 @@ class RunStore:
                     self._confirm_upload()
                 self._write(self._copy, blocks, manifest)
                 if is_milestone:
-                    self._write(_milestones_in(self._copy), *weights)
+                    self._write(self._copy.milestones, *weights)
                 self._report(f"uploaded {name} to s3_path")
 
     def delete_surplus(self) -> None:
@@ -141,11 +138,18 @@ class RunStore:
         for lock in filter(None, [self._upload_lock, self.lock]):
             lock.release()
 
+    def _lock_upload(self) -> None:
+        """Take the lock on `s3_path` as soon as the store answers, and check it from then on."""
+        if self.lock and self._copy:
+            if not self._upload_lock:
+                self._upload_lock = FolderLock(self._copy.root, "s3_path", self.lock, pauses=False)
+            self._upload_lock.confirm()
+            check_upload(self._config, self._run_id, self._start_step)
+
     def _confirm_upload(self) -> None:
         """Check the lock on `s3_path`. Losing it stops the uploads, but not training."""
         try:
-            if self._upload_lock:
-                self._upload_lock.confirm()
+            self._lock_upload()
         except FolderTakenError as error:
             raise SaveError(str(error)) from None
 
@@ -155,15 +159,12 @@ class RunStore:
         self._leave_steps_after(manifest.step, self._run_id, faults)
 
     def _leave_steps_after(self, step: int, run_id: str | None, faults: Faults) -> None:
-        def leave(folder: SaveFolder, faults: Faults) -> None:
-            self._warn_of(folder.leave_steps_after(step, run_id, faults))
-
-        leave(self._folder, faults)
-        leave(_milestones_in(self._folder), {})
+        self._warn_of(self._folder.leave_steps_after(step, run_id, faults))
+        self._warn_of(self._folder.milestones.leave_steps_after(step, run_id, {}))
         with self._warning("s3_path may still hold later steps"), _as_save_error(0):
             self._confirm_upload()
-            for folder in _with_milestones(self._copy) if self._copy else ():
-                leave(folder, {})
+            for folder in (self._copy, self._copy.milestones) if self._copy else ():
+                self._warn_of(folder.leave_steps_after(step, run_id, {}))
 
     def _amend(self, manifest: Manifest) -> None:
         name = step_name(manifest.step)
@@ -229,11 +230,3 @@ def _as_save_error(rank: int) -> Iterator[None]:
         raise
     except (OSError, UserError) as error:
         raise SaveError(f"rank {rank}: {error}" if rank else str(error)) from None
-
-
-def _milestones_in(folder: SaveFolder) -> SaveFolder:
-    return save_folder(folder.root / MILESTONES)
-
-
-def _with_milestones(folder: SaveFolder) -> list[SaveFolder]:
-    return [folder, _milestones_in(folder)]

@@ -14,6 +14,7 @@ from megatron.checkpoint.native.format import (
     INDEX,
     LATEST,
     MANIFEST,
+    MILESTONES,
     SHARD_NAME,
     TOKENIZER_FOLDER,
     Manifest,
@@ -35,6 +36,10 @@ class SaveFolder(ABC, Generic[_Root]):
 
     def __init__(self, root: _Root) -> None:
         self.root = root
+
+    @property
+    def milestones(self) -> "SaveFolder":
+        return save_folder(self.root / MILESTONES)
 
     @abstractmethod
     def draft(self, name: str) -> _Root:

@@ -11,12 +11,9 @@ from megatron.training.trainer import Callback, Trainer
 class Checkpointing(Callback):
     """Saves at the configured steps, on request, at a stop and at the end."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        _poll(trainer)
-
     def on_start(self, trainer: Trainer) -> None:
-        config, run = trainer.config, trainer.run
-        stored = run.start.callbacks.keys()
+        _poll(trainer)
+        config, stored = trainer.config, trainer.run.start.callbacks.keys()
         for spec in config.callbacks.callbacks if trainer.step else ():
             if (name := spec.state_name) not in stored and trainer.callbacks[name].state_dict():
                 trainer.reporter.print(f"callback {name} starts with no saved state")

@@ -27,7 +27,7 @@ class MetricsFile:
         """`left_over` has the lines that an earlier job of this run could not write."""
         self._folder, self._start_step, self._run_id = folder, start_step, run_id
         self._metrics, self._events = folder / "metrics.jsonl", folder / "events.jsonl"
-        self._validated_step = -1
+        self.validated_step = -1
         self.is_open = False
         self.unwritten = deque(line for line in left_over if self._keeps(_parse(line)))
         self._left_over = {line.encode() for line in self.unwritten}
@@ -45,22 +45,19 @@ class MetricsFile:
         self.is_open = True
         return self
 
-    def has_validation(self, step: int) -> bool:
-        return self._validated_step == step
-
     def interval(self, interval: Interval) -> None:
         self._add_metrics(interval.fields())
 
     def evaluation(self, evaluation: Evaluation) -> None:
         # A step has one `valid_loss`, also when the run ends on a validation.
-        repeats = evaluation.split == "valid" and self.has_validation(evaluation.step)
+        repeats = evaluation.split == "valid" and self.validated_step == evaluation.step
         key = "final_valid_loss" if repeats else f"{evaluation.split}_loss"
         marker = {"final": True} if evaluation.final else {}
         each = {f"{key}/{name}": loss for name, loss in evaluation.by_dataset.items()}
         each |= {key.removesuffix("loss") + name: v for name, v in evaluation.metrics.items()}
         self._add_metrics({"step": evaluation.step, key: evaluation.loss, **each, **marker})
         if evaluation.split == "valid":
-            self._validated_step = evaluation.step
+            self.validated_step = evaluation.step
 
     def extra_metrics(self, step: int, values: dict[str, float], final: bool) -> None:
         if kept := {key: value for key, value in values.items() if "/" not in key}:
@@ -92,7 +89,7 @@ class MetricsFile:
         step = record.get("step", 0)
         is_kept = 0 < step <= self._start_step and not record.get("final")
         if is_kept and "valid_loss" in record:
-            self._validated_step = max(self._validated_step, step)
+            self.validated_step = max(self.validated_step, step)
         return is_kept or record.get("event") in _LASTING_EVENTS
 
     def _trim(self, path: Path, is_ours: bool) -> None:

@@ -43,7 +43,7 @@ class Reporter:
             self.event(step, "resumed", f"on {run.layout.world_size} ranks")
             self.flush()
             if self._log and self._log.file.is_open:
-                has_validation = self._log.file.has_validation(step)
+                has_validation = self._log.file.validated_step == step
         shared = [(run.lineage.run_id, has_validation)]
         dist.broadcast_object_list(shared, group=ranks.group, group_src=0)
         run_id, self.has_start_validation = shared[0]
@@ -117,6 +117,7 @@ class Reporter:
         console = partial(Console, run.start.counters.step, run.train_iters)
         self._consoles.append(AsyncLogger("the console", console, self.print))
         if log_dir := run.config.reporting.log_dir:
-            self._log = RunLog(run, self._saver.lock, self.print)
+            store = self._saver.store
+            self._log = RunLog(run, store.lock if store else None, self.print)
             copy = Path(log_dir, f"{socket.gethostname()}_stdout.txt")
             self._consoles.append(AsyncLogger(str(copy), partial(console, copy), self.print))

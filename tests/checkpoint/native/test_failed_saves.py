@@ -129,7 +129,7 @@ def _attempt_with_events(values, disk, events):
     save = Saver.save
 
     def eventful(saver, counters, states):
-        saver._writer._collect(wait=True)
+        saver._collect(wait=True)
         if os.environ["RANK"] == "0" and (event := events.pop(counters.step, None)):
             event(disk)
         return save(saver, counters, states)

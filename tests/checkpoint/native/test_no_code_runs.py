@@ -9,7 +9,7 @@ import pytest
 
 from megatron.checkpoint import Manifest, open_checkpoint
 from megatron.checkpoint.native.format import FileRecord
-from megatron.checkpoint.neox.stored_config import stored_settings
+from megatron.checkpoint.neox.metadata import stored_settings
 from megatron.config import read_files
 from megatron.data.cache import ArrayCache
 from megatron.errors import UserError
