@@ -11,8 +11,7 @@ from megatron.checkpoint import (
     starting_point,
 )
 from megatron.checkpoint.finite import require_finite_losses
-from megatron.checkpoint.huggingface.generation_config import stop_tokens
-from megatron.checkpoint.huggingface.same_commit import check_same_commit
+from megatron.checkpoint.huggingface.model_folder import check_same_commit, stop_tokens
 from megatron.checkpoint.new_head import with_head_for
 from megatron.checkpoint.vocabulary import tokenizer_for
 from megatron.config import CheckpointConfig, Config, Settings, build_section
