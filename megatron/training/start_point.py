@@ -16,8 +16,7 @@ from megatron.checkpoint import (
 )
 from megatron.checkpoint.compatibility import describe_differences
 from megatron.checkpoint.lora import stored_lora
-from megatron.checkpoint.native.lookup import is_inside
-from megatron.checkpoint.native.upload import as_own_upload
+from megatron.checkpoint.native.lookup import as_own_upload, is_inside
 from megatron.checkpoint.new_head import WithNewHead, with_head_for
 from megatron.checkpoint.origin import origin_of, stored_origin
 from megatron.checkpoint.vocabulary import fit_vocabulary

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from megatron.backends import backend_of
 from megatron.checkpoint import CorruptionError, Faults, load_optimizer, load_weights
-from megatron.checkpoint.huggingface.same_commit import check_same_commit
+from megatron.checkpoint.huggingface.model_folder import check_same_commit
 from megatron.checkpoint.native.callback_state import read_states
 from megatron.checkpoint.native.lock import unless_unreachable
-from megatron.checkpoint.native.upload import check_upload
+from megatron.checkpoint.native.lookup import check_upload
 from megatron.checkpoint.object_collectives import failing_together
 from megatron.config import Settings
 from megatron.data import DataPlan
@@ -22,8 +22,8 @@ from megatron.storage.paths import locate
 from megatron.training.callbacks.preemption import announce
 from megatron.training.logging.log_folder import LogFolder
 from megatron.training.out_of_memory import explaining_out_of_memory
-from megatron.training.probe import check_probe_loss
 from megatron.training.run import Run, plan_run
+from megatron.training.saver import check_probe_loss
 
 
 class _CorruptOnOtherRanksError(Exception):
