@@ -167,9 +167,13 @@ class TrainiumXlaBackend(TrainiumBackend, XlaBackend):
 
     def rank_order(self, layout: Layout) -> Tensor:
         """AWS's order, in which a tensor group follows the chips' links, not their numbers."""
+        import torch_xla
         from neuronx_distributed.parallel_layers import parallel_state
 
-        self._start_collectives(layout.world_size)
+        if layout.world_size > 1 and (group := dist.group.WORLD):
+            # The runtime connects the cores during a first collective on all of them.
+            world = self.collectives([list(range(layout.world_size))], group, spans_stages=True)
+            world.reduce_(torch.ones(1).to(torch_xla.device()), "sum")
         parallel_state.destroy_model_parallel()  # or it would consult an earlier mesh
         with _groups_on_xla():
             parallel_state.initialize_model_parallel(
@@ -179,14 +183,6 @@ class TrainiumXlaBackend(TrainiumBackend, XlaBackend):
                 lnc_size=host.core().joined,
             )
         return torch.tensor(parallel_state.get_tensor_model_parallel_replica_groups()).flatten()
-
-    def _start_collectives(self, world_size: int) -> None:
-        """Run a first collective on all cores, during which the runtime connects them."""
-        import torch_xla
-
-        if world_size > 1 and (group := dist.group.WORLD):
-            world = self.collectives([list(range(world_size))], group, spans_stages=True)
-            world.reduce_(torch.ones(1).to(torch_xla.device()), "sum")
 
     def zero1_optimizer(self) -> type[torch.optim.Optimizer]:
         from neuronx_distributed.optimizer import NeuronZero1Optimizer

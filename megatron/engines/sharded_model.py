@@ -21,16 +21,9 @@ from megatron.model.ffn.moe.experts import Experts
 from megatron.model.init import initial_values
 from megatron.model.lora import add_adapters
 from megatron.model.sequential import recursive_setattr
-from megatron.mpu import (
-    Mesh,
-    Shard,
-    ShardedModule,
-    declared_parameters,
-    declared_tensors,
-    symmetric_memory,
-)
+from megatron.mpu import Mesh, Shard, ShardedModule, symmetric_memory
 from megatron.mpu.layers import ParallelLinear
-from megatron.mpu.parameters import Declared
+from megatron.mpu.parameters import declared_parameters, declared_tensors
 from megatron.optim.optimizer import Optimizer, param_groups
 from megatron.optim.updater import TorchUpdater, Updater
 
@@ -68,7 +61,10 @@ class ShardedModel:
         ]
         self.compiled = training and not on_xla and compiles(config, device.type)
         if self.compiled:
-            _use_compile_cache(config.parallel.compile_cache)
+            if folder := config.parallel.compile_cache:
+                os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(folder).absolute())
+            # A graph's cache key covers these functions' graphs. Otherwise each start traces them.
+            functorch_config.autograd_cache_allow_custom_autograd_functions = True
         self.attention_backend, self.fused_kernels = select_kernels(
             self.module, config, mesh, device, training, self.compiled
         )
@@ -91,20 +87,13 @@ class ShardedModel:
             if config.precision.fp8 and not splits:
                 self.fp8_weights = Fp8Weights(self.module, device, self.compiled)
         else:
-            self._allocate_for_inference()
+            self.module.to(self.dtype).eval().to_empty(device=device)
+            for declared in declared_parameters(self.module):
+                self.parameters[declared.unsharded(mesh)] = declared.tensor
         # State comes last, since DeepSpeed and `to` would cast it.
         for _, owner, attribute, spec in declared_tensors(self.module):
             if spec.role == "state":
                 owner.register_buffer(attribute, torch.zeros(spec.local_shape, device=device))
-
-    def _allocate_for_inference(self) -> None:
-        self.module.to(self.dtype).eval().to_empty(device=self.device)
-        for declared in declared_parameters(self.module):
-            self.parameters[self._unsharded(declared)] = declared.tensor
-
-    def _unsharded(self, declared: Declared) -> Shard:
-        replicas = self.mesh.replicas_of(declared.spec.is_expert).all
-        return Shard(declared.name, declared.spec, declared.tensor.detach(), 0, replicas)
 
     def _tune(self) -> None:
         parallel = self.config.parallel
@@ -145,7 +134,8 @@ class ShardedModel:
     @property
     def state_shards(self) -> list[Shard]:
         """This rank's parts of the tensors of role `state`, which ZeRO does not shard."""
-        return [self._unsharded(d) for d in declared_tensors(self.module) if d.spec.role == "state"]
+        state = (each for each in declared_tensors(self.module) if each.spec.role == "state")
+        return [each.unsharded(self.mesh) for each in state]
 
     @property
     def trained_shards(self) -> list[Shard]:
@@ -249,10 +239,3 @@ def _check_runs_on_xla(config: Config, training: bool) -> None:
             "anew. A checkpoint loads anywhere: add --set device=cpu engine=torch, or use a GPU."
         )
     config.updated(device="xla")  # refuses what `auto` has let pass
-
-
-def _use_compile_cache(folder: str | None) -> None:
-    if folder:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(folder).absolute())
-    # A graph's cache key covers these functions' own graphs. Otherwise each start traces them anew.
-    functorch_config.autograd_cache_allow_custom_autograd_functions = True

@@ -205,9 +205,9 @@ class Adapter(ShardedModule):
         rows_above = 0
         if matrix.dim == 0:
             pieces = tuple(
-                replace(piece, indices=_shifted(piece.indices, -rows.start))
-                for piece in matrix.pieces
-                if piece.indices.start in rows
+                replace(p, indices=range(p.indices.start - rows.start, p.indices.stop - rows.start))
+                for p in matrix.pieces
+                if p.indices.start in rows
             )
             a = ParamSpec.replicated(a_shape, "fan_in_uniform", axis, partial=True)
             b = ParamSpec(b_shape, "zeros", pieces)
@@ -244,7 +244,3 @@ class Adapters(nn.Module):
 
 def _joined(parts: list[Tensor], dim: int) -> Tensor:
     return torch.cat(parts, dim) if len(parts) > 1 else parts[0]
-
-
-def _shifted(indices: range, distance: int) -> range:
-    return range(indices.start + distance, indices.stop + distance)

@@ -10,7 +10,7 @@ from megatron.mpu.fp8 import Fp8Weight
 from megatron.mpu.gradient_sink import GradientSink, add_weight_gradient
 from megatron.mpu.matmul import Operand, matmul
 from megatron.mpu.mesh import ALONE
-from megatron.mpu.overlap import all_gather_matmul, matmul_reduce
+from megatron.mpu.overlap import all_gather_mm, mm_reduce
 from megatron.mpu.tensor_parallel import TensorParallel, unaliased
 
 Collective = Literal["enter", "leave"] | None
@@ -75,13 +75,15 @@ def _multiply(
 ) -> tuple[Operand, Tensor]:
     """`left` for all tokens, and the result."""
     if collective == "leave":
-        return left, matmul_reduce(parallel, left, right, dtype, addend)
+        options = (parallel.axis.group.group_name, parallel.sequence, parallel.fp32_allreduce)
+        return left, mm_reduce(*left, *right, addend, dtype, *options)
     if not _gathers(parallel, collective):
         return left, matmul(left, right, dtype, addend)
-    if left.scale is None or addend is None:
-        return all_gather_matmul(parallel, left, right, dtype, addend, keeps_rows)
-    gathered, result = all_gather_matmul(parallel, left, right, dtype, None, keeps_rows)
-    return gathered, result + addend  # out here, the compiler fuses it into the next kernel
+    # After an FP8 matmul the addend is added out here, where the compiler fuses it into a kernel.
+    bias, later = (addend, None) if left.scale is None else (None, addend)
+    group = parallel.axis.group.group_name
+    gathered, result = all_gather_mm(*left, *right, bias, dtype, group, keeps_rows)
+    return Operand(gathered, left.scale), result if later is None else result + later
 
 
 class _Linear(torch.autograd.Function):

@@ -22,35 +22,6 @@ MIN_GPU_ROWS = 256
 _LARGE_PIECE_ROWS = 1024
 
 
-def all_gather_matmul(
-    parallel: TensorParallel,
-    x: Operand,
-    weight: Operand,
-    dtype: torch.dtype,
-    bias: Tensor | None,
-    keeps_rows: bool,
-) -> tuple[Operand, Tensor]:
-    """All ranks' rows of `x`, and `those @ weight + bias`. In FP8 they must share one scale.
-
-    Without `keeps_rows` the first result is empty, so that selective checkpointing cannot keep it.
-    """
-    gathered, result = _all_gather_mm(*x, *weight, bias, dtype, _group_name(parallel), keeps_rows)
-    return Operand(gathered, x.scale), result
-
-
-def matmul_reduce(
-    parallel: TensorParallel, x: Operand, weight: Operand, dtype: torch.dtype, addend: Tensor | None
-) -> Tensor:
-    """`parallel.reduce(x @ weight + addend)`."""
-    options = (_group_name(parallel), parallel.sequence, parallel.fp32_allreduce)
-    return _mm_reduce(*x, *weight, addend, dtype, *options)
-
-
-def _group_name(parallel: TensorParallel) -> str:
-    assert parallel.axis.group is not None
-    return parallel.axis.group.group_name
-
-
 def _axis_named(group: str) -> Axis:
     return Axis.of(_resolve_process_group(group))  # type: ignore[arg-type]
 
@@ -60,7 +31,7 @@ def _is_worth_cutting(x: Tensor, piece_rows: int) -> bool:
 
 
 @torch.library.custom_op("deepy::all_gather_mm", mutates_args=())
-def _all_gather_mm(
+def all_gather_mm(
     x: Tensor,
     x_scale: Tensor | None,
     weight: Tensor,
@@ -70,6 +41,10 @@ def _all_gather_mm(
     group: str,
     keeps_rows: bool,
 ) -> tuple[Tensor, Tensor]:
+    """All ranks' rows of `x`, and `those @ weight + bias`. In FP8 they must share one scale.
+
+    Without `keeps_rows` the first result is empty, so that selective checkpointing cannot keep it.
+    """
     axis, right = _axis_named(group), Operand(weight, weight_scale)
     own = x.contiguous().view(torch.uint8) if x_scale is not None else x.contiguous()  # for gloo
     gathered = own.new_empty((len(x) * axis.size, x.shape[1]))
@@ -89,7 +64,7 @@ def _all_gather_mm(
     return gathered.view(x.dtype) if keeps_rows else x.new_empty(0), result
 
 
-@_all_gather_mm.register_fake
+@all_gather_mm.register_fake
 def _(x, x_scale, weight, weight_scale, bias, dtype, group, keeps_rows):  # type: ignore[no-untyped-def]
     rows = x.shape[0] * _axis_named(group).size
     gathered = x.new_empty((rows, x.shape[1]) if keeps_rows else (0,))
@@ -97,7 +72,7 @@ def _(x, x_scale, weight, weight_scale, bias, dtype, group, keeps_rows):  # type
 
 
 @torch.library.custom_op("deepy::mm_reduce", mutates_args=())
-def _mm_reduce(
+def mm_reduce(
     x: Tensor,
     x_scale: Tensor | None,
     weight: Tensor,
@@ -108,6 +83,7 @@ def _mm_reduce(
     sequence: bool,
     in_fp32: bool,
 ) -> Tensor:
+    """`TensorParallel.reduce` of `x @ weight + addend`."""
     axis, right = _axis_named(group), Operand(weight, weight_scale)
     pieces = axis.size if sequence else 4 if len(x) >= 4 * _LARGE_PIECE_ROWS else 2
     if not _is_worth_cutting(x, len(x) // pieces):
@@ -130,7 +106,7 @@ def _mm_reduce(
     return result.unflatten(0, (axis.size, -1)).sum(0)  # adds in fp32, whatever the dtype
 
 
-@_mm_reduce.register_fake
+@mm_reduce.register_fake
 def _(x, x_scale, weight, weight_scale, addend, dtype, group, sequence, in_fp32):  # type: ignore[no-untyped-def]
     rows = x.shape[0] // (_axis_named(group).size if sequence else 1)
     return x.new_empty((rows, weight.shape[1]), dtype=dtype)

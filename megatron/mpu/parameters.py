@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from megatron.errors import UserError
-from megatron.mpu.mesh import Axis
-from megatron.mpu.sharding import ParamSpec
+from megatron.mpu.mesh import Axis, Mesh
+from megatron.mpu.sharding import ParamSpec, Shard
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -56,6 +56,11 @@ class Declared(NamedTuple):
     @property
     def tensor(self) -> Any:
         return getattr(self.owner, self.attribute)
+
+    def unsharded(self, mesh: Mesh) -> Shard:
+        """The shard of a tensor that every replica holds whole, with no master weights."""
+        replicas = mesh.replicas_of(self.spec.is_expert).all
+        return Shard(self.name, self.spec, self.tensor.detach(), 0, replicas)
 
 
 def specs_of(module: nn.Module) -> dict[str, ParamSpec]:

@@ -3,8 +3,7 @@
 from megatron.config.optim.specs import OptimizerSpec
 from megatron.config.registry import register
 from megatron.optim.loss_scale import LossScaler, LossScaleState
-from megatron.optim.optimizer import Optimizer
-from megatron.optim.schedule import learning_rate
+from megatron.optim.optimizer import Optimizer, learning_rate
 from megatron.optim.updater import Updater, check_optimizer
 
 __all__ = [

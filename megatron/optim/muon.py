@@ -36,10 +36,11 @@ def orthogonalize(matrices: Tensor, steps: int) -> Tensor:
 
 
 class Muon(Updater):
+    """Matrices are sent and orthogonalised in bf16, unless the model's `dtype` is fp32."""
+
     def __init__(
         self, matrices: list[Shard], config: OptimConfig, mesh: Mesh, dtype: torch.dtype
     ) -> None:
-        """Matrices are sent and orthogonalised in bf16, unless the model's `dtype` is fp32."""
         self._config = config
         self._dtype = dtype if dtype == torch.float32 else torch.bfloat16
         self._rounds = batch_rounds(matrices, mesh)

@@ -163,15 +163,11 @@ def _padded(parts: Tensor, rows: int) -> Tensor:
 
 def _all_to_all(axis: Axis, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
     """An uneven all-to-all. The counts are along the first dimension, by rank."""
-    if x.device.type in _WITHOUT_UNEVEN_ALL_TO_ALL:
-        return _all_to_all_by_broadcasts(axis, x, sent)
-    result = x.new_empty((sum(received), *x.shape[1:]))
-    dist.all_to_all_single(result, x.contiguous(), received, sent, group=axis.group)
-    return result
-
-
-def _all_to_all_by_broadcasts(axis: Axis, x: Tensor, sent: Sequence[int]) -> Tensor:
-    """An all-to-all in which each rank broadcasts all its parts, and every rank keeps its own."""
+    if x.device.type not in _WITHOUT_UNEVEN_ALL_TO_ALL:
+        result = x.new_empty((sum(received), *x.shape[1:]))
+        dist.all_to_all_single(result, x.contiguous(), received, sent, group=axis.group)
+        return result
+    # Each rank broadcasts all its parts, and every rank keeps its own.
     by_source = axis.all_gather(torch.tensor([sent], dtype=torch.int32, device=x.device)).tolist()
     parts = []
     for source, counts in enumerate(by_source):

@@ -7,9 +7,13 @@ import torch
 from torch import Tensor
 
 from megatron.errors import UserError
-from megatron.optim.schedule import scaled_rate
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def scaled_rate(rate: Any, group: dict[str, Any]) -> Any:
+    """A parameter group's share of the schedule's rate. The usual scale of 1 launches no kernel."""
+    return rate if group.get("lr_scale", 1) == 1 else rate * group["lr_scale"]
 
 
 class OnePassAdamW:

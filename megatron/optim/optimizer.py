@@ -1,5 +1,6 @@
 """A rank's optimizer: the schedule, and the updaters that share its master weights."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +10,32 @@ from torch import Tensor
 from megatron.backends import readable
 from megatron.config import OptimConfig, Schedule
 from megatron.mpu import Shard
-from megatron.optim.schedule import learning_rate
 from megatron.optim.updater import ReadState, TorchUpdater, Updater
+
+_HALVING_RATE = 0.693  # GPT-NeoX's ln 2
+
+
+def learning_rate(schedule: Schedule, updates: Tensor) -> Tensor:
+    """The rate after `updates`. It is a tensor: only the device knows which steps it skipped."""
+    n = updates.double()
+    peak, floor = schedule.lr, schedule.min_lr
+    warmup, length = schedule.warmup_iters, schedule.lr_decay_iters
+    progress = (n - warmup) / max(length - warmup, 1e-9)
+    match schedule.lr_decay_style:
+        case "linear":
+            rate = peak * (1 - progress)
+        case "cosine":
+            rate = floor + (peak - floor) * (1 + torch.cos(math.pi * progress.clamp(max=1))) / 2
+        case "exponential":
+            rate = peak * torch.exp(-_HALVING_RATE * progress)
+        case "wsd":
+            rate = floor + (peak - floor) * ((length - n) / schedule.wsd_decay_iters).clamp(max=1)
+        case "constant":
+            rate = torch.full_like(n, peak)
+    rate = rate.clamp(min=floor)
+    if not warmup:
+        return rate
+    return torch.where(n <= warmup, peak * (n.clamp(min=1) / warmup).clamp(max=1), rate)
 
 
 class Optimizer:

@@ -13,8 +13,7 @@ from megatron.config.optim.specs import OptimizerSpec
 from megatron.errors import UserError
 from megatron.fused_kernels import runs_triton
 from megatron.optim.low_memory import Quantized
-from megatron.optim.one_pass_adamw import MOMENTS, OnePassAdamW, PlainAdamW
-from megatron.optim.schedule import scaled_rate
+from megatron.optim.one_pass_adamw import MOMENTS, OnePassAdamW, PlainAdamW, scaled_rate
 
 ReadState = Callable[[Tensor], dict[str, Tensor]]
 """Gives what `state_of(weight)` gave, in tensors that the caller may keep."""

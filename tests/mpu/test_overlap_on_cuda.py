@@ -95,10 +95,10 @@ def _on_fake_gpus():
         for rows in (16, overlap.MIN_GPU_ROWS):
             x = fp8.cast(weight.scale.new_empty((rows, 64), dtype=bf16), fp8.E4M3, parallel.axis)
             # The operators' bodies: on fake tensors, calling them runs only their shape functions.
-            gathered, y = overlap._all_gather_mm._init_fn(*x, *right, None, bf16, group, True)
+            gathered, y = overlap.all_gather_mm._init_fn(*x, *right, None, bf16, group, True)
             for sequence in (False, True):
                 options = (bf16, group, sequence, True)
-                summed = overlap._mm_reduce._init_fn(gathered, x.scale, *right, y, *options)
+                summed = overlap.mm_reduce._init_fn(gathered, x.scale, *right, y, *options)
                 assert summed.shape == (rows if sequence else 4 * rows, 96)
                 assert (summed.device, summed.dtype) == (device, bf16)
         _add_fp8_gradient(y, Operand(gathered, x.scale))

@@ -13,7 +13,7 @@ from megatron.backends import DTYPES, backend_of
 from megatron.config import Config
 from megatron.model import Context
 from megatron.model.head import Loss
-from megatron.mpu import ALONE, Axis, Mesh, ParamSpec, Shard
+from megatron.mpu import Axis, ParamSpec, Shard
 from megatron.mpu.parameters import Declared
 
 
@@ -100,11 +100,6 @@ class Zero(ABC):
         shard = Shard(name, spec, master, first_row, data_copies=across)
         self.parameters[shard] = parameter
         return shard
-
-    def _add_unsharded_frozen(self, declared: Declared, mesh: Mesh) -> None:
-        """Keep a frozen weight whole on every replica, in the compute dtype, and never send it."""
-        replicas = mesh.replicas_of(declared.spec.is_expert).all
-        self._add_shard(declared, declared.tensor.detach(), ALONE, replicas)
 
 
 def rows_per_rank(spec: ParamSpec, within: Axis) -> int:

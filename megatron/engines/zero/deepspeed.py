@@ -47,7 +47,7 @@ class DeepSpeedZero(Zero):
         for declared in declared_parameters(model):
             parameter = declared.tensor
             if not (parameter.requires_grad or self._splits_weights):
-                self._add_unsharded_frozen(declared, mesh)
+                self.parameters[declared.unsharded(mesh)] = declared.tensor
                 continue
             first, master = self._master_of(parameter)
             for part, shard in _as_shards(declared.name, declared.spec, first, master):

@@ -31,8 +31,9 @@ class FsdpZero(Zero):
         dense, experts = (
             _device_mesh(r, device.type) for r in (mesh.replicas, mesh.expert_replicas)
         )
-        for module in list(filter(_holds_experts, model.modules())):
-            self._wrap(module, experts, self._reshards)
+        for module in list(model.modules()):
+            if any(spec.is_expert for spec in specs_of(module).values()):
+                self._wrap(module, experts, self._reshards)
         layers: list[nn.Module] = [*model.blocks]
         if mesh.is_first_stage and (config.model.no_weight_tying or not mesh.is_last_stage):
             layers.insert(0, model.sequential[0])
@@ -47,7 +48,7 @@ class FsdpZero(Zero):
             if weight.requires_grad or self._reshards:
                 self._add_shard(declared, _local(weight), replicas.within, replicas.across)
             else:
-                self._add_unsharded_frozen(declared, mesh)
+                self.parameters[declared.unsharded(mesh)] = declared.tensor
 
     def before_backward(self, is_last: bool) -> None:
         root = self._units[-1]
@@ -89,10 +90,6 @@ class FsdpZero(Zero):
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
         self._units.append(module)
-
-
-def _holds_experts(module: nn.Module) -> bool:
-    return any(spec.is_expert for spec in specs_of(module).values())
 
 
 def _device_mesh(replicas: Replicas, device_type: str) -> DeviceMesh:

@@ -86,7 +86,7 @@ class ResidentZero(Zero):
                 continue
             zeros = torch.zeros(declared.spec.local_shape, dtype=self._compute_dtype, device=device)
             setattr(declared.owner, declared.attribute, nn.Parameter(zeros, requires_grad=False))
-            self._add_unsharded_frozen(declared, mesh)
+            self.parameters[declared.unsharded(mesh)] = declared.tensor
         places = self._allocate([declared.spec for declared in trained])
         for declared, (buffer, rows) in zip(trained, places, strict=True):
             layer = layer_of.get(declared.owner)

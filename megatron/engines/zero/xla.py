@@ -41,7 +41,11 @@ class XlaZero(Zero):
             if weight.requires_grad:
                 self._totals[weight] = total = torch.zeros_like(zeros, dtype=self._gradient_dtype)
                 weight.register_post_accumulate_grad_hook(partial(_add_gradient, total))
-        self._masters = masters_of(self._totals, within)
+        self._masters: Masters | Zero1Masters
+        if self._totals and isinstance(within.collectives, DeviceCollectives):
+            self._masters = Zero1Masters(self._totals, within.collectives.rank_lists)
+        else:
+            self._masters = Masters(self._totals, within)
         own = dict(zip(self._totals, self._masters.tensors, strict=True))
         for name, owner, attribute, spec in declared:
             weight = getattr(owner, attribute)
@@ -151,9 +155,3 @@ class Zero1Masters:
     @torch.no_grad()
     def all_gather_weights(self) -> None:
         self._optimizer.allgather_weights_and_update_full_parameter()
-
-
-def masters_of(totals: Totals, within: Axis) -> Masters | Zero1Masters:
-    if totals and isinstance(within.collectives, DeviceCollectives):
-        return Zero1Masters(totals, within.collectives.rank_lists)
-    return Masters(totals, within)
