@@ -16,7 +16,7 @@ from megatron.launch.environment import forwarded, rank_environments
 from megatron.launch.ipc.messages import StartRanks
 from megatron.runtime.trainium import host, variables
 from megatron.runtime.trainium.cores import core_of
-from megatron.runtime.trainium.flags import CompilerFlags
+from megatron.runtime.trainium.variables import CompilerFlags
 
 XLA, NATIVE = TrainiumXlaBackend.packages, NeuronBackend.packages
 MODEL = {
