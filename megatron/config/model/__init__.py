@@ -19,10 +19,9 @@ from megatron.config.model.activations import GATE_FUNCTIONS
 from megatron.config.model.attention import AttentionKeys, AttentionSpec
 from megatron.config.model.cost import ActivationBytes, Cost, LayerLayout, Traffic, Workload
 from megatron.config.model.experts import ExpertKeys, MoESpec
-from megatron.config.model.fingerprint import NOT_IN_FINGERPRINT, without
 from megatron.config.model.mlp import MlpKeys, MlpSpec
 from megatron.config.model.norms import PreNormBlockSpec
-from megatron.config.model.shape import round_up
+from megatron.config.model.shape import NOT_IN_FINGERPRINT, round_up, without
 from megatron.config.model.specs import BlockSpec, FeedForwardSpec, LayerSpec, MixerSpec
 from megatron.config.registry import Feature
 from megatron.config.section import Probability, require

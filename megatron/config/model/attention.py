@@ -22,9 +22,8 @@ from megatron.config.model.attention_types import (
     expand_attention_config,
 )
 from megatron.config.model.cost import ActivationBytes, Cost, LayerLayout, Traffic, Workload
-from megatron.config.model.fingerprint import NOT_IN_FINGERPRINT
 from megatron.config.model.norms import NormKeys
-from megatron.config.model.shape import FP32_BYTES, ShapeKeys
+from megatron.config.model.shape import FP32_BYTES, NOT_IN_FINGERPRINT, ShapeKeys
 from megatron.config.model.specs import MixerSpec
 from megatron.config.registry import ALL_FEATURES, register
 from megatron.config.section import Probability, require

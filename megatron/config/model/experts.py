@@ -7,9 +7,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from megatron.config.model.cost import ActivationBytes, Cost, LayerLayout, Traffic, Workload
-from megatron.config.model.fingerprint import NOT_IN_FINGERPRINT
 from megatron.config.model.mlp import MlpKeys, saves_gate
-from megatron.config.model.shape import FP32_BYTES, round_up
+from megatron.config.model.shape import FP32_BYTES, NOT_IN_FINGERPRINT, round_up
 from megatron.config.model.specs import FeedForwardSpec
 from megatron.config.registry import ALL_FEATURES, register
 from megatron.config.section import Probability, require

@@ -8,8 +8,7 @@ from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from megatron.config.model.activations import GATE_FUNCTIONS, Activation
 from megatron.config.model.cost import ActivationBytes, Cost, LayerLayout, Workload
-from megatron.config.model.fingerprint import without
-from megatron.config.model.shape import ShapeKeys, round_up
+from megatron.config.model.shape import ShapeKeys, round_up, without
 from megatron.config.model.specs import FeedForwardSpec
 from megatron.config.registry import ALL_FEATURES, register
 from megatron.config.section import require

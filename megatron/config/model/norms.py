@@ -6,8 +6,7 @@ from typing import Any, Literal
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from megatron.config.model.cost import Cost, Workload
-from megatron.config.model.fingerprint import without
-from megatron.config.model.shape import FP32_BYTES, ShapeKeys
+from megatron.config.model.shape import FP32_BYTES, ShapeKeys, without
 from megatron.config.model.specs import BlockSpec
 from megatron.config.registry import ALL_FEATURES, register
 from megatron.config.section import require

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from megatron.config.model.cost import ActivationBytes, Cost, LayerLayout, Traffic, Workload
-from megatron.config.model.fingerprint import NOT_IN_FINGERPRINT, fingerprint_of
+from megatron.config.model.shape import NOT_IN_FINGERPRINT, fingerprint_of
 from megatron.config.registry import Spec
 
 
