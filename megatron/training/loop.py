@@ -11,7 +11,7 @@ from megatron.checkpoint.native.callback_state import BUILT_IN
 from megatron.config import ParallelConfig, Settings, build_section
 from megatron.engines import TorchEngine
 from megatron.engines.batch import StepBatch
-from megatron.training.callbacks.checkpointing import Checkpointing
+from megatron.training.callbacks.checkpointing import Checkpointing, save
 from megatron.training.callbacks.evaluation import Evaluator
 from megatron.training.callbacks.guards import Guards
 from megatron.training.callbacks.preemption import Preemption, TimeLimits
@@ -53,7 +53,7 @@ def train(settings: Settings) -> None:
 
 
 def fit(trainer: Trainer, batches: Iterator[StepBatch]) -> None:
-    """Run the steps. Everything else is done by callbacks."""
+    """Run the steps. Callbacks do the logging, the checks, the saves and the evaluations."""
     trainer.call("on_start")
     while trainer.stop_reason is None and (batch := next(batches, None)) is not None:
         trainer.begin_step()
@@ -67,6 +67,8 @@ def fit(trainer: Trainer, batches: Iterator[StepBatch]) -> None:
     if trainer.stop_reason is None:
         trainer.has_ended = True
         trainer.call("on_end")
+    else:
+        save(trainer)  # before a plugin's `on_exit`, which may fail or change the weights
     trainer.call("on_exit")
 
 

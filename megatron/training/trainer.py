@@ -62,7 +62,7 @@ class Callback:
         """Runs after the run's last step, before its final save and evaluations."""
 
     def on_exit(self, trainer: "Trainer") -> None:
-        """Runs last in a job that ends without an error: after `on_end`, or at a requested stop."""
+        """Runs last in a job that ends or stops without an error, once its last save has begun."""
 
     def close(self) -> None:
         """Release resources. This also runs after an error, and before a rollback."""

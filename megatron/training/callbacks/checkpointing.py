@@ -9,7 +9,7 @@ from megatron.training.trainer import Callback, Trainer
 
 
 class Checkpointing(Callback):
-    """Saves at the configured steps, on request, at a stop and at the end."""
+    """Saves at the configured steps, on request and at the end, and waits for the last save."""
 
     def on_start(self, trainer: Trainer) -> None:
         _poll(trainer)
@@ -21,7 +21,7 @@ class Checkpointing(Callback):
             trainer.reporter.print(f"warning: callback {name} was removed; its state is dropped")
         is_due = trainer.step == 0 and config.checkpoint.is_due(0)
         if is_due or config.guards.spike_threshold or trainer.save_requested:
-            _save(trainer)
+            save(trainer)
 
     def after_step(self, trainer: Trainer) -> None:
         if trainer.step == trainer.run.start.counters.step + 1:
@@ -32,18 +32,16 @@ class Checkpointing(Callback):
     def between_steps(self, trainer: Trainer) -> None:
         _poll(trainer)
         if trainer.save_requested and guards.is_worth_saving(trainer.counters()):
-            _save(trainer)
+            save(trainer)
 
     def on_evaluation(self, trainer: Trainer, evaluation: Evaluation) -> None:
         if trainer.save_requested and trainer.saver.would_save(trainer.step):
             self.between_steps(trainer)
 
     def on_end(self, trainer: Trainer) -> None:
-        _save(trainer)
+        save(trainer)
 
     def on_exit(self, trainer: Trainer) -> None:
-        if not trainer.has_ended:
-            _save(trainer)
         _poll(trainer, wait=True, has_ended=trainer.has_ended)
         if trainer.has_ended:
             trainer.reporter.note_finished()
@@ -53,7 +51,8 @@ def _states(trainer: Trainer) -> dict[str, dict[str, Any]]:
     return {name: state for name, c in trainer.callbacks.items() if (state := c.state_dict())}
 
 
-def _save(trainer: Trainer) -> None:
+def save(trainer: Trainer) -> None:
+    """Start a save of this step, unless it is saved already."""
     with trainer.meter.paused() as counters:
         if trainer.saver.would_save(counters.step):
             trainer.call("on_save")

@@ -64,6 +64,12 @@ def test_the_order_of_the_hooks(small):
     assert [(line["count"], "loss" in line) for line in lines] == [(1, 0), (2, 0), (3, 1)]
 
 
+def test_a_stop_saves_before_on_exit(small):
+    values = small | {"exit_interval": 1, "checkpoint_factor": None}
+    [printed] = run(recording(values, prints=True))
+    assert re.findall(r"hook: (.+\d)", printed)[-2:] == ["on_save 1", "on_exit 1"]
+
+
 def test_requests_to_save_evaluate_and_stop(small):
     requests = {"before_step 1": "save", "after_step 2": "evaluation"}
     requests |= {"on_evaluation valid 2": "save", "on_loss 4": "stop"}
