@@ -84,7 +84,7 @@ def test_a_logs_owner_is_known_by_its_checkpoints(small, tmp_path):
 
 @pytest.mark.parametrize("key", ["log_dir", "s3_path"])
 def test_a_live_job_keeps_others_out_of_its_folders(small, tmp_path, monkeypatch, key):
-    monkeypatch.setattr("megatron.checkpoint.native.lock.SECONDS_BETWEEN_BEATS", 0.05)
+    monkeypatch.setattr("megatron.checkpoint.native.lock.HEARTBEAT_SECONDS", 0.05)
     values = small | {"s3_path": str(tmp_path / "upload")}
     live = FolderLock(Path(values[key]))
     status, said = give(values)

@@ -20,7 +20,7 @@ from megatron.storage.paths import Location
 
 OWNER = ".owner"
 _FLOCKED = ".lock"
-SECONDS_BETWEEN_BEATS = 3.0
+HEARTBEAT_SECONDS = 3.0
 SECONDS_UNTIL_DEAD = 15.0
 _POLL_SECONDS = 0.25
 _RACE_SECONDS = 1.0
@@ -51,14 +51,14 @@ class _Holder(NamedTuple):
     token: str = ""
     machine: str = ""
     process: str = ""
-    beat: str = ""
+    heartbeat: str = ""
 
 
 class FolderLock:
     """Takes the lock at once, and keeps it alive from a thread until `release`.
 
     A job locks its other folders after `save_lock`, and need not wait again for the job that it
-    replaced there. Without `pauses`, a job that raced this one is noticed at the next `confirm`.
+    replaced there. Without `waits_for_race`, only the next `confirm` notices a job that raced it.
     """
 
     def __init__(
@@ -66,9 +66,9 @@ class FolderLock:
         root: Location,
         key: str = "save",
         save_lock: "FolderLock | None" = None,
-        pauses: bool = True,
+        waits_for_race: bool = True,
     ) -> None:
-        self._root, self._key, self._pauses = root, key, pauses
+        self._root, self._key, self._waits_for_race = root, key, waits_for_race
         token = save_lock._own.token if save_lock else uuid.uuid4().hex
         self._own: _Holder = _Holder(token, _machine(), str(os.getpid()))
         self._replaced: _Holder | None = save_lock._replaced if save_lock else None
@@ -81,7 +81,7 @@ class FolderLock:
             self._acquire()
         except OSError as error:
             raise UserError(f"{key}: cannot write to {root}: {error.strerror or error}") from None
-        self._thread = threading.Thread(target=self._beat, name=f"{key} lock", daemon=True)
+        self._thread = threading.Thread(target=self._heartbeat, name=f"{key} lock", daemon=True)
         self._thread.start()
 
     def confirm(self) -> None:
@@ -93,7 +93,7 @@ class FolderLock:
                     raise OSError(f"the file system that held {self._root} is not mounted")
                 self._root.mkdir(parents=True, exist_ok=True)
             elif holder.token not in ("", self._own.token):
-                raise LockLostError(self._refusal(holder))
+                raise LockLostError(self._taken_message(holder))
             self._write_owner()
 
     def release(self) -> None:
@@ -114,7 +114,7 @@ class FolderLock:
             # On this machine, a process that holds `flock` is alive, however silent.
             is_frozen = flocked is False and holder and holder.machine == self._own.machine
             if (holder and holder != first) or (is_gone and is_frozen):
-                raise FolderTakenError(self._refusal(holder))
+                raise FolderTakenError(self._taken_message(holder))
             if is_gone or (flocked is not False and (not holder or self._is_dead(holder, flocked))):
                 break
             time.sleep(_POLL_SECONDS)
@@ -122,7 +122,9 @@ class FolderLock:
         if flocked is False:
             self._renew_flock()
         self._write_owner()
-        if not flocked and self._pauses:  # of two that start at once, the last to write wins
+        if (
+            not flocked and self._waits_for_race
+        ):  # of two that start at once, the last to write wins
             time.sleep(_RACE_SECONDS)
             self.confirm()
 
@@ -160,8 +162,8 @@ class FolderLock:
             return bool(flocked) or isinstance(error, ProcessLookupError)
         return bool(flocked)
 
-    def _beat(self) -> None:
-        while not self._released.wait(SECONDS_BETWEEN_BEATS):
+    def _heartbeat(self) -> None:
+        while not self._released.wait(HEARTBEAT_SECONDS):
             with suppress(OSError, UserError):  # the next save meets the same error, and reports it
                 self.confirm()
 
@@ -175,10 +177,10 @@ class FolderLock:
 
     def _write_owner(self) -> None:
         # In place and without a sync, so that a disk that is busy with a save does not delay it.
-        words = self._own._replace(beat=str(time.monotonic_ns()))
+        words = self._own._replace(heartbeat=str(time.monotonic_ns()))
         (self._root / OWNER).write_bytes(" ".join(words).encode())
 
-    def _refusal(self, holder: _Holder | None) -> str:
+    def _taken_message(self, holder: _Holder | None) -> str:
         who = ""
         if holder and holder.token:
             who = f" (process {holder.process:.10} on {holder.machine.partition('/')[0]:.80})"

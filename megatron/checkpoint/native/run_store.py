@@ -85,7 +85,7 @@ class RunStore:
             if own:
                 self._go_back_to(own.folder.name, own.manifest, faults)
             elif saved_step is not None:  # GPT-NeoX's, which all of ours there go back to
-                self._leave_steps_after(saved_step, None, faults)
+                self._set_aside_steps_after(saved_step, None, faults)
 
     def save(self, blocks: list[HostBlock], manifest: Manifest) -> None:
         """Write a checkpoint. A failure in `save` raises; one in a milestone or upload warns."""
@@ -142,7 +142,9 @@ class RunStore:
         """Take the lock on `s3_path` as soon as the store answers, and check it from then on."""
         if self.lock and self._copy:
             if not self._upload_lock:
-                self._upload_lock = FolderLock(self._copy.root, "s3_path", self.lock, pauses=False)
+                self._upload_lock = FolderLock(
+                    self._copy.root, "s3_path", self.lock, waits_for_race=False
+                )
             self._upload_lock.confirm()
             check_upload(self._config, self._run_id, self._start_step)
 
@@ -156,15 +158,15 @@ class RunStore:
     def _go_back_to(self, name: str, manifest: Manifest, faults: Faults) -> None:
         self.retention.forget()
         self._folder.point_at(name)
-        self._leave_steps_after(manifest.step, self._run_id, faults)
+        self._set_aside_steps_after(manifest.step, self._run_id, faults)
 
-    def _leave_steps_after(self, step: int, run_id: str | None, faults: Faults) -> None:
-        self._warn_of(self._folder.leave_steps_after(step, run_id, faults))
-        self._warn_of(self._folder.milestones.leave_steps_after(step, run_id, {}))
+    def _set_aside_steps_after(self, step: int, run_id: str | None, faults: Faults) -> None:
+        self._warn_of(self._folder.set_aside_steps_after(step, run_id, faults))
+        self._warn_of(self._folder.milestones.set_aside_steps_after(step, run_id, {}))
         with self._warning("s3_path may still hold later steps"), _as_save_error(0):
             self._confirm_upload()
             for folder in (self._copy, self._copy.milestones) if self._copy else ():
-                self._warn_of(folder.leave_steps_after(step, run_id, {}))
+                self._warn_of(folder.set_aside_steps_after(step, run_id, {}))
 
     def _amend(self, manifest: Manifest) -> None:
         name = step_name(manifest.step)

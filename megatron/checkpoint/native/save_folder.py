@@ -97,7 +97,7 @@ class SaveFolder(ABC, Generic[_Root]):
         self._rename(name, new_name)
         return new_name
 
-    def leave_steps_after(self, step: int, run_id: str | None, faults: Faults) -> Iterator[str]:
+    def set_aside_steps_after(self, step: int, run_id: str | None, faults: Faults) -> Iterator[str]:
         """Set aside the run's later steps, so that its old history cannot mix with the new one.
 
         Without a `run_id`, this applies to the steps of every deepy run.

@@ -67,7 +67,9 @@ class UploadLock:
         """Take or check the lock, before each change to the upload."""
         assert self._config.s3_path
         root = locate(self._config.s3_path)
-        self._lock = self._lock or FolderLock(root, "s3_path", self._save_lock, pauses=False)
+        self._lock = self._lock or FolderLock(
+            root, "s3_path", self._save_lock, waits_for_race=False
+        )
         self._lock.confirm()
         check_upload(self._config, self._run_id, self._start_step)
 

@@ -30,7 +30,7 @@ class TimeLimits(Callback):
     def __init__(self) -> None:
         self._began = math.inf
         self._longest_step = 0.0
-        self._ask_at, self._leave_at = -math.inf, math.inf
+        self._query_at, self._stop_at = -math.inf, math.inf
 
     def on_start(self, trainer: Trainer) -> None:
         self._launch, self._saving = trainer.config.launch, trainer.config.checkpoint
@@ -70,13 +70,13 @@ class TimeLimits(Callback):
     def limit_is_near(self) -> bool:
         """Check Slurm's time limit. Slurm is asked again before a yes, since limits can change."""
         now = time.monotonic()
-        if self._slurm_job and now >= min(self._ask_at, self._leave_at - self._longest_step):
-            self._ask_at = now + slurm.SECONDS_BETWEEN_QUESTIONS
+        if self._slurm_job and now >= min(self._query_at, self._stop_at - self._longest_step):
+            self._query_at = now + slurm.SECONDS_BETWEEN_QUESTIONS
             if times := slurm.time_left_and_limit(self._slurm_job):
                 left, limit = times
                 margin = 60 * (self._launch.slurm_margin_in_mins or 0)
-                self._leave_at = now + left - (margin or min(limit / 10, _LONGEST_DEFAULT_MARGIN))
-        return now >= self._leave_at - self._longest_step
+                self._stop_at = now + left - (margin or min(limit / 10, _LONGEST_DEFAULT_MARGIN))
+        return now >= self._stop_at - self._longest_step
 
 
 def announce(run: Run) -> None:

@@ -36,7 +36,7 @@ class StopConsensus:
         self._wake = threading.Event()
         self._steps = 0
         self._decisions: dict[int, Decision] = {}
-        self._will_stop = self._is_leaving = self._has_left = False
+        self._will_stop = self._is_closing = self._has_closed = False
         self._thread: threading.Thread | None = None
 
     def start(self, is_due: Callable[[], bool], task: Callable[[Axis], None]) -> None:
@@ -51,12 +51,12 @@ class StopConsensus:
         with self._condition:
             if wants_to_stop:
                 self._wake.set()
-                self._condition.wait_for(lambda: self._will_stop or self._has_left)
+                self._condition.wait_for(lambda: self._will_stop or self._has_closed)
             self._steps += 1
             return self._decisions.pop(self._steps, Decision())
 
     def close(self, seconds: float | None) -> None:
-        self._is_leaving = True
+        self._is_closing = True
         self._wake.set()
         if self._thread:
             self._thread.join(seconds)
@@ -64,7 +64,7 @@ class StopConsensus:
     def wait_for_all(self) -> None:
         """A barrier, for use after `close`."""
         with suppress(RuntimeError):
-            self._highest(0)
+            self._all_reduce_max(0)
 
     def _run(self, is_due: Callable[[], bool], task: Callable[[Axis], None]) -> None:
         try:
@@ -73,8 +73,8 @@ class StopConsensus:
                     self._wake.wait(_ROUND_SECONDS)
                     self._wake.clear()
                     own = Decision() if self._will_stop else self._vote()
-                    leave, stop, save, due = self._highest(self._is_leaving, *own, is_due())
-                    if leave:
+                    close, stop, save, due = self._all_reduce_max(self._is_closing, *own, is_due())
+                    if close:
                         return
                     if stop or save:
                         self._schedule(Decision(stop, bool(save)))
@@ -82,16 +82,16 @@ class StopConsensus:
                         task(self.ranks)
         finally:
             with self._condition:
-                self._has_left = True
+                self._has_closed = True
                 self._condition.notify_all()
 
     def _schedule(self, decision: Decision) -> None:
         """Attach a decision to the first step that no rank has finished, holding them there."""
         with self._condition:
-            [step] = self._highest(self._steps + 1)
+            [step] = self._all_reduce_max(self._steps + 1)
             self._decisions[step] = max(decision, self._decisions.get(step, Decision()))
             self._will_stop |= bool(decision.stop)
             self._condition.notify_all()
 
-    def _highest(self, *numbers: int) -> list[int]:
+    def _all_reduce_max(self, *numbers: int) -> list[int]:
         return self.ranks.max_(torch.tensor(numbers, dtype=torch.int64, device="cpu")).tolist()

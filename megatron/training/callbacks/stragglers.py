@@ -63,7 +63,7 @@ class Stragglers(Callback):
         self._unread: _Sample | None = None
         self._seconds: deque[float] = deque(maxlen=_MOST_SAMPLES)
         self._compared_at = time.monotonic()
-        self._strikes = torch.zeros((), dtype=torch.int64)
+        self._slow_in_a_row = torch.zeros((), dtype=torch.int64)
 
     def on_start(self, trainer: Trainer) -> None:
         self._stage, self._idle_since = trainer.model.mesh.pipe.rank, time.monotonic()
@@ -102,10 +102,10 @@ class Stragglers(Callback):
         own = [self._seconds.popleft() for _ in range(len(self._seconds))]
         row = torch.tensor([[statistics.median(own) if own else math.nan, self._stage]])
         ratios = over_peers(*ranks.all_gather(row).T)
-        was_named = self._strikes >= _COMPARISONS_IN_A_ROW
-        is_slow = ratios > torch.where(was_named, _RECOVERED, _SLOW)
-        self._strikes = (self._strikes + 1) * is_slow
-        if slow := (self._strikes == _COMPARISONS_IN_A_ROW).nonzero().flatten().tolist():
+        was_reported = self._slow_in_a_row >= _COMPARISONS_IN_A_ROW
+        is_slow = ratios > torch.where(was_reported, _RECOVERED, _SLOW)
+        self._slow_in_a_row = (self._slow_in_a_row + 1) * is_slow
+        if slow := (self._slow_in_a_row == _COMPARISONS_IN_A_ROW).nonzero().flatten().tolist():
             hosts = ranks.all_gather_object(socket.gethostname())
             names = [f"rank {r} on {hosts[r]} ({ratios[r]:.1f}x)" for r in slow[:_RANKS_NAMED]]
             more = f" and {len(slow) - len(names)} more" * (len(slow) > len(names))

@@ -92,7 +92,9 @@ class LogFolder:
         if self._is_claimed:
             return
         if not (self._lock or is_same(str(self.path), self._own.save)):
-            self._lock = FolderLock(self.path, "log_dir", save_lock, pauses=not self._run.is_rerun)
+            self._lock = FolderLock(
+                self.path, "log_dir", save_lock, waits_for_race=not self._run.is_rerun
+            )
         try:
             self.check()
         except FolderTakenError:

@@ -29,7 +29,7 @@ NEVER = 10_000
 
 def _hurry(patch, flock):
     patch.setattr(fcntl, "flock", FLOCKS[flock])
-    patch.setattr(lock, "SECONDS_BETWEEN_BEATS", 0.05)
+    patch.setattr(lock, "HEARTBEAT_SECONDS", 0.05)
     patch.setattr(lock, "SECONDS_UNTIL_DEAD", NEVER)
     patch.setattr(lock, "_RACE_SECONDS", 0.01)
 
@@ -37,7 +37,7 @@ def _hurry(patch, flock):
 def _hold(root, flock, host, beat, pipe):
     patch = pytest.MonkeyPatch()
     _hurry(patch, flock)
-    patch.setattr(lock, "SECONDS_BETWEEN_BEATS", beat)
+    patch.setattr(lock, "HEARTBEAT_SECONDS", beat)
     if host:
         patch.setattr(lock.socket, "gethostname", lambda: host)
     held = FolderLock(root)

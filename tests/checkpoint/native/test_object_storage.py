@@ -128,7 +128,7 @@ def test_a_run_that_lost_its_disk_goes_on_from_s3_path(unbroken, tmp_path, url):
 
 
 def test_a_bucket_has_a_lock_too(url, monkeypatch):
-    monkeypatch.setattr(lock, "SECONDS_BETWEEN_BEATS", 0.05)
+    monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 0.05)
     first = lock.FolderLock(locate(url))
     with pytest.raises(UserError, match="another job"):
         lock.FolderLock(locate(url))
