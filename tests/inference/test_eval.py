@@ -172,11 +172,11 @@ def test_a_faulty_task_is_found_before_the_launch(trained, tasks, tmp_path, chan
     (tmp_path / "task.yaml").write_text(change(text))
     values = trained | {"eval_tasks": ["local_choice"], "eval_task_dir": str(tmp_path)}
     with pytest.raises(UserError, match=message):
-        COMMANDS["eval"].check(settings(values), 1)
+        COMMANDS["eval"].check(settings(values))
 
 
 @pytest.mark.parametrize("command", ["eval", "train"])
 def test_a_missing_lm_eval_is_found_before_the_launch(trained, monkeypatch, command):
     monkeypatch.setitem(sys.modules, "lm_eval.tasks", None)
     with pytest.raises(UserError, match=r"\[eval\], run: .* pip install 'lm-eval>="):
-        COMMANDS[command].check(settings(trained | {"eval_tasks": ["piqa"]}), 1)
+        COMMANDS[command].check(settings(trained | {"eval_tasks": ["piqa"]}))
