@@ -40,7 +40,7 @@ def test_the_planner_rounds_up_what_pytorchs_allocator_pins():
         job_of(MODEL | OFFLOAD | {"engine": engine}, 2, GPUS["h100"])
         for engine in ("torch", "deepspeed")
     )
-    masters = 4 * ours.placement.parts[0].weights.total / 2
+    masters = 4 * ours.parts[0].weights.total / 2
     assert 2**18 < masters < 2**19
     assert (host_memory(ours)[0], host_memory(theirs)[0]) == (4 * masters, 2 * masters + 2 * 2**19)
 

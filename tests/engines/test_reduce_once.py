@@ -8,8 +8,7 @@ import torch
 
 from megatron.config import Config
 from megatron.planner import GIB, GPUS, cpu_device, peak_memory
-from megatron.planner.micro_batch import smallest_device
-from megatron.planner.zero_stage import reducing_once
+from megatron.planner.fitting import reducing_once, smallest_device
 from tests.engines.test_split_is_real import _traffic, model_bytes
 from tests.planner.helpers import MODEL, job_of
 from tests.support.harness import run_ranks
@@ -19,12 +18,12 @@ STAGE_2 = {"zero_optimization": {"stage": 2}}
 
 
 def _reductions_and_steps(values):
-    from megatron.planner import micro_batch
+    from megatron.planner import fitting
 
     results = []
     for keys, memories in [({}, (8, 8)), ({"zero_reduce_once": False}, (8, 8)), ({}, (8, 0.5))]:
         own = cpu_device(2).with_memory(memories[int(os.environ["RANK"])])
-        micro_batch.device_in_use = lambda *_, own=own: own
+        fitting.device_in_use = lambda *_, own=own: own
         reduced = _traffic(values | keys)[0]["reduced"]
         results.append((round(reduced / (model_bytes(values) / 4)), _first_step(values | keys)))
     return results
