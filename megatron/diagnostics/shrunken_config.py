@@ -1,6 +1,6 @@
 """A config scaled down, with its layout, its heads and experts, and every kind of layer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -13,8 +13,12 @@ _Changes = Iterator[dict[str, Any]]
 
 def scaled_down(config: Config, world_size: int) -> Config:
     """Each size in turn takes the smallest value that the rest of the config allows."""
-    config = _with_small_batch(config, world_size)
-    for candidates in (_lengths, _widths, _depths):
+    return first_accepted(_with_small_batch(config, world_size), _lengths, _widths, _depths)
+
+
+def first_accepted(config: Config, *sizes: Callable[[Config], _Changes]) -> Config:
+    """For each size in turn, apply the first of its changes that gives a valid config."""
+    for candidates in sizes:
         for changes in candidates(config):
             with suppress(UserError):
                 config = config.updated(**changes)

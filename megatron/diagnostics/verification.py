@@ -61,6 +61,13 @@ class Comparison:
     def worst_gradient(self) -> tuple[str, float]:
         return max(self.gradient_differences.items(), key=lambda entry: entry[1])
 
+    def row(self) -> str:
+        name, difference = self.worst_gradient
+        return (
+            f"{self.loss:<10.6f}{self.expected_loss:<13.6f}{self.loss_difference:<12.1e}"
+            f"{difference:.1e} in {name}"
+        )
+
     def mismatch(self, tolerance: float) -> str | None:
         """Describe the first difference above the tolerance, if any. NaN counts as one."""
         for name, difference in self.gradient_differences.items():
@@ -93,10 +100,11 @@ class Reference:
 
     def __init__(self, setup: StepSetup, device: torch.device) -> None:
         config, batching = setup.config, setup.batching
+        routes_by_batch = config.model.is_moe and config.model.moe_router_type == "sinkhorn"
         plain = config.updated(
             **_PLAIN | FP32,
             train_batch_size=batching.size,
-            train_micro_batch_size_per_gpu=batching.micro if _routes_by_batch(config) else 1,
+            train_micro_batch_size_per_gpu=batching.micro if routes_by_batch else 1,
             gradient_accumulation_steps=None,
         )
         own = StepSetup(plain, setup.weights, world_size=1)
@@ -127,10 +135,6 @@ class Reference:
             gradient_differences=differences,
             unequal_copies=layout.unequal_copies,
         )
-
-
-def _routes_by_batch(config: Config) -> bool:
-    return config.model.is_moe and config.model.moe_router_type == "sinkhorn"
 
 
 def verify(
@@ -213,10 +217,9 @@ def _compare(setup: StepSetup, steps: int, tolerance: float) -> list[Comparison]
             dist.send_object_list([blocks], group=ranks.group, group_dst=0)
         else:
             layout = assemble(_from_all_ranks(blocks, ranks))
-            comparisons.append(
-                reference.follow(layout, float(result.loss), float(result.grad_norm))
-            )
-            print(_row(step, comparisons[-1]), flush=True)
+            comparison = reference.follow(layout, float(result.loss), float(result.grad_norm))
+            comparisons.append(comparison)
+            print(f"{step:<6}{comparison.row()}", flush=True)
         is_over = len(comparisons) == steps or any(c.mismatch(tolerance) for c in comparisons)
         if _any(ranks, is_over):
             return comparisons
@@ -241,14 +244,6 @@ def _from_all_ranks(own: list[TensorPart], ranks: Axis) -> Iterator[TensorPart]:
 
 def _any(ranks: Axis, condition: bool) -> bool:
     return bool(ranks.max_(torch.tensor(int(condition))))
-
-
-def _row(step: int, comparison: Comparison) -> str:
-    name, difference = comparison.worst_gradient
-    return (
-        f"{step:<6}{comparison.loss:<10.6f}{comparison.expected_loss:<13.6f}"
-        f"{comparison.loss_difference:<12.1e}{difference:.1e} in {name}"
-    )
 
 
 def _conclude(comparisons: list[Comparison], tolerance: float, config: Config) -> None:

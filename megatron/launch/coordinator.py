@@ -86,12 +86,9 @@ class Coordinator:
         self._placement = placement
         self._restarts = restarts
         self._alerts = alerts
-        self._active_hosts = 0
-        self._record = HostFailures()
-
-    @property
-    def has_started(self) -> bool:
-        return self._active_hosts > 0
+        self.active_hosts = 0
+        """The number of hosts that ranks were last started on, or 0 before the first start."""
+        self._host_failures = HostFailures()
 
     def run(self, links: list[AgentLink], hang_timeout: float, spares: int) -> JobResult:
         """Run the job, and leave no rank on a reachable host. Raises `JobFailed` or `Regroup`."""
@@ -124,7 +121,7 @@ class Coordinator:
         if failure.host is None or self._agents.lost or not self._devices:
             return None
         link = links[failure.host]
-        why = self._record.note(link.host.name, failure)
+        why = self._host_failures.note(link.host.name, failure)
         # The first host of a rendezvous is where the others meet.
         if not why or (failure.host == 0 and links[-1].hello.host is None):
             return None
@@ -141,9 +138,8 @@ class Coordinator:
         agents, attempt = self._agents, self._attempt
         try:
             if not self._devices:
-                self._devices = [
-                    each.devices for each in self._answers(messages.Ready, agents.links)
-                ]
+                ready = self._answers(messages.Ready, agents.links)
+                self._devices = [each.devices for each in ready]
             self._wait(self._restarts.pause)
             attempt.follow(agents, self._start_ranks(), hang_timeout)
         except JobFailed as first:
@@ -193,9 +189,9 @@ class Coordinator:
         slots, changes = self._placement.assign(hosts, self._devices, self._restarts.plan)
         links = self._agents.links[: len(slots)]
         first_ranks = list(accumulate(map(len, slots), initial=0))
-        if self._active_hosts not in (0, len(links)):
+        if self.active_hosts not in (0, len(links)):
             self._alerts.log(f"continuing with {first_ranks[-1]} ranks on {len(links)} hosts")
-        self._active_hosts = len(links)
+        self.active_hosts = len(links)
         address = self._store_address(links)
         only_address = address if address == network.LOOPBACK else None
         links[0].channel.send(messages.OpenStore(only_address, self._launch.master_port or 0))

@@ -214,7 +214,7 @@ class Launcher:
                 for starter in route.starters(self.keys):
                     has_rank_0 = route.hosts[0] in starter.hosts
                     agent_listener.start(starter, is_interactive and has_rank_0)
-                seconds, is_first = self.keys.launch_timeout, not coordinator.has_started
+                seconds, is_first = self.keys.launch_timeout, not coordinator.active_hosts
                 links = agent_listener.gather(route.hosts, peers, seconds, needs_all_peers=is_first)
             result = coordinator.run(links, self.keys.hang_timeout * self._command.trains, spares)
         except Regroup:

@@ -35,9 +35,7 @@ class Loss(NamedTuple):
     def reported(self) -> list[Tensor]:
         """Return the sum to log, then the metrics by sorted name, without their autograd graph."""
         logged = self.total if self.logged is None else self.logged
-        return [
-            value.detach() for value in (logged, *(self.metrics[n] for n in sorted(self.metrics)))
-        ]
+        return [logged.detach(), *(self.metrics[name].detach() for name in sorted(self.metrics))]
 
 
 class TokenOutputs(NamedTuple):
@@ -133,13 +131,9 @@ class LanguageModelHead(WeightedLayer, Layer):
         """Return differentiable per-token values, without holding all the logits."""
         assert batch.labels is not None
         labels, axis = batch.labels.flatten(), self.parallel.axis
+        hidden = self.parallel.enter(hidden)
         log_sum, picked, mean, entropy, peak = token_statistics(
-            self.parallel.enter(hidden),
-            self._matrix,
-            labels,
-            axis,
-            self.vocab_size,
-            self._sink(batch),
+            hidden, self._matrix, labels, axis, self.vocab_size, self._sink(batch)
         )
         return TokenOutputs(
             labels=labels.clamp(min=0),

@@ -76,9 +76,8 @@ def allow_open_files(sockets: int, purpose: str) -> None:
     # With room for several process groups, each of which may connect to every rank.
     wanted = max(_ROOM_FACTOR * needed, _FEWEST_FILES)
     if 0 <= soft < wanted:
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard)
-        )
+        allowed = wanted if hard < 0 else min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
 
 
 def interface_towards(host: str) -> str | None:

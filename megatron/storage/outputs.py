@@ -174,7 +174,9 @@ class OutputFile:
         check_writable(self.path, self.key)
         if not self.path.exists():
             return False
-        inputs, looks_right = [*self.inputs], self._opens_as_expected()
+        with self.path.open("rb") as file:
+            looks_right = re.match(self.opening, file.read(_OPENING_BYTES))
+        inputs = [*self.inputs]
         if not (self.opening and looks_right):  # an earlier result may lie in a model's folder
             inputs += [path for each in self.inputs if each.is_dir() for path in each.iterdir()]
         refuse_own_input(self.key, [self.path], inputs)
@@ -186,10 +188,6 @@ class OutputFile:
         if is_same is False:
             raise OtherWorkError(self.key, self.path)
         return not is_same
-
-    def _opens_as_expected(self) -> bool:
-        with self.path.open("rb") as file:
-            return bool(re.match(self.opening, file.read(_OPENING_BYTES)))
 
     def _matches(self, draft: Path) -> bool:
         with suppress(ValueError, LookupError, TypeError):  # the old file may be anything

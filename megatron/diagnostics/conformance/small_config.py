@@ -12,7 +12,7 @@ from megatron.config.optim import OptimizerSpec
 from megatron.config.registry import Spec
 from megatron.config.schema import SECTIONS
 from megatron.config.task import Objective
-from megatron.diagnostics.shrunken_config import scaled_down
+from megatron.diagnostics.shrunken_config import first_accepted, scaled_down
 from megatron.errors import UserError
 
 STEPS, BATCH = 4, 8
@@ -90,11 +90,7 @@ def _shrunken(config: Config) -> Config:
     for changes in [{"num_layers": max(config.model.num_layers, 2)}, *({key: 2} for key in _AXES)]:
         with suppress(UserError):
             config = config.updated(**changes)
-    for candidates in (_fewer_heads, _fewer_experts):
-        for changes in candidates(config):
-            with suppress(UserError):
-                config = config.updated(**changes)
-                break
+    config = first_accepted(config, _fewer_heads, _fewer_experts)
     config = scaled_down(config, config.parallel.ranks_per_model)
     return config.updated(**dict.fromkeys([*_AXES, "gradient_accumulation_steps"]) | _RUN)
 

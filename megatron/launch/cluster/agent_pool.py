@@ -120,9 +120,8 @@ class AgentListener:
             except Empty:
                 missing = [host for host in hosts if host not in self._started]
                 if missing or needs_all_peers:
-                    raise HostsMissing(
-                        self._describe_missing(hosts, peers, seconds), missing
-                    ) from None
+                    text = self._describe_missing(missing, peers, seconds)
+                    raise HostsMissing(text, missing) from None
                 break
             match event:
                 case Failure():
@@ -131,10 +130,9 @@ class AgentListener:
                     raise HostsMissing(event.account, event.hosts)
                 case _AgentConnected(Hello(host=None)):
                     self._admit_peer(event, peers)
-                case _AgentConnected(hello, channel) if host := by_name.get(
-                    str(hello.host).lower()
-                ):
-                    self._started.setdefault(host, AgentLink(host, hello, channel))
+                case _AgentConnected(hello, channel):
+                    if host := by_name.get(str(hello.host).lower()):
+                        self._started.setdefault(host, AgentLink(host, hello, channel))
         self._is_complete = True
         self._stop_listening()
         return [self._started[host] for host in hosts] + sorted(self._peers, key=_peer_order)
@@ -160,12 +158,12 @@ class AgentListener:
         else:
             event.channel.send(JobResult(USER_ERROR_STATUS, "the job there has all its num_nodes"))
 
-    def _describe_missing(self, hosts: Sequence[Host], peers: int, seconds: float) -> str:
+    def _describe_missing(self, missing: Sequence[Host], peers: int, seconds: float) -> str:
         if peers:
             names = [link.host.name for link in [*self._started.values(), *self._peers]]
             problem = f"only {len(names)} of num_nodes ({peers + 1}) hosts joined"
         else:
-            names = [host.name for host in hosts if host not in self._started]
+            names = [host.name for host in missing]
             problem = "some hosts did not join"
         listing = ", ".join(names[:_NAMES_SHOWN]) + ", ..." * (len(names) > _NAMES_SHOWN)
         return (

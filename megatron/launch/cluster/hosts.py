@@ -98,8 +98,9 @@ def assign_slots(
         slots = host.usable(host.slots or count or min(wanted or fewest, MOST_SLOTS))
         if len(slots) < (wanted or 1) or (count and max(slots[:wanted]) >= count):
             asked = f"num_gpus is {wanted}" if wanted else "hostfile, include or exclude is set"
+            shown = slots if len(slots) <= 16 else f"{slots[0]} to {slots[-1]}"
             raise UserError(
-                f"{asked}, which leaves the slots {_brief(slots)} on {host.name}, a host with "
+                f"{asked}, which leaves the slots {shown} on {host.name}, a host with "
                 f"{count or 0} GPUs. Ask only for devices that are there."
             )
         assigned.append(slots[:wanted])
@@ -127,10 +128,6 @@ def planned_world_size(settings: Settings) -> int | None:
     hosts = hosts[: launch.num_nodes] if launch.num_nodes > 0 else hosts
     counts = [launch.ranks_per_host or len(host.usable(host.slots or 0)) for host in hosts]
     return sum(counts) if all(counts) else None
-
-
-def _brief(slots: list[int]) -> str:
-    return str(slots) if len(slots) <= 16 else f"{slots[0]} to {slots[-1]}"
 
 
 def _read_hostfile(path: Path) -> list[Host]:

@@ -22,7 +22,6 @@ from megatron.config.schema import SECTIONS
 from megatron.errors import UserError
 from megatron.launch.ipc import handshake
 from megatron.launch.ipc.channel import Channel
-from megatron.launch.ipc.handshake import new_key
 from megatron.runtime import network, slurm
 
 SECRET_VARIABLE = "DEEPY_JOB_SECRET"
@@ -54,7 +53,7 @@ class JobKeys:
         if not self._token_file:
             yield [self._own]
             return
-        token = new_key()
+        token = handshake.new_key()
         with suppress(OSError):  # the ranks explain a folder that cannot be written
             self._token_file.parent.mkdir(parents=True, exist_ok=True)
             self._token_file.write_text(token)
@@ -135,18 +134,14 @@ def _numbers(**variables: str) -> dict[str, Any]:
     return {key: int(text) for key, text in texts.items()}
 
 
-def _meeting_address(launch: LaunchConfig) -> str:
-    if address := launch.master_addr or os.environ.get("MASTER_ADDR"):
-        return address
-    raise UserError(
-        f"num_nodes is {launch.num_nodes}, but nothing says where the hosts are. Name a hostfile, "
-        "run inside a Slurm allocation, or set master_addr and run this command on each host."
-    )
-
-
 def meet(launch: LaunchConfig, keys: JobKeys, may_lead: bool = True) -> socket.socket | Channel:
     """A listening socket on the first host, and on the others a channel to it."""
-    address = _meeting_address(launch)
+    if not (address := launch.master_addr or os.environ.get("MASTER_ADDR")):
+        raise UserError(
+            f"num_nodes is {launch.num_nodes}, but nothing says where the hosts are. Name a "
+            "hostfile, run inside a Slurm allocation, or set master_addr and run this command on "
+            "each host."
+        )
     port = launch.master_port or _number("MASTER_PORT", 2**16) or DEFAULT_PORT
     node_rank = launch.node_rank
     if node_rank is None:

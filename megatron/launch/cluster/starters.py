@@ -44,10 +44,9 @@ class Route:
     @classmethod
     def to(cls, hosts: list[Host], launch: LaunchConfig) -> "Route":
         method: str = launch.launcher
-        if method == "pdsh" and "SLURM_JOB_NODELIST" in os.environ and not hostfile(launch):
-            method = "slurm"
-        elif method == "pdsh":
-            method = "ssh"
+        if method == "pdsh":
+            is_allocated = "SLURM_JOB_NODELIST" in os.environ and not hostfile(launch)
+            method = "slurm" if is_allocated else "ssh"
         local = [host for host in hosts if host.has_our_name]
         if not local and network.is_own(hosts[0].machine):
             local = hosts[:1]

@@ -49,9 +49,8 @@ def stuck_collectives(ranks: Mapping[int, CollectiveRecord]) -> list[StuckCollec
     for group, waits in pending.items():
         number, operation, _ = min(waits)
         if missing := [rank for rank, latest in members[group] if latest < number]:
-            found.append(
-                StuckCollective(operation, number, sorted(wait[2] for wait in waits), missing)
-            )
+            waiting = sorted(rank for *_, rank in waits)
+            found.append(StuckCollective(operation, number, waiting, missing))
     return found
 
 

@@ -91,10 +91,8 @@ class Watchdog:
             self._storage_rounds += 1
         else:
             self._idle_rounds += 1
-        limit, rounds = (
-            round(self._timeout / self._interval),
-            max(self._idle_rounds, self._stopped_rounds),
-        )
+        limit = round(self._timeout / self._interval)
+        rounds = max(self._idle_rounds, self._stopped_rounds)
         if rounds == _ROUNDS_BEFORE_RECORDERS and not waiting:
             self._agents.send(DumpCollectives(), self._links)
         if rounds >= limit:

@@ -95,13 +95,14 @@ class Agent:
         match request:
             case JobRequest():
                 self._prepare()
-            case messages.OpenStore():
-                self._open_store(request)
+            case messages.OpenStore(address, port):  # PyTorch would listen on every interface
+                self._listener = network.listen_or_explain(address, port)
+                self._channel.send(messages.StoreIsOpen(self._listener.getsockname()[1]))
             case messages.StartRanks():
                 environment = rank_environments(self._environment, request)[0]
                 self._once_ready(request, environment, self._job.modules, request.first_rank == 0)
             case messages.RequestHeartbeat():
-                self._request_heartbeats()
+                self._report_heartbeat()
             case messages.DumpCollectives():
                 for rank in self._ranks:
                     rank.ask_for_collectives(self._job.log_dir)
@@ -128,11 +129,6 @@ class Agent:
             self._channel.send(messages.Ready(None))
         else:
             self._once_ready(self._job, self._environment, [], is_shown=True)
-
-    def _open_store(self, request: messages.OpenStore) -> None:
-        """Open the store's socket here, since PyTorch would listen on every interface."""
-        self._listener = network.listen_or_explain(request.address, request.port)
-        self._channel.send(messages.StoreIsOpen(self._listener.getsockname()[1]))
 
     def _once_ready(
         self,
@@ -186,7 +182,7 @@ class Agent:
             )
             self._ranks.append(Child(job, role, environment, fork_server, self._channel.send))
 
-    def _request_heartbeats(self) -> None:
+    def _report_heartbeat(self) -> None:
         ticks, ranks = ticks_by_session(), [rank for rank in self._ranks if not rank.has_ended]
         is_working = [rank.monitor.has_worked(ticks[rank.pid]) for rank in ranks]
         stopped = [rank.role.name for rank in ranks if rank.monitor.is_stopped]
@@ -217,9 +213,8 @@ class Agent:
         if self._fork_server and self._fork_server.is_ready and (request := self._waiting):
             self._waiting = None
             if isinstance(request, JobRequest):
-                self._start_helper(
-                    messages.CountDevices(request.device), "the count of the devices"
-                )
+                task = messages.CountDevices(request.device)
+                self._start_helper(task, "the count of the devices")
             else:
                 self._start(request, self._fork_server)
         for child in self._helpers + self._ranks:

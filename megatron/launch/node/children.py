@@ -85,7 +85,8 @@ class Child:
             for write_fd in write_fds:
                 os.close(write_fd)
         self.monitor = ProcessMonitor(self.pid)
-        self._note(f"{time.strftime('%F %T')}: {role.name} is process {self.pid}")
+        started = f"{time.strftime('%F %T')}: {role.name} is process {self.pid}\n"
+        self._log(started.encode(errors="replace"))
         self._channel = Channel(ours)
         self._listener = self._channel.deliver_to(self._on_message)
         self._channel.send(task)
@@ -171,21 +172,19 @@ class Child:
             self._fail(replace(message, text=text))
 
     def _fail(self, failure: Failure) -> None:
-        self._note(f"error: {failure.text}")
+        self._log(f"error: {failure.text}\n".encode(errors="replace"))
         self._send(failure)
-
-    def _note(self, line: str) -> None:
-        if self.role.log:
-            self.role.log.write(f"{line}\n".encode(errors="replace"))
 
     def _keep_stacks(self, data: bytes) -> None:
         self.stacks += data
+        self._log(data)
+
+    def _log(self, data: bytes) -> None:
         if self.role.log:
             self.role.log.write(data)
 
     def _forward(self, stream: str, data: bytes) -> None:
-        if self.role.log:
-            self.role.log.write(data)
+        self._log(data)
         if stream == "stderr" and not self._hardware_error:
             self._hardware_error = hardware_error(data.decode("latin-1"))
         if stream in self.role.shown:

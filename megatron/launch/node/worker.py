@@ -67,24 +67,19 @@ def _name_process(name: str) -> None:
 def _run_job(job: messages.JobRequest) -> None:
     _name_process(f"rank{os.environ['RANK']}")
     launcher_events.activity.is_watched = job.command == "train"
+    given = launch_arguments.LaunchArguments(**job.launch_arguments)
+    if job.changes:
+        from megatron.config import Settings
+
+        settings = Settings(given.values, given.origins)
+        settings = settings.updated(job.changes, "the restart on other hosts")
+        given = replace(given, values=settings.values, origins=settings.origins, forced=job.changes)
     if Path(job.command).is_absolute():  # a user's script starts without our libraries
-        rank.run_script(job.command, _launch_arguments_of(job))
+        rank.run_script(job.command, given)
     else:
         from megatron.launch.commands import run_command
 
-        run_command(job.command, _launch_arguments_of(job), job.options)
-
-
-def _launch_arguments_of(job: messages.JobRequest) -> launch_arguments.LaunchArguments:
-    given = launch_arguments.LaunchArguments(**job.launch_arguments)
-    if not job.changes:
-        return given
-    from megatron.config import Settings
-
-    settings = Settings(given.values, given.origins).updated(
-        job.changes, "the restart on other hosts"
-    )
-    return replace(given, values=settings.values, origins=settings.origins, forced=job.changes)
+        run_command(job.command, given, job.options)
 
 
 def _serve_store(listener: socket.socket, ranks: int) -> None:
