@@ -39,7 +39,7 @@ class Command:
     cpu_ranks: int = 1
     """The fewest ranks that it is given by default, where no GPUs set the number."""
 
-    def check(self, settings: Settings, _world_size: int = 1) -> None:
+    def check(self, settings: Settings) -> None:
         if self.checked_by:
             resolve_name(self.checked_by)(settings)
 
