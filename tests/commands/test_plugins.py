@@ -24,12 +24,24 @@ pytestmark = pytest.mark.usefixtures("forgetting_plugins")
 
 # Under a name of its own, since other tests import the example into this process.
 MIXER = (ROOT / "examples/conv_mixer.py").read_text().replace('("conv")', '("taps")')
-CALLBACK = """
+TRAINING_ONLY = """
 from megatron.config.callbacks import CallbackSpec
 from megatron.config.optim.specs import OptimizerSpec
 from megatron.config.registry import register
+from megatron.data import DataSource, Sample
+from megatron.objectives import TokenObjective
 from megatron.training.callbacks import Callback
 import torch
+
+@register("counting")
+class Counting(DataSource):
+    def sample(self, request):
+        return Sample(list(range(request.seq_length + 1)))
+
+@register("doubled")
+class Doubled(TokenObjective):
+    def token_losses(self, tokens):
+        return -2 * tokens.log_prob, {}
 
 @register("idle")
 class Idle(CallbackSpec):
@@ -120,11 +132,12 @@ def test_a_plugin_family_exports_and_imports_a_plugin_layer(run, refusal):
     assert not Path("trap").exists()
 
 
-def test_weights_load_without_a_callback_or_an_optimizer(tiny):
-    Path("extras.py").write_text(CALLBACK + "open('imported', 'w').close()")
-    train(tiny | LLAMA | {"plugins": ["extras"], "callbacks": ["idle"], "optimizer": "plain"})
+def test_weights_load_without_the_plugins_that_only_training_needs(tiny):
+    Path("extras.py").write_text(TRAINING_ONLY + "open('imported', 'w').close()")
+    values = {"plugins": ["extras"], "callbacks": ["idle"], "optimizer": "plain", "task": "doubled"}
+    train(tiny | LLAMA | values | {"data_source": "counting", "data_path": None})
     Path("imported").unlink()
-    assert open_checkpoint("save").plugins.keys() == {"callbacks", "optim"}
+    assert open_checkpoint("save").plugins.keys() == {"callbacks", "optim", "data", "task"}
     assert api.load("save").generate("The", maximum_tokens=2)
     exported()
     assert Path("out/model.safetensors").exists() and not Path("imported").exists()
