@@ -152,12 +152,8 @@ class ParallelConfig(PipelineConfig):
     @property
     def ranks_per_model(self) -> int:
         """The fewest ranks that the layout runs on. Any multiple serves too."""
-        replicas = (
-            self.context_parallel_size,
-            self.expert_parallel_size,
-            self.zero_shard_size or 1,
-        )
-        return self.tensor * self.pipe * math.lcm(*replicas)
+        context, expert = self.context_parallel_size, self.expert_parallel_size
+        return self.tensor * self.pipe * math.lcm(context, expert, self.zero_shard_size or 1)
 
     def layout(self, world_size: int) -> Layout:
         context, expert = self.context_parallel_size, self.expert_parallel_size

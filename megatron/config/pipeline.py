@@ -66,10 +66,7 @@ class PipelineConfig(Section):
             method.lower().startswith("type:"),
             f"use {', '.join(_PARTITION_METHODS)} or type:REGEX",
         )
-        require(
-            any(layers_matching(method)),
-            f"it matches none of {', '.join(_LAYER_CLASSES)}",
-        )
+        require(any(layers_matching(method)), f"it matches none of {', '.join(_LAYER_CLASSES)}")
         return method
 
     @property

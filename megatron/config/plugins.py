@@ -111,8 +111,7 @@ def _load(entry: str) -> None:
     name = _module_name(entry)
     file = Path(entry).resolve() if _is_file(entry) else None
     if known := _imported.get(name):
-        is_other = file and file != known.file and file.is_file()
-        if file and is_other and _checksum([file]) != known.checksum:
+        if file and file != known.file and file.is_file() and _checksum([file]) != known.checksum:
             raise UserError(f"{entry} and {known.file} have the same name. Rename one.")
         return
     if str(Path.cwd()) not in sys.path:  # the `deepy` command does not start with it

@@ -83,11 +83,8 @@ class PrecisionConfig(Section):
         summed, sent = self.data_types.grad_accum_dtype, self.communication_data_type
         if zero_stage >= 2:
             return short_name(sent or summed or "fp32")
-        return (
-            short_name(summed)
-            if summed and short_name(sent or summed) == short_name(summed)
-            else "fp32"
-        )
+        accumulated = short_name(summed or "fp32")
+        return accumulated if short_name(sent or accumulated) == accumulated else "fp32"
 
     @model_validator(mode="after")
     def _check(self) -> "PrecisionConfig":

@@ -46,13 +46,8 @@ def markdown() -> str:
     ]
     for section in SECTIONS.values():
         schema = section.model_json_schema()
-        lines += [
-            "",
-            f"## {section.__doc__}",
-            "",
-            "| Key | Type | Default | Meaning |",
-            "|---|---|---|---|",
-        ]
+        lines += ["", f"## {section.__doc__}", ""]
+        lines += ["| Key | Type | Default | Meaning |", "|---|---|---|---|"]
         lines += _rows(schema, schema.get("$defs", {}), prefix="")
     lines += ["", "## Refused when switched on", "", "| Keys | Why |", "|---|---|"]
     for reason in dict.fromkeys(why for _, why in REFUSED.values()):

@@ -1,7 +1,6 @@
 """A Hugging Face model behind our checkpoint interface."""
 
 import re
-from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -60,8 +59,8 @@ class HuggingFaceCheckpoint(Checkpoint):
             raise UserError(
                 f"{origin}: {reason}. docs/huggingface.md lists the models that deepy loads."
             ) from None
-        self._config = Config.from_settings(Settings().updated(keys | head, origin))
-        self.model = self._config.model
+        self.config = Config.from_settings(Settings().updated(keys | head, origin))
+        self.model = self.config.model
         self.settings = self.model.model_dump(mode="json", exclude_unset=True) | head
         if has_tokenizer(self.folder.path):
             tokenizer = TokenizerConfig(tokenizer_type="HFTokenizer", vocab_file=".")
@@ -79,26 +78,19 @@ class HuggingFaceCheckpoint(Checkpoint):
         return self._tensors
 
     def trunk_tensors(self, model: ModelConfig) -> "HuggingFaceTensors":
-        shapes = parameter_shapes(self._config, self.vocab_size)
-        return HuggingFaceTensors(self.folder, self.family, self.model, shapes, with_head=False)
+        return HuggingFaceTensors(self, with_head=False)
 
     @cached_property
     def _tensors(self) -> "HuggingFaceTensors":
-        shapes = parameter_shapes(self._config, self.vocab_size)
-        return HuggingFaceTensors(self.folder, self.family, self.model, shapes)
+        return HuggingFaceTensors(self, with_head=True)
 
 
 class HuggingFaceTensors:
     """A model's tensors under deepy's names. The files must hold exactly what the config says."""
 
-    def __init__(
-        self,
-        folder: ModelFolder,
-        family: Family,
-        model: ModelConfig,
-        shapes: Mapping[str, tuple[int, ...]],
-        with_head: bool = True,
-    ) -> None:
+    def __init__(self, checkpoint: HuggingFaceCheckpoint, with_head: bool) -> None:
+        folder, family, model = checkpoint.folder, checkpoint.family, checkpoint.model
+        shapes = parameter_shapes(checkpoint.config, checkpoint.vocab_size)
         self.shapes = shapes = {n: shapes[n] for n in shapes if with_head or not is_head(n)}
         self._files = WeightFiles(folder)
         self._parts = {name: family.parts(model, name, shape) for name, shape in shapes.items()}

@@ -87,13 +87,11 @@ def export(checkpoint: Checkpoint, output: Path, options: ExportOptions) -> str:
     tokenizer = _tokenizer(config, checkpoint) if options.save_tokenizer else None
     tokenizer_size = tokenizer.vocab_size if tokenizer else 0
     check_same_model(config, checkpoint, tokenizer_size, weights_only=False)
-    job = _Export(
-        checkpoint, config, family.for_task(exported_head(config.task)), tokenizer, options
-    )
+    family = family.for_task(exported_head(config.task))
     work = digest(weights_fingerprint(checkpoint), options.choices)
     inputs = [*checkpoint_inputs(checkpoint), *config_inputs(options.settings)]
     with replacing_export(output, work, inputs, options.overwrite) as folder:
-        written = job.write(folder)
+        written = _Export(checkpoint, config, family, tokenizer, options).write(folder)
     report = f"wrote {output}: {written}, from {checkpoint.location}"
     if tokenizer and (warning := family.tokenizer_warning(tokenizer)):
         report += f"\nwarning: {warning}"
@@ -153,9 +151,8 @@ class _Export:
             ids["pad_token_id"] = generation["pad_token_id"] = pad_token_id
         if task.objective.has_lm_head:
             write_json(folder / GENERATION_FILE, generation)
-        rows = checkpoint.vocab_size + (
-            pad_token_id == checkpoint.vocab_size and not task.objective.has_lm_head
-        )
+        adds_padding_row = pad_token_id == checkpoint.vocab_size and not task.objective.has_lm_head
+        rows = checkpoint.vocab_size + adds_padding_row
         theirs = self.family.write_config(self.config.model) | {"vocab_size": rows}
         return theirs | ids | label_keys(task)
 
@@ -170,9 +167,8 @@ class _Export:
         elif self.config.task.objective.has_lm_head:
             ids = ids | {key: generation[key] for key in SPECIAL_IDS if key in generation}
             with suppress(UserError):  # under --no_save_tokenizer there may be none
-                stops = stop_tokens(
-                    checkpoint, self.tokenizer or _tokenizer(self.config, checkpoint)
-                )
+                tokenizer = self.tokenizer or _tokenizer(self.config, checkpoint)
+                stops = stop_tokens(checkpoint, tokenizer)
                 ids["eos_token_id"] = stops[0] if len(stops) == 1 else stops or None
         return ids, generation | {key: value for key, value in ids.items() if value is not None}
 
@@ -181,9 +177,8 @@ class _Export:
         if given is not None or not self.tokenizer or not self._is_our_sequence_model:
             return given
         # An adapter must fit the base as it is, and an embedding is pooled by its mask.
-        may_grow = (
-            self.options.lora == "merged" and self.config.task.objective.head == "classification"
-        )
+        is_classifier = self.config.task.objective.head == "classification"
+        may_grow = is_classifier and self.options.lora == "merged"
         return padding_id(self.tokenizer, self.checkpoint.vocab_size + may_grow)
 
     def _batching(self) -> Keys:
@@ -198,10 +193,8 @@ class _Export:
 
     @property
     def _is_our_sequence_model(self) -> bool:
-        return not (
-            self.config.task.objective.has_lm_head
-            or isinstance(self.checkpoint, HuggingFaceCheckpoint)
-        )
+        is_copy = isinstance(self.checkpoint, HuggingFaceCheckpoint)
+        return not (is_copy or self.config.task.objective.has_lm_head)
 
 
 def _name(dtype: torch.dtype) -> str:

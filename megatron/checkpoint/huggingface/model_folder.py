@@ -49,9 +49,8 @@ class ModelFolder:
     @property
     def origin(self) -> tuple[str, str | None]:
         """The name and the revision by which `transformers` finds it, from any folder."""
-        return (
-            (self._hub.name, self._hub.revision) if self._hub else (str(self.path.resolve()), None)
-        )
+        hub = self._hub
+        return (hub.name, hub.revision) if hub else (str(self.path.resolve()), None)
 
     def has(self, name: str) -> bool:
         return (self.path / name).is_file()

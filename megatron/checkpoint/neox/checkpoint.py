@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from megatron.checkpoint.base import Checkpoint, Progress
+from megatron.checkpoint.compatibility import describe_differences
 from megatron.checkpoint.neox.joining import JoinedTensors
 from megatron.checkpoint.neox.metadata import (
     Metadata,
@@ -40,6 +41,7 @@ from megatron.model import parameter_shapes
 from megatron.model.mixers.attention.sparse_layout import Flags, SparsePattern
 from megatron.optim import LossScaleState
 
+_SIZE_KEYS = ("num_layers", "hidden_size", "num_attention_heads")
 _WITH_RANDOM_BLOCKS = ("bigbird", "sparse_variable")
 
 
@@ -68,14 +70,23 @@ class NeoxCheckpoint(Checkpoint):
 
     def inherited(self, model: ModelConfig) -> dict[str, Any]:
         self._check_sizes(model)
-        _check_gated_width(self._joined(model).shapes, model, self.location)
-        return _dictated_keys(self._weights, model)
+        weights = self._weights
+        _check_gated_width(JoinedTensors(weights, model).shapes, model, self.location)
+        keys: dict[str, Any] = {}
+        if any(name.ours.endswith("norm.bias") for name in weights.shapes):
+            keys["use_bias_in_norms"] = True  # GPT-NeoX never reads this key
+        has_qk_layernorm = model.use_qk_layernorm and model.norm_kind.endswith("layernorm")
+        if has_qk_layernorm and weights.tensor_size > 1:
+            keys["qk_layernorm_groups"] = weights.tensor_size
+        if sparsity := _stored_sparsity(weights, model):
+            keys["sparsity_config"] = sparsity.pattern()
+        return keys
 
     def tensors(self, model: ModelConfig) -> JoinedTensors:
         self._check_sizes(model)
         self._weights.check_files(model)
         _check_copies_agree(self._weights)
-        return self._joined(model)
+        return JoinedTensors(self._weights, model)
 
     def tensors_with_optimizer(self, model: ModelConfig) -> JoinedTensors:
         sources = self.tensors(model).sources
@@ -89,7 +100,7 @@ class NeoxCheckpoint(Checkpoint):
                 f"cannot resume the optimizer of {self.location}: {error} To go on without its "
                 "state, set no_load_optim: true or finetune: true."
             ) from None
-        return JoinedTensors(self._weights, model, adam.master, adam.moments)
+        return JoinedTensors(self._weights, model, adam)
 
     @cached_property
     def progress(self) -> Progress | None:  # type: ignore[override]
@@ -138,11 +149,10 @@ class NeoxCheckpoint(Checkpoint):
             return OptimConfig.model_validate({"optimizer": self._optimizer_name}).state_kind
         return self._optimizer_name
 
-    def _joined(self, model: ModelConfig) -> JoinedTensors:
-        return JoinedTensors(self._weights, model, self._weights.values, {})
-
     def _check_sizes(self, model: ModelConfig) -> None:
-        if contradictions := self._metadata.args.contradictions(model):
+        wanted = {key: getattr(model, key) for key in _SIZE_KEYS}
+        stored = self._metadata.args.model_dump(exclude_none=True)
+        if contradictions := describe_differences(wanted, stored):
             raise UserError(
                 f"the config describes another model than {self.location} holds: "
                 f"{'; '.join(contradictions)}. Correct the config, or use another load folder."
@@ -157,18 +167,6 @@ class NeoxCheckpoint(Checkpoint):
         except UserError:
             return False
         return self.tensors(config.model).shapes == parameter_shapes(config, self.vocab_size)
-
-
-def _dictated_keys(weights: Weights, model: ModelConfig) -> dict[str, Any]:
-    keys: dict[str, Any] = {}
-    # GPT-NeoX never reads this key.
-    if any(name.ours.endswith("norm.bias") for name in weights.shapes):
-        keys["use_bias_in_norms"] = True
-    if model.use_qk_layernorm and model.norm_kind.endswith("layernorm") and weights.tensor_size > 1:
-        keys["qk_layernorm_groups"] = weights.tensor_size
-    if sparsity := _stored_sparsity(weights, model):
-        keys["sparsity_config"] = sparsity.pattern()
-    return keys
 
 
 def _check_gated_width(shapes: dict[str, tuple[int, ...]], model: ModelConfig, where: str) -> None:

@@ -1,20 +1,18 @@
 """Our global tensors, put together from the shards of GPT-NeoX's tensor ranks."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from megatron.checkpoint.base import state_name
+from megatron.checkpoint.neox.optimizer import AdamState, ShardReader
 from megatron.checkpoint.neox.weights import StoredName, Weights, sources_of_parameters
 from megatron.config import ModelConfig
 from megatron.mpu import Box
 from megatron.mpu.sharding import box_shape, overlap, whole, within
-
-ShardReader = Callable[[StoredName, int, int, int], Tensor]
-"""A function of a name, a tensor rank, a start and a stop, giving a flattened shard's values."""
 
 _QKV = ("query_key_value.weight", "query_key_value.bias")
 _LINEAR1 = ("linear1.weight", "linear1.bias")
@@ -34,19 +32,15 @@ class _Slab(NamedTuple):
 
 
 class JoinedTensors:
-    """The global tensors. `values` reads the weights, and `moments` the optimizer's state."""
+    """The global tensors. Given `adam`, these are its master weights and its moments."""
 
-    def __init__(
-        self,
-        weights: Weights,
-        model: ModelConfig,
-        values: ShardReader,
-        moments: dict[str, ShardReader],
-    ) -> None:
+    def __init__(self, weights: Weights, model: ModelConfig, adam: AdamState | None = None) -> None:
         self._model = model
         self._ranks = range(weights.tensor_size)
         self._shard_shapes = weights.shapes
-        self._readers = {"": values} | moments
+        moments = adam.moments if adam else {}
+        self._readers: dict[str, ShardReader] = {"": adam.master if adam else weights.values}
+        self._readers |= moments
         self.sources = sources_of_parameters(weights.shapes, model)
         shapes = {name: self._shape(name) for name in self.sources}
         self.shapes = shapes | {

@@ -18,7 +18,6 @@ from pydantic import (
 )
 
 from megatron.checkpoint.base import Counters
-from megatron.checkpoint.compatibility import describe_differences
 from megatron.checkpoint.neox.pickles import Entry
 from megatron.config import (
     ModelConfig,
@@ -35,7 +34,6 @@ from megatron.config.optim import DecayStyle
 from megatron.errors import UserError
 from megatron.optim import LossScaleState
 
-_SIZE_KEYS = ("num_layers", "hidden_size", "num_attention_heads")
 _SECTIONS = (ModelConfig, TokenizerConfig, TrainingConfig, OptimConfig, PrecisionConfig)
 
 
@@ -50,10 +48,6 @@ class Arguments(BaseModel):
     num_attention_heads: PositiveInt | None = None
     max_position_embeddings: NonNegativeInt = 0
     model_parallel_size: PositiveInt | None = None
-
-    def contradictions(self, model: ModelConfig) -> list[str]:
-        wanted = {key: getattr(model, key) for key in _SIZE_KEYS}
-        return describe_differences(wanted, self.model_dump(exclude_none=True))
 
 
 class DeepSpeedConfig(BaseModel):

@@ -1,18 +1,19 @@
 """Adam's state for each tensor rank's shards, checked against itself and against the weights."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from megatron.checkpoint.neox.joining import ShardReader
 from megatron.checkpoint.neox.optimizer_layouts import OptimizerLayout, Part, StateLocation
 from megatron.checkpoint.neox.pickles import Entry
 from megatron.checkpoint.neox.weights import StoredName, Weights
 from megatron.errors import UserError
 
+ShardReader = Callable[[StoredName, int, int, int], Tensor]
+"""A function of a name, a tensor rank, a start and a stop, giving a flattened shard's values."""
 _POWER_OF_GRADIENT = {"exp_avg": 1, "exp_avg_sq": 2}
 
 
