@@ -80,10 +80,10 @@ class PrecisionConfig(Section):
 
     def gradients(self, zero_stage: int) -> DType:
         """The gradients' dtype. Below ZeRO 2 they are accumulated and sent in the same one."""
-        summed, sent = self.data_types.grad_accum_dtype, self.communication_data_type
+        accumulation, sent = self.data_types.grad_accum_dtype, self.communication_data_type
         if zero_stage >= 2:
-            return short_name(sent or summed or "fp32")
-        accumulated = short_name(summed or "fp32")
+            return short_name(sent or accumulation or "fp32")
+        accumulated = short_name(accumulation or "fp32")
         return accumulated if short_name(sent or accumulated) == accumulated else "fp32"
 
     @model_validator(mode="after")

@@ -54,7 +54,9 @@ def write_weights(
         for name in parts
         for part in parts[name]
     ]
-    values = (value for name in parts for value in _cut(tensors, name, dtypes[name], parts[name]))
+    values = (
+        value for name in parts for value in _part_values(tensors, name, dtypes[name], parts[name])
+    )
     shards = _split(entries, max_shard_bytes)
     names = [f"model-{n + 1:05}-of-{len(shards):05}.safetensors" for n in range(len(shards))]
     files = dict(zip(names if len(shards) > 1 else [single_file], shards, strict=True))
@@ -72,7 +74,9 @@ def write_weights(
     return entries[0].dtype
 
 
-def _cut(tensors: Tensors, name: str, dtype: torch.dtype, parts: list[Part]) -> Iterator[Tensor]:
+def _part_values(
+    tensors: Tensors, name: str, dtype: torch.dtype, parts: list[Part]
+) -> Iterator[Tensor]:
     rows, *columns = tensors.shapes[name]
     held = range(0)
     for part in parts:

@@ -22,7 +22,7 @@ _SPLIT_BY_COLUMNS = ("dense.weight", "linear2.weight", "rpe.weight")
 _OUTPUT_BIASES = ("dense.bias", "linear2.bias")
 
 
-class _Slab(NamedTuple):
+class _Segment(NamedTuple):
     """A run of a shard's indices along the split dimension, which stays together in ours."""
 
     source: StoredName
@@ -60,16 +60,16 @@ class JoinedTensors:
             return self._block(reader, source, 0, box).clone()
 
         joined, position = None, 0
-        for slab in self._slabs(parameter, dim):
-            place = _along(whole(self.shapes[name]), dim, position, slab.length)
+        for segment in self._segments(parameter, dim):
+            place = _along(whole(self.shapes[name]), dim, position, segment.length)
             if common := overlap(place, box):
                 wanted = common[dim]
-                start = slab.start + wanted.start - position
+                start = segment.start + wanted.start - position
                 in_shard = _along(common, dim, start, wanted.stop - wanted.start)
-                block = self._block(reader, slab.source, slab.rank, in_shard)
+                block = self._block(reader, segment.source, segment.rank, in_shard)
                 joined = block.new_empty(box_shape(box)) if joined is None else joined
                 joined[within(common, box)] = block
-            position += slab.length
+            position += segment.length
         assert joined is not None, f"{box} lies outside {name}"
         return joined
 
@@ -93,17 +93,17 @@ class JoinedTensors:
             shape[dim] = sum(shard[dim] for shard in shards) * len(self._ranks)
         return tuple(shape)
 
-    def _slabs(self, name: str, dim: int) -> Iterator[_Slab]:
-        """The shards' slabs, in the order of the global tensor."""
+    def _segments(self, name: str, dim: int) -> Iterator[_Segment]:
+        """The shards' segments, in the order of the global tensor."""
         for source in self.sources[name]:
             for starts, length in self._sections(name, self._shard_shapes[source][dim]):
                 for rank in self._ranks:
-                    yield from (_Slab(source, rank, start, length) for start in starts)
+                    yield from (_Segment(source, rank, start, length) for start in starts)
 
     def _sections(self, name: str, size: int) -> list[tuple[range, int]]:
         """Where a shard keeps its queries, keys and values, or its values and gates.
 
-        Each section is the starts of its slabs, and their length.
+        Each section is the starts of its segments, and their length.
         """
         model, width = self._model, self._model.head_width
         if name.endswith(_QKV) and model.kv_heads == model.num_attention_heads:

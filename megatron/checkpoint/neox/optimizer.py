@@ -24,15 +24,15 @@ class AdamState:
         self._weights = weights
         self._gradient_factor = gradient_factor
         self._agreeing: set[Entry] = set()
-        self._places: dict[tuple[StoredName, int], StateLocation] = {}
+        self._locations: dict[tuple[StoredName, int], StateLocation] = {}
         optimizers = [layout.optimizer_in(wrapper) for wrapper in layout.wrappers]
         self.steps = max(map(_steps_of, optimizers))
         if not self.steps:
             return
         for rank in range(weights.tensor_size):
-            for name, place in layout.places(rank):
+            for name, location in layout.locations(rank):
                 # Of a tied embedding, the first stage's copy is the one in the layer file.
-                self._places.setdefault((name, rank), place)
+                self._locations.setdefault((name, rank), location)
 
     @property
     def moments(self) -> dict[str, ShardReader]:
@@ -42,10 +42,10 @@ class AdamState:
         """Check that each name has state. A flat group's later slices are checked when read."""
         for name in names:
             for rank in range(self._weights.tensor_size):
-                place = self._places.get((name, rank))
-                if place is None:
+                location = self._locations.get((name, rank))
+                if location is None:
                     raise UserError(f"the optimizer's files have no state for {name}.")
-                self._check(place.parts[0], place.part_size)
+                self._check(location.parts[0], location.part_size)
 
     def master(self, name: StoredName, rank: int, start: int, stop: int) -> Tensor:
         """The fp32 weights, or the weights themselves where the optimizer kept no copy."""
@@ -60,11 +60,11 @@ class AdamState:
                     f"{self._weights.entry(name, rank).path}, so the two files come from different "
                     "saves. Restore them from one, or load with no_load_optim: true."
                 )
-        return _end_to_end(runs)
+        return _concatenated(runs)
 
     def _moment(self, key: str, name: StoredName, rank: int, start: int, stop: int) -> Tensor:
         runs = self._runs(name, rank, start, stop)
-        values = _end_to_end([part.state[key].values(first, last) for part, first, last in runs])
+        values = _concatenated([part.state[key].values(first, last) for part, first, last in runs])
         # GPT-NeoX divides the experts' gradients by the number of tensor ranks.
         factor = self._gradient_factor / (self._weights.tensor_size if name.is_expert else 1)
         divisor = factor ** _POWER_OF_GRADIENT[key]
@@ -73,7 +73,7 @@ class AdamState:
     def _runs(
         self, name: StoredName, rank: int, start: int, stop: int
     ) -> Iterator[tuple[Part, int, int]]:
-        parts, size, offset = self._places[name, rank]
+        parts, size, offset = self._locations[name, rank]
         start, stop = start + offset, stop + offset
         for index in range(start // size, math.ceil(stop / size)):
             self._check(parts[index], size)
@@ -89,7 +89,7 @@ class AdamState:
                 raise part.state[key].error(f"does not have {size} values")
 
 
-def _end_to_end(runs: list[Tensor]) -> Tensor:
+def _concatenated(runs: list[Tensor]) -> Tensor:
     return runs[0] if len(runs) == 1 else torch.cat(runs)
 
 
@@ -107,7 +107,7 @@ def _steps_of(optimizer: Entry) -> int:
 
 
 def _rounds_to(master: Tensor, rounded: Tensor) -> bool:
-    """Whether they agree to one unit in the last place, since some kernels truncate."""
+    """Whether they agree to one unit in the last location, since some kernels truncate."""
     limits = torch.finfo(rounded.dtype)
     return torch.equal(master.to(rounded.dtype), rounded) or torch.allclose(
         rounded.float(), master.float(), limits.eps, limits.tiny * limits.eps, equal_nan=True

@@ -39,7 +39,7 @@ class StateLocation(NamedTuple):
     offset: int
 
 
-Placed = Iterator[tuple[StoredName, StateLocation]]
+Locations = Iterator[tuple[StoredName, StateLocation]]
 
 
 class _Group(BaseModel):
@@ -61,7 +61,7 @@ class OptimizerLayout(ABC):
         """The `state_dict` of the PyTorch optimizer itself."""
 
     @abstractmethod
-    def places(self, rank: int) -> Placed:
+    def locations(self, rank: int) -> Locations:
         """The state locations of one tensor rank's parameters, stage by stage."""
 
 
@@ -96,7 +96,7 @@ class _Partitioned(OptimizerLayout):
     def optimizer_in(self, wrapper: Entry) -> Entry:
         return wrapper["base_optimizer_state"]
 
-    def places(self, rank: int) -> Placed:
+    def locations(self, rank: int) -> Locations:
         for model_rank in self._model_ranks[rank :: self._weights.tensor_size]:
             counts = self.wrappers[model_rank]["partition_count"]
             counts = counts[0] if isinstance(counts.value, list) else counts
@@ -108,7 +108,7 @@ class _Partitioned(OptimizerLayout):
                 parts = [
                     Part(self.optimizer_in(w), group, w[_ZERO_MASTERS][group]) for w in wrappers
                 ]
-                yield from _flat_places(self._sizes(groups[group]), parts)
+                yield from _flat_locations(self._sizes(groups[group]), parts)
 
     def _wrapper(self, data_rank: int, model_rank: int) -> Entry:
         name = f"{self._prefix}zero_pp_rank_{data_rank}_mp_rank_{model_rank:02}{_ZERO_SUFFIX}"
@@ -134,7 +134,7 @@ class _Unpartitioned(OptimizerLayout):
     def optimizer_in(self, wrapper: Entry) -> Entry:
         return wrapper.get("optimizer_state_dict") or wrapper
 
-    def places(self, rank: int) -> Placed:
+    def locations(self, rank: int) -> Locations:
         stages = self.wrappers[rank :: self._weights.tensor_size]
         shapes = self._weights.shapes
         # A stage tells how many values it has if its groups are flat, else how many tensors.
@@ -149,9 +149,9 @@ class _Unpartitioned(OptimizerLayout):
             for index, group in enumerate(groups):
                 if is_flat:
                     part = Part(self.optimizer_in(stage), index, stage[_FLAT_MASTERS][index])
-                    yield from _flat_places({name: sizes[name] for name in group}, [part])
+                    yield from _flat_locations({name: sizes[name] for name in group}, [part])
                 else:
-                    yield from self._separate_places(stage, index, group)
+                    yield from self._separate_locations(stage, index, group)
 
     def _numbers(self, stage: Entry) -> list[list[int]]:
         groups = self.optimizer_in(stage)["param_groups"].parsed(list[_Group])
@@ -163,7 +163,7 @@ class _Unpartitioned(OptimizerLayout):
             for group, numbers in enumerate(self._numbers(stage))
         ]
 
-    def _separate_places(self, stage: Entry, group: int, names: list[StoredName]) -> Placed:
+    def _separate_locations(self, stage: Entry, group: int, names: list[StoredName]) -> Locations:
         optimizer = self.optimizer_in(stage)
         for index, (name, number) in enumerate(
             zip(names, self._numbers(stage)[group], strict=True)
@@ -173,7 +173,7 @@ class _Unpartitioned(OptimizerLayout):
             yield name, StateLocation([Part(optimizer, number, master)], size, 0)
 
 
-def _flat_places(sizes: Mapping[StoredName, int], parts: list[Part]) -> Placed:
+def _flat_locations(sizes: Mapping[StoredName, int], parts: list[Part]) -> Locations:
     """The locations in a flat group. Moments keep its trailing padding; master weights do not."""
     if not sizes:
         return

@@ -18,7 +18,7 @@ _T = TypeVar("_T")
 # Pages of an open mapping count against the process, but unpickling anew for each read is slow.
 MAX_MAPPED_BYTES = 256 * 2**20
 
-_STOOD_IN_FOR = (
+_REPLACED_GLOBALS = (
     "_io.BytesIO",
     "deepspeed.runtime.fp16.loss_scaler.DynamicLossScaler",
     "deepspeed.runtime.fp16.loss_scaler.LossScaler",
@@ -31,7 +31,7 @@ _STOOD_IN_FOR = (
 )
 
 
-class _StandIn:
+class _Placeholder:
     """A placeholder for an object in a pickle, which only keeps its attributes."""
 
     attributes: Any = None
@@ -103,7 +103,7 @@ class Entry:
                 value = value[key]
         except (LookupError, TypeError):
             raise self.error("is missing") from None
-        return value.attributes if isinstance(value, _StandIn) else value
+        return value.attributes if isinstance(value, _Placeholder) else value
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -138,9 +138,9 @@ class Entry:
 
 
 def _load(path: Path) -> Any:
-    stand_ins: list[Any] = [(_StandIn, name) for name in _STOOD_IN_FOR]
+    placeholders: list[Any] = [(_Placeholder, name) for name in _REPLACED_GLOBALS]
     try:
-        with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings():
+        with torch.serialization.safe_globals(placeholders), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
