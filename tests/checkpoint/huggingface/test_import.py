@@ -78,7 +78,7 @@ def test_absent_keys_take_the_defaults_of_transformers(family, tmp_path):
     AutoConfig.for_model(family.model_type).save_pretrained(tmp_path)
     full = open_checkpoint(str(tmp_path))
     assert bare.vocab_size == full.vocab_size
-    assert bare._config.model.fingerprint() == full._config.model.fingerprint()
+    assert bare.model.fingerprint() == full.model.fingerprint()
     assert bare.settings["max_position_embeddings"] == full.settings["max_position_embeddings"]
 
 
