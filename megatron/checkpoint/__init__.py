@@ -8,6 +8,5 @@ from megatron.checkpoint.locate import open_checkpoint, starting_point
 from megatron.checkpoint.native.format import Lineage, Manifest
 from megatron.checkpoint.native.lookup import own_progress
 from megatron.checkpoint.native.reader import NativeCheckpoint
-from megatron.checkpoint.native.run_store import Amendment, NotFiniteError, SaveError
-from megatron.checkpoint.native.writer import CheckpointWriter
+from megatron.checkpoint.native.run_store import NotFiniteError, SaveError
 from megatron.checkpoint.state import load_optimizer, load_weights
