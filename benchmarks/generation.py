@@ -12,10 +12,9 @@ from allocator import use_fastest_allocator
 from transformers import AutoModelForCausalLM
 
 from megatron.config import Settings
-from megatron.inference.decoding import Prompt, continue_prompts
+from megatron.inference.decoding import Prompt, Sampling, continue_prompts
 from megatron.inference.language_model import LanguageModel
 from megatron.inference.loading import StoredModel
-from megatron.inference.sampling import Sampling
 from megatron.mpu.startup import leave_job
 
 CASES = {

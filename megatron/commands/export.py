@@ -67,7 +67,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 def _run_of(settings: Settings, whole: bool) -> str:
     """The step that `eval` and `generate` would take for this config, or its `whole` run."""
     from megatron.checkpoint import starting_point
-    from megatron.inference.choosing import choose_run
+    from megatron.inference.loading import choose_run
 
     found = starting_point(build_section(CheckpointConfig, choose_run(settings)[0]))
     if not found:

@@ -6,8 +6,7 @@ from contextlib import closing
 import torch
 
 from megatron.config import InferenceConfig, OptimConfig, ReportingConfig, Settings, build_section
-from megatron.inference.evaluation import evaluate
-from megatron.inference.tasks import Tasks
+from megatron.inference.evaluation import Tasks, evaluate
 from megatron.optim import check_optimizer
 from megatron.training.logging.trackers import Trackers, check_trackers
 

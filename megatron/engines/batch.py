@@ -12,7 +12,7 @@ from megatron.backends.host_to_device import Indices, to_device
 from megatron.config.task import Objective
 from megatron.engines.sharded_model import ShardedModel
 from megatron.model import Context
-from megatron.model.context_parallel.zigzag import zigzag_split
+from megatron.model.context_parallel import zigzag_split
 from megatron.model.head import Loss
 from megatron.model.packing import Packed
 from megatron.mpu import Axis

@@ -15,8 +15,8 @@ from megatron.engines.pipeline.p2p import PipelineP2P, XlaPipelineP2P
 from megatron.engines.zero import Zero, apply_zero
 from megatron.errors import UserError
 from megatron.model import Context, Transformer
-from megatron.model.activation_checkpointing import keeping_only_matmuls
-from megatron.model.autotune.kernel_choice import select_kernels
+from megatron.model.activation_checkpointing import selective_checkpoint
+from megatron.model.autotune import select_kernels
 from megatron.model.ffn.moe.experts import Experts
 from megatron.model.init import initial_values
 from megatron.model.lora import add_adapters
@@ -104,7 +104,7 @@ class ShardedModel:
             recursive_setattr(self.module, "fp8", self.dtype == torch.bfloat16, type_filter=Experts)
         if parallel.selective_recompute and not parallel.checkpoint_activations:
             for block in self.module.blocks:
-                block.wrap_parts(keeping_only_matmuls)
+                block.wrap_parts(selective_checkpoint)
             recursive_setattr(self.module, "regathers", True, type_filter=ParallelLinear)
         self._overlap_collectives()
         if self.compiled:

@@ -10,9 +10,8 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from megatron.inference.decoding import Prompt, continue_prompts
-from megatron.inference.leader import Leader
-from megatron.inference.sampling import Sampling
+from megatron.inference.decoding import Prompt, Sampling, continue_prompts
+from megatron.inference.language_model import Leader
 from megatron.inference.scoring import Score, score_continuations
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer, token_named
 

@@ -10,18 +10,15 @@ from typing import Any
 
 from megatron.config import Settings
 from megatron.errors import UserError
-from megatron.inference.decoding import Continuation, Prompt, continue_prompts
-from megatron.inference.language_model import LanguageModel
-from megatron.inference.leader import Leader, lead
-from megatron.inference.loading import StoredModel
-from megatron.inference.output_files import model_output
-from megatron.inference.sampling import Sampling
+from megatron.inference.decoding import Continuation, Prompt, Sampling, continue_prompts
+from megatron.inference.language_model import LanguageModel, Leader, lead
+from megatron.inference.loading import StoredModel, model_output
 from megatron.storage.outputs import OutputFile
 
 Sample = dict[str, Any]
 
 
-def plan_generation(
+def prepare_generation(
     settings: Settings, overwrite: bool = False
 ) -> tuple[StoredModel, list[str] | None]:
     """The model and the prompts, which are None where the user is to type them."""
@@ -38,7 +35,7 @@ def plan_generation(
 
 
 def generate(settings: Settings, overwrite: bool = False) -> None:
-    stored, texts = plan_generation(settings, overwrite)
+    stored, texts = prepare_generation(settings, overwrite)
     model = stored.load()
     if texts is None:
         lead(model, _run_interactive)

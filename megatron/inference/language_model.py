@@ -1,11 +1,13 @@
-"""A model and its tokenizer, and how batches are distributed over the ranks."""
+"""A model and its tokenizer on all ranks: batches divided among them, or calls led by rank 0."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
@@ -15,6 +17,11 @@ from megatron.tokenizer import Tokenizer
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+HEARTBEAT_SECONDS = 10.0
+_WAIT, _LEAVE = "wait", "leave"
 
 
 class LanguageModel:
@@ -73,3 +80,54 @@ class LanguageModel:
 def longest_first(lengths: Sequence[int]) -> list[int]:
     """Indices in an order that keeps padding small, and runs out of memory at once if at all."""
     return sorted(range(len(lengths)), key=lambda index: -lengths[index])
+
+
+class Leader:
+    """Rank 0's handle for calling a function on all ranks."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        self.model = model
+        self._lock = threading.Lock()
+
+    def on_all_ranks(
+        self,
+        function: Callable[Concatenate[LanguageModel, _Arguments], _Result],
+        *args: _Arguments.args,
+        **kwargs: _Arguments.kwargs,
+    ) -> _Result:
+        with self._lock:
+            _broadcast(self.model, (function, args, kwargs))
+            return function(self.model, *args, **kwargs)
+
+    def send_heartbeats(self, is_over: threading.Event) -> None:
+        """Keep the other ranks' wait from timing out, however long a user or a download takes."""
+        while not is_over.wait(HEARTBEAT_SECONDS):
+            with self._lock:
+                _broadcast(self.model, _WAIT)
+
+
+def lead(model: LanguageModel, direct: Callable[[Leader], _Result]) -> _Result | None:
+    """Run `direct` on rank 0, and return its result there. Every rank calls this."""
+    if model.mesh.host.rank == 0:
+        leader, is_over = Leader(model), threading.Event()
+        thread = threading.Thread(target=leader.send_heartbeats, args=[is_over], daemon=True)
+        thread.start()
+        try:
+            result = direct(leader)
+        finally:
+            is_over.set()
+            thread.join()
+        _broadcast(model, _LEAVE)
+        return result
+    while (message := _broadcast(model, None)) != _LEAVE:
+        if message != _WAIT:
+            function, args, kwargs = message
+            function(model, *args, **kwargs)
+    return None
+
+
+def _broadcast(model: LanguageModel, message: object) -> Any:
+    ranks, objects = model.mesh.host, [message]
+    if ranks.size > 1:
+        dist.broadcast_object_list(objects, group=ranks.group, group_src=0)
+    return objects[0]

@@ -18,10 +18,8 @@ from megatron.config.task import TaskConfig
 from megatron.engines import ShardedModel
 from megatron.engines.outputs import sequence_outputs
 from megatron.errors import UserError
-from megatron.inference.language_model import LanguageModel
-from megatron.inference.leader import Leader, lead
-from megatron.inference.loading import StoredModel
-from megatron.inference.output_files import model_output
+from megatron.inference.language_model import LanguageModel, Leader, lead
+from megatron.inference.loading import StoredModel, model_output
 from megatron.inference.scoring import score_continuations
 from megatron.model.head import SequenceHead
 from megatron.preprocessing.files import Format, format_of, list_inputs

@@ -22,7 +22,7 @@ from megatron.mpu import ALONE, Axis
 _COSTLY = re.compile(r"mm\b|attention|reduce|all_to_all")
 
 
-def keeping_only_matmuls(function: Callable[..., Any]) -> Callable[..., Any]:
+def selective_checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap `function` in selective activation checkpointing, which recomputes its cheap ops."""
 
     def selective(*inputs: Any) -> Any:

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from megatron.backends.host_to_device import Indices, to_device
 from megatron.config.task import Objective
-from megatron.model.context_parallel.zigzag import own_places, zigzag_split
-from megatron.mpu import ALONE, Axis
+from megatron.model.context_parallel import own_places, zigzag_split
+from megatron.mpu import ALONE, Axis, TensorParallel
 
 _T = TypeVar("_T")
 
@@ -127,3 +127,29 @@ class _AuxiliaryLoss(torch.autograd.Function):
 
 class Layer(nn.Module):
     """A step of the model's sequence that is called with the context: `layer(x, context)`."""
+
+
+def gather_selected(
+    x: Tensor,
+    context: Context,
+    parallel: TensorParallel,
+    before: Callable[[Tensor], Tensor] = lambda rows: rows,
+) -> Tensor:
+    """Gather the states of `context.select` on every rank that shares their rows.
+
+    `before` runs on the rank that holds each token. Tensor ranks must then each take the gradient
+    of the whole loss, as they do between any two layers. Context ranks must each take that of an
+    equal share, since their gradients are summed.
+    """
+    select = context.select
+    assert select is not None
+    if not parallel.sequence and context.cut_over.size == 1:
+        return before(x.index_select(0, select))
+    rows = torch.arange(len(context.tokens), device=x.device)[:, None]
+    held = parallel.own_tokens((rows * context.row_length + context.places).flatten())
+    nearest = torch.searchsorted(held, select).clamp(max=len(held) - 1)
+    states = before(x.index_select(0, nearest)).masked_fill((held[nearest] != select)[:, None], 0)
+    if parallel.sequence:
+        states = TensorParallel(parallel.axis).leave(states)
+    across = TensorParallel(context.cut_over)
+    return across.enter(across.leave(states))

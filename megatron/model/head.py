@@ -11,8 +11,7 @@ from megatron.config import Config, ModelConfig
 from megatron.errors import UserError
 from megatron.fused_kernels import linear_cross_entropy
 from megatron.fused_kernels.token_statistics import token_statistics
-from megatron.model.context import Context, Layer
-from megatron.model.context_parallel.selection import gather_selected
+from megatron.model.context import Context, Layer, gather_selected
 from megatron.model.norms import Norm
 from megatron.mpu import Axis, ParamSpec, TensorParallel, VocabParallelEmbedding, update_specs
 from megatron.mpu.gradient_sink import GradientSink

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron.backends.host_to_device import Indices, to_device
 from megatron.model.context import Context
-from megatron.model.context_parallel.zigzag import zigzag_split
+from megatron.model.context_parallel import zigzag_split
 from megatron.mpu import Axis, TensorParallel
 
 Ids = Sequence[int] | np.ndarray

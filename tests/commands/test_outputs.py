@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 
-from megatron.inference import output_files
+from megatron.inference import evaluation
 from megatron.inference.loading import StoredModel
 from megatron.launch.commands import COMMANDS
 from tests.checkpoint.huggingface.helpers import random_model
@@ -96,9 +96,9 @@ def test_the_launcher_hands_overwrite_to_the_ranks_and_train_does_not_take_it(mo
 
 def test_two_evaluations_in_one_second_keep_both_results(model, monkeypatch):
     stored = StoredModel.find(settings({"load": "model"}))
-    monkeypatch.setattr(output_files.time, "strftime", lambda _: "now")
+    monkeypatch.setattr(evaluation.time, "strftime", lambda _: "now")
     for text in "ab":
-        output_files.results_file(stored).write([text])
+        evaluation.results_file(stored).write([text])
     assert [path.read_text() for path in sorted(Path().glob("eval_results_now*"))] == ["a\n", "b\n"]
 
 

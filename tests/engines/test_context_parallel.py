@@ -15,7 +15,7 @@ from megatron.config import Config
 from megatron.data import write_token_file
 from megatron.errors import UserError
 from megatron.model import Context
-from megatron.model.context_parallel.zigzag import held_places
+from megatron.model.context_parallel import held_places
 from megatron.model.mixers.attention.masked import Queries, flex
 from megatron.model.mixers.attention.masked.mask import Mask
 from tests.support.harness import column, run_ranks, train

@@ -5,8 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from megatron.errors import UserError
-from megatron.inference.decoding import Prompt, continue_prompts
-from megatron.inference.sampling import Sampling
+from megatron.inference.decoding import Prompt, Sampling, continue_prompts
 from megatron.model import Context
 from tests.inference.helpers import random_model, read_samples
 from tests.support.harness import ROOT, column, read_metrics, run_script, write_config

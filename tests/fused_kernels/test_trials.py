@@ -5,7 +5,7 @@ import torch
 
 from megatron.config import Config
 from megatron.fused_kernels import tuner
-from megatron.model.autotune.kernel_choice import operations_of, seconds_of
+from megatron.model.autotune import operations_of, seconds_of
 from megatron.mpu import Mesh
 from tests.fused_kernels.cases import DEVICE, needs_triton
 from tests.support.probes import LLAMA, PYTHIA

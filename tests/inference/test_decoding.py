@@ -2,9 +2,8 @@ import pytest
 import torch
 
 from megatron.inference import decoding
-from megatron.inference.decoding import Prompt, continue_prompts
+from megatron.inference.decoding import Prompt, Sampling, continue_prompts
 from megatron.inference.generation import generate_samples
-from megatron.inference.sampling import Sampling
 from megatron.model import Context
 from tests.inference.helpers import random_model, without_timing
 

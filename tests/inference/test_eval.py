@@ -7,8 +7,7 @@ import pytest
 
 from megatron.config import InferenceConfig
 from megatron.errors import UserError
-from megatron.inference.evaluation import evaluate
-from megatron.inference.tasks import Tasks, metrics_of
+from megatron.inference.evaluation import Tasks, evaluate, metrics_of
 from megatron.launch.commands import COMMANDS
 from tests.inference.helpers import settings
 from tests.support import harness

@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 
 from megatron.errors import UserError
-from megatron.inference import leader
+from megatron.inference import language_model
 from megatron.inference.generation import (
     ask_for_prompts,
     generate,
     generate_samples,
-    plan_generation,
+    prepare_generation,
     read_prompts,
 )
 from megatron.inference.loading import StoredModel
@@ -117,8 +117,8 @@ def _wait_for_a_slow_user(values):
     model.mesh = replace(model.mesh, host=Axis.of(group))
     dist.barrier(group)
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2), group)
-    leader.HEARTBEAT_SECONDS = 0.1
-    return leader.lead(model, lambda _: time.sleep(4) or "typed")
+    language_model.HEARTBEAT_SECONDS = 0.1
+    return language_model.lead(model, lambda _: time.sleep(4) or "typed")
 
 
 @pytest.mark.slow
@@ -174,7 +174,7 @@ def test_bad_input_is_found_before_the_launch(trained, tmp_path, monkeypatch, va
     for name, content in {"a.txt": b"a", "blank.txt": b" \n\n", "latin.txt": b"caf\xe9"}.items():
         (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
-        plan_generation(settings(trained | values))
+        prepare_generation(settings(trained | values))
 
 
 def test_a_failed_write_spares_the_earlier_file(tmp_path):

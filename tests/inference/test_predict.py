@@ -20,7 +20,7 @@ from megatron.config.parsing.reader import with_assignments
 from megatron.engines import outputs
 from megatron.errors import UserError
 from megatron.inference import prediction
-from megatron.inference.generation import plan_generation
+from megatron.inference.generation import prepare_generation
 from megatron.inference.loading import StoredModel
 from megatron.preprocessing import blocks
 from megatron.training.loop import train
@@ -159,7 +159,7 @@ def test_a_fault_leaves_an_earlier_output_as_it_was(hugging_face, classifier):
     assert set(Path().iterdir()) == before
     assert Path("predictions.jsonl").read_text() == earlier
     with pytest.raises(UserError, match="this one's is classification"):
-        plan_generation(settings({"load": str(classifier)}))
+        prepare_generation(settings({"load": str(classifier)}))
 
 
 def _peaks(folder):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from megatron.inference.sampling import Sampling
+from megatron.inference.decoding import Sampling
 
 PROBABILITIES = torch.tensor([0.1, 0.4, 0.05, 0.25, 0.1, 0.1])
 DRAWS = 40_000

@@ -2,8 +2,7 @@ import pytest
 import torch
 
 from megatron.inference import scoring
-from megatron.inference.decoding import Prompt, continue_prompts
-from megatron.inference.sampling import Sampling
+from megatron.inference.decoding import Prompt, Sampling, continue_prompts
 from megatron.inference.scoring import score_continuations
 from megatron.model import Context
 from tests.inference.helpers import random_model

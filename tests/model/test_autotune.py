@@ -11,8 +11,7 @@ from megatron.backends import backend_of
 from megatron.config import Config
 from megatron.errors import UserError
 from megatron.fused_kernels import tuner
-from megatron.model import Transformer
-from megatron.model.autotune import kernel_choice
+from megatron.model import Transformer, autotune
 from megatron.model.ffn.mlp import Activation
 from megatron.model.mixers.attention import backend
 from megatron.model.norms import Norm
@@ -92,12 +91,12 @@ def test_each_trial_is_compiled_for_its_own_fixed_shapes(monkeypatch):
             raise RuntimeError("no GPU")
         return real(operation, *given)
 
-    real = kernel_choice.seconds_of
-    monkeypatch.setattr(kernel_choice, "seconds_of", seconds_of)
+    real = autotune.seconds_of
+    monkeypatch.setattr(autotune, "seconds_of", seconds_of)
     monkeypatch.setattr(
         type(backend_of("cpu")), "compile", lambda _, f: torch.compile(f, backend=record)
     )
-    kernel_choice._faster_kernels(Config.from_values(MODEL | LLAMA), Mesh(), CPU, compiled=True)
+    autotune._faster_kernels(Config.from_values(MODEL | LLAMA), Mesh(), CPU, compiled=True)
     assert is_dynamic == [False] * 3
 
 
@@ -130,9 +129,9 @@ def test_layers_get_the_triton_kernels_that_win(monkeypatch, keys, device, compi
         wins = operation.function.__name__ == "activation"
         return 1 if (given[-1] == "triton") == wins else 2
 
-    monkeypatch.setattr(kernel_choice, "seconds_of", seconds_of)
-    monkeypatch.setattr(kernel_choice, "choose_attention_backend", lambda *_: None)
-    monkeypatch.setattr(kernel_choice, "runs_triton", lambda _: True)
+    monkeypatch.setattr(autotune, "seconds_of", seconds_of)
+    monkeypatch.setattr(autotune, "choose_attention_backend", lambda *_: None)
+    monkeypatch.setattr(autotune, "runs_triton", lambda _: True)
     config = Config.from_values(MODEL | keys)
     with torch.device("meta"):
         model = Transformer(config, 64, Mesh())
@@ -143,6 +142,6 @@ def test_layers_get_the_triton_kernels_that_win(monkeypatch, keys, device, compi
         empty_cache=mock.DEFAULT,
         reset_peak_memory_stats=mock.DEFAULT,
     ):
-        kernel_choice.select_kernels(model, config, Mesh(), torch.device(device), True, compiled)
+        autotune.select_kernels(model, config, Mesh(), torch.device(device), True, compiled)
     layers = [layer for layer in model.modules() if isinstance(layer, Activation | Norm)]
     assert {type(layer) for layer in layers if layer.fused} == expected

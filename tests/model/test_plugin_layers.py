@@ -7,8 +7,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from megatron.errors import UserError
-from megatron.inference.decoding import Prompt, continue_prompts
-from megatron.inference.sampling import Sampling
+from megatron.inference.decoding import Prompt, Sampling, continue_prompts
 from megatron.model import Context
 from tests.inference.helpers import random_model
 from tests.support.probes import assert_same_step, first_steps, layout

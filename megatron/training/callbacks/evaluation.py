@@ -6,9 +6,8 @@ import torch
 
 from megatron.config.data import SplitName
 from megatron.engines import TorchEngine
-from megatron.inference.language_model import LanguageModel
-from megatron.inference.leader import Leader, lead
-from megatron.inference.tasks import Tasks, metrics_of
+from megatron.inference.evaluation import Tasks, metrics_of
+from megatron.inference.language_model import LanguageModel, Leader, lead
 from megatron.training.held_out import held_out_set
 from megatron.training.run import Run
 from megatron.training.trainer import Callback, Trainer

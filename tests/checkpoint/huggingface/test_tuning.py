@@ -16,7 +16,7 @@ from megatron.data import write_token_file
 from megatron.diagnostics import assembly
 from megatron.errors import UserError
 from megatron.inference.adapter import LmEvalAdapter
-from megatron.inference.leader import Leader
+from megatron.inference.language_model import Leader
 from megatron.model.lora import VOCABULARY_MATRICES
 from megatron.tokenizer import END_OF_TEXT, build_tokenizer
 from megatron.training.run import plan_run

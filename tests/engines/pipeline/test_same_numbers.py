@@ -4,10 +4,9 @@ import pytest
 import torch
 
 from megatron.config import Settings
-from megatron.inference.decoding import Prompt, continue_prompts
+from megatron.inference.decoding import Prompt, Sampling, continue_prompts
 from megatron.inference.language_model import LanguageModel
 from megatron.inference.loading import StoredModel
-from megatron.inference.sampling import Sampling
 from megatron.inference.scoring import score_continuations
 from megatron.tokenizer import build_tokenizer
 from megatron.training.loop import train as train_here

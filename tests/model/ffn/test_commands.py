@@ -8,9 +8,8 @@ import torch
 from megatron.checkpoint import open_checkpoint
 from megatron.checkpoint.huggingface.export import ExportOptions, export
 from megatron.config import Config, read_files
-from megatron.inference.decoding import Prompt, continue_prompts
+from megatron.inference.decoding import Prompt, Sampling, continue_prompts
 from megatron.inference.loading import StoredModel
-from megatron.inference.sampling import Sampling
 from megatron.model import count_parameters
 from megatron.model.size import count_active_parameters
 from tests.checkpoint.huggingface.helpers import (

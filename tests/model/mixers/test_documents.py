@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from megatron.model import Context
-from megatron.model.context_parallel.zigzag import held_places
+from megatron.model.context_parallel import held_places
 from megatron.model.mixers.attention.masked import (
     MaskMetadataCache,
     Queries,

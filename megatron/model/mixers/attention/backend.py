@@ -17,7 +17,7 @@ from megatron.backends import DTYPES
 from megatron.config import Config
 from megatron.errors import UserError
 from megatron.fused_kernels import tuner
-from megatron.model.context_parallel.ulysses import ulysses_group_of
+from megatron.model.context_parallel import ulysses_group_of
 from megatron.model.mixers.attention.core import window_of
 from megatron.model.mixers.attention.masked import MaskedAttention, MaskMetadataCache, Queries
 from megatron.model.mixers.attention.sdpa import causal_attention

@@ -11,7 +11,7 @@ from megatron.backends import backend_of
 from megatron.config import ModelConfig
 from megatron.model.branch import LayerArgs, Mixer
 from megatron.model.context import Context
-from megatron.model.context_parallel.ulysses import Ulysses, ulysses_group_of
+from megatron.model.context_parallel import Ulysses, ulysses_group_of
 from megatron.model.dropout import fold
 from megatron.model.embedding import Rotary
 from megatron.model.mixers.attention.core import AttentionCore

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megatron.backends.host_to_device import Indices, to_device
-from megatron.model.context_parallel.zigzag import ZIGZAG_CHUNK
+from megatron.model.context_parallel import ZIGZAG_CHUNK
 from megatron.model.mixers.attention.sparse_layout import Flags, SparsePattern
 
 _TILE = 64

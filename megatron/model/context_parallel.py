@@ -1,11 +1,16 @@
-"""Ulysses context parallelism: all-to-alls turn a split by tokens into a split by heads.
+"""Context parallelism: the zigzag split of a row's tokens, and Ulysses attention over it.
 
-Neighbouring context ranks form Ulysses groups. Each member takes its share of the heads, with the
-queries of its whole group and the keys and values of the whole row. A single group runs ordinary
-attention on whole rows. More groups lift the cap that the number of heads would set.
+The row is cut into chunks, assigned in zigzag order: to ranks 0, 1, 2, 2, 1, 0, 0, 1 and so on.
+So each rank's queries see as many keys under the causal mask, and nearly so inside documents.
+
+In attention, all-to-alls turn the split by tokens into a split by heads. Neighbouring context ranks
+form Ulysses groups. Each member takes its share of the heads, with the queries of its whole group
+and the keys and values of the whole row. A single group runs ordinary attention on whole rows. More
+groups lift the cap that the number of heads would set.
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +20,38 @@ from torch.distributed._functional_collectives import all_to_all_single_autograd
 
 from megatron.backends.host_to_device import Indices, to_device
 from megatron.config import ModelConfig
-from megatron.model.context_parallel.zigzag import held_places
 from megatron.mpu import Axis
+
+ZIGZAG_CHUNK = 128
+"""One tile of the attention kernels. Chunks are shorter if the length needs it."""
+
+
+def held_places(length: int, ranks: int) -> Indices:
+    """The [ranks, length / ranks] indices in the row of each rank's tokens, in order."""
+    if length % ranks:
+        raise ValueError(f"{ranks} context ranks cannot share a row of {length} tokens")
+    chunk = max(math.gcd(length // ranks, 2 * ZIGZAG_CHUNK) // 2, 1)
+    turn = np.arange(length) // chunk % (2 * ranks)
+    holder = np.minimum(turn, 2 * ranks - 1 - turn)
+    return np.argsort(holder, kind="stable").reshape(ranks, -1)
+
+
+def own_places(length: int, axis: Axis, device: torch.device) -> Tensor:
+    if axis.size == 1:
+        return torch.arange(length, device=device)
+    return _places_on_device(length, axis.rank, axis.size, device)
+
+
+def zigzag_split(rows: Tensor, axis: Axis) -> Tensor:
+    """This rank's tokens of [..., length] `rows`."""
+    if axis.size == 1:
+        return rows
+    return rows.index_select(-1, own_places(rows.shape[-1], axis, rows.device))
+
+
+@functools.lru_cache(maxsize=2)
+def _places_on_device(length: int, rank: int, ranks: int, device: torch.device) -> Tensor:
+    return to_device(held_places(length, ranks)[rank], device)
 
 
 def ulysses_group_of(config: ModelConfig, tensor_ranks: int, context: Axis) -> Axis:

@@ -1,1 +1,0 @@
-"""Choosing kernels at start-up, by checking and timing the candidates."""

@@ -1,1 +1,0 @@
-"""Context parallelism: the tokens of one row, split over several ranks."""
