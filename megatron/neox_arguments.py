@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from megatron.checkpoint import Faults, config_with, own_progress, starting_point
+from megatron.checkpoint import CorruptCheckpoints, config_with, own_progress, starting_point
 from megatron.config import Batching, CheckpointConfig, Config, Settings, build_section, read_files
 from megatron.config.launch import RankInfo
 from megatron.config.parsing.command_line import changed_by_script, parse_settings
@@ -47,7 +47,7 @@ class NeoXArgs:
         if self.settings.describes_model:
             return Config.from_settings(self.settings)
         saving = build_section(CheckpointConfig, self.settings)
-        faults: Faults = {}  # `pretrain` reports them
+        faults: CorruptCheckpoints = {}  # `pretrain` reports them
         source = own_progress(saving, faults) or starting_point(saving, faults)
         return config_with(self.settings, source)
 

@@ -130,7 +130,7 @@ class Backend(ABC):
         """
         return None
 
-    def recompute(self, function: Callable[..., Any], *inputs: Tensor) -> Any:
+    def activation_checkpoint(self, function: Callable[..., Any], *inputs: Tensor) -> Any:
         """Activation checkpointing: save the inputs, and rerun `function` in the backward pass."""
         # The blocks seed their own dropout.
         return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
@@ -147,7 +147,7 @@ class Backend(ABC):
         """The tensor or a copy, on which work outside the step compiles nothing."""
         return tensor
 
-    def run_and_record(self, work: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
+    def capture_graph(self, work: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
         """Run `work`, and return its result and a replay: a CUDA graph, where there are any."""
         return work(), work
 

@@ -92,7 +92,7 @@ class CudaBackend(Backend):
         else:
             torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
 
-    def run_and_record(self, work: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
+    def capture_graph(self, work: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
         # The first run compiles, and sets the libraries up for the stream that is then recorded.
         stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
         torch.cuda.synchronize()

@@ -88,7 +88,7 @@ class XlaBackend(CpuBackend):
     def check_fp8(self) -> None:
         raise UserError("FP8 does not work on XLA. Use precision: bf16.")
 
-    def recompute(self, function: Callable[..., Any], *inputs: Tensor) -> Any:
+    def activation_checkpoint(self, function: Callable[..., Any], *inputs: Tensor) -> Any:
         """Use torch-xla's checkpoint. Without its barrier, XLA would merge the two passes."""
         from torch_xla.utils.checkpoint import checkpoint
 

@@ -3,7 +3,7 @@
 # ruff: noqa: F401
 from megatron.checkpoint.base import Checkpoint, Counters, Progress
 from megatron.checkpoint.compatibility import check_same_model, config_with
-from megatron.checkpoint.corruption import CorruptionError, Faults
+from megatron.checkpoint.corruption import CorruptCheckpoints, CorruptionError
 from megatron.checkpoint.locate import open_checkpoint, starting_point
 from megatron.checkpoint.native.format import Lineage, Manifest
 from megatron.checkpoint.native.lookup import own_progress

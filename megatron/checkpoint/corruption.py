@@ -9,7 +9,7 @@ from pathlib import Path
 from megatron.errors import UserError
 from megatron.storage.paths import Location
 
-Faults = dict[str, str]
+CorruptCheckpoints = dict[str, str]
 """What is wrong in a run's folder, by the name of the step's folder, or `latest`."""
 
 _SIGNS_OF_CORRUPTION = (errno.EIO, errno.EISDIR, errno.ENOTDIR, errno.EBADMSG)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from megatron.checkpoint.base import Checkpoint
-from megatron.checkpoint.corruption import Faults
+from megatron.checkpoint.corruption import CorruptCheckpoints
 from megatron.checkpoint.native.format import TOKENIZER_FOLDER, is_foreign, is_ours, step_folders
 from megatron.checkpoint.native.lookup import chosen_step, is_same
 from megatron.checkpoint.native.reader import NativeCheckpoint
@@ -13,7 +13,7 @@ from megatron.storage.paths import locate, names_in
 
 
 def open_checkpoint(
-    location: str, iteration: int | None = None, faults: Faults | None = None
+    location: str, iteration: int | None = None, faults: CorruptCheckpoints | None = None
 ) -> Checkpoint:
     """Open a run's folder, one step's folder, or a Hugging Face folder or name.
 
@@ -40,7 +40,9 @@ def open_checkpoint(
     )
 
 
-def starting_point(config: CheckpointConfig, faults: Faults | None = None) -> Checkpoint | None:
+def starting_point(
+    config: CheckpointConfig, faults: CorruptCheckpoints | None = None
+) -> Checkpoint | None:
     """The checkpoint that `load` names, or None if the run has yet to write it."""
     if config.load is None:
         folder = chosen_step(locate(config.save), config.iteration, faults) if config.save else None

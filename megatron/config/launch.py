@@ -15,7 +15,7 @@ _WEEK = 7 * 86400
 _Command = Annotated[str, PlainSerializer(lambda _: None, return_type=None)]
 # A host may mount a folder elsewhere, or put the time in a run's name.
 _NAMES_A_PATH = re.compile(r"save|load|plugins|.*_(paths?|dir|file|cache|output)|(wandb|comet)_.*")
-PLACE_VARIABLES = [
+RANK_VARIABLES = [
     ("RANK", "LOCAL_RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_SIZE"),
     # An sbatch script has SLURM_PROCID too, but only srun's tasks belong to a step.
@@ -91,15 +91,17 @@ class LaunchConfig(Section):
         return self
 
 
-def without_places(value: Any, is_place: bool = False) -> Any:
+def without_rank_variables(value: Any, is_place: bool = False) -> Any:
     """The settings that hosts must share. Paths and tracker names count only as set or unset."""
     if isinstance(value, dict):
         return {
-            str(key): without_places(entry, is_place or bool(_NAMES_A_PATH.fullmatch(str(key))))
+            str(key): without_rank_variables(
+                entry, is_place or bool(_NAMES_A_PATH.fullmatch(str(key)))
+            )
             for key, entry in value.items()
         }
     if isinstance(value, list):
-        return [without_places(entry, is_place) for entry in value]
+        return [without_rank_variables(entry, is_place) for entry in value]
     return "set" if is_place and isinstance(value, str) else value
 
 
@@ -141,7 +143,7 @@ class RankInfo:
 
     @classmethod
     def from_environment(cls) -> "RankInfo":
-        for names in PLACE_VARIABLES:
+        for names in RANK_VARIABLES:
             if all(name in os.environ for name in names):
                 if names[0] == "SLURM_PROCID" and is_typed_in_srun_shell():
                     return cls()

@@ -28,7 +28,7 @@ from megatron.config import (
     build_section,
 )
 from megatron.mpu import Axis
-from megatron.mpu.startup import meet_ranks
+from megatron.mpu.startup import init_distributed_job
 from megatron.planner import cpu_device
 from megatron.runtime import slurm
 from megatron.runtime.trainium import host as trainium
@@ -56,7 +56,7 @@ class RankReport:
 
 def doctor(settings: Settings) -> None:
     launch = build_section(LaunchConfig, settings)
-    device = meet_ranks(build_section(ParallelConfig, settings), launch)
+    device = init_distributed_job(build_section(ParallelConfig, settings), launch)
     backend, ranks = backend_of(device.type), dist.get_world_size()
     folders = {
         "save": build_section(CheckpointConfig, settings).save,

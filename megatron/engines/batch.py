@@ -79,7 +79,7 @@ class Batch:
                 first_sample=first_sample,
                 gradient_scale=gradient_scale,
                 documents=None if self.positions is None else self.positions[index],
-                cut_over=axis,
+                context_axis=axis,
             )
             for index, first_sample in enumerate(self.first_samples)
         ]

@@ -14,7 +14,7 @@ def gradient_of(shard: Shard) -> Tensor:
     return shard.values.grad
 
 
-def sum_over_copies(gradients: dict[Shard, Tensor]) -> None:
+def all_reduce_copies(gradients: dict[Shard, Tensor]) -> None:
     """All-reduce the gradients of parameters that several tensor ranks or stages hold.
 
     Copies that each computed the whole gradient are averaged, as kernels may round differently.

@@ -13,7 +13,7 @@ from megatron.config import Schedule
 from megatron.config.task import Objective
 from megatron.engines.batch import Batch, StepBatch
 from megatron.engines.fp8_weights import Fp8Weights
-from megatron.engines.gradients import sum_of_squares, sum_over_copies
+from megatron.engines.gradients import all_reduce_copies, sum_of_squares
 from megatron.engines.outputs import evaluating
 from megatron.engines.pipeline.passes import Pipeline
 from megatron.engines.sharded_model import ShardedModel
@@ -79,9 +79,9 @@ class TorchEngine:
                 losses = [self._run_micro_batch(each, each is contexts[-1]) for each in contexts]
         self._loss_shares = self._own_sums(losses) / count
         self._gradients = self._zero.finish_backward()
-        sum_over_copies(self._gradients)
+        all_reduce_copies(self._gradients)
         for shard, gradient in self._gradients.items():
-            shard.values.grad = self._zero.beside_master(shard, gradient)
+            shard.values.grad = self._zero.to_master_device(shard, gradient)
         if self._zero.master_device != self.model.device:
             backend_of(self.model.device.type).synchronize()
 
@@ -176,7 +176,7 @@ class CudaGraph:
         else:
             self._inputs, self._replay = [given.clone() for given in inputs], None
             backend = backend_of(context.tokens.device.type)
-            loss, self._replay = backend.run_and_record(lambda: self._run(model, context.objective))
+            loss, self._replay = backend.capture_graph(lambda: self._run(model, context.objective))
         return list(loss.clone())
 
     def _run(self, model: nn.Module, objective: Objective | None) -> Tensor:

@@ -18,7 +18,7 @@ from megatron.config import (
     TrainingConfig,
     build_section,
 )
-from megatron.config.launch import PLACE_VARIABLES
+from megatron.config.launch import RANK_VARIABLES
 from megatron.errors import USER_ERROR_STATUS, UserError
 from megatron.launch.cluster.hosts import planned_world_size
 from megatron.launch.commands import COMMANDS, USERS_SCRIPT, run_command
@@ -40,7 +40,7 @@ def debug(
     if COMMANDS.get(command, USERS_SCRIPT).trains:
         forced |= _same_run_unsaved(settings, forced)
     settings = settings.updated(forced, "--debug")
-    for rank_variable, *_ in PLACE_VARIABLES:
+    for rank_variable, *_ in RANK_VARIABLES:
         os.environ.pop(rank_variable, None)
     os.environ["TTY_COMPATIBLE"] = "0"  # a live display would draw over the debugger's prompt
     given = LaunchArguments(arguments, settings.values, settings.origins, forced)

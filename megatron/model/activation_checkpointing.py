@@ -54,7 +54,7 @@ class ActivationCheckpointing:
 
     def __call__(self, function: Callable[..., Any], *inputs: Tensor) -> Any:
         with saved_tensors_hooks(self._store, lambda fetch: fetch()):
-            return backend_of(inputs[0].device.type).recompute(function, *inputs)
+            return backend_of(inputs[0].device.type).activation_checkpoint(function, *inputs)
 
     def _store(self, x: Tensor) -> Callable[[], Tensor]:
         shape, device = x.shape, x.device

@@ -33,7 +33,7 @@ class Context:
         lengths: Tensor | None = None,
         select: Tensor | None = None,
         documents: Tensor | Indices | None = None,
-        cut_over: Axis = ALONE,
+        context_axis: Axis = ALONE,
     ) -> None:
         self.tokens = tokens
         """[batch, length]. Later pipeline stages read only its shape."""
@@ -49,17 +49,17 @@ class Context:
         """Computes the `Loss` of a sequence head's outputs against the examples' targets."""
         self.gradient_scale = gradient_scale
         """The factor that the loss will be multiplied by before the backward pass."""
-        self.cut_over = cut_over
+        self.context_axis = context_axis
         """The context ranks that share the rows. `tokens` and `labels` are this rank's chunks."""
-        self.row_length = tokens.shape[1] * cut_over.size
-        self.places = own_places(self.row_length, cut_over, tokens.device)
+        self.row_length = tokens.shape[1] * context_axis.size
+        self.places = own_places(self.row_length, context_axis, tokens.device)
         """[length]: each token's index in its whole row."""
         self.documents = documents.cpu().numpy() if isinstance(documents, Tensor) else documents
         """The whole rows' positions, on the host, where the rows hold several documents."""
         self.continues = positions is not None
         """Whether these tokens follow those in the decoding state."""
         if self.documents is not None:
-            positions = zigzag_split(to_device(self.documents, tokens.device), cut_over).long()
+            positions = zigzag_split(to_device(self.documents, tokens.device), context_axis).long()
         elif positions is None:
             positions = self.places.unsqueeze(0)
         self.positions = positions
@@ -143,7 +143,7 @@ def gather_selected(
     """
     select = context.select
     assert select is not None
-    if not parallel.sequence and context.cut_over.size == 1:
+    if not parallel.sequence and context.context_axis.size == 1:
         return before(x.index_select(0, select))
     rows = torch.arange(len(context.tokens), device=x.device)[:, None]
     held = parallel.own_tokens((rows * context.row_length + context.places).flatten())
@@ -151,5 +151,5 @@ def gather_selected(
     states = before(x.index_select(0, nearest)).masked_fill((held[nearest] != select)[:, None], 0)
     if parallel.sequence:
         states = TensorParallel(parallel.axis).leave(states)
-    across = TensorParallel(context.cut_over)
+    across = TensorParallel(context.context_axis)
     return across.enter(across.leave(states))

@@ -171,7 +171,7 @@ class SequenceHead(Layer):
         hidden = gather_selected(x, context, self.parallel, self.norm).float()
         if context.objective is None:
             return self.score(hidden)
-        loss, ranks = _objective_loss(self, hidden, context), context.cut_over.size
+        loss, ranks = _objective_loss(self, hidden, context), context.context_axis.size
         metrics = {name: value / ranks for name, value in loss.metrics.items()}
         return Loss(loss.total / ranks, metrics, loss.reported()[0] / ranks)
 

@@ -35,21 +35,21 @@ class Packed:
         self.samples = (np.arange(len(lengths)) if numbers is None else numbers).repeat(lengths)
 
     def context(
-        self, device: torch.device, parallel: TensorParallel, cut_over: Axis, select: Indices
+        self, device: torch.device, parallel: TensorParallel, context_axis: Axis, select: Indices
     ) -> Context:
         """Return the row's context. The head gives outputs for the tokens in `select`."""
-        ranks = cut_over.size * (parallel.axis.size if parallel.sequence else 1)
+        ranks = context_axis.size * (parallel.axis.size if parallel.sequence else 1)
         # At position 0, each padding token is a sequence of its own.
         padding = -len(self.tokens) % (_ROW_MULTIPLE * ranks)
         rows = np.pad([self.tokens, self.samples, self.positions], ((0, 0), (0, padding)))
-        tokens, samples = zigzag_split(to_device(rows[:2], device), cut_over).split(1)
+        tokens, samples = zigzag_split(to_device(rows[:2], device), context_axis).split(1)
         return Context(
             tokens,
             first_sample=int(self.samples[0]),
             samples=samples,
             select=to_device(select, device),
             documents=rows[2:],
-            cut_over=cut_over,
+            context_axis=context_axis,
         )
 
 

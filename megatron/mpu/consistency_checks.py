@@ -17,7 +17,7 @@ import torch.distributed as dist
 import xxhash
 
 from megatron.config import Config, LaunchConfig
-from megatron.config.launch import without_places
+from megatron.config.launch import without_rank_variables
 from megatron.errors import UserError
 
 _T = TypeVar("_T")
@@ -46,7 +46,7 @@ def check_same_config(config: Config) -> None:
             "Give every host the same files."
         )
     keys = {k: v for k, v in config.resolved().items() if k not in LaunchConfig.model_fields}
-    if difference := first_difference(without_places(keys)):
+    if difference := first_difference(without_rank_variables(keys)):
         rank, first, other = difference
         changes = [
             f"{key} is {json.dumps(other.get(key)):.80}, not {json.dumps(first.get(key)):.80}"

@@ -141,7 +141,9 @@ class _Linear(torch.autograd.Function):
             of_addend = outputs.unscaled(dtype) if _gathers(parallel, collective) else gradient
         if x is not None:
             if ctx.regathers:  # FP8 goes as bytes, which gloo can send
-                x = parallel.spread(x if x_scale is None else x.view(torch.uint8)).view(x.dtype)
+                x = parallel.gather_tokens(x if x_scale is None else x.view(torch.uint8)).view(
+                    x.dtype
+                )
             operands = outputs.transposed().row_major(), Operand(x, x_scale).column_major()
             if total is None:
                 of_weight = matmul(*operands, dtype)

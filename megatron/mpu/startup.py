@@ -28,7 +28,7 @@ def join_job(config: Config) -> tuple[Mesh, torch.device]:
     if config.precision.allow_tf32:
         backend.allow_tf32()
     backend.prepare(config)
-    device = meet_ranks(config.parallel, config.launch)
+    device = init_distributed_job(config.parallel, config.launch)
     check_same_config(config)  # first: with different layouts, making the groups would hang
     asked = (config.launch.ranks_per_host or 1) * max(config.launch.num_nodes, 1)
     if dist.get_world_size() < asked:
@@ -47,7 +47,7 @@ def join_job(config: Config) -> tuple[Mesh, torch.device]:
     return mesh, device
 
 
-def meet_ranks(parallel: ParallelConfig, launch: LaunchConfig) -> torch.device:
+def init_distributed_job(parallel: ParallelConfig, launch: LaunchConfig) -> torch.device:
     """Claim a device, and make the default process group unless a script has already."""
     backend, place = select_backend(parallel.device), RankInfo.from_environment()
     _set_master_address(place, launch)  # AWS's packages read it as the device is claimed

@@ -39,7 +39,7 @@ class TensorParallel:
             return x.unflatten(0, (self.axis.size, -1)).index_select(0, rank)[0]
         return x.chunk(self.axis.size)[self.axis.rank]
 
-    def spread(self, x: Tensor) -> Tensor:
+    def gather_tokens(self, x: Tensor) -> Tensor:
         return self.axis.all_gather(x) if self.sequence else x
 
     def reduce(self, x: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ class _Enter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, parallel: TensorParallel) -> Tensor:
         ctx.parallel = parallel
-        return unaliased(parallel.spread(x))
+        return unaliased(parallel.gather_tokens(x))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
@@ -77,4 +77,4 @@ class _Leave(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.parallel.spread(gradient), None
+        return ctx.parallel.gather_tokens(gradient), None

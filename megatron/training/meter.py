@@ -52,7 +52,7 @@ class Meter:
             self._log_interval(self.measured)
         self.measured = None
         for layer in _moe_layers(self._model).values():
-            layer.tally = None
+            layer.statistics = None
 
     def counters(self) -> Counters:
         """Wait for the device, and bring the counters up to date."""
@@ -149,8 +149,8 @@ def _router_statistics(model: ShardedModel) -> dict[str, float]:
     experts = config.moe_num_experts
     table = torch.zeros(config.num_layers, experts + 3, device=model.device)
     for index, layer in _moe_layers(model).items():
-        if layer.tally is not None:
-            table[index, : len(layer.tally)] = layer.tally
+        if layer.statistics is not None:
+            table[index, : len(layer.statistics)] = layer.statistics
     layers = list(filter(config.has_experts, range(config.num_layers)))
     counts, losses, scored = model.mesh.world.sum_(table).cpu()[layers].split([experts, 2, 1], 1)
     loads = counts / counts.mean(1, keepdim=True)

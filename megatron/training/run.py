@@ -7,7 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from megatron.checkpoint import Checkpoint, Counters, Faults, Lineage, Progress, config_with
+from megatron.checkpoint import (
+    Checkpoint,
+    CorruptCheckpoints,
+    Counters,
+    Lineage,
+    Progress,
+    config_with,
+)
 from megatron.checkpoint.locate import check_room_to_save
 from megatron.config import Batching, CheckpointConfig, Config, Layout, Settings, build_section
 from megatron.config.data import SplitName
@@ -38,7 +45,7 @@ class Run:
     lineage: Lineage
     start_point: StartPoint
     start: Progress
-    faults: Faults
+    faults: CorruptCheckpoints
     """The corrupt checkpoints that were skipped."""
     callback_states: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The callbacks' saved state, once `start_run` has read it. Each callback takes its own out."""
@@ -120,7 +127,7 @@ class Run:
         return self.data.show(self.data_plan, numbers, length)
 
 
-def plan_run(settings: Settings, world_size: int, faults: Faults | None = None) -> Run:
+def plan_run(settings: Settings, world_size: int, faults: CorruptCheckpoints | None = None) -> Run:
     """Check the config against the tokenizer, the data and the checkpoint."""
     saving = build_section(CheckpointConfig, settings)
     faults = {} if faults is None else faults

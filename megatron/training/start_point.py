@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from megatron.checkpoint import (
     Checkpoint,
-    Faults,
+    CorruptCheckpoints,
     Lineage,
     NativeCheckpoint,
     Progress,
@@ -34,7 +34,7 @@ from megatron.training.rerun import (
 from megatron.training.run_data import RunData, open_data
 
 
-def find_start_point(saving: CheckpointConfig, faults: Faults) -> "StartPoint":
+def find_start_point(saving: CheckpointConfig, faults: CorruptCheckpoints) -> "StartPoint":
     """Choose the start. Progress in `save` wins over `load`, even with `finetune`."""
     if own := own_progress(saving, faults):
         check_load(own, saving)

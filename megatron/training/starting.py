@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from megatron.backends import backend_of
-from megatron.checkpoint import CorruptionError, Faults, load_optimizer, load_weights
+from megatron.checkpoint import CorruptCheckpoints, CorruptionError, load_optimizer, load_weights
 from megatron.checkpoint.huggingface.model_folder import check_same_commit
 from megatron.checkpoint.native.callback_state import read_states
 from megatron.checkpoint.native.lock import unless_unreachable
@@ -35,7 +35,7 @@ def start_run(settings: Settings, model: ShardedModel | None = None) -> tuple[Ru
 
     A run that starts again in one process fills its old `model`, whose hooks never let it be freed.
     """
-    faults: Faults = {}
+    faults: CorruptCheckpoints = {}
     while True:
         run = plan_run(settings, world_size(), faults)
         announce(run)

@@ -26,7 +26,7 @@ def _all_reduce_of_tensor_gradients():
 
 
 def _all_reduce_of_shared_weights():
-    return mock.patch.object(torch_engine, "sum_over_copies", lambda _: None)
+    return mock.patch.object(torch_engine, "all_reduce_copies", lambda _: None)
 
 
 def _all_reduce_of_the_norm():

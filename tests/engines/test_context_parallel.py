@@ -189,7 +189,7 @@ def _share(values):
     engine, [batch] = start(values)
     model, axis = engine.model.module, engine.mesh.context
     context, calls, kept = batch.contexts(axis)[0], [], {}
-    model.blocks[0].attention.cut_core.register_forward_hook(
+    model.blocks[0].attention.ulysses_core.register_forward_hook(
         lambda _, inputs, mixed: calls.append((inputs[0].shape[1:3], inputs[1].shape[1:3], mixed))
     )
 
@@ -205,7 +205,7 @@ def _share(values):
         Recorder(axis.rank) as recorder,
         torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x),
     ):
-        model(context.tokens, context=Context(context.tokens, cut_over=axis))
+        model(context.tokens, context=Context(context.tokens, context_axis=axis))
     queries, keys, _ = calls[0]
     held = {"queries": tuple(queries), "keys": tuple(keys), "kept": sum(kept.values())}
     return held | {"products": recorder.products, "sent": recorder.sent}
@@ -235,7 +235,7 @@ def test_each_rank_holds_and_computes_only_its_share(packed):
 def _dropout_masks_and_uncut_logits(values):
     engine, [batch] = start(values)
     model, seen = engine.model.module, []
-    core = model.blocks[0].attention.cut_core
+    core = model.blocks[0].attention.ulysses_core
     core.register_forward_pre_hook(lambda _, inputs: tuple(map(torch.ones_like, inputs)))
     core.register_forward_hook(lambda *call: seen.append(tuple(call[2].flatten().tolist())))
     context = batch.contexts(engine.mesh.context)[0]

@@ -107,7 +107,7 @@ def _replayed_and_plain(values):
         return work(), replay
 
     if values["device"] == "cpu":
-        mock.patch.object(type(backend_of("cpu")), "run_and_record", without_casts).start()
+        mock.patch.object(type(backend_of("cpu")), "capture_graph", without_casts).start()
     losses = []
     for keys in ({"cuda_graphs": True}, {}):
         engine, batch = build(values | keys)

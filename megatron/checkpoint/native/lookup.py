@@ -1,7 +1,7 @@
 """Finding the step to load in a run's folder, and which run an upload in `s3_path` belongs to."""
 
 from megatron.checkpoint.base import Checkpoint
-from megatron.checkpoint.corruption import CorruptionError, Faults, reading
+from megatron.checkpoint.corruption import CorruptCheckpoints, CorruptionError, reading
 from megatron.checkpoint.native.format import (
     LATEST,
     STEP_NAME,
@@ -17,7 +17,9 @@ from megatron.errors import UserError
 from megatron.storage.paths import Location, locate, names_in
 
 
-def own_progress(config: CheckpointConfig, faults: Faults | None = None) -> NativeCheckpoint | None:
+def own_progress(
+    config: CheckpointConfig, faults: CorruptCheckpoints | None = None
+) -> NativeCheckpoint | None:
     """The checkpoint in `save` that the same command, run again, resumes from."""
     faults = {} if faults is None else faults
     folder = chosen_step(locate(config.save), None, faults) if config.save else None
@@ -43,7 +45,9 @@ def is_same(first: str | None, second: str | None) -> bool:
     return bool(first and second and locate(first).resolve() == locate(second).resolve())
 
 
-def chosen_step(root: Location, iteration: int | None, faults: Faults | None) -> Location | None:
+def chosen_step(
+    root: Location, iteration: int | None, faults: CorruptCheckpoints | None
+) -> Location | None:
     steps = step_folders(root)
     if iteration is not None:
         if iteration not in steps:
@@ -58,7 +62,9 @@ def chosen_step(root: Location, iteration: int | None, faults: Faults | None) ->
     return _first_intact([latest, *reversed(earlier)], faults)
 
 
-def _latest(root: Location, folders: list[Location], faults: Faults | None) -> Location | None:
+def _latest(
+    root: Location, folders: list[Location], faults: CorruptCheckpoints | None
+) -> Location | None:
     """The folder that `latest` names, or failing that the newest."""
     names = names_in(root)
     if LATEST not in names:
@@ -85,7 +91,7 @@ def _latest(root: Location, folders: list[Location], faults: Faults | None) -> L
     return folders[-1]
 
 
-def _first_intact(folders: list[Location], faults: Faults) -> Location:
+def _first_intact(folders: list[Location], faults: CorruptCheckpoints) -> Location:
     """The first folder whose manifest and tokenizer are intact. Loading checks the rest."""
     run_id = None
     for folder in folders:

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 from megatron.checkpoint.base import Progress, is_weight
-from megatron.checkpoint.corruption import Faults
+from megatron.checkpoint.corruption import CorruptCheckpoints
 from megatron.checkpoint.native.contents import TokenizerFiles, write_description, write_shard
 from megatron.checkpoint.native.format import MANIFEST, Manifest, step_name
 from megatron.checkpoint.native.lock import (
@@ -65,7 +65,7 @@ class RunStore:
                 self._tokenizer = TokenizerFiles.of(tokenizer)
                 self.lock = FolderLock(self._folder.root)
 
-    def start_at(self, step: int, is_saved: bool, faults: Faults) -> None:
+    def start_at(self, step: int, is_saved: bool, faults: CorruptCheckpoints) -> None:
         """Clean the folder for a run that starts at `step`, which it holds if `is_saved`."""
         saved_step = step if is_saved else None
         self._start_step = step
@@ -155,12 +155,14 @@ class RunStore:
         except FolderTakenError as error:
             raise SaveError(str(error)) from None
 
-    def _go_back_to(self, name: str, manifest: Manifest, faults: Faults) -> None:
+    def _go_back_to(self, name: str, manifest: Manifest, faults: CorruptCheckpoints) -> None:
         self.retention.forget()
         self._folder.point_at(name)
         self._set_aside_steps_after(manifest.step, self._run_id, faults)
 
-    def _set_aside_steps_after(self, step: int, run_id: str | None, faults: Faults) -> None:
+    def _set_aside_steps_after(
+        self, step: int, run_id: str | None, faults: CorruptCheckpoints
+    ) -> None:
         self._warn_of(self._folder.set_aside_steps_after(step, run_id, faults))
         self._warn_of(self._folder.milestones.set_aside_steps_after(step, run_id, {}))
         with self._warning("s3_path may still hold later steps"), _as_save_error(0):

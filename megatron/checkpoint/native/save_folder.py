@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from megatron.checkpoint.corruption import CorruptionError, Faults
+from megatron.checkpoint.corruption import CorruptCheckpoints, CorruptionError
 from megatron.checkpoint.native.format import (
     INDEX,
     LATEST,
@@ -97,7 +97,9 @@ class SaveFolder(ABC, Generic[_Root]):
         self._rename(name, new_name)
         return new_name
 
-    def set_aside_steps_after(self, step: int, run_id: str | None, faults: Faults) -> Iterator[str]:
+    def set_aside_steps_after(
+        self, step: int, run_id: str | None, faults: CorruptCheckpoints
+    ) -> Iterator[str]:
         """Set aside the run's later steps, so that its old history cannot mix with the new one.
 
         Without a `run_id`, this applies to the steps of every deepy run.
@@ -218,7 +220,7 @@ def _own_files(step: Location) -> set[str]:
     return {INDEX, *manifest.shards, *(manifest.files or tokenizer)}
 
 
-def _may_be_of(run_id: str | None, folder: Location, faults: Faults) -> bool:
+def _may_be_of(run_id: str | None, folder: Location, faults: CorruptCheckpoints) -> bool:
     try:
         return run_id in (Manifest.read(folder).lineage.run_id, None)
     except CorruptionError:

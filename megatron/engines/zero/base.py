@@ -57,7 +57,7 @@ class Zero(ABC):
         It is on the compute device, except under DeepSpeed's offload, which leaves it on the host.
         """
 
-    def beside_master(self, shard: Shard, gradient: Tensor) -> Tensor:
+    def to_master_device(self, shard: Shard, gradient: Tensor) -> Tensor:
         """The gradient on the master's device. A copy to the host is asynchronous."""
         if gradient.device == shard.values.device:
             return gradient

@@ -15,7 +15,7 @@ from megatron.config.launch import (
     DEFAULT_PORT,
     is_typed_in_srun_shell,
     kubeflow_pod,
-    without_places,
+    without_rank_variables,
 )
 from megatron.config.parsing.neox_keys import WITHOUT_EFFECT
 from megatron.config.schema import SECTIONS
@@ -39,7 +39,7 @@ class JobKeys:
     def __init__(self, command: str, settings: Settings, trains: bool) -> None:
         values = _resolved(settings)
         script = Path(command).read_bytes().hex() if Path(command).is_absolute() else command
-        self._job = [script, without_places(values)]
+        self._job = [script, without_rank_variables(values)]
         save, secret = values.get("save"), os.environ.get(SECRET_VARIABLE)
         data = values.get("train_data_paths") or [values.get("data_path")]
         names = [Path(str(path)).name for path in data] if isinstance(data, list) else None

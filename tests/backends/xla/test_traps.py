@@ -35,7 +35,7 @@ def _recomputation(values):
     recomputed = _gradients(values | {"checkpoint_activations": True})
     undropped = _gradients(values | {"attention_dropout": 0})
     x = torch.ones(4, device=torch_xla.device(), requires_grad=True)
-    xla_backend().recompute(torch.sin, x).sum().backward()
+    xla_backend().activation_checkpoint(torch.sin, x).sum().backward()
     return plain, recomputed, undropped, torch_xla._XLAC._get_xla_tensors_hlo([x.grad])
 
 

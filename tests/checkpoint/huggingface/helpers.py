@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from megatron.checkpoint import config_with, load_weights, open_checkpoint
 from megatron.config import Settings
 from megatron.engines import ShardedModel
-from megatron.engines.gradients import sum_over_copies
+from megatron.engines.gradients import all_reduce_copies
 from megatron.model import Context
 from megatron.mpu import Mesh
 from megatron.mpu.startup import join_job
@@ -131,7 +131,7 @@ def gradients_of(model):
     """This rank's blocks of the gradient of the summed loss, as (name, box, values)."""
     model.module(TOKENS, context=Context(TOKENS, TOKENS.roll(-1, 1))).backward()
     gradients = {shard: parameter.grad for shard, parameter in model.parameters.items()}
-    sum_over_copies(gradients)
+    all_reduce_copies(gradients)
     return [
         (shard.name, region.box, gradients[shard][region.local])
         for shard in model.shards

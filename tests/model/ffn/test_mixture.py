@@ -70,7 +70,8 @@ def test_outputs_and_gradients_are_those_of_a_loop(keys, rows, length, training,
     if training:
         count = keys["moe_num_experts"]
         assert torch.equal(
-            mixture.tally[:count].long(), torch.tensor(choices).flatten().bincount(minlength=count)
+            mixture.statistics[:count].long(),
+            torch.tensor(choices).flatten().bincount(minlength=count),
         )
 
 
@@ -95,10 +96,12 @@ def test_an_expert_without_tokens_has_a_row_and_a_zero_gradient(monkeypatch):
     mixture = build(TOP_2)
     mixture.router.weight.data[2] = -9
     run(mixture, torch.rand(12, 8) + 1).sum().backward()
-    assert mixture.tally[2] == 0
+    assert mixture.statistics[2] == 0
     assert ends[0][2] == ends[0][1] + 1
     for weight in mixture.experts.parameters():
-        assert [bool(part.any()) for part in weight.grad.chunk(4)] == (mixture.tally > 0).tolist()
+        assert [bool(part.any()) for part in weight.grad.chunk(4)] == (
+            mixture.statistics > 0
+        ).tolist()
 
 
 class Operators(TorchDispatchMode):

@@ -38,7 +38,7 @@ class MoE(RoutedFeedForward):
         self.z_weight = args.config.moe_z_loss_coeff
         self.router = Router(args.config, args.mesh)
         self.experts = Experts(args.config, args.mesh)
-        self.tally: Tensor | None = None
+        self.statistics: Tensor | None = None
         """`Routed.statistics`, summed until it is reset. Activation checkpointing doubles it."""
 
     def wrap_parts(self, wrap: Wrapper) -> None:
@@ -50,7 +50,7 @@ class MoE(RoutedFeedForward):
         keys = context.dropout_keys
         if keys is None or not self.router.jitter:
             return None
-        return self.parallel.spread(fold(keys[:, 0], keys[:, 1]))
+        return self.parallel.gather_tokens(fold(keys[:, 0], keys[:, 1]))
 
     def route(self, x: Tensor, context: Context) -> Routed:
         x = self.parallel.enter(x)
@@ -77,7 +77,9 @@ class MoE(RoutedFeedForward):
     def run_experts(self, routed: Routed, context: Context) -> tuple[Tensor, Permutation]:
         weights = routed.weights
         if self.training:
-            self.tally = routed.statistics + (0 if self.tally is None else self.tally)
+            self.statistics = routed.statistics + (
+                0 if self.statistics is None else self.statistics
+            )
         if routed.loss is not None:
             weights = context.with_auxiliary_loss(weights, routed.loss)
         if self.expert_axis.size == 1:

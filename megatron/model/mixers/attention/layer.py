@@ -80,13 +80,13 @@ class Attention(Mixer):
         normed = config.use_qk_layernorm or config.use_qk_head_norm
         self.copies_value = len(own_kv) < len(own) and not normed
         core = partial(AttentionCore, config, args.index, args.seed, seq_length=args.seq_length)
-        self.core = self.cut_core = core(own)
+        self.core = self.ulysses_core = core(own)
         # Under context parallelism, this rank attends with only a share of its heads.
         self.ulysses_group = ulysses_group_of(config, axis.size, mesh.context)
         share = self.ulysses_group.share(len(own))
         self.ulysses_heads = slice(share.start, share.stop)
         if len(share) < len(own):
-            self.cut_core = core(own[self.ulysses_heads])
+            self.ulysses_core = core(own[self.ulysses_heads])
         self.dense = RowParallelLinear(
             heads * width, hidden, parallel, config.use_bias_in_attn_linear
         )
@@ -105,10 +105,10 @@ class Attention(Mixer):
             raise RuntimeError("tokens were given positions, but the key/value cache is empty")
         if self.training and self.dropout_seed is not None:
             # Fused attention kernels draw their masks from the device's generator.
-            seed, rank = fold(self.dropout_seed, context.first_sample), context.cut_over.rank
+            seed, rank = fold(self.dropout_seed, context.first_sample), context.context_axis.rank
             backend_of(context.tokens.device.type).seed(fold(seed, rank) if rank else seed)
         ulysses, masks = context.shared(_ulysses_and_masks, self.ulysses_group)
-        core = self.core if ulysses is None else self.cut_core
+        core = self.core if ulysses is None else self.ulysses_core
         return AttentionInputs(self.rotary.angles(context), ulysses, core.prepare(masks))
 
     def features(self, x: Tensor, context: Context) -> Tensor:
@@ -127,7 +127,7 @@ class Attention(Mixer):
             key, value = context.state.extend(key, value, context.positions)
         core, table = self.core, context.bias_table
         if ulysses is not None:
-            core, table = self.cut_core, None if table is None else table[:, self.ulysses_heads]
+            core, table = self.ulysses_core, None if table is None else table[:, self.ulysses_heads]
             query, key, value = ulysses.to_heads(query, key, value)
         mixed = core(
             query.transpose(1, 2),
@@ -168,7 +168,7 @@ class KeyValueCache:
 
 
 def _ulysses_and_masks(context: Context, group: Axis) -> tuple[Ulysses | None, MaskMetadataCache]:
-    axis, length, device = context.cut_over, context.row_length, context.tokens.device
+    axis, length, device = context.context_axis, context.row_length, context.tokens.device
     ulysses = Ulysses(axis, group, length, device) if axis.size > 1 else None
     places = ulysses.query_places if ulysses else None
     if context.documents is None:
