@@ -18,7 +18,6 @@ from megatron.tokenizer import Tokenizer
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
 
 HEARTBEAT_SECONDS = 10.0
 _WAIT, _LEAVE = "wait", "leave"

@@ -31,15 +31,15 @@ class TokenSet:
         numbers = range(earlier * count, (earlier + 1) * count)
         metrics = self._means(self._batches, numbers)
         loss = metrics.pop("loss")
-        lm_loss = metrics.get("cross_entropy", loss)
+        cross_entropy = metrics.get("cross_entropy", loss)
         per_character = None
         if config.reporting.char_level_ppl:
-            per_character = lm_loss * self._tokens_per_character(numbers)
+            per_character = cross_entropy * self._tokens_per_character(numbers)
         by_dataset = {
             name: self._means(*dataset)["loss"] for name, dataset in self._datasets.items()
         }
         return Evaluation(
-            step, self._split, final, loss, per_character, by_dataset, metrics, lm_loss=lm_loss
+            step, self._split, final, loss, per_character, by_dataset, metrics, cross_entropy
         )
 
     def _means(self, batches: DataLoader, numbers: range) -> dict[str, float]:

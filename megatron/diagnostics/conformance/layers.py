@@ -145,6 +145,8 @@ def check_cost(config: Config, spec: LayerSpec) -> str:
             f"{text}, at hidden_size {keys.hidden_size} and seq_length {length}. State the forward "
             "pass only: 2 for each weight that a token is multiplied by, plus weightless_flops"
         )
+    if cost.weightless_flops:
+        return f"{text}; with its weightless_flops, {least:,.0f} to {most:,.0f} may be counted"
     return text
 
 

@@ -66,7 +66,7 @@ class Console:
         line = f" {name} results at {when} | " + "".join(
             f"{key} value: {value:.6E} | " for key, value in results.items()
         )
-        others = {} if evaluation.lm_loss is None else {"perplexity": results["lm_loss_ppl"]}
+        others = {} if evaluation.cross_entropy is None else {"perplexity": results["lm_loss_ppl"]}
         others |= evaluation.metrics
         brief = (
             f"{'final ' * evaluation.final}{name} at step {evaluation.step}: "

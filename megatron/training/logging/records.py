@@ -81,7 +81,7 @@ class Evaluation:
     by_dataset: dict[str, float]
     metrics: dict[str, float] = field(default_factory=dict)
     """The objective's own, such as `accuracy`."""
-    lm_loss: float | None = None
+    cross_entropy: float | None = None
     """A language model's cross-entropy. It is `loss` unless the objective has another."""
 
     def dashboard(self) -> dict[str, float | None]:
@@ -89,14 +89,14 @@ class Evaluation:
         return {f"{prefix}/{name}": value for name, value in self.results().items()}
 
     def results(self) -> dict[str, float]:
-        own = {"loss": self.loss, **self.metrics}
-        if self.lm_loss is None:
-            return own
-        results = {"lm_loss": self.lm_loss, "lm_loss_ppl": _perplexity(self.lm_loss)}
+        """The values by GPT-NeoX's names. `lm_loss` is the objective, as it is in training."""
+        if self.cross_entropy is None:
+            return {"loss": self.loss, **self.metrics}
+        results = {"lm_loss": self.loss, "lm_loss_ppl": _perplexity(self.cross_entropy)}
         if self.loss_per_character is not None:
             results["lm_loss_char_lvl_ppl"] = _perplexity(self.loss_per_character)
         results |= {f"lm_loss/{name}": loss for name, loss in self.by_dataset.items()}
-        return results | own if self.metrics else results
+        return results | self.metrics
 
 
 def _perplexity(loss: float) -> float:
