@@ -18,7 +18,7 @@ def make_host(root, instance, chips=16, efa=True):
 
 def environment(root, device):
     """Python processes that start with it find that host, and that device's packages."""
-    search_path = [FAKES, FAKES / device, FAKES.parents[2]]
+    search_path = [FAKES, FAKES / device, FAKES.parents[3]]
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(map(str, search_path)),
         "STAND_IN_ROOT": str(root),

@@ -64,7 +64,8 @@ def _order(values):
         [stage] = [stage for stage, part in module.chunks.items() if part == kwargs["part"]]
         index = batch.first_samples.index(kwargs["context"].first_sample)
         events.append(f"{stage}F{index}")
-        output.register_hook(lambda _: events.append(f"{stage}B{index}"))
+        result = getattr(output, "total", output)  # the last stage returns a Loss
+        result.register_hook(lambda _: events.append(f"{stage}B{index}"))
 
     @contextmanager
     def watched():

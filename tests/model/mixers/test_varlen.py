@@ -200,11 +200,11 @@ def test_it_is_taken_untimed_once_it_has_passed_the_check(calls, mask, untimed):
 
 @pytest.mark.parametrize("mask", MASKS)
 def test_a_kernel_that_ignores_the_mask_is_passed_over(calls, monkeypatch, capsys, mask):
-    def whole_rows(metadata, tokens):
+    def whole_rows(handle, tokens):
         bounds = torch.arange(0, tokens + 1, 16, dtype=torch.int32)
         return [varlen._Call(slice(0, tokens), bounds, 16, -1)]
 
-    monkeypatch.setattr(varlen, "_list_calls", whole_rows)
+    monkeypatch.setattr(varlen, "_calls", whole_rows)
     assert choose(precision="bf16", **mask) == "flex"
     assert (
         "the flash kernel for attention is not used: its result is off" in capsys.readouterr().err
