@@ -1,15 +1,18 @@
 """`engine: deepspeed`, on real DeepSpeed."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron.config import Config
+from megatron.config import Config, ModelConfig
 from megatron.engines.zero.deepspeed import _as_shards
 from megatron.errors import UserError
 from megatron.model import count_parameters
-from megatron.mpu import ALONE, ParamSpec
+from megatron.model.init import initial_values
+from megatron.mpu import ALONE, ParamSpec, Piece, Shard
 from tests.support.harness import column, run_ranks, train
 from tests.support.probes import (
     GPT2,
@@ -67,6 +70,24 @@ def test_a_run_moves_between_the_engines_both_ways(tiny, tmp_path, blocks):
         metrics = train(values | keys, 2)
     for key in ("loss", "grad_norm", "valid_loss"):
         assert column(metrics, key) == pytest.approx(column(expected, key), abs=1e-4)
+
+
+@given(st.sampled_from([(12, 5), (12, 2, 3), (12,)]), st.data())
+def test_any_flat_range_of_stacked_experts_gets_its_initial_values(shape, data):
+    pieces = tuple(Piece(range(start, start + 4)) for start in (0, 4, 8))
+    spec = ParamSpec(shape, "input", pieces, matrices=3)
+    config = ModelConfig(
+        num_layers=1, hidden_size=8, num_attention_heads=1, max_position_embeddings=8
+    )
+    draw = partial(initial_values, config, 0, "w1", spec)
+    expected = (
+        Shard("w1", spec, torch.empty(shape), 0, ALONE).fill(torch.empty(shape), draw).flatten()
+    )
+    first = data.draw(st.integers(0, len(expected) - 1))
+    flat = torch.full((data.draw(st.integers(1, len(expected) - first)),), torch.nan)
+    for _, shard in _as_shards("w1", spec, first, flat):
+        shard.fill(shard.values, draw)
+    assert torch.equal(flat, expected[first : first + len(flat)])
 
 
 def _held(configs):

@@ -193,6 +193,7 @@ def _as_shards(
         box = tuple(slice(at, at + length) for at, length in zip(corner, shape, strict=True))
         part = slice(done, done + count * strides[dim])
         shard = Shard(name, spec, flat[part].view(shape), corner[0], ALONE)
-        shard.regions = [Region(whole(shape), box, spec.pieces[0])]
+        if dim > 0:  # Whole rows have the usual regions, which never span two experts.
+            shard.regions = [Region(whole(shape), box, spec.pieces[0])]
         yield part, shard
         done = part.stop
