@@ -37,8 +37,9 @@ def prose(page):
 def tool_of(script):
     """The command that a script of the checkout stands for, if any."""
     source = (ROOT / script).read_text("utf-8")
-    modules = {name: tool.main.partition(":")[0] for name, tool in TOOLS.items()}
-    return next((name for name, module in modules.items() if f"from {module} " in source), None)
+    imported = (":".join(pair) for pair in re.findall(r"from (\S+) import (\w+)", source))
+    names = {tool.main: name for name, tool in TOOLS.items()}
+    return next((names[each] for each in imported if each in names), None)
 
 
 def commands(page):
@@ -53,7 +54,7 @@ def commands(page):
                 yield [script, *words]
             elif script in (None, "deepy.py"):
                 yield words
-            elif tool := tool_of(script):
+            elif not script.startswith("benchmarks") and (tool := tool_of(script)):
                 yield [tool, *words]
 
 
@@ -111,7 +112,8 @@ def test_the_commands_are_found():
 
 
 @each_page
-def test_the_configs_pass_the_checks(page, tmp_path):
+def test_the_configs_pass_the_checks(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)  # for the plugins in examples/
     for block in blocks(page, "yaml"):
         is_lm_evals = "dataset_path:" in block
         if is_lm_evals or page.name == "extending.md":  # test_extending.py runs that page

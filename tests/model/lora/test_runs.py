@@ -136,7 +136,7 @@ def test_a_start_from_gpt_neox_needs_finetune_and_gives_an_adapter_and_a_base(en
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"lora_alpha": 4}, "lora_alpha and lora_targets need lora_rank"),
+        ({"lora_alpha": 4}, "lora_alpha, .* need lora_rank"),
         (LORA | {"lora_targets": ["q_proj"]}, "'q_proj'.* choices are query_key_value, dense, "),
         (LORA | {"lora_targets": ["dense_4h_to_h"], "moe_num_experts": 2}, "are .*, dense \\["),
         (LORA | {"optimizer": {"type": "Muon", "params": {"lr": 1}}}, "lora_rank .* muon"),
