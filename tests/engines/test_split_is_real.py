@@ -209,6 +209,7 @@ def _activation_bytes(values):
         )
     engine, [batch] = start(values)
     context = batch.contexts(engine.mesh.context)[0]
+    gc.collect()  # or garbage from the start-up may be freed during the pass
     before = live_bytes()
     # The hooks make what autograd saves into Python objects, which can be counted.
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
