@@ -26,7 +26,7 @@ def requirements(extra: str | None = None) -> list[str]:
 
 
 def install_command(extra: str) -> str:
-    """It names the extra's own packages, so it works wherever deepy came from, and leaves it be."""
+    """The pip command that installs an extra's own packages, and leaves deepy as it is."""
     if importlib.util.find_spec("pip"):
         installer = [sys.executable, "-m", "pip", "install"]
     else:  # uv makes environments without pip

@@ -75,7 +75,7 @@ class Sample(NamedTuple):
     tokens: "ArrayLike"
     """`seq_length + 1` token ids."""
     loss_mask: "ArrayLike | None" = None
-    """For each token, whether its prediction counts in the loss. By default all count."""
+    """Whether each token's prediction counts in the loss. By default all count."""
 
 
 class DataSource(Spec):

@@ -41,7 +41,7 @@ class PluginConfig(Section):
 
 class _Plugin(NamedTuple):
     entry: str
-    """As `plugins` listed it."""
+    """The module or file, as `plugins` listed it."""
     file: Path
     checksum: str
     components: frozenset[str]

@@ -67,7 +67,7 @@ class Config(Sections):
         } | {"seq_length": self.seq_length}
 
     def needed_plugins(self) -> dict[str, dict[str, str]]:
-        """For a checkpoint: the components that come from plugins, and their files, by section."""
+        """The components that come from plugins and their files, by section, for a checkpoint."""
         needed = {name: plugins_of(getattr(self, name).components()) for name in SECTIONS}
         return {name: plugins for name, plugins in needed.items() if plugins}
 

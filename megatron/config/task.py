@@ -27,7 +27,7 @@ class Objective(Spec):
     data_source: ClassVar[str] = "token_files"
     """The data source that it reads unless the config names another."""
     reads_examples: ClassVar[bool] = False
-    """Its micro-batches are examples packed into one row of any length, not rows of tokens."""
+    """Whether micro-batches are examples packed into one row of any length, not token rows."""
     metrics: ClassVar[tuple[str, ...]] = ()
     """The names of the metrics that the loss returns. All pipeline stages need them in advance."""
 

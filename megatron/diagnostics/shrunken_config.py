@@ -17,7 +17,7 @@ def scaled_down(config: Config, world_size: int) -> Config:
 
 
 def first_accepted(config: Config, *sizes: Callable[[Config], _Changes]) -> Config:
-    """For each size in turn, apply the first of its changes that gives a valid config."""
+    """Apply, for each size in turn, the first of its changes that gives a valid config."""
     for candidates in sizes:
         for changes in candidates(config):
             with suppress(UserError):

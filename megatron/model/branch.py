@@ -23,7 +23,7 @@ class LayerArgs:
     index: int
     """The block's number in the whole model."""
     parallel: TensorParallel
-    """For the parallel linear layers. After `__init__`, read the module's own `parallel`."""
+    """The tensor-parallel setting for linear layers. After `__init__`, read `self.parallel`."""
     mesh: Mesh
     seed: int = 0
     seq_length: int | None = None

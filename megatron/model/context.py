@@ -44,7 +44,7 @@ class Context:
         self.samples = samples
         """Each token's sample number, shaped like `tokens`, where a row holds several samples."""
         self.objective: Objective | None = None
-        """With an objective the model returns its `Loss`. The engine sets it."""
+        """The objective whose `Loss` the model returns. The engine sets it."""
         self.example_loss: Callable[[Tensor], Any] | None = None
         """Computes the `Loss` of a sequence head's outputs against the examples' targets."""
         self.gradient_scale = gradient_scale

@@ -144,7 +144,7 @@ class Rotary:
 
     base_key: str = "rope_theta"
     share_key: str | None = None
-    """None where the whole head always rotates."""
+    """The config.json key of the share of a head that rotates, or None if all of it does."""
     default_share: float = 1.0
     default_base: float = 10000.0
 

@@ -132,11 +132,11 @@ class Family(Spec):
     trunk: ClassVar[str] = "model."
     """The prefix of all their tensors but the output layer's."""
     outer_modules: ClassVar[dict[str, Modules]]
-    """Their modules for each of ours outside the blocks."""
+    """The Hugging Face modules for each of deepy's outside the blocks."""
     blocks: ClassVar[str] = "layers"
     """The name of their list of blocks."""
     block_modules: ClassVar[dict[str, Modules]]
-    """Their modules for each module or parameter of one of our blocks."""
+    """The Hugging Face modules for each module or parameter of a deepy block."""
     output_layer: ClassVar[str] = "lm_head"
 
     task: str = "lm"
@@ -199,7 +199,7 @@ class Family(Spec):
         return describe_differences(wanted, nearest.fingerprint())
 
     def parts(self, model: ModelConfig, name: str, shape: tuple[int, ...]) -> list[Part]:
-        """Their tensors that make up our tensor `name`."""
+        """The Hugging Face tensors that make up deepy's tensor `name`."""
         module, _, kind = name.rpartition(".")
         prefix = "" if self.task == "embedding" else self.trunk
         modules: Modules | None

@@ -63,7 +63,7 @@ class Manifest(StoredRecord):
     vocab_size: int
     settings: dict[str, Any]
     plugins: dict[str, dict[str, str]] = {}
-    """By config section, the plugin of each component that has one. Never imported."""
+    """The plugin of each component that has one, by config section. Never imported."""
     tokenizer: TokenizerConfig
     probe_loss: float | None = None
     shapes: dict[str, tuple[int, ...]] = {}

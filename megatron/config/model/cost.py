@@ -48,9 +48,9 @@ class Traffic(NamedTuple):
     tensor: float = 0
     """All-gathered or reduce-scattered. An all-reduce is one of each, so it counts twice."""
     context: float = 0
-    """In all-to-alls."""
+    """The bytes of the context ranks' all-to-alls."""
     expert: float = 0
-    """In all-to-alls."""
+    """The bytes of the expert ranks' all-to-alls."""
 
 
 class Cost(NamedTuple):
@@ -69,9 +69,9 @@ class Cost(NamedTuple):
     repeated_flops: float = 0
     """The FLOPs on top of `flops` that tensor ranks spend on weights which several of them hold."""
     memory: ActivationBytes | None = None
-    """By default, that of an MLP with as many weights."""
+    """The activation memory. By default, that of an MLP with as many weights."""
     traffic: Traffic | None = None
-    """By default, that of a column-parallel matrix followed by a row-parallel one."""
+    """The bytes sent. By default, those of a column-parallel and a row-parallel matrix."""
 
     @property
     def active_weights(self) -> int:

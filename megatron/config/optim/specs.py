@@ -30,16 +30,16 @@ class OptimizerSpec(Spec):
     registry: ClassVar[dict[str, type[Spec]]] = {}
     checked_features = frozenset({"xla", "neuron", "deepspeed", "offload", "lora"})
     supports = checked_features - {"xla"}
-    """By default all but XLA, where a new learning rate would compile a new graph."""
+    """Every feature but XLA, where a new learning rate would compile a new graph."""
     remedies: ClassVar[Mapping[Feature, str]] = dict.fromkeys(checked_features, "use Adam")
     is_elementwise: ClassVar[bool] = False
     """True skips the start-up check that sharding a weight does not change its update."""
     is_quantized: ClassVar[bool] = False
     """The state is rounded in blocks, which depend on the layout, and is decoded to be saved."""
     gathers_matrices: ClassVar[bool] = False
-    """It needs whole matrices on every layout, and defines `build_distributed` for `build`."""
+    """Whether it needs whole matrices, and so defines `build_distributed` and not `build`."""
     update_copies: ClassVar[int] = 0
-    """For the planner: the temporary fp32 copies of one parameter that a step makes."""
+    """The temporary fp32 copies of one parameter that a step makes, for the planner."""
     has_untyped_keys: ClassVar[bool] = False
     """`params` may hold keys that are not fields, for a constructor that checks them."""
 
@@ -72,7 +72,7 @@ class OptimizerSpec(Spec):
 
     @property
     def state_bytes(self) -> float:
-        """For the planner: the state for each weight that it takes. By default as much as Adam."""
+        """The state's size for each weight, for the planner. By default as much as Adam's."""
         return 8
 
     @property

@@ -48,7 +48,7 @@ class Key(NamedTuple):
 
     name: str = ""
     annotations: tuple[Any, ...] = ()
-    """Its type: none if it is unknown, several in a block whose component is not known yet."""
+    """The key's type: none if it is unknown, several if its component is not known yet."""
 
     @classmethod
     def at(cls, path: Sequence[str], values: Any = None) -> "Key":

@@ -32,7 +32,7 @@ class Interval:
     skipped_steps: int
     nan_steps: int
     expert_load_max: float | None = None
-    """In the last step, the tokens of the busiest expert of any block, over the mean."""
+    """The tokens of the busiest expert of any block in the last step, over the mean."""
     expert_load_min: float | None = None
     moe_aux_loss: float | None = None
     """The last step's, as a mean over the blocks and without its coefficient."""

@@ -17,7 +17,7 @@ class Routed(NamedTuple):
     """A micro-batch's tokens, each once for every expert that it chose, in the experts' order."""
 
     rows: Tensor
-    """Under expert parallelism these are still the tokens, which `run_experts` sorts."""
+    """The experts' input rows. Under expert parallelism, the tokens, which `run_experts` sorts."""
     weights: Tensor
     permutation: Permutation
     counts: Tensor

@@ -66,7 +66,7 @@ class MaskedAttention(nn.Module):
         self.varlen = False
         """Use the variable-length kernel. It is set only for models without a bias or dropout."""
         self.computes_all_scores = False
-        """For XLA, where skipping the hidden scores would make shapes depend on the mask."""
+        """Compute every score, for XLA, where skipping would make shapes depend on the mask."""
         self.device: torch.device | None = None
 
     def prepare(self, masks: MaskMetadataCache) -> MaskMetadata:
