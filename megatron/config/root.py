@@ -13,7 +13,12 @@ from pydantic import ValidationError
 from megatron.config.limits import check_limits
 from megatron.config.parsing import neox_keys
 from megatron.config.parsing.as_typed import Key
-from megatron.config.parsing.secrets import FREE_FORM_KEYS, as_stored, without_secrets
+from megatron.config.parsing.secrets import (
+    FREE_FORM_KEYS,
+    as_stored,
+    is_secret_name,
+    without_secrets,
+)
 from megatron.config.parsing.settings import Settings, as_block, entry_of
 from megatron.config.plugins import PLUGINS, blaming_plugins, plugin_line, plugins_of
 from megatron.config.precision import short_name
@@ -90,12 +95,14 @@ class Config(Sections):
         parallel.check_fits(model)
         check_limits(self)
         self.lora.check_targets(model)
-        for spec in model.components():
+        objective = self.task.objective
+        has_own_head = objective.head == objective.type  # then loading rebuilds it from its keys
+        for spec in [*model.components(), *[objective] * has_own_head]:
             for key, value in spec.model_dump(mode="json").items():
                 require(
                     without_secrets({key: value}) == {key: value},
                     f"{key} of {spec.label} looks like a secret, but a checkpoint stores every "
-                    "key of a layer. Rename the key, or read the secret from the environment.",
+                    "key of a layer or head. Rename it, or read the secret from the environment.",
                 )
         require(
             not self.guards.spike_threshold
@@ -186,7 +193,7 @@ def _describe(problem: dict[str, Any], settings: Settings) -> str:
         return f"{origin}: {message}"
     hidden = without_secrets(problem["input"])
     is_free_form = problem["loc"][0] in FREE_FORM_KEYS or key == "optimizer.params"
-    is_free_form |= isinstance(hidden, dict)
+    is_free_form |= isinstance(hidden, dict) or any(map(is_secret_name, path[1:]))
     shown = "" if is_free_form else f" is {hidden!r:.80}"
     return f"{origin}: {key}{shown}: {message[0].lower()}{message[1:]}"
 

@@ -199,3 +199,63 @@ def test_ranks_may_have_a_plugin_at_other_paths_but_not_other_copies():
     run_ranks(2, compare_copies, ["./probe.py", "same/probe.py"])
     with pytest.raises(UserError, match="rank 1 has another copy of the plugin probe"):
         run_ranks(2, compare_copies, ["./probe.py", "edited/probe.py"])
+
+
+WITH_SECRETS = """\
+from pydantic import Field
+from megatron.config.callbacks import CallbackSpec
+from megatron.config.registry import register
+from megatron.config.task import SequenceObjective
+
+@register("notify")
+class Notify(CallbackSpec):
+    api_key: str = Field("k-", pattern="^k-")
+    auth: list[str] = []
+    credentials: dict[str, str] = {}
+    api_keys: list[str] = []
+    webhook_url: str = ""
+    channel: str = ""
+
+    def build(self):
+        raise NotImplementedError
+
+@register("pairs")
+class Pairs(SequenceObjective):
+    sep_token: str = "[SEP]"
+"""
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        "api_key: k-hunter2",
+        "auth: [me, hunter2]",
+        "credentials: {key: hunter2}",
+        "api_keys: [hunter2]",
+        "webhook_url: 'https://chat.invalid/hooks/hunter2'",
+    ],
+)
+def test_a_callbacks_secret_is_not_stored(entry):
+    Path("mine.py").write_text(WITH_SECRETS)
+    config = parsed(f"plugins: [mine]\ncallbacks: [{{type: notify, channel: runs, {entry}}}]")
+    assert "hunter2" in str(config.callbacks.model_dump())
+    assert "hunter2" not in str(config.resolved())
+    assert config.resolved()["callbacks"][0]["channel"] == "runs"
+
+
+def test_an_error_does_not_show_a_secret():
+    Path("mine.py").write_text(WITH_SECRETS)
+    with pytest.raises(UserError, match=r"callbacks\.0\.api_key") as error:
+        parsed("plugins: [mine]\ncallbacks: [{type: notify, api_key: hunter2}]")
+    assert "hunter2" not in str(error.value)
+
+
+def test_a_heads_key_that_would_be_stored_redacted_is_refused():
+    Path("mine.py").write_text(WITH_SECRETS)
+    with pytest.raises(UserError, match="sep_token of task: pairs looks like a secret"):
+        parsed("plugins: [mine]\ntask: pairs")
+
+
+def test_a_plugin_saved_on_windows_loads():
+    Path("probe.py").write_bytes(PLUGIN.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert parsed("plugins: [./probe.py]\nmixer: Probe").model.mixer[0].kernel == 3

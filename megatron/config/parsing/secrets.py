@@ -10,7 +10,8 @@ from megatron.config.registry import Spec
 from megatron.config.section import Section, admitted, is_section
 from megatron.storage.credentials import HIDDEN, SECRET_NAME, without_credentials
 
-_ENTRY = re.compile(rf"(?:.*[\W_])?{SECRET_NAME}(?:[\W_](?:id|key|token))*", re.IGNORECASE)
+_NAME = rf"(?:{SECRET_NAME}|api.?keys|secrets|webhook)"
+_ENTRY = re.compile(rf"(?:.*[\W_])?{_NAME}(?:[\W_](?:id|key|token|url))*", re.IGNORECASE)
 _ASSIGNMENT = re.compile(r"(--set=)?[^=]*=")
 FREE_FORM_KEYS = ("on_failure", "on_finish", "comet_others")
 """Keys whose values may hold anything under any name, and so are never stored or shown."""
@@ -53,8 +54,12 @@ def without_assigned_values(words: list[str]) -> list[str]:
     return [match[0] + HIDDEN if (match := _ASSIGNMENT.match(word)) else word for word in words]
 
 
+def is_secret_name(name: object) -> bool:
+    return bool(_ENTRY.fullmatch(str(name)))
+
+
 def without_secrets(value: Any) -> Any:
-    """Hide a URL's login and signature, and a block's texts under names such as `api_key`."""
+    """Hide a URL's login and signature, and a block's values under names such as `api_key`."""
     if isinstance(value, str) and "://" in value:
         return without_credentials(value)
     if isinstance(value, list):
@@ -62,7 +67,7 @@ def without_secrets(value: Any) -> Any:
     if isinstance(value, dict):
         return {
             name: HIDDEN
-            if isinstance(entry, str) and _ENTRY.fullmatch(str(name))
+            if isinstance(entry, str | list | dict) and is_secret_name(name)
             else without_secrets(entry)
             for name, entry in value.items()
         }
