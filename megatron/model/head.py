@@ -123,7 +123,8 @@ class LanguageModelHead(WeightedLayer, Layer):
             gradient_scale=batch.gradient_scale,
             sink=self._sink(batch),
         )
-        batch.fused_loss = total
+        if batch.objective is not None:
+            batch.fused_loss = total
         return Loss(total, logged=cross_entropy)
 
     def token_outputs(self, hidden: Tensor, batch: Context) -> TokenOutputs:
@@ -189,7 +190,9 @@ def _objective_loss(head: Layer, hidden: Tensor, context: Context) -> Loss:
         getattr(value, "ndim", None) != 0 for value in (loss.total, *loss.metrics.values())
     ):
         raise UserError(f"task: {objective.type} must return a Loss whose sums are scalar tensors")
-    if context.fused_loss is not None and context.fused_loss is not loss.total:
+    # Left there, it would leak in a cycle with torch-xla's checkpoint, which holds the context.
+    fused, context.fused_loss = context.fused_loss, None
+    if fused is not None and fused is not loss.total:
         raise UserError(
             f"task: {objective.type} changes the total of head.loss, whose gradient is already "
             "computed. Build the loss from head.token_outputs instead."

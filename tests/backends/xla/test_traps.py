@@ -3,6 +3,7 @@
 Those that need several ranks are in `test_training.py` and `test_real_collectives.py`.
 """
 
+import gc
 import os
 import sys
 
@@ -15,6 +16,7 @@ from megatron.config import Layout
 from megatron.diagnostics import assembly
 from megatron.engines.gradients import gradient_of
 from megatron.errors import UserError
+from megatron.model import Context
 from megatron.mpu import Mesh
 from tests.support.harness import run_ranks
 from tests.support.probes import assemble, start
@@ -45,6 +47,22 @@ def test_recomputation_draws_the_same_masks_and_is_not_optimised_away(base):
     assert max(assembly.relative_errors(recomputed, plain).values()) < 1e-5
     assert max(assembly.relative_errors(undropped, plain).values()) > 1e-2
     assert "opt-barrier" in program
+
+
+def _contexts_alive(values):
+    engine, batches = start(values, steps=4)
+    counts = []
+    for batch in batches:
+        engine.accumulate(batch)
+        engine.update()
+        gc.collect()
+        counts.append(sum(type(thing) is Context for thing in gc.get_objects()))
+    return counts
+
+
+def test_activation_checkpointing_keeps_no_finished_micro_batch(base):
+    [counts] = run_ranks(1, _contexts_alive, base | SMALL | {"checkpoint_activations": True})
+    assert counts[-1] == counts[0]
 
 
 def _state(engine):
