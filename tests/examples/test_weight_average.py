@@ -81,7 +81,7 @@ def test_the_average_moves_between_layouts_and_becomes_a_model(values, tmp_path)
         layout(2, zero=1, precision="bf16"),
         layout(2, zero=2, engine="deepspeed"),
         layout(1, 2, moe_num_experts=2),
-        layout(2, zero=1, moe_num_experts=2, moe_expert_parallel_size=2),
+        layout(2, zero=1, moe_num_experts=2, expert_parallel_size=2),
     ],
 )
 def test_a_resume_on_the_same_layout_is_exact(values, tmp_path, keys):

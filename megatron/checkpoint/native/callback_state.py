@@ -4,6 +4,7 @@ A tensor is named `callback:<name>:<key>`, with `:<parameter>` appended if it is
 """
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -66,7 +67,9 @@ def read_states(
     if not (source and states):
         return {}
     tensors = source.tensors(model.config.model)
-    shards = {shard.name: shard for shard in model.shards}
+    shards = defaultdict(list)  # DeepSpeed gives a rank several of one parameter
+    for shard in model.shards:
+        shards[shard.name].append(shard)
     for stored, shape in tensors.shapes.items():
         name, key, parameter, *_ = *stored.removeprefix(PREFIX).split(":"), "", ""
         if not stored.startswith(PREFIX) or name not in states:
@@ -75,7 +78,7 @@ def read_states(
             states[name][key] = tensors.read(stored, whole(shape)).clone()
             continue
         per_shard = states[name].setdefault(key, {})
-        if shard := shards.get(parameter):
+        for shard in shards[parameter]:
             read = partial(tensors.read, stored)
             # One stored value tells the dtype, also to a rank whose part is empty.
             corner = shard.regions[0].box if shard.regions else whole(shape)
