@@ -1,8 +1,8 @@
 """The files that come with deepy, in a checkout or in an installed wheel. `setup.py` reads this."""
 
-import importlib.util
 import shlex
 import sys
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 VERSION = "0.1.0"
@@ -27,7 +27,8 @@ def requirements(extra: str | None = None) -> list[str]:
 
 def install_command(extra: str) -> str:
     """The pip command that installs an extra's own packages, and leaves deepy as it is."""
-    if importlib.util.find_spec("pip"):
+    # `importlib.util.find_spec("pip")` would make setuptools unimportable, and so break compiling.
+    if PathFinder.find_spec("pip"):
         installer = [sys.executable, "-m", "pip", "install"]
     else:  # uv makes environments without pip
         installer = ["uv", "pip", "install", "--python", sys.executable]

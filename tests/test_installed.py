@@ -92,7 +92,7 @@ def test_from_text_to_an_exported_model(installed):
 
 
 def test_without_pip_the_install_command_is_uvs(monkeypatch):
-    monkeypatch.setitem(sys.modules, "pip", None)
+    monkeypatch.setattr(sys, "path", [])  # so that pip is not found
     expected = ["uv", "pip", "install", "--python", sys.executable, *requirements("deepspeed")]
     assert shlex.split(install_command("deepspeed")) == expected
 
@@ -134,3 +134,9 @@ def test_help_and_config_errors_need_no_pytorch(command, answer, monkeypatch):
     imported = re.findall(r"\| +(\S+)$", result.stderr, re.MULTILINE)
     assert "argparse" in imported
     assert "torch" not in imported
+
+
+def test_advice_to_install_an_extra_does_not_break_setuptools():
+    """The compiler imports it, which may be after a warning about a missing tracker."""
+    code = "from megatron.installation import *; install_command('ftfy'); import setuptools"
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
