@@ -46,13 +46,13 @@ class Running:
         output, errors = launcher.communicate(timeout=TIMEOUT)
         return launcher.returncode, output, errors
 
-    def assert_nothing_is_left(self):
+    def assert_nothing_is_left(self, seconds=30):
         def left():
             lines = self.cluster.command_lines()
             return {pid: line for pid, line in lines.items() if pid not in self._idle}
 
         with suppress(TimeoutError):
-            wait_until(lambda: not left(), seconds=30)
+            wait_until(lambda: not left(), seconds)
         stragglers = left()
         for pid in stragglers:  # or they would fail the next test too
             with suppress(ProcessLookupError):

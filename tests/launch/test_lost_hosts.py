@@ -88,3 +88,4 @@ def test_training_keeps_its_losses_on_fewer_hosts_and_on_more(
     assert (status, "4 micro-batch x 1 accumulation x 2 data" in output) == (0, True), errors
     actual = column(read_metrics(tiny["log_dir"]), "loss")
     assert actual == pytest.approx(unbroken(), abs=1e-4)
+    running.assert_nothing_is_left(seconds=150)  # TCP tells the lost agent within two minutes

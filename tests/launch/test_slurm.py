@@ -63,7 +63,7 @@ def test_a_chain_of_jobs_is_the_unbroken_run(running, faulty, unbroken, tiny, tm
     (tmp_path / "deepy.py").symlink_to(ROOT / "deepy.py")
     near_limit = "time.sleep(3)"
     faults = (0, 1, near_limit), (0, 4, hold("a")), (0, 7, hold("b"))
-    keys = {"num_gpus": 1, "save": 'it\'s "$saved"'}
+    keys = {"num_gpus": 1, "save": 'it\'s "$$saved"'}
     arguments = [*faulty(*faults, **keys), "--set", "slurm_margin_in_mins=30"]
     script = ["--nodes=2", ROOT / "tools/deepy.sbatch", *arguments]
     job = Batch(running, "--time=30", *script)

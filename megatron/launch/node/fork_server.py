@@ -7,7 +7,6 @@ import atexit
 import gc
 import importlib
 import os
-import select
 import signal
 import socket
 import subprocess
@@ -15,6 +14,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from multiprocessing.connection import wait
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -133,7 +133,7 @@ def _serve(agent: Channel, fd_socket: socket.socket) -> tuple[Spawn, list[int]]:
         while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:
             children.discard(ended[0])
             agent.send(Exited(ended[0], os.waitstatus_to_exitcode(ended[1])))
-        if not select.select([agent.socket], [], [], _POLL_SECONDS)[0]:
+        if not wait([agent.socket], _POLL_SECONDS):  # `select` refuses descriptors above 1023
             continue
         if not isinstance(request := agent.receive(), Spawn):
             for pid in children:
