@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import time
 from collections import Counter
 from functools import partial
 
@@ -45,6 +46,7 @@ def storage_bytes(tensors):
 
 def live_bytes():
     """All the tensors in the process, whoever holds them."""
+    time.sleep(0.3)  # on a busy machine, gloo's threads let go of finished collectives late
     tensors = [thing for thing in gc.get_objects() if issubclass(type(thing), torch.Tensor)]
     return storage_bytes([*tensors, *(tensor.grad for tensor in tensors if tensor.is_leaf)])
 
