@@ -35,7 +35,7 @@ def make_importable(site: Path) -> None:
     os.environ["PYTHONPATH"] = os.pathsep.join(folders + ([inherited] if inherited else []))
     for package in ("torch", "triton", "pydantic"):
         if not importlib.util.find_spec(package):
-            sys.exit(f"error: {sys.executable} has no {package}. See docs/gpu-check.md.")
+            sys.exit(f"error: {sys.executable} has no {package}. See docs/reference/gpu-check.md.")
 
 
 def main() -> None:

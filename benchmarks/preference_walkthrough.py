@@ -1,4 +1,4 @@
-"""Follow docs/preferences.md from a base model to an export, and report held-out accuracy.
+"""Follow docs/reference/preferences.md to an export, and report held-out accuracy.
 
 It saves the files and runs the commands of that page's first section, in a temporary folder.
 """
@@ -46,7 +46,7 @@ def likelihood_accuracy(model: str) -> float:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        follow((ROOT / "docs" / "preferences.md").read_text("utf-8").split("\n## ")[1])
+        follow((ROOT / "docs/reference/preferences.md").read_text("utf-8").split("\n## ")[1])
         for line in map(json.loads, Path("runs/dpo-logs/metrics.jsonl").read_text().splitlines()):
             if "valid_accuracy" in line:
                 print(

@@ -1,5 +1,5 @@
 # gpt-oss-20B's shape on 1T tokens: 20.9B parameters, 4.2B for a token. For 16 80 GB GPUs or more.
-# The published model was extended from 4,096 tokens with YaRN: see docs/attention.md.
+# The published model was extended from 4,096 tokens with YaRN: see docs/reference/attention.md.
 num_layers: 24
 hidden_size: 2880
 num_attention_heads: 64

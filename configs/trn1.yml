@@ -1,5 +1,5 @@
 # Add to llama-8B.yml or llama-7B.yml to train on trn1.32xlarge hosts, through XLA.
-# This is the layout of AWS's own Llama 8B run. See docs/trainium.md.
+# This is the layout of AWS's own Llama 8B run. See docs/reference/trainium.md.
 overrides:
   device: xla
   precision: bf16

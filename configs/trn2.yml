@@ -1,5 +1,5 @@
 # Add to llama-8B.yml or llama-7B.yml to train on trn2.48xlarge hosts, on AWS's native device.
-# This is the layout of AWS's own Llama 8B run: a tensor group on each chip. See docs/trainium.md.
+# This is the layout of AWS's own Llama 8B run: a tensor group on each chip. See docs/reference/trainium.md.
 overrides:
   device: neuron
   precision: bf16

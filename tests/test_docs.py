@@ -17,7 +17,7 @@ from megatron.launch import cli
 from megatron.launch.commands import TOOLS
 from tests.support.harness import ROOT
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -110,7 +110,7 @@ def test_the_commands_parse(page, tmp_path, monkeypatch):
 
 
 def test_the_commands_are_found():
-    found = [words[0] for words in commands(ROOT / "docs/installing.md")]
+    found = [words[0] for words in commands(ROOT / "docs/reference/installing.md")]
     assert found[:4] == ["train-tokenizer", "preprocess", "init", "train"]
     assert tool_of("tools/ckpts/convert_neox_to_hf.py") == "export"
 

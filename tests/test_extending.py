@@ -1,4 +1,4 @@
-"""The examples of docs/extending.md, applied to a copy of the package and run."""
+"""The examples of docs/reference/extending.md, applied to a copy of the package and run."""
 
 import os
 import re
@@ -28,7 +28,7 @@ main(["export", "--input_dir", "saved", "--output_dir", "exported"])
 
 
 def examples(language, start="## An optimizer"):
-    text = (ROOT / "docs/extending.md").read_text("utf-8").partition(start)[2]
+    text = (ROOT / "docs/reference/extending.md").read_text("utf-8").partition(start)[2]
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 

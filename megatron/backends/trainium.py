@@ -42,7 +42,7 @@ class TrainiumBackend(Backend):
         if missing := host.missing(*self.packages):
             raise UserError(
                 f"device: {self.name} on Trainium needs AWS's {', '.join(missing)}. Activate one "
-                f"of its environments (see docs/trainium.md), or {host.USE_THE_CPU}."
+                f"of its environments (see docs/reference/trainium.md), or {host.USE_THE_CPU}."
             )
 
     def device_count(self) -> int:

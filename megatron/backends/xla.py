@@ -40,7 +40,7 @@ class XlaBackend(CpuBackend):
         if importlib.util.find_spec("torch_xla") is None:
             raise UserError(
                 "device: xla needs torch-xla, in an environment with PyTorch 2.9. "
-                "`make .venv-xla` sets one up; see docs/xla.md."
+                "`make .venv-xla` sets one up; see docs/reference/trainium.md."
             )
 
     def claim_device(self, local_rank: int) -> torch.device:

@@ -1,6 +1,6 @@
 """The key reference and the JSON schema, made from the sections' types.
 
-`python -m megatron.config.reference` rewrites docs/config-keys.md and configs/schema.json.
+`python -m megatron.config.reference` rewrites both.
 """
 
 import json
@@ -79,7 +79,7 @@ def _type_name(option: dict[str, Any]) -> str:
 
 def generated_files() -> dict[str, str]:
     return {
-        "docs/config-keys.md": markdown(),
+        "docs/reference/config-keys.md": markdown(),
         "configs/schema.json": json.dumps(json_schema(), indent=1) + "\n",
     }
 

@@ -235,7 +235,7 @@ def advice_for(key: str, known: Iterable[str]) -> str:
     if key in neox_keys.NEEDS_CONVERTING:
         return f"{neox_keys.NEEDS_CONVERTING[key]}."
     meant = neox_keys.RENAMED.get(key) or _nearest(key, known)
-    return f"Did you mean {meant}?" if meant else "docs/config-keys.md lists the keys."
+    return f"Did you mean {meant}?" if meant else "docs/reference/config-keys.md lists the keys."
 
 
 def _advice_in_block(key: str, blocks: Iterable[type[Section]]) -> str:

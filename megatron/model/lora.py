@@ -1,4 +1,4 @@
-"""LoRA: a frozen model, with adapters on its blocks' matrices. See docs/lora.md."""
+"""LoRA: a frozen model, with adapters on its blocks' matrices. See docs/reference/lora.md."""
 
 from collections import defaultdict
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""muP's scaling of each parameter, derived from its declaration. docs/mup.md has the table."""
+"""muP's scaling of each parameter, derived from its declaration."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""The rule for every command that writes. See docs/outputs.md.
+"""The rule for every command that writes. See docs/reference/outputs.md.
 
 A command never replaces its own input. It replaces other work only under `--overwrite`, repeats
 the same work without complaint, and deletes only what it wrote.

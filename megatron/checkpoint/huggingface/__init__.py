@@ -1,4 +1,4 @@
-"""Hugging Face models, read and written without `transformers`. See docs/huggingface.md."""
+"""Hugging Face models, read and written without `transformers`."""
 
 # ruff: noqa: F401
 from megatron.checkpoint.huggingface import families

@@ -1,1 +1,1 @@
-"""deepy's own sharded checkpoint format. See docs/checkpoints.md."""
+"""deepy's own sharded checkpoint format. See docs/reference/checkpoints.md."""

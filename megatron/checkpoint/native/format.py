@@ -1,4 +1,4 @@
-"""The files of a checkpoint, and of the folder that holds a run's. See docs/checkpoints.md."""
+"""The files of a checkpoint, and of the folder that holds a run's."""
 
 import json
 import re

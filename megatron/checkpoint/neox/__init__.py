@@ -1,1 +1,1 @@
-"""GPT-NeoX's checkpoints, read in place. See docs/neox-checkpoints.md."""
+"""GPT-NeoX's checkpoints, read in place. See docs/reference/gpt-neox.md."""

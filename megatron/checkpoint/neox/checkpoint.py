@@ -57,7 +57,7 @@ class NeoxCheckpoint(Checkpoint):
         if "zero_pp_rank_0_mp_rank_00_model_states.pt" in self._pickles.names:
             raise UserError(
                 f"{folder} was written under ZeRO 3, which cannot be imported. Gather its weights "
-                "with DeepSpeed's zero_to_fp32.py, as docs/neox-checkpoints.md shows."
+                "with DeepSpeed's zero_to_fp32.py, as docs/reference/gpt-neox.md shows."
             )
         self._metadata = self._pickles[model_file(0)].parsed(Metadata)
         self._weights = Weights(self._pickles, self._metadata)

@@ -36,7 +36,7 @@ def open_files(names: list[str], flag: str) -> list[TokenFile]:
         if holds_labels(file, read_record(file)):
             raise UserError(
                 f"{flag}: {file.prefix} holds labels, and a pretraining config scores every token. "
-                "docs/instruction-tuning.md has a config for such data."
+                "docs/reference/instruction-tuning.md has a config for such data."
             )
     return files
 

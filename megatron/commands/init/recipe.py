@@ -1,4 +1,4 @@
-"""Rules of thumb for a model's shape and its training. docs/performance.md has their figures."""
+"""Rules of thumb for a model's shape and its training."""
 
 import math
 from typing import Any, NamedTuple

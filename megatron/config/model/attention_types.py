@@ -47,7 +47,7 @@ def expand_attention_config(entries: list[Any] | None, num_layers: int) -> list[
         require(
             name not in _NOT_TRANSFORMERS,
             f"attention_config: {name} is not supported. For a recurrent layer, set mixer to "
-            "mamba2, gated_deltanet or kda; see docs/hybrid.md",
+            "mamba2, gated_deltanet or kda; see docs/reference/hybrid.md",
         )
         require(name in known, f"attention_config: {name} is not one of {', '.join(known)}")
     require(

@@ -108,5 +108,5 @@ def _verdict(failed: Sequence[Curves], tolerance: float, config: Config) -> str:
     elif any(math.isnan(curves.slope) for curves in failed):
         remedy = "A slope of nan is a curve that stays at zero or overflows: check the rate."
     else:
-        remedy = "Try a lower rate or larger --widths; docs/mup.md says what a plugin declares."
+        remedy = "Try a lower rate or larger --widths; see docs/reference/optimizers.md."
     return f"Not flat, with a slope beyond {tolerance:g}: {names}. {remedy}"

@@ -89,7 +89,7 @@ def test_only_fine_tuning_may_extend_the_context(tiny, tmp_path, model, longer):
 
 @pytest.mark.slow
 def test_the_manuals_recipe(corpus, tmp_path):
-    manual = (ROOT / "docs/attention.md").read_text()
+    manual = (ROOT / "docs/reference/attention.md").read_text()
     (tmp_path / "longer.yml").write_text(
         re.findall(r"(# longer.yml\n.*?)```", manual, re.DOTALL)[0]
     )

@@ -1,1 +1,1 @@
-"""Recurrent mixers, and the scan, convolution and norm that they share. See docs/hybrid.md."""
+"""Recurrent mixers, and the scan, convolution and norm that they share."""
