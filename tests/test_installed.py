@@ -1,16 +1,10 @@
-"""deepy as its users install it, and the shipped configs by name.
-
-The new environment borrows this one's libraries, so nothing is downloaded.
-"""
+"""deepy as its users install it, and the shipped configs by name."""
 
 import json
 import re
 import shlex
-import shutil
-import site
 import subprocess
 import sys
-import venv
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -19,46 +13,16 @@ import pytest
 from megatron.config.parsing.command_line import parse_settings
 from megatron.errors import UserError
 from megatron.installation import install_command, requirements
-from tests.support.harness import ROOT, TIMEOUT, column, read_metrics, run_script
-
-
-def run(*words):
-    command = list(map(str, words))
-    result = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+from tests.support.harness import ROOT, column, read_metrics, run_script
+from tests.support.installed import install, installed_wheel, run
 
 
 @pytest.fixture(params=["wheel", "git"])
-def installed(request, tmp_path, monkeypatch):
-    """The `bin` of an environment, with the source that it was installed from deleted."""
+def installed(request, tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     monkeypatch.chdir(tmp_path)
-    source, environment = tmp_path / "source", tmp_path / "environment"
-    for name in run("git", "-C", ROOT, "ls-files", "-co", "--exclude-standard").splitlines():
-        if (ROOT / name).is_file():
-            (source / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, source / name)
-    venv.create(environment, symlinks=True)
-    [packages] = environment.glob("lib/*/site-packages")
-    # The .pth files in a folder named here are not read, so an editable install stays unseen.
-    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    pip, offline = [environment / "bin/python", "-m", "pip"], ["--no-deps", "--no-build-isolation"]
-    if request.param == "wheel":
-        run(*pip, "wheel", *offline, source)
-        [origin] = tmp_path.glob("*.whl")
-    else:
-        git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@localhost"]
-        for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "all"]):
-            run(*git, *words)
-        origin = f"git+{source.as_uri()}"
-    run(*pip, "install", "--ignore-installed", *offline, origin)
-    shutil.rmtree(source)
-    where = run(environment / "bin/python", "-c", "import megatron; print(megatron.__file__)")
-    assert Path(where.strip()).is_relative_to(packages)
-    assert not {"configs", "tests", "tools"} & {path.name for path in packages.iterdir()}
-    assert list(packages.glob("*.dist-info/licenses/LICENSE"))
-    return environment / "bin"
+    is_wheel = request.param == "wheel"
+    return installed_wheel(tmp_path_factory) if is_wheel else install(tmp_path, "git")
 
 
 @pytest.mark.slow
