@@ -19,7 +19,10 @@ _PASSES_IN_A_ROUND = 8
 
 
 def sequence_outputs(model: ShardedModel, sequences: Sequence[Ids]) -> Tensor:
-    """Return the head's output at each sequence's last token: [sequences, width], on the host."""
+    """Return the head's output at each sequence's last token: [sequences, width], on the host.
+
+    All ranks call this together, on any layout. For a padded batch, pass `unpadded(tokens, mask)`.
+    """
     return _outputs(model, sequences, every_token=False)
 
 

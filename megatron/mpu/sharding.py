@@ -59,6 +59,11 @@ class ParamSpec:
     pieces: tuple[Piece, ...]
     dim: int = 0
     role: Role = "other"
+    """Which optimizer updates it: Muon takes `matrix`. `state` is a saved buffer with no gradient.
+
+    Update such a buffer in the module's `update_state(skipped)`, which runs after each step, from
+    values all-reduced over `mesh.replicas.all`. Activation checkpointing runs `forward` twice.
+    """
     decays: bool | None = None
     """Whether weight decay applies. The default: above one dimension, norms and biases aside."""
     lr_scale: float = 1.0
