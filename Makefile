@@ -8,7 +8,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist work
 XLA_PYTEST := OMP_NUM_THREADS=1 PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 \
 	.venv-xla/bin/python -m pytest --numprocesses 2 --dist loadfile tests/backends/xla
 
-.PHONY: demo test test-xla test-full .venv-xla lint bench gpu wheels
+.PHONY: demo test test-xla test-full .venv-xla lint docs reference bench gpu wheels
 
 demo: .venv/.installed
 	$(BIN)/python tools/demo.py
@@ -28,6 +28,14 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Writes site/index.html. Any warning, such as a broken link, fails the build.
+docs: .venv/.installed-dev
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --doctree-dir build/doctrees docs site
+
+reference: .venv/.installed
+	$(BIN)/python -m megatron.config.reference
+	$(BIN)/python -m megatron.commands.reference
 
 bench: .venv/.installed .venv-peers/.installed
 	$(BIN)/python benchmarks/peers.py --peer-python .venv-peers/bin/python $(ARGS)

@@ -1,6 +1,14 @@
 """deepy beside its peers: the same weights, tokens, precision, clipping and optimizer.
 
-Each side runs in fresh processes. A row is printed only if all sides reached the same losses.
+Each side runs in fresh processes. A row is printed only if all sides reached the same losses,
+within 1e-3 in fp32. Memory on a CPU is a rank's peak resident size. For a GPU, add
+`--device cuda --precision bf16 --length 2048`.
+
+deepspeed      ZeRO-1, fused AdamW, overlapped communication
+compile        the whole model and its loss compiled, autocast, fused AdamW
+liger          (GPU) Liger's norm, rotary, SwiGLU and loss, with loss chunks as large as ours
+liger-compile  (GPU) Liger's loss below a compiled model
+megatron-core  (GPU) its fusions and distributed optimizer, and Transformer Engine if installed
 """
 
 import argparse

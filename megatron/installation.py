@@ -5,7 +5,7 @@ import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-VERSION = "0.1.0"
+VERSION = "0.4.0"
 _PACKAGE = Path(__file__).absolute().parent
 
 

@@ -10,20 +10,21 @@ from megatron.storage.paths import locate
 
 def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(
-        description="Each PATH is a run or one step, here or at a URL."
+        description="List, verify or average checkpoints. Each PATH is a run's `save` folder or "
+        "one step's folder, on disk or at a URL."
     )
     actions = parser.add_subparsers(dest="action", required=True)
     for name, summary in {
         "list": "show each checkpoint, and check its files' sizes",
         "verify": "read each checkpoint in full, and fail if any is corrupt",
-        "average": "write the mean of the checkpoints' weights",
+        "average": "write the mean of the checkpoints' weights, without optimizer state",
     }.items():
         action = actions.add_parser(name, help=summary, description=summary)
         action.add_argument("paths", nargs="+", metavar="PATH")
-    action.add_argument("--output", required=True, help="a new folder, which `load` then takes")
-    action.add_argument("--last", type=int, help="take only this many steps of each run")
+    action.add_argument("--output", required=True, help="the folder to write; `load` accepts it")
+    action.add_argument("--last", type=int, help="average only the last LAST steps of each run")
     action.add_argument(
-        "--state", metavar="CALLBACK.KEY", help="take a callback's saved tensors as the weights"
+        "--state", metavar="CALLBACK.KEY", help="use a callback's saved tensors as the weights"
     )
     action.add_argument("--plugins", nargs="+", default=[], help="the plugins that the model needs")
     add_overwrite_flag(action)

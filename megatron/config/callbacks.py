@@ -60,12 +60,16 @@ class GuardConfig(Section):
     max_skipped_steps: PositiveInt = 50
     """Stop after this many steps in a row whose loss or gradients are not finite."""
     divergence_threshold: NonNegativeFloat = 0.5
-    """A run fails if it ends with its loss this far above its best. 0 turns this off."""
+    """A run has diverged if its last 10 losses are this far above its best 32 steps, and it fails
+    if it ends so. The margin grows in proportion for losses above 5. A data phase with a new blend
+    or length resets the baseline. Set 0 for a run whose loss is meant to rise."""
     spike_threshold: PositiveFloat | None = None
-    """Roll back, and skip the batches, when the loss stays this far above its running mean."""
+    """Roll back and skip batches when the loss stays this far above the running mean of about the
+    last 20 good steps, or is not finite. The run saves its starting state for this."""
     spike_steps: PositiveInt = 3
-    """How many such steps in a row make a spike."""
+    """How many losses in a row must exceed `spike_threshold` to make a spike."""
     spike_margin: PositiveInt = 20
-    """The batches of this many steps before a spike, and after it, are skipped with its own."""
+    """A rollback also skips the batches of this many steps before and after the spike. It never
+    reaches back past a data phase or an earlier rollback."""
     max_rollbacks: PositiveInt = 20
     """Stop at a spike once the run has rolled back this often."""

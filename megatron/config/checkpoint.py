@@ -16,7 +16,7 @@ class CheckpointConfig(Section):
     """Checkpoints"""
 
     save: PathOrUrl | None = None
-    """Folder or URL for checkpoints. A run that finds its own progress there resumes from it."""
+    """The folder or URL for checkpoints. If it holds a checkpoint of this run, the run resumes."""
     load: PathOrUrl | None = None
     """What to start from: a deepy or GPT-NeoX checkpoint, or a Hugging Face folder or name."""
     hf_config: PathOrUrl | None = None
@@ -24,22 +24,23 @@ class CheckpointConfig(Section):
     export_architecture: str | None = None
     """The family that `deepy export` tries first. By default that of `hf_config` or of `load`."""
     iteration: NonNegativeInt | None = None
-    """The step to take from `load`, or from `save` if that is unset, instead of the latest."""
+    """Load this step instead of the latest: from `load`, or from `save` if `load` is unset."""
     finetune: bool = False
     """Take only the weights from `load`, and start at step 0."""
     checkpoint_factor: PositiveFloat | None = None
-    """Save at multiples of this step, or at its powers. The last step is always saved. With no
-    interval of any kind, a job saves after 1, 2, 4, ... hours."""
+    """Save every this many steps. The last step is always saved. If no interval is set, in steps or
+    in minutes, a job saves after 1, 2, 4, ... hours."""
     checkpoint_scale: Literal["linear", "log"] = "linear"
-    """Multiples or powers."""
+    """`log` saves at the powers of `checkpoint_factor` instead of its multiples."""
     extra_save_iters: list[NonNegativeInt] = []
-    """More steps to save at, 0 being the initial weights. These are never deleted."""
+    """Extra steps to save at. Step 0 is the initial weights. These are never deleted."""
     keep_last_n_checkpoints: PositiveInt | None = None
     """Delete this run's older checkpoints once there are more than this many."""
     milestone_factor: PositiveInt | None = None
-    """Also save at multiples of this step, and keep those weights in `<save>/milestones`."""
+    """Also save every this many steps, and keep those weights forever in `<save>/milestones`.
+    Milestones have no optimizer state. `load` takes that folder as it takes a run."""
     max_failed_saves: NonNegativeInt = 2
-    """Saves in a row that may fail with a warning. The next failure stops the run."""
+    """How many saves in a row may fail with only a warning. The next failure stops the run."""
     no_save_optim: bool = False
     """Leave the optimizer's state out. Such a run resumes only with `no_load_optim`."""
     no_load_optim: bool = False
@@ -47,7 +48,8 @@ class CheckpointConfig(Section):
     checkpoint_validation_with_forward_pass: bool = False
     """Store the loss on a fixed input, and check after loading that the model still gives it."""
     s3_path: str | None = None
-    """Also upload each checkpoint under this `s3://` prefix."""
+    """Also upload each checkpoint under this `s3://` prefix. A failed upload is a warning, and no
+    intact checkpoint is deleted after it."""
 
     @property
     def has_interval(self) -> bool:

@@ -32,11 +32,14 @@ class LoraConfig(Section):
     lora_rank: Annotated[int, Field(ge=0, le=MAX_RANK)] = 0
     """Freeze the model and train adapters of this rank. With 0, every weight is trained."""
     lora_alpha: PositiveFloat | None = None
-    """An adapter's output is multiplied by this over `lora_rank`. By default `lora_rank`."""
+    """An adapter's output is scaled by `lora_alpha / lora_rank`. By default that ratio is 1."""
     lora_targets: Annotated[list[str], Field(min_length=1)] | None = None
-    """The matrices that get adapters, by `peft`'s names. By default all in attention and MLPs."""
+    """The matrices that get adapters, by `peft`'s names; by default all. With a gated MLP they are
+    `q_proj`, `k_proj`, `v_proj`, `o_proj`, `up_proj`, `gate_proj` and `down_proj`. Otherwise they
+    are `query_key_value`, `dense`, `dense_h_to_4h` and `dense_4h_to_h`."""
     lora_train_embeddings: bool | None = None
-    """Train the embedding and the output layer in full. By default only if tokens were added."""
+    """Train the embedding and the output layer in full. By default only if tokens were added.
+    Set it for tokens that the base model has but was never trained on."""
 
     @property
     def alpha(self) -> float:

@@ -27,7 +27,9 @@ class PluginConfig(Section):
     """Plugins"""
 
     plugins: list[LocalPath] = []
-    """Your own modules or `.py` files, which every rank imports before the config is checked."""
+    """Your own modules or `.py` files, which every rank imports before the config is checked.
+    Paths are relative to the working folder. A file becomes the module of its own name, so it
+    cannot be called `json.py`."""
 
     @field_validator(PLUGINS, mode="before")
     @classmethod

@@ -155,15 +155,15 @@ class TrainingConfig(Section):
     train_iters: PositiveInt | None = None
     """Number of optimizer steps."""
     train_tokens: Count | None = None
-    """Tokens to train on, such as `300B`, in place of `train_iters`. The last step is whole."""
+    """Tokens to train on, such as `300B`, in place of `train_iters`. Rounded up to a whole step."""
     tokens_per_parameter: Annotated[PositiveFloat, Field(le=1e9)] | None = None
     """`train_tokens` as a multiple of all the model's parameters."""
     train_epochs: PositiveInt | None = None
     """Number of passes over the data, in place of `train_iters`."""
     cooldown_from: PositiveInt | None = None
-    """Branch a new run from this step in `save`, and lower its rate in a line to `min_lr`."""
+    """Start a new run from this step in `save`, with a linear learning rate decay to `min_lr`."""
     cooldown_steps: PositiveInt | None = None
-    """The length of that cool-down. By default a quarter of `cooldown_from`."""
+    """The number of steps in that cool-down. By default a quarter of `cooldown_from`."""
     train_batch_size: PositiveInt | None = None
     """Samples in a step, over all ranks."""
     train_batch_ramp: BatchRamp | None = None
@@ -179,17 +179,21 @@ class TrainingConfig(Section):
     logit_z_loss: NonNegativeFloat = 0.0
     """Weight of a penalty on the squared log of the softmax's sum. Logged losses leave it out."""
     mtp_num_layers: NonNegativeInt = 0
-    """Multi-token prediction: this many extra layers each learn to predict one token further."""
+    """The number of extra layers for multi-token prediction. Each is a block of the last layer's
+    kind, and shares the embedding and the output layer. Under LoRA they train in full. `finetune`
+    from a checkpoint without them initialises them."""
     mtp_loss_weight: PositiveFloat = 0.3
-    """Weight of those layers' mean loss, which is logged apart as `mtp_loss`."""
+    """The weight of the multi-token prediction loss, which is logged as `mtp_loss`. That loss is
+    divided by the number of next-token labels, so it reads a little low on short documents."""
     eval_interval: NonNegativeInt = 1000
     """Steps between validations. 0 validates at the end only."""
     eval_iters: NonNegativeInt = 100
-    """Global batches in a validation or test, unless `valid_tokens` is set. 0 turns both off."""
+    """Global batches in a validation or test, unless `valid_tokens` is set. 0 turns both off.
+    Tasks on examples, such as classification, always score every example."""
     valid_tokens: Count | None = None
     """The size of the validation set, which is the same at every step, and of the test set."""
     eval_iters_per_dataset: NonNegativeInt = 0
-    """Also score each validation or test data set alone, on the same this many global batches."""
+    """Also score each validation or test data set separately, on this many global batches."""
     exit_interval: PositiveInt | None = None
     """Save and stop at the next step that is a multiple of this."""
 

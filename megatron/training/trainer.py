@@ -56,10 +56,16 @@ class Callback:
         """Runs just before `state_dict` is taken for a checkpoint of this step."""
 
     def on_evaluation(self, trainer: "Trainer", evaluation: Evaluation) -> None:
-        """Receives the result on the validation or test set."""
+        """Receives the result on the validation or test set.
+
+        A step is saved before it is evaluated, so a resume from that step repeats this call.
+        """
 
     def on_end(self, trainer: "Trainer") -> None:
-        """Runs after the run's last step, before its final save and evaluations."""
+        """Runs after the run's last step, before its final save and evaluations.
+
+        It runs again if the command of a finished run is repeated.
+        """
 
     def on_exit(self, trainer: "Trainer") -> None:
         """Runs last in a job that ends or stops without an error, once its last save has begun."""
@@ -71,7 +77,8 @@ class Callback:
         """Return the state to save with each checkpoint, under keys that are identifiers.
 
         A value is JSON or a tensor, of which rank 0's is saved, or else a `dict[Shard, Tensor]`
-        with tensors shaped like each `shard.values`, which resumes on any layout.
+        with tensors shaped like each `shard.values`, which resumes on any layout. A callback starts
+        without state under `finetune` or `no_load_optim`, and from a milestone or an average.
         """
         return {}
 

@@ -56,17 +56,35 @@ class FileRecord(StoredRecord):
 
 
 class Manifest(StoredRecord):
-    """The content of `manifest.json`."""
+    """The content of `manifest.json`, apart from its `format_version` and its `checksum`.
+
+    `checksum` covers all other keys, as `json.dumps` writes them with `sort_keys`. Every checksum
+    is a 64-bit XXH3, which detects accidents but not forgery. A shard file's metadata maps each key
+    to the checksum of a text such as `torch.float32[64, 16]` followed by the block's bytes. In
+    `index.safetensors`, each key lists tensor names, and its table has a row for each of their
+    blocks: the rank, the block's starts, and its stops.
+
+    - Version 3 has no plugins, callback state, origin, generation settings, loss history or
+      checksums of token files, and always uses GPT-NeoX's sample order.
+    - Version 2 also has no `files`. A shard's checksum covers only its metadata, and `checksum`
+      leaves out the version.
+    - Version 1 also has no index, and no phases in its data plan.
+    """
 
     lineage: Lineage
+    """The run's id, what it started from, and the settings inherited from an imported model."""
     progress: Progress
+    """The counters, schedule, loss scale, loss history, data plan and callbacks' JSON state."""
     vocab_size: int
     settings: dict[str, Any]
+    """The resolved config."""
     plugins: dict[str, dict[str, str]] = {}
     """The plugin of each component that has one, by config section. Never imported."""
     tokenizer: TokenizerConfig
     probe_loss: float | None = None
+    """The loss on a fixed input, for `checkpoint_validation_with_forward_pass`."""
     shapes: dict[str, tuple[int, ...]] = {}
+    """The global shape of every tensor."""
     shards: dict[_FileName, FileRecord] = {}
     """The shard files. A checksum covers the file's header, which has one for each block."""
     files: dict[_FileName, FileRecord] = {}

@@ -120,7 +120,11 @@ class ExampleObjective(Objective):
 
 
 class SequenceObjective(ExampleObjective):
-    """An objective on whole texts, whose head, loss and fields a `SequenceTask` defines."""
+    """An objective on whole texts, whose head, loss and fields a `SequenceTask` defines.
+
+    Set `sequence_task` to the task's class. To change only a classifier's loss, subclass
+    `ClassificationObjective` and `Classification` instead: the result is a plain classifier.
+    """
 
     data_source = "example_files"
 
@@ -188,7 +192,8 @@ class TaskConfig(DistillKeys, PreferenceKeys):
     problem_type: ProblemType | None = None
     """The kind of `classification`. By default it is inferred from the training labels."""
     label_names: Annotated[list[str], Field(min_length=1)] | None = None
-    """A name for each output of `classification`. By default the training labels, sorted."""
+    """A name for each output of `classification`. By default the training labels, sorted. Labels
+    that are whole numbers index this list from 0, unless the names are numerals themselves."""
     text_key: str = "text"
     """The field or column that holds an example's text."""
     label_key: str = "label"
@@ -196,8 +201,8 @@ class TaskConfig(DistillKeys, PreferenceKeys):
     positive_key: str = "positive"
     """The field or column that holds an example's matching text, for `embedding`."""
     long_examples: Literal["cut", "skip", "refuse"] = "cut"
-    """Keep the first `seq_length` tokens of a longer text and count it, or stop at its line.
-    Preference records can also be left out and counted, which is their default."""
+    """What to do with a text of over `seq_length` tokens: `cut` its end, or `refuse` it and stop.
+    Preference tasks can also `skip` it, which is their default. Cuts and skips are counted."""
     embedding_temperature: PositiveFloat = 0.05
     """The contrastive loss divides the cosines by this."""
 

@@ -17,12 +17,16 @@ class DistillKeys(Section):
     """The distillation keys of `TaskConfig`."""
 
     teacher: PathOrUrl | None = None
-    """The model that `task: distill` learns from: anything that `load` takes."""
+    """The model that `task: distill` learns from: anything that `load` takes. It needs as many
+    positions as the student. If its own run is still training, name one step's folder. Beside a
+    running teacher, a micro-batch size of `auto` needs `memory_per_rank_gib`."""
     teacher_settings: dict[str, Any] | None = None
     """Model and tokenizer keys that the teacher's checkpoint lacks, and its own
     `expert_parallel_size`, `zero_optimization` or `pipeline_blocks`."""
     teacher_log_probs: LocalPath | None = None
-    """A folder in which the teacher's top-k is stored before training, and read from during it."""
+    """A folder, shared by all hosts, in which the teacher's top-k is stored before training. A run
+    that finds all its samples there needs no `teacher`, unless `spike_threshold` skips batches.
+    `deepy bench` and `deepy verify` use synthetic values instead."""
     teacher_top_k: PositiveInt | None = None
     """How many tokens' log-probabilities are stored. By default as many as in the folder, or 32."""
     distill_temperature: PositiveFloat = 1.0

@@ -30,6 +30,11 @@ def check_conformance(
 
     `only` keeps the checks whose names contain one of its words. `built_ins` also checks deepy's
     own components. The suite runs in a new process, so `plugins` must list every plugin.
+
+    Each layout has two ranks. Gradients must match one process within 1e-4, updates within 1%, and
+    the stated FLOPs within 10%. Stated memory and traffic are not checked. A run has four steps of
+    128 tokens, so use `keys` to shorten any longer period or window. The resume checks also compare
+    the public attributes of callbacks and layers: start a name with `_` to leave it out.
     """
     settings = read_files(files, overriding=Settings().updated(keys, "check_conformance()"))
     with tempfile.TemporaryDirectory() as folder:

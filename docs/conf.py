@@ -1,0 +1,21 @@
+"""Sphinx's settings for `make docs`."""
+
+from megatron.installation import VERSION
+
+project = "deepy"
+release = VERSION
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx_copybutton"]
+myst_heading_anchors = 4
+
+html_theme = "furo"
+html_title = f"deepy {VERSION}"
+html_show_copyright = False
+html_show_sourcelink = False
+
+default_role = "code"  # docstrings mark code as Markdown does
+add_module_names = False
+toc_object_entries_show_parents = "hide"
+autodoc_member_order = "bysource"
+autodoc_inherit_docstrings = False
+autodoc_class_signature = "separated"
+autodoc_default_options = {"members": True, "exclude-members": "__init__, __new__, model_config"}
