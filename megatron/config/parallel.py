@@ -47,20 +47,24 @@ class Layout:
 
 class Offload(DeepSpeedBlock):
     device: Literal["none", "cpu"] = "none"
-    """`cpu` is host memory."""
+    """`cpu` offloads to host memory."""
 
 
 class ZeroConfig(DeepSpeedBlock):
     stage: Annotated[int, Field(ge=0, le=3)] = 0
-    """Split over the data ranks: 1 optimizer state, 2 gradients too, 3 weights too."""
+    """What the data-parallel ranks shard. Stage 1 shards the master weights and the optimizer
+    state, stage 2 also the gradients, and stage 3 also the weights."""
     offload_optimizer: Offload = Offload()
-    """Where the master weights and the optimizer's state are kept, and updated."""
+    """Keep the master weights and the optimizer state on the host, and run the update there. At
+    stages 2 and 3 the GPU still holds its shard of the weights in fp32. Muon cannot be
+    offloaded."""
     cpu_offload: bool = False
-    """An older name for `offload_optimizer` on `cpu`."""
+    """An older spelling of `offload_optimizer: {device: cpu}`."""
     offload_param: Offload = Offload()
-    """Offloads the optimizer at stage 3, and under `engine: deepspeed` the weights too."""
+    """At stage 3 with `engine: deepspeed`, offload the weights as well as the optimizer. At stage 3
+    with the default engine, only the optimizer is offloaded."""
     cpu_offload_params: bool = False
-    """An older name for `offload_param` on `cpu`."""
+    """An older spelling of `offload_param: {device: cpu}`."""
 
     @property
     def offloads_weights(self) -> bool:
@@ -86,49 +90,74 @@ class ParallelConfig(PipelineConfig):
     """Overrides that undo every axis."""
 
     model_parallel_size: NonNegativeInt = 1
-    """Number of tensor-parallel ranks."""
+    """Number of tensor-parallel ranks. It must divide the number of heads, and must divide
+    `num_kv_heads` or be a multiple of it."""
     context_parallel_size: PositiveInt = 1
-    """Number of ranks that share each sample's tokens."""
+    """Number of ranks that split each sample's tokens. It must divide `seq_length` and every length
+    of a curriculum; with `sequence_parallel`, its product with `model_parallel_size` must. Lengths
+    that are a multiple of 256 times this size run fastest."""
     expert_parallel_size: PositiveInt = 1
-    """Number of data and context ranks that split the experts."""
+    """Split the experts over this many neighbouring data and context ranks; no ranks are added. It
+    must divide both the number of those ranks and `moe_num_experts`."""
     sequence_parallel: bool = False
-    """Split norms, dropout and residuals over the tensor ranks, by token."""
+    """Split the norms, dropout and residual stream by token over the tensor-parallel ranks."""
     fp32_allreduce: bool = False
-    """All-reduce half-precision activations over the tensor ranks in fp32."""
+    """Use fp32 when the tensor-parallel ranks all-reduce half-precision activations."""
     zero_optimization: ZeroConfig = ZeroConfig()
-    """What the data-parallel ranks split among themselves."""
+    """ZeRO sharding and offload, in DeepSpeed's format."""
     zero_shard_size: PositiveInt | None = None
-    """Hybrid sharding: ZeRO splits inside groups of this many data ranks, such as a host's."""
+    """Hybrid sharding: ZeRO shards within groups of this many neighbouring data and context ranks,
+    and the groups all-reduce their gradients once a step. For one group on each host, use the
+    host's GPUs divided by `model_parallel_size`."""
     zero_reduce_once: bool = True
-    """Run ZeRO 2 as stage 1, which reduces gradients once a step, where whole gradients fit."""
+    """Run ZeRO stage 2 as stage 1 if a step has several micro-batches and unsharded gradients are
+    estimated to fit in 85% of the usable memory. Gradients are then reduced once a step instead of
+    after every micro-batch. It has no effect with `engine: deepspeed` or a 16-bit
+    `grad_accum_dtype`."""
     checkpoint_activations: bool = False
-    """Activation checkpointing: recompute each block's activations in the backward pass."""
+    """Activation checkpointing: keep only each block's input, and recompute the block in the
+    backward pass. It overrides `selective_recompute`."""
     checkpoint_num_layers: PositiveInt = 1
-    """Blocks that are recomputed as one piece."""
+    """With `checkpoint_activations`, the number of consecutive blocks that are recomputed
+    together."""
     selective_recompute: bool = False
-    """Keep only the outputs of matmuls and attention, and recompute the cheap rest."""
+    """Selective activation checkpointing: keep the outputs of matmuls and attention, and recompute
+    everything else. No matmul runs twice."""
     partition_activations: bool = False
-    """Split the inputs that activation checkpointing saves over the tensor ranks."""
+    """With `checkpoint_activations`, shard the saved inputs over the tensor-parallel ranks."""
     checkpoint_in_cpu: bool = False
-    """Hold the inputs that activation checkpointing saves in host memory."""
+    """With `checkpoint_activations`, keep the saved inputs in host memory."""
     device: Literal["auto", "cpu", "cuda", "xla", "neuron"] = "auto"
-    """Where to run. `auto` takes a GPU or Trainium where there is one."""
+    """The device to run on. `auto` uses GPUs or Trainium if the host has them, and otherwise the
+    CPU."""
     engine: Literal["torch", "deepspeed", "xla"] = "torch"
-    """What shards weights and reduces gradients. `xla` and `device: xla` imply each other."""
+    """The implementation of ZeRO and gradient reduction. `engine: xla` and `device: xla` imply each
+    other."""
     attention_backend: Literal[
         "auto", "cudnn", "flash", "efficient", "flash3", "flash4", "flex"
     ] = "auto"
-    """The GPU kernel for attention. `auto` checks and times those that are installed."""
+    """The GPU attention kernel. `flash` (FlashAttention-2), `cudnn`, `efficient` and `flex` come
+    with PyTorch; `flash3` (Hopper) and `flash4` (Hopper, Blackwell) need their own packages and
+    have no dropout. `auto` times the installed kernels, except in inference, under `deterministic`
+    and with `attention_dropout`. A named kernel that fails the start-up check stops the run."""
     scan_backend: Literal["auto", "torch", "fla"] = "auto"
-    """The GPU kernels for recurrent mixers. `auto` checks and times `fla-core`, if installed."""
+    """The GPU kernels for recurrent mixers. `auto` uses `fla-core` if it is installed, passes a
+    start-up check and is faster. `fla` stops the run if `fla-core` cannot be used. `torch` uses
+    plain PyTorch, as `deterministic` does."""
     compile: bool | None = None
-    """Compile the blocks. By default on, where the device's compiler is installed."""
+    """Compile the blocks with `torch.compile`. It is on by default if the device's compiler is
+    installed, and has no effect on XLA."""
     compile_cache: LocalPath | None = None
-    """Where compiled code is kept for the next start. By default in the host's temporary folder."""
+    """A folder that keeps compiled code, so that the next start need not compile. By default the
+    cache is in the host's temporary folder. deepy runs the cached code, so only you should be able
+    to write to the folder."""
     cuda_graphs: bool = False
-    """Launch each micro-batch as one CUDA graph: for small models, whose GPU waits for the host."""
+    """Capture a micro-batch's forward and backward passes as a CUDA graph, which helps small models
+    whose GPU waits for the host. Gradients are then reduced after the last micro-batch. It needs
+    plain data parallelism at ZeRO stage 0 or 1, with no dropout, experts or document masking."""
     deterministic: bool = False
-    """Use only kernels that repeat bit for bit. CPU runs always do."""
+    """Use only kernels whose results repeat bit for bit, and do not choose kernels by timing. CPU
+    runs are always deterministic."""
 
     @model_validator(mode="before")
     @classmethod
@@ -191,11 +220,14 @@ class KernelConfig(Section):
     """Kernels"""
 
     fused_kernels: list[BlockKernel] | None = None
-    """The Triton kernels that layers use on a GPU. By default those that time faster."""
+    """The optional Triton kernels to use on a GPU; `[]` turns them off. By default, training uses
+    those that are faster in a timing at start-up, and inference uses none. Under `deterministic` an
+    eager run uses all three and a compiled run none; a compiled FP8 run also uses none."""
     scaled_upper_triang_masked_softmax_fusion: bool = False
-    """Use the Triton softmax where no fused attention kernel takes the shape."""
+    """Use deepy's Triton softmax in attention calls for which PyTorch has no fused kernel. It never
+    replaces a fused attention kernel."""
     scaled_masked_softmax_fusion: bool = False
-    """The same as the key above. The mask picks between the causal and the general kernel."""
+    """The same as `scaled_upper_triang_masked_softmax_fusion`."""
 
     def block_kernels(self, eager_training: bool) -> tuple[BlockKernel, ...]:
         """The kernels to use untimed. The compiler fuses these, and decoding is host-bound."""

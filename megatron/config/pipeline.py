@@ -47,15 +47,22 @@ class Stages:
 
 class PipelineConfig(Section):
     pipe_parallel_size: NonNegativeInt = 0
-    """Number of pipeline ranks. 0 and 1 mean the same."""
+    """Number of pipeline ranks, at most `num_layers`. 0 and 1 both mean no pipeline."""
     pipeline_schedule: ScheduleName = "1f1b"
-    """The order in which the stages work through the micro-batches."""
+    """The order in which the pipeline runs the micro-batches. `zero_bubble`, `zbv` and `dualpipev`
+    need ZeRO stage 0 or 1."""
     pipeline_chunks: PositiveInt | None = None
-    """Stages on each rank under `interleaved` and `zero_bubble`, by default 2."""
+    """Number of stages on each rank under `interleaved` and `zero_bubble`, by default 2. A pipeline
+    has at most `num_layers` + 2 stages, or `num_layers` with `pos_emb: rpe`."""
     pipe_partition_method: str = "cost"
-    """What is balanced over the ranks: `cost`, `parameters`, `uniform` or `type:REGEX`."""
+    """What to balance over the pipeline ranks: FLOPs (`cost`), weights (`parameters`) or layers
+    (`uniform`), each including the embedding and the output layer. `type:REGEX` counts the layers
+    whose GPT-NeoX class name matches, in any letter case: `EmbeddingPipe`,
+    `ParallelTransformerLayerPipe` or `ParallelLinearPipe`. GPT-NeoX's default is equivalent to
+    `type:transformer`."""
     pipeline_blocks: list[PositiveInt] | None = None
-    """How many blocks each stage has, in place of `pipe_partition_method`."""
+    """The number of blocks in each stage, which must sum to `num_layers`. It overrides
+    `pipe_partition_method`."""
 
     @field_validator("pipe_partition_method")
     @classmethod

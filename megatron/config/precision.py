@@ -18,17 +18,17 @@ class Fp16Config(DeepSpeedBlock):
     enabled: bool = False
     """Compute in fp16, with loss scaling."""
     type: DTypeName = "fp16"
-    """`bfloat16` here makes the block mean bf16."""
+    """`bfloat16` makes this block select bf16 instead of fp16."""
     loss_scale: NonNegativeFloat = 0
-    """A fixed loss scale, or 0 for one that adapts."""
+    """A fixed loss scale, or 0 for dynamic loss scaling."""
     initial_scale_power: Annotated[int, Field(ge=0, le=100)] = 16
-    """The adapting scale starts at 2 to this power."""
+    """The dynamic loss scale starts at 2 to this power."""
     loss_scale_window: PositiveInt = 1000
-    """Steps without an overflow after which the scale doubles."""
+    """The dynamic loss scale doubles after this many steps without an overflow."""
     hysteresis: PositiveInt = 2
-    """Overflows after which the scale starts to halve."""
+    """The dynamic loss scale starts to halve after this many overflows."""
     min_loss_scale: PositiveFloat = 1.0
-    """The scale never halves to less than this."""
+    """Lower bound on the dynamic loss scale."""
 
 
 class Bf16Config(DeepSpeedBlock):
@@ -38,28 +38,33 @@ class Bf16Config(DeepSpeedBlock):
 
 class DataTypes(DeepSpeedBlock):
     grad_accum_dtype: DTypeName | None = None
-    """The dtype in which gradients are accumulated and all-reduced."""
+    """The dtype in which gradients are accumulated and all-reduced. By default fp32."""
 
 
 class PrecisionConfig(Section):
     """Precision"""
 
     precision: DTypeName | Literal["fp8"] | None = None
-    """The dtype of the computation. Master weights and optimizer state are always fp32."""
+    """The compute dtype, by default fp32. Master weights and optimizer state are always fp32. `fp8`
+    runs the blocks' linear layers in FP8 and the rest in bf16; on a GPU it needs Ada, Hopper or
+    later."""
     te_fp8_mha: bool = False
-    """Train the blocks' linear layers in FP8. `precision: fp8` is this with bf16 for the rest."""
+    """GPT-NeoX's key for running the blocks' linear layers in FP8. The rest runs in the dtype that
+    `precision` names."""
     fp16: Fp16Config = Fp16Config()
-    """Another way to choose fp16, and its loss scaling."""
+    """DeepSpeed's block for selecting fp16 and configuring loss scaling."""
     bf16: Bf16Config = Bf16Config()
-    """Another way to choose bf16."""
+    """DeepSpeed's block for selecting bf16."""
     xla_autocast: bool = False
-    """On XLA in bf16, keep the weights and the residual stream in fp32, and cast for matmuls."""
+    """On XLA with `precision: bf16`, keep the weights and the residual stream in fp32, and run only
+    the matmuls in bf16."""
     allow_tf32: bool = False
-    """On CUDA, round the inputs of fp32 matmuls to 10 bits, for the tensor cores."""
+    """On CUDA, let fp32 matmuls use the tensor cores, which round their inputs to TF32."""
     data_types: DataTypes = DataTypes()
-    """The dtype of accumulated gradients: fp32 by default."""
+    """DeepSpeed's block for the dtype of gradients."""
     communication_data_type: DTypeName | None = None
-    """The dtype in which gradients are sent. Below ZeRO 2, `grad_accum_dtype` must match it."""
+    """The dtype in which ranks send gradients. At ZeRO stages 0 and 1, a 16-bit dtype takes effect
+    only if `data_types.grad_accum_dtype` names the same one."""
 
     @property
     def _choices(self) -> dict[str, DType]:

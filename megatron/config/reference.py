@@ -9,9 +9,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from megatron.config.model import MixerSpec, ModelConfig
+from megatron.config.optim import OptimConfig, ParamGroup
 from megatron.config.parsing.as_typed import OVERRIDES
 from megatron.config.parsing.neox_keys import REFUSED, WITHOUT_EFFECT
 from megatron.config.schema import SECTIONS
+from megatron.config.section import Section
 
 
 def json_schema() -> dict[str, Any]:
@@ -44,11 +47,13 @@ def markdown() -> str:
         "Generated from `megatron/config/` by `python -m megatron.config.reference`.",
         "[Configuration](config.md) tells how files are read and merged.",
     ]
-    for section in SECTIONS.values():
+    listed: dict[str, str] = {}
+    for heading, section in _tables():
         schema = section.model_json_schema()
-        lines += ["", f"## {section.__doc__}", ""]
-        lines += ["| Key | Type | Default | Meaning |", "|---|---|---|---|"]
-        lines += _rows(schema, schema.get("$defs", {}), prefix="")
+        if issubclass(section, MixerSpec):
+            del schema["properties"]["type"]  # The heading names it.
+        lines += ["", heading, "", "| Key | Type | Default | Meaning |", "|---|---|---|---|"]
+        lines += _rows(schema, schema.get("$defs", {}), listed, prefix="")
     lines += ["", "## Refused when switched on", "", "| Keys | Why |", "|---|---|"]
     for reason in dict.fromkeys(why for _, why in REFUSED.values()):
         keys = ", ".join(f"`{key}`" for key, (_, why) in REFUSED.items() if why == reason)
@@ -58,7 +63,22 @@ def markdown() -> str:
     return "\n".join(lines)
 
 
-def _rows(schema: dict[str, Any], definitions: dict[str, Any], prefix: str) -> Iterator[str]:
+def _tables() -> Iterator[tuple[str, type[Section]]]:
+    """Each section under its heading, followed by the entries that its lists can hold."""
+    for section in SECTIONS.values():
+        yield f"## {section.__doc__}", section
+        if section is ModelConfig:
+            for name, spec in sorted(MixerSpec.registry.items()):
+                if spec.is_built_in() and len(spec.model_fields) > 1:
+                    yield f"### Mixer `{name}`", spec
+        if section is OptimConfig:
+            yield "### An entry of `param_groups`", ParamGroup
+
+
+def _rows(
+    schema: dict[str, Any], definitions: dict[str, Any], listed: dict[str, str], prefix: str
+) -> Iterator[str]:
+    """A row for each key. `listed` has the key under which each kind of block was first listed."""
     for key, field in schema["properties"].items():
         options = [option for option in field.get("anyOf", [field]) if option.get("type") != "null"]
         block = definitions.get(options[0].get("$ref", "").rpartition("/")[2])
@@ -67,9 +87,12 @@ def _rows(schema: dict[str, Any], definitions: dict[str, Any], prefix: str) -> I
         if key in schema.get("required", ()):
             shown = "required"
         kind = "block" if block else " or ".join(map(_type_name, options))
+        if block and block["title"] in listed:
+            kind, block = f"block, as for `{listed[block['title']]}` above", None
         yield f"| `{prefix}{key}` | {kind} | {shown} | {' '.join(field['description'].split())} |"
         if block:
-            yield from _rows(block, definitions, f"{prefix}{key}.")
+            listed[block["title"]] = prefix + key
+            yield from _rows(block, definitions, listed, f"{prefix}{key}.")
 
 
 def _type_name(option: dict[str, Any]) -> str:

@@ -90,22 +90,31 @@ class ModelConfig(MultiplierKeys, AttentionKeys, ExpertKeys):
     """Model"""
 
     hidden_dropout: Annotated[Probability, NOT_IN_FINGERPRINT] = 0.0
-    """Dropout on the embeddings and on each branch's output."""
+    """Dropout probability on the embeddings, and on the output of each mixer and feed-forward
+    layer."""
     mixer: _PerLayer[MixerSpec] | None = None
-    """The token mixer, or a list of them that repeats over the layers. By default `attention`."""
+    """The layer that mixes tokens: `attention` (the default), `latent_attention`, `gated_deltanet`,
+    `kda`, `mamba2`, `none` or a plugin. Write a name, `{type: name, key: value}`, or a list of
+    these that repeats over the layers."""
     feed_forward: _PerLayer[FeedForwardSpec] | None = None
-    """The feed-forward layer, or a repeating list. By default `mlp`, or with experts `moe`."""
+    """The feed-forward layer: `mlp`, `moe`, `none`, a plugin, or a list of these that repeats over
+    the layers. By default `moe` if `moe_num_experts` is above 1, and otherwise `mlp`."""
     layer_pattern: _PerLayer[Annotated[LayerSpec, BeforeValidator(_either_branch)]] | None = None
-    """In place of those two, a repeating list of layers with one branch: `[attention, mlp]`."""
+    """A repeating list of layers that are each a single mixer or feed-forward layer, such as
+    `[mamba2, mlp, attention, mlp]`. It replaces `mixer` and `feed_forward`."""
     block: _PerLayer[BlockSpec] | None = None
-    """`pre_norm` (the default), `reordered_norm` or `sandwich_norm`, or a repeating list."""
+    """Where a block's norms are: `pre_norm` (the default), `reordered_norm` or `sandwich_norm`. It
+    may also be a plugin, or a list that repeats over the layers."""
 
     init_method: Annotated[InitMethod, NOT_IN_FINGERPRINT] = "normal"
-    """How the embeddings, QKV, the first MLP matrix and the output layer are initialised."""
+    """Initialisation of the embeddings, the QKV projection, the first MLP matrix and the output
+    layer."""
     output_layer_init_method: Annotated[InitMethod, NOT_IN_FINGERPRINT] = "scaled_normal"
-    """How the two matrices that write to the residual stream are initialised."""
+    """Initialisation of the matrices that write to the residual stream, such as attention's output
+    projection and the second MLP matrix."""
     init_method_std: Annotated[NonNegativeFloat, NOT_IN_FINGERPRINT] = 0.02
-    """Standard deviation of `normal`, and of the scaled normals before scaling."""
+    """Standard deviation of `normal`. `scaled_normal` divides it by sqrt(2 x `num_layers`), and
+    `single_residual_scaled_normal` by sqrt(`num_layers`)."""
 
     def block_spec(self, index: int) -> BlockSpec:
         """The spec of one layer's block, with its mixer and feed-forward layer filled in."""

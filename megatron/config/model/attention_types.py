@@ -61,27 +61,36 @@ class SparsityConfig(DeepSpeedBlock):
     """The patterns of block-sparse attention."""
 
     block: PositiveInt = 16
-    """Tokens in a block."""
+    """Number of tokens in a block."""
     different_layout_per_head: bool = False
-    """Give each head its own pattern."""
+    """Give each head its own random blocks, and allow `num_different_global_patterns`."""
     num_local_blocks: PositiveInt | None = None
-    """Blocks in a window of `local` and `sparse_fixed`: 4 by default."""
+    """Window size in blocks, by default 4. In `sparse_fixed`, the sequence is cut into windows of
+    this size. In `local`, a block sees half this many earlier blocks, rounded down."""
     num_sliding_window_blocks: PositiveInt | None = None
-    """Blocks in the window, both sides counted, of `bigbird` and `bslongformer`: 3 by default."""
+    """In `bigbird` and `bslongformer`, a block sees half this many earlier blocks, rounded down.
+    The default is 3. `local` uses it too if `num_local_blocks` is unset."""
     num_global_blocks: NonNegativeInt = 1
-    """Blocks that all later ones see, in `sparse_fixed` (for each window) and `bigbird`."""
+    """Number of blocks that all later blocks see: the last ones of each window in `sparse_fixed`,
+    where it must divide `num_local_blocks`, or the first ones of the sequence in `bigbird`."""
     num_different_global_patterns: PositiveInt = 1
-    """`sparse_fixed`: how many choices of global blocks the heads cycle through."""
+    """In `sparse_fixed`, the heads cycle through this many choices of global blocks, counted back
+    from the end of the window. It is at most `num_local_blocks / num_global_blocks`."""
     num_random_blocks: NonNegativeInt | None = None
-    """Random blocks in each row: by default 0 in `sparse_variable` and 1 in `bigbird`."""
+    """Number of random blocks drawn for each query block. `bigbird` draws among the blocks up to
+    the query's, by default 1. `sparse_variable` draws from the whole sequence, by default 0."""
     local_window_blocks: list[PositiveInt] = Field(default=[4])
-    """`sparse_variable`: sizes of the windows. The last one repeats."""
+    """In `sparse_variable`, the sizes of the successive windows, in blocks. The last size
+    repeats."""
     global_block_indices: list[NonNegativeInt] = Field(default=[0])
-    """Global blocks of `sparse_variable` and `bslongformer`, or the starts of their ranges."""
+    """The global blocks of `sparse_variable` and `bslongformer`. With `global_block_end_indices`,
+    each entry starts a range of global blocks."""
     global_block_end_indices: list[NonNegativeInt] | None = None
-    """The ends, not included, of those ranges."""
+    """The exclusive end of each range that `global_block_indices` starts."""
     random_blocks: list[list[list[list[NonNegativeInt]]]] | None = None
-    """Random blocks to use instead of drawn ones: the columns for each layer, head and row."""
+    """Fixed blocks to use instead of random ones, as a list of key blocks for each
+    `[layer][head][query block]`. A single head applies to all heads. Empty layers and missing query
+    blocks are drawn at random."""
 
     @property
     def fixed_window(self) -> int:
@@ -140,31 +149,41 @@ class RopeScaling(Section):
     """The scaling of rotary frequencies for a longer context, with `transformers`' key names."""
 
     rope_type: Literal["llama3", "linear", "yarn", "longrope"] = "llama3"
-    """The rule. It may also be spelled `type`."""
+    """The scaling method, also spelled `type`. `linear` (Gemma 3) needs `factor`. `yarn` (DeepSeek,
+    gpt-oss, Qwen3) also needs `original_max_position_embeddings`, and `longrope` (Phi-3) needs both
+    of these, `short_factor` and `long_factor`."""
     factor: PositiveFloat = 8.0
-    """How many times longer the context becomes. Only `llama3` has a default."""
+    """How many times longer the context becomes. The default applies only to `llama3`."""
     low_freq_factor: PositiveFloat = 1.0
-    """`llama3`: frequencies that turn fewer times in the original context are fully scaled."""
+    """`llama3` fully scales the frequencies that complete fewer than this many rotations in the
+    original context."""
     high_freq_factor: PositiveFloat = 4.0
-    """`llama3`: frequencies that turn more often in the original context are kept."""
+    """`llama3` leaves unchanged the frequencies that complete more than this many rotations in the
+    original context."""
     original_max_position_embeddings: PositiveInt = 8192
-    """The context length before scaling. Only `llama3` has a default."""
+    """The context length before scaling. The default applies only to `llama3`."""
     beta_slow: PositiveFloat = 1.0
-    """`yarn`: frequencies that turn fewer times in the original context are fully scaled."""
+    """`yarn` fully scales the frequencies that complete fewer than this many rotations in the
+    original context."""
     beta_fast: PositiveFloat = 32.0
-    """`yarn`: frequencies that turn more often in the original context are kept."""
+    """`yarn` leaves unchanged the frequencies that complete more than this many rotations in the
+    original context."""
     truncate: bool = True
-    """`yarn`: round those two limits outwards to whole channels."""
+    """`yarn` rounds the limits from `beta_slow` and `beta_fast` outwards to whole channels."""
     attention_factor: PositiveFloat | None = None
-    """`yarn`, `longrope`: the factor on rotated channels. By default it follows from `factor`."""
+    """`yarn` and `longrope` multiply the rotated channels by this factor. By default it is computed
+    from `factor`."""
     mscale: NonNegativeFloat | None = None
-    """`yarn`: with `mscale_all_dim`, the weight of log(`factor`) in `attention_factor`."""
+    """With `yarn` and `mscale_all_dim`, the default `attention_factor` is g(`mscale`) /
+    g(`mscale_all_dim`), where g(w) = 1 + 0.1 x w x ln(`factor`)."""
     mscale_all_dim: NonNegativeFloat | None = None
-    """`yarn`: the weight of log(`factor`) in its divisor, and in latent attention's scale."""
+    """See `mscale`. Latent attention also multiplies its logits by the square of
+    g(`mscale_all_dim`)."""
     short_factor: tuple[PositiveFloat, ...] = ()
-    """`longrope`: each frequency's divisor, for a text that fits the original context."""
+    """`longrope`'s divisor for each frequency, in a sequence that fits the original context."""
     long_factor: tuple[PositiveFloat, ...] = ()
-    """`longrope`: each frequency's divisor, for a longer text."""
+    """`longrope`'s divisor for each frequency, at every position of a sequence that is longer than
+    the original context. With `document_masking`, each document counts as a sequence."""
 
     @property
     def amplitude(self) -> float:

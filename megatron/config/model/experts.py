@@ -26,49 +26,65 @@ MAX_EXPERTS = 16384
 
 class ExpertKeys(MlpKeys):
     moe_num_experts: Annotated[int, Field(ge=1, le=MAX_EXPERTS)] = 1
-    """Experts in each mixture-of-experts block. With 1 the model is dense."""
+    """Number of routed experts in each mixture-of-experts block, at most 16,384. With 1, the model
+    is dense."""
     moe_expert_interval: PositiveInt = 1
-    """A block has experts when its number, from 0, is a multiple of this."""
+    """Block i, counted from 0, has experts when i is a multiple of this number."""
     moe_dense_layers: list[NonNegativeInt] = []
-    """Blocks that keep a plain MLP, whatever `moe_expert_interval` says."""
+    """Blocks, counted from 0, that keep a plain MLP regardless of `moe_expert_interval`."""
     moe_expert_width: PositiveInt | None = None
-    """By default `mlp_width`, `intermediate_size`, or 4 x `hidden_size` up to a multiple of 256."""
+    """The inner width of one expert. By default `mlp_width`, or else `intermediate_size` as
+    written, or else 4 x `hidden_size` rounded up to a multiple of 256."""
     moe_gated_experts: bool = False
-    """A gated `activation` gates the experts too (Mixtral). Otherwise they take its function."""
+    """With a gated `activation`, gate the routed experts too (Mixtral). Without this key they are
+    ungated, as in GPT-NeoX: `swiglu` then gives them plain SiLU."""
     use_bias_in_experts: bool = False
-    """Both matrices of each expert have biases (gpt-oss)."""
+    """Give both linear layers of each routed expert a bias (gpt-oss)."""
     moe_latent_size: PositiveInt | None = None
-    """The experts work on a projection of the tokens to this width (Nemotron 3)."""
+    """Project the tokens down to this width for the routed experts, and project the experts' summed
+    output back up (Nemotron 3)."""
     moe_shared_width: NonNegativeInt = 0
-    """The total width of the shared experts, an MLP that every token goes through."""
+    """The total inner width of the shared experts. They form one MLP, with the model's
+    `activation`, that every token goes through."""
     moe_shared_gate: bool = False
-    """Multiply the shared experts' output by a learned sigmoid gate (Qwen3-Next)."""
+    """Multiply the shared experts' output by the sigmoid of a learned projection (Qwen3-Next)."""
     moe_top_k: PositiveInt = 1
-    """Experts that each token goes to."""
+    """Number of routed experts that each token goes to."""
     moe_router_type: Literal["sinkhorn", "topk"] = "sinkhorn"
-    """`sinkhorn` evens out each micro-batch in training. `topk` takes the likeliest experts."""
+    """`topk` chooses the experts with the highest scores. `sinkhorn`, GPT-NeoX's default, first
+    balances each training micro-batch with up to three Sinkhorn iterations, and chooses like `topk`
+    in evaluation. Its scores are a softmax, or a sigmoid when `moe_top_k` is 1."""
     moe_router_score: Literal["softmax", "sigmoid"] = "softmax"
-    """The function from the `topk` router's logits to the experts' scores."""
+    """The function that turns the router's logits into the experts' scores. It needs
+    `moe_router_type: topk`."""
     use_bias_in_router: bool = False
-    """The router's linear layer has a learned bias (gpt-oss)."""
+    """Give the router's linear layer a learned bias (gpt-oss)."""
     moe_balancing_bias: bool = False
-    """Add a bias to the scores only to choose experts, and move it to even out their load."""
+    """Balance the load with a bias for each expert (DeepSeek-V3). The bias affects which experts
+    are chosen, but not their weights, and is saved and exported in fp32. It needs `moe_router_type:
+    topk`."""
     moe_balancing_rate: Annotated[NonNegativeFloat, NOT_IN_FINGERPRINT] = 0.001
-    """How far each step moves the balancing bias. 0 freezes it, and so does LoRA."""
+    """After each training step, the balancing bias rises by this amount for experts that got fewer
+    tokens than the mean, and falls by it for those that got more. 0 freezes the bias, as do LoRA
+    and a parameter group that freezes the router. DPO and KTO freeze it by default."""
     moe_num_groups: PositiveInt = 1
-    """The experts form this many equal groups, each scored by the sum of its best two."""
+    """Divide the experts into this many equal groups of neighbours, each scored by the sum of its
+    two best scores. It needs `moe_router_type: topk`."""
     moe_top_groups: PositiveInt = 1
-    """A token chooses its experts within this many of the best groups."""
+    """A token's experts are chosen from this many of the best groups of `moe_num_groups`."""
     moe_normalize_top_k: bool = False
-    """Scale the weights of a token's experts so that they sum to 1 (Mixtral)."""
+    """Scale the scores of a token's chosen experts so that they sum to 1 (Mixtral)."""
     moe_routed_scale: PositiveFloat = 1.0
-    """A factor on the weights of a token's experts, after `moe_normalize_top_k`."""
+    """Multiply the routed experts' weights by this factor, after `moe_normalize_top_k`."""
     moe_jitter_eps: Annotated[Probability, NOT_IN_FINGERPRINT] = 0.0
-    """In training, the `topk` router's input is multiplied by noise this far around 1."""
+    """In training, multiply the `topk` router's input by random noise between 1 - eps and 1 +
+    eps."""
     moe_aux_loss_coeff: Annotated[NonNegativeFloat, NOT_IN_FINGERPRINT] = 0.0
-    """Weight of each block's balancing loss, which is taken sample by sample."""
+    """Weight of the load-balancing loss, which is computed for each sample and summed over the
+    blocks. A usual value is 0.01."""
     moe_z_loss_coeff: Annotated[NonNegativeFloat, NOT_IN_FINGERPRINT] = 0.0
-    """Weight of each block's mean squared log-sum-exp of the router's logits."""
+    """Weight of the router z-loss: the mean squared log-sum-exp of the router's logits, summed over
+    the blocks. A usual value is 0.001."""
 
     @property
     def expert_width(self) -> int:

@@ -16,23 +16,29 @@ from megatron.config.section import require
 
 class MlpKeys(ShapeKeys):
     activation: Activation = "gelu"
-    """The MLP's nonlinearity. `swiglu` and those after it are gated. `relu2` is ReLU squared."""
+    """The MLP's activation function. `relu2` is squared ReLU. `swiglu`, `geglu`, `geglu_tanh`,
+    `reglu`, `glu`, `bilinear` and `clamped_swiglu` are gated."""
     swiglu_limit: PositiveFloat = 7.0
-    """`clamped_swiglu` (gpt-oss) clamps the gates from above, and the values both ways, to this."""
+    """`clamped_swiglu` (gpt-oss) clamps the gates to at most this limit, and the values to plus or
+    minus this limit."""
     swiglu_alpha: PositiveFloat = 1.702
-    """`clamped_swiglu` is (value + 1) x gate x sigmoid(this x gate)."""
+    """The alpha in `clamped_swiglu`, which computes (value + 1) x gate x sigmoid(alpha x gate)."""
     bias_gelu_fusion: bool = False
-    """With `activation: gelu`, use the tanh approximation."""
+    """With `activation: gelu`, use the tanh approximation. Despite its name, this key selects no
+    kernel."""
     mlp_width: PositiveInt | None = None
-    """The MLP's true width, gated or not."""
+    """The MLP's inner width, gated or not. Set at most one of `mlp_width`, `intermediate_size` and
+    `expansion_factor`."""
     intermediate_size: PositiveInt | None = None
-    """The MLP's width, or three times the width when it is gated. By default 4 x `hidden_size`."""
+    """GPT-NeoX's key for the MLP's inner width, by default 4 x `hidden_size`. With a gated
+    activation the real width is a third of this number, so prefer `mlp_width`."""
     expansion_factor: PositiveFloat | None = None
-    """`intermediate_size` as a multiple of `hidden_size`."""
+    """Sets `intermediate_size` to this multiple of `hidden_size`."""
     mlp_multiple_of: PositiveInt = 1
-    """The width that `intermediate_size` gives is rounded up to a multiple of this."""
+    """Round the MLP's inner width up to a multiple of this number. `mlp_width` is never rounded."""
     use_bias_in_mlp: bool = True
-    """Both MLP matrices have biases."""
+    """Give both linear layers of the MLP a bias. This also applies to shared experts and to the
+    projections of `moe_latent_size`."""
 
     @property
     def gated(self) -> bool:

@@ -12,30 +12,36 @@ class MultiplierKeys(ShapeKeys):
     """Layers read the properties, which include muP's factors, and not the keys."""
 
     embedding_multiplier: PositiveFloat = 1.0
-    """The factor on the token embeddings (Gemma, Granite)."""
+    """Multiply the token embeddings by this factor (Gemma, Granite)."""
     residual_multiplier: PositiveFloat = 1.0
-    """The factor on each branch's output, as it joins the residual stream (Granite)."""
+    """Multiply the output of each mixer and feed-forward layer by this factor, just before it is
+    added to the residual stream (Granite)."""
     logit_multiplier: PositiveFloat = 1.0
-    """The factor on the output layer's logits, before any soft cap."""
+    """Multiply the output layer's logits by this factor, before `logit_soft_cap` applies."""
     logit_soft_cap: PositiveFloat | None = None
-    """The output layer's logits become cap x tanh(logits / cap) (Gemma 2)."""
+    """Replace the output layer's logits with cap x tanh(logits / cap) (Gemma 2)."""
 
     use_mup: bool = False
-    """Use muP with CompleteP's rule for depth, so that one learning rate suits every size."""
+    """Use muP, with CompleteP's rule for depth, so that a learning rate tuned on a small model
+    suits a large one. It needs `mup_base_hidden_size`."""
     mup_base_hidden_size: PositiveInt | None = None
-    """The width at which the rate and the initialisation were chosen. `use_mup` needs it."""
+    """The `hidden_size` of the model on which the learning rate and the initialisation were tuned.
+    It replaces GPT-NeoX's `base_shapes_file` and `mup_width_scale`."""
     mup_base_num_layers: PositiveInt | None = None
-    """The depth at which they were chosen. By default `num_layers`."""
+    """The `num_layers` of the model on which the learning rate was tuned. By default this model's
+    own, so that muP scales for width alone."""
     mup_init_scale: Annotated[PositiveFloat, NOT_IN_FINGERPRINT] = 1.0
-    """Under muP, the factor on the weights that the init methods draw."""
+    """Under muP, multiply the randomly initialised weights by this factor."""
     mup_attn_temp: PositiveFloat = 1.0
-    """Under muP, the attention logits are divided by this, and by the head size."""
+    """Under muP, the attention logits are divided by the head width and by this number. With a QK
+    norm, set it to 1 / sqrt(head width)."""
     mup_output_temp: PositiveFloat = 1.0
-    """Under muP, the output layer's logits are divided by this."""
+    """Under muP, divide the output layer's logits by this number."""
     mup_embedding_mult: PositiveFloat = 1.0
-    """Under muP, the factor on the sum of the token and position embeddings."""
+    """Under muP, multiply the sum of the token and position embeddings by this factor."""
     mup_rp_embedding_mult: PositiveFloat = 1.0
-    """Under muP, a further factor on the position embeddings in that sum."""
+    """Under muP, multiply the position embeddings by this factor, on top of
+    `mup_embedding_mult`."""
 
     @property
     def base_hidden_size(self) -> int:

@@ -18,28 +18,34 @@ class NormKeys(ShapeKeys):
         "te_layernorm",
         "te_rmsnorm",
     ] = "layernorm"
-    """The normalisation layer. The `te_` names mean the same as the plain ones."""
+    """The normalisation layer. `te_layernorm` and `te_rmsnorm` are other names for `layernorm` and
+    `rmsnorm`."""
     layernorm_epsilon: PositiveFloat = 1e-5
     """Epsilon of LayerNorm."""
     rms_norm_epsilon: PositiveFloat = 1e-8
     """Epsilon of RMSNorm."""
     scalenorm_epsilon: PositiveFloat = 1e-8
-    """The least length by which ScaleNorm divides."""
+    """Lower bound on the vector length by which ScaleNorm divides."""
     zero_centered_norm_gain: bool = False
-    """Every norm multiplies by 1 + its weight, which starts at 0 (Gemma, Qwen3-Next)."""
+    """Each norm multiplies by 1 + its weight, computed in fp32, and the weight starts at 0 (Gemma,
+    Qwen3-Next). This includes QK norms, but not the gated norm inside a recurrent mixer."""
     use_qk_layernorm: bool = False
-    """One norm for queries and keys alike, with a gain for each head and channel."""
+    """GPT-NeoX's QK norm: queries and keys share one norm, which has a gain for each head and
+    channel. It does not work with grouped-query attention or with another QK norm."""
     qk_layernorm_groups: PositiveInt = 1
-    """A LayerNorm of `use_qk_layernorm` takes its statistics over this many groups of heads."""
+    """With `use_qk_layernorm` and LayerNorm, the heads form this many groups, and each group is
+    normalised as a whole. It must divide `num_attention_heads`."""
     use_qk_head_norm: bool = False
-    """A norm for queries and one for keys, over each head, with gains shared by heads (Qwen3)."""
+    """A QK norm that normalises each head separately (Qwen3, Gemma 3). All query heads share one
+    set of gains, and all key heads share another."""
 
     gpt_j_residual: bool = False
-    """Attention and MLP both read the block's input."""
+    """Run attention and the MLP in parallel, so that both read the block's input (GPT-J,
+    Pythia)."""
     gpt_j_tied: bool = False
-    """With `gpt_j_residual`, both branches share one norm."""
+    """With `gpt_j_residual`, attention and the MLP share one input norm."""
     use_bias_in_norms: bool = True
-    """LayerNorm has a bias."""
+    """Give LayerNorm a bias. The other norms never have one."""
 
     @property
     def norm_kind(self) -> str:

@@ -53,7 +53,8 @@ class RecurrentSpec(MixerSpec):
     groups_key: ClassVar[str] = "num_heads"
 
     conv_kernel_size: PositiveInt = 4
-    """The tokens that the causal convolution sees, the current one included."""
+    """Number of tokens that the causal convolution sees, including the current one. The
+    convolution's activation is always SiLU."""
     norm_epsilon: PositiveFloat | None = None
     """Epsilon of the gated RMSNorm. By default that of the model's `norm`."""
 
@@ -134,13 +135,14 @@ class GatedDeltaNetSpec(RecurrentSpec):
     num_heads: PositiveInt | None = None
     """Number of value heads. By default `hidden_size / head_dim`."""
     num_key_heads: PositiveInt | None = None
-    """Number of query and key heads, which neighbouring value heads share. By default as many."""
+    """Number of query and key heads, each shared by neighbouring value heads. It must divide
+    `num_heads`, which is also its default."""
     head_dim: PositiveInt = 128
     """Width of a query or key head."""
     value_head_dim: PositiveInt | None = None
     """Width of a value head. By default `head_dim`."""
     allow_negative_eigenvalues: bool = False
-    """The write strength goes up to 2 instead of 1 (OLMo Hybrid)."""
+    """Let the delta rule's write strength (beta) range up to 2 instead of 1 (OLMo Hybrid)."""
 
     def defaults(self, model: Any) -> dict[str, Any]:
         heads = self.num_heads or max(model.hidden_size // self.head_dim, 1)
@@ -175,7 +177,7 @@ class KdaSpec(RecurrentSpec):
     num_heads: PositiveInt | None = None
     """Number of heads. By default `hidden_size / head_dim`."""
     head_dim: PositiveInt = 128
-    """Width of a head, and the rank of the decay's and the output gate's projections."""
+    """Width of a head. It is also the rank of the low-rank decay and output-gate projections."""
 
     def defaults(self, model: Any) -> dict[str, Any]:
         return {"num_heads": max(model.hidden_size // self.head_dim, 1)}
@@ -210,17 +212,18 @@ class Mamba2Spec(RecurrentSpec):
     head_dim: PositiveInt = 64
     """Width of a head."""
     state_size: PositiveInt = 128
-    """The state's values for each channel of a head: the width of B and of C."""
+    """Size of the state for each channel of a head, which is the width of Mamba-2's B and C."""
     num_groups: PositiveInt = 1
-    """Groups of neighbouring heads. A group shares B, C and the gated RMSNorm's statistics."""
+    """Number of groups of neighbouring heads, which must divide `num_heads`. The heads of a group
+    share B, C and the gated RMSNorm's statistics."""
     use_bias: bool = False
-    """The input and output projections have biases."""
+    """Give the input and output projections a bias."""
     use_conv_bias: bool = True
-    """The convolution has a bias."""
+    """Give the convolution a bias."""
     min_time_step: NonNegativeFloat = 0.0
-    """Each token's time step is raised to at least this."""
+    """Lower bound on each token's time step (dt)."""
     max_time_step: PositiveFloat | None = None
-    """Each token's time step is lowered to at most this."""
+    """Upper bound on each token's time step (dt)."""
 
     def defaults(self, model: Any) -> dict[str, Any]:
         return {"num_heads": max(2 * model.hidden_size // self.head_dim, 1)}

@@ -37,17 +37,20 @@ class ShapeKeys(Section):
     hidden_size: PositiveInt
     """Width of the residual stream."""
     num_attention_heads: PositiveInt
-    """Number of query heads."""
+    """Number of query heads. It must divide `hidden_size` unless `head_dim` is set. A model without
+    attention layers does not need it."""
     max_position_embeddings: PositiveInt
-    """The longest sequence that the model takes; the rows of a learned position table."""
+    """The longest sequence that the model accepts, and the size of a learned position table."""
     num_kv_heads: PositiveInt | None = None
-    """Number of key/value heads. Fewer than the query heads is grouped-query attention."""
+    """Number of key/value heads, for grouped-query attention. It must divide `num_attention_heads`,
+    which is also its default."""
     head_dim: PositiveInt | None = None
-    """Width of one head. By default `hidden_size / num_attention_heads`."""
+    """Width of one attention head. By default `hidden_size / num_attention_heads`."""
     make_vocab_size_divisible_by: Annotated[PositiveInt, NOT_IN_FINGERPRINT] = 128
-    """The vocabulary is padded to a multiple of this, on every layout."""
+    """The vocabulary is padded to a multiple of this number. The padded size does not depend on the
+    parallel layout."""
     no_weight_tying: bool = False
-    """Give the output layer its own matrix instead of the embedding's."""
+    """Give the output layer its own weight matrix. By default it shares the embedding's."""
 
     @property
     def kv_heads(self) -> int:

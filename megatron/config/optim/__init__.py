@@ -40,41 +40,53 @@ class OptimConfig(Section):
     optimizer: OptimizerSpec = AdamWSpec()
     """The optimizer and its arguments."""
     use_bnb_optimizer: bool = False
-    """Keep Adam's moments in 8 bits: the same as `optimizer.type: Adam8bit`."""
+    """Store Adam's moments in 8 bits. This is the same as `optimizer.type: Adam8bit`."""
     lr: NonNegativeFloat = 0.001
-    """The peak learning rate. Usually given in `optimizer.params`."""
+    """The peak learning rate. It may also be given as `optimizer.params.lr`."""
     weight_decay: NonNegativeFloat = 0.1
-    """Decoupled decay of everything but norms and biases. May stand in `optimizer.params`."""
+    """Weight decay of the matrices and embeddings; norms and biases have none. It is decoupled from
+    the gradient except under SGD, and may also be given in `optimizer.params`."""
     independent_weight_decay: bool = False
-    """`weight_decay` is the share of a weight that a step at the peak rate removes, at any rate."""
+    """Do not multiply `weight_decay` by the peak learning rate. A step at the peak then removes the
+    fraction `weight_decay` of each weight, which must be below 0.05. The decay still follows the
+    shape of the schedule."""
     param_groups: OneOrMore[ParamGroup] = []
-    """Parameters with their own rate, decay or optimizer, or frozen. A later entry overrides."""
+    """Groups of parameters that have their own learning rate, weight decay or optimizer, or are
+    frozen. Where groups overlap, a later entry overrides the keys that it sets."""
     muon_momentum: Probability = 0.95
-    """Muon's momentum. Under Muon, `optimizer.params` are those of the AdamW beside it."""
+    """Muon's momentum. With Muon, `optimizer.params` configures the AdamW that updates the
+    remaining parameters."""
     muon_steps: PositiveInt = 5
-    """Newton-Schulz iterations with which Muon orthogonalises a matrix."""
+    """Number of Newton-Schulz iterations with which Muon orthogonalises an update. They run in bf16
+    unless the run is in fp32."""
     qk_clip: PositiveFloat | None = None
-    """Rescale the query and key weights of a head whose logits pass this (MuonClip uses 100)."""
+    """After each update, scale down the query and key weights of any head whose largest attention
+    logit exceeded this threshold. Kimi K2's MuonClip uses 100. It does not work with a QK norm or
+    with LoRA, and leaves frozen weights alone."""
     gradient_clipping: NonNegativeFloat = 1.0
-    """Gradients are scaled down to this global norm. 0 turns clipping off."""
+    """Clip the gradients to this global norm. 0 turns clipping off."""
     lr_decay_style: DecayStyle = "linear"
-    """The shape after warm-up. `wsd` holds the peak, then falls in a line to `min_lr`."""
+    """How the learning rate changes after the warm-up. `linear` falls towards 0 and stops at
+    `min_lr`, `cosine` falls to `min_lr`, and `exponential` halves over the schedule. `wsd` holds
+    the peak, and then falls linearly to `min_lr`."""
     lr_decay_iters: PositiveInt | None = None
-    """Length of the schedule, warm-up included. By default `train_iters`."""
+    """Length of the learning-rate schedule in steps, including the warm-up. By default
+    `train_iters`."""
     lr_decay_fraction: PositiveFloat | None = None
-    """Length of the schedule as a share of `train_iters`, where `lr_decay_iters` is unset."""
+    """Length of the schedule as a fraction of `train_iters`. `lr_decay_iters` takes precedence."""
     min_lr: NonNegativeFloat = 0.0
-    """The rate never decays below this."""
+    """The learning rate never decays below this value."""
     warmup: Share = 0.01
-    """Share of the schedule over which the rate climbs to its peak."""
+    """The fraction of the schedule over which the learning rate rises linearly to its peak."""
     warmup_steps: NonNegativeInt | None = None
-    """The same in steps, in place of `warmup`."""
+    """Length of the warm-up in steps. Set either this key or `warmup`."""
     wsd_decay_fraction: Annotated[Share, Field(gt=0)] = 0.2
-    """Share of the schedule, at its end, over which `wsd` falls."""
+    """With `lr_decay_style: wsd`, the final fraction of the schedule, over which the learning rate
+    falls."""
     override_lr_scheduler: bool = False
-    """On resume, follow this config's schedule even where the checkpoint's differs."""
+    """On resume, follow this config's learning-rate schedule even if the checkpoint's differs."""
     use_checkpoint_lr_scheduler: bool = False
-    """On resume, follow the checkpoint's schedule even where this config's differs."""
+    """On resume, follow the checkpoint's learning-rate schedule even if this config's differs."""
 
     @property
     def optimizer_spec(self) -> OptimizerSpec:

@@ -38,19 +38,24 @@ class ParamGroup(Section):
     """The parameters that have one of `roles` and one of `names`. Either may be left out."""
 
     roles: OneOrMore[Annotated[ParameterRole, BeforeValidator(lambda r: str(r).lower())]] = []
-    """`matrix`, `embedding`, `position`, `output`, `head`, `norm`, `bias`, `adapter` or `other`."""
+    """Select parameters by role: `matrix` (the blocks' weight matrices), `embedding`, `position`,
+    `output` (an untied output layer), `head` (a task's output layer), `norm`, `bias`, `adapter` or
+    `other`. A tied output layer counts as `embedding`."""
     names: OneOrMore[str] = []
-    """Patterns of whole names, with a shell's wildcards: `block[0-3].*`, `*.router.weight`."""
+    """Select parameters by shell patterns that match the whole name, such as `block[0-3].*`. If
+    `roles` is also set, a parameter must match both."""
     lr: PositiveFloat | None = None
-    """The group's peak rate."""
+    """The group's peak learning rate. It follows the shape of the run's schedule."""
     lr_scale: PositiveFloat | None = None
-    """The group's rate as a multiple of the config's."""
+    """The group's learning rate as a multiple of the run's. Set either this key or `lr`."""
     weight_decay: NonNegativeFloat | None = None
-    """The decay of all the group's parameters, its norms and biases too."""
+    """Weight decay of every parameter in the group, including its norms and biases."""
     optimizer: OptimizerSpec | None = None
-    """The group's optimizer. A bare `adamw` beside Muon keeps the config's `optimizer.params`."""
+    """The group's optimizer: a name, or a block like the top-level `optimizer`. In a Muon run, the
+    bare name `adamw` uses the top-level `optimizer.params`."""
     frozen: bool | None = None
-    """The parameters are not trained, and have no gradients, fp32 copies or optimizer state."""
+    """Do not train the group. It has no gradients, fp32 master weights or optimizer state, and is
+    saved in the compute dtype. `false` makes an exception to an earlier entry."""
 
     @property
     def names_blocks(self) -> bool:

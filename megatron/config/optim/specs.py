@@ -55,9 +55,10 @@ class OptimizerSpec(Spec):
     """`params` may hold keys that are not fields, for a constructor that checks them."""
 
     type: str = "adamw"
-    """Adam (which means AdamW), Adam8bit, SGD, Lion, Muon, a plugin, or a class's dotted path."""
+    """`Adam` (which means AdamW, as do `cpu_adam` and `cpu_torch_adam`), `Adam8bit`, `SGD`, `Lion`,
+    `Muon`, a plugin, or the dotted path of a `torch.optim.Optimizer` class."""
     params: dict[str, Any] = {}
-    """The optimizer's own keys. `lr` is the schedule's peak."""
+    """The optimizer's arguments, such as `betas` and `eps`. `lr` is the peak learning rate."""
 
     def build(self, groups: list[dict[str, Any]], lr: float) -> Any:
         """A `torch.optim.Optimizer` over `groups`, which hold this rank's fp32 shards.

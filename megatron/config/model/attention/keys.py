@@ -35,19 +35,23 @@ _KEYS_OF_KIND = {
 
 class PositionKeys(ShapeKeys):
     pos_emb: Literal["learned", "rotary", "sinusoidal", "rpe", "alibi", "none"] = "learned"
-    """The kind of position embedding."""
+    """The position embedding. `alibi` adds -slope x distance to each attention logit, with a slope
+    for each head. `rpe` adds sqrt(head width) times a learned value for each head and distance
+    bucket, from one table that all layers share."""
     opt_pos_emb_offset: NonNegativeInt = 0
-    """Added to a position before the learned table is read."""
+    """With `pos_emb: learned`, add this offset to each position before the table look-up."""
     rotary_pct: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Share of each head's channels that rotate."""
+    """The fraction of each head's channels that rotate. It must give an even number of channels."""
     rotary_emb_base: PositiveFloat = 10000.0
     """Base of the rotary frequencies."""
     rope_scaling: RopeScaling | None = None
-    """The rescaling of the rotary frequencies for a longer context."""
+    """Rescales the rotary frequencies for a longer context, with the same keys and results as
+    `transformers`. It needs `pos_emb: rotary`."""
     rpe_num_buckets: Annotated[int, Field(ge=2)] = 32
     """Number of distance buckets of `pos_emb: rpe`."""
     rpe_max_distance: PositiveInt = 128
-    """Distances from here on share the last bucket."""
+    """With `pos_emb: rpe`, all distances from this one upwards share the last bucket. It must be
+    more than half of `rpe_num_buckets`."""
 
     @property
     def rotary_width(self) -> int:
@@ -86,33 +90,43 @@ class PositionKeys(ShapeKeys):
 
 class AttentionKeys(PositionKeys, NormKeys):
     use_bias_in_attn_linear: bool = True
-    """The QKV and attention output projections have biases."""
+    """Give the QKV projection and attention's output projection a bias."""
     use_bias_in_qkv: bool | None = None
     """Overrides `use_bias_in_attn_linear` for the QKV projection alone (Qwen2)."""
     attention_config: list[Any] | None = None
-    """Each layer's attention type: a list of `[[types], repeats or "all"]`, or of plain names."""
+    """Each layer's attention pattern: `global` (the default; `flash` means the same), `local`,
+    `sparse_fixed`, `sparse_variable`, `bigbird` or `bslongformer`. Write a list of names, or of
+    entries of the form `[[names], repeats or "all"]`."""
     sparsity_config: SparsityConfig = SparsityConfig()
-    """The patterns of the block-sparse layers."""
+    """Settings of the block-sparse patterns that `attention_config` names."""
     sparsity_seed: PositiveInt | None = None
-    """Seeds the patterns' random blocks. By default the checkpoint's value, or else `seed`."""
+    """The seed of the sparse patterns' random blocks. By default the loaded checkpoint's value, or
+    else `seed`."""
     sparsity_seq_length: PositiveInt | None = None
-    """The length at which the patterns are laid out: the checkpoint's, or else `seq_length`."""
+    """The sequence length at which the sparse patterns are defined. Shorter inputs use the start of
+    a pattern, and longer ones continue its rule. By default the loaded checkpoint's value, or else
+    `seq_length`."""
     sliding_window_width: PositiveInt | None = None
-    """A token attends to itself and to this many tokens before it."""
+    """Sliding-window attention: a token attends to itself and to this many earlier tokens."""
     attention_dropout: Annotated[Probability, NOT_IN_FINGERPRINT] = 0.0
-    """Dropout on the attention probabilities."""
+    """Dropout probability on the attention weights."""
     attention_scale: PositiveFloat | None = None
-    """The factor on q.k. By default 1 / sqrt(head width)."""
+    """The factor on the query-key dot products. By default 1 / sqrt(head width)."""
     attention_softcap: PositiveFloat | None = None
-    """An attention logit x becomes cap * tanh(x / cap) (Gemma 2)."""
+    """Replace each attention logit with cap x tanh(logit / cap), before any position bias is added
+    (Gemma 2)."""
     use_attention_sinks: bool = False
-    """Each head learns a logit that joins its softmax, and has no value (gpt-oss)."""
+    """Give each head one extra learned logit, which takes part in the softmax and whose value
+    vector is zero (gpt-oss)."""
     use_attention_output_gate: bool = False
-    """Attention's output is multiplied by the sigmoid of another projection (Qwen3-Next)."""
+    """Multiply attention's output by the sigmoid of a second projection, of the same size as the
+    queries (Qwen3-Next)."""
     use_qk_projection_norm: bool = False
-    """A norm over all query heads together, and one over all key heads (OLMo 2)."""
+    """A QK norm that normalises all query heads together, and all key heads together (OLMo 2,
+    MiniMax). It has a gain for each head and channel, and does not work with another QK norm or
+    with `norm: scalenorm`."""
     clip_qkv: PositiveFloat | None = None
-    """Queries, keys and values are clamped to this size, after any QK norm (OLMoE)."""
+    """Clamp queries, keys and values to plus or minus this value, after any QK norm (OLMoE)."""
 
     @property
     def block_specs(self) -> tuple[BlockSpec, ...]:

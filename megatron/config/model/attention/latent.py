@@ -17,19 +17,21 @@ class LatentAttentionSpec(SoftmaxAttentionSpec):
     """Attention whose keys and values are projected up from one small vector a token."""
 
     kv_lora_rank: PositiveInt = 512
-    """The width of the latent that keys and values come from."""
+    """Width of the latent vector from which keys and values are projected."""
     q_lora_rank: PositiveInt | None = None
-    """The width of the queries' latent. By default queries come straight from the input."""
+    """Width of the queries' latent vector. By default queries are projected from the input."""
     qk_nope_head_dim: PositiveInt = 128
-    """The channels of a query or key head that do not rotate."""
+    """Number of channels in a query or key head that do not rotate."""
     qk_rope_head_dim: PositiveInt = 64
-    """The channels that rotate. All heads share this part of the key."""
+    """Number of channels in a query or key head that rotate. All heads share this part of the
+    key."""
     v_head_dim: PositiveInt = 128
-    """The width of a value head."""
+    """Width of a value head."""
     rope_interleave: bool = True
-    """Channel 2i rotates with 2i + 1, and not channel i with i + half."""
+    """Rotate neighbouring channels as pairs. If false, each channel in the first half is paired
+    with one in the second half."""
     latent_norm_epsilon: PositiveFloat = 1e-6
-    """The epsilon of the latents' norms."""
+    """Epsilon of the norms on the latent vectors."""
 
     def settings(self, model: Any) -> AttentionSettings:
         heads, width = model.num_attention_heads, self.qk_nope_head_dim + self.qk_rope_head_dim

@@ -23,11 +23,12 @@ class RotaryKeys(Section):
     """A layer's own rotary settings."""
 
     base: PositiveFloat | None = None
-    """By default `rotary_emb_base`."""
+    """This layer's base of the rotary frequencies. By default `rotary_emb_base`."""
     share: Annotated[float, Field(gt=0, le=1)] | None = None
-    """By default `rotary_pct`."""
+    """The fraction of a head's channels that rotate in this layer. By default `rotary_pct`. Latent
+    attention uses `qk_rope_head_dim` instead."""
     scaling: RopeScaling | Literal["none"] | None = None
-    """By default `rope_scaling`."""
+    """This layer's rotary scaling, or `none`. By default `rope_scaling`."""
 
 
 class SoftmaxAttentionSpec(MixerSpec):
@@ -40,9 +41,10 @@ class SoftmaxAttentionSpec(MixerSpec):
     has_attention = True
 
     window: Annotated[PositiveInt | Literal["full"] | None, NOT_IN_FINGERPRINT] = None
-    """The layer's own `sliding_window_width`, or `full` for no window."""
+    """The number of earlier tokens that a token attends to in this layer, or `full` for no window.
+    By default `sliding_window_width`."""
     rotary: Annotated[RotaryKeys | Literal["none"] | None, NOT_IN_FINGERPRINT] = None
-    """The layer's own rotary `base`, `share` and `scaling`, or `none` for no rotation."""
+    """This layer's own rotary settings, or `none` for no rotation. They need `pos_emb: rotary`."""
 
     @abstractmethod
     def settings(self, model: Any) -> AttentionSettings:
