@@ -15,6 +15,9 @@ class ReportingConfig(Section):
 
     log_interval: PositiveInt = 100
     """Steps between lines of the console and of `metrics.jsonl`."""
+    neox_log_lines: bool = True
+    """Print GPT-NeoX's long line before each short line when the output is not a terminal. Set it
+    to false if no script parses your logs."""
     log_dir: LocalPath | None = None
     """Folder for `metrics.jsonl` and for copies of each host's console output."""
     peak_theoretical_tflops: PositiveFloat | None = None

@@ -15,6 +15,7 @@ from megatron.model.ffn.moe import MoE
 from megatron.optim import learning_rate
 from megatron.training.logging.records import Interval
 from megatron.training.logging.reporting import Reporter
+from megatron.training.logging.time_left import Pause, TimeLeft
 from megatron.training.run import Run
 
 _MOST_UNREAD_STEPS = 50
@@ -39,11 +40,16 @@ class Meter:
         """More values for this step's line of the log. None unless that is still to be written."""
         self._unread: list[tuple[StepResult, float]] = []
         self._began, self._first = time.perf_counter(), self.last_read
+        self._time_left = TimeLeft(run)
+        self._warm_up: tuple[Counters, float] | None = None
+        """The counters and the interval's time after this job's first step, which compiles."""
 
     def add(self, result: StepResult, length: float) -> None:
         """Count a step whose samples have that mean `length`."""
         self.last_result, self._last_length = result, length
         self._unread.append((result, length))
+        if self._warm_up is None:
+            self._warm_up = self._advanced(length), time.perf_counter() - self._began
 
     def end_step(self) -> None:
         if self.measured is not None or len(self._unread) >= _MOST_UNREAD_STEPS:
@@ -65,29 +71,37 @@ class Meter:
         return self.last_read
 
     @contextmanager
-    def paused(self) -> Iterator[Counters]:
-        """Leave the block's duration out of the step time."""
+    def paused(self, kind: Pause | None = None) -> Iterator[Counters]:
+        """Leave the block's duration out of the step time. A `kind` counts towards time left."""
         counters = self.counters()
-        elapsed = time.perf_counter() - self._began
+        paused_at = time.perf_counter()
+        elapsed = paused_at - self._began
         yield counters
         self._began = time.perf_counter() - elapsed
+        if kind:
+            self._time_left.add_pause(kind, time.perf_counter() - paused_at)
+
+    def _advanced(self, length: float) -> Counters:
+        """The counters, with the step, samples and tokens of one more step."""
+        before = self.last_read
+        size = self._run.stage_at(before.step + 1).batch_size
+        samples, tokens = before.samples + size, before.tokens + round(size * length)
+        return before.model_copy(
+            update={"step": before.step + 1, "samples": samples, "tokens": tokens}
+        )
 
     def _count(self, length: float, row: list[float]) -> None:
         loss, grad_norm, skipped, scale, updates = row
         before = self.last_read
         step = before.step + 1
-        size = self._run.stage_at(step).batch_size
         changes = {
-            "step": step,
-            "samples": before.samples + size,
-            "tokens": before.tokens + round(size * length),
             "updates": int(updates),
             "unlogged_loss": before.unlogged_loss + (0 if skipped else loss),
             "unlogged_steps": before.unlogged_steps + (not skipped),
             "unlogged_skips": before.unlogged_skips + bool(skipped),
             "unlogged_nans": before.unlogged_nans + (not math.isfinite(loss)),
         }
-        self.last_read = before.model_copy(update=changes)
+        self.last_read = self._advanced(length).model_copy(update=changes)
         values = {
             "train/lm_loss": loss,
             "train/learning_rate": self._rate(),
@@ -130,10 +144,14 @@ class Meter:
             measured=measured,
             **_router_statistics(model, measured),
         )
+        timed_from, untimed = self._first, 0.0
+        if self._warm_up and self._warm_up[0].step > timed_from.step:
+            timed_from, untimed = self._warm_up
+        self._time_left.add_steps(timed_from, counters, seconds - untimed)
         self._began, self._first = time.perf_counter(), self.last_read
         logged = {name for name in Counters.model_fields if name.startswith("unlogged_")}
         self.last_read = Counters(**{name: value for name, value in counters if name not in logged})
-        self._reporter.interval(interval)
+        self._reporter.interval(interval, self._time_left.seconds_after(counters.step))
 
     def _rate(self) -> float:
         return float(learning_rate(self._run.start.schedule, torch.tensor(self.last_read.updates)))

@@ -26,9 +26,7 @@ def likely_vocab_size(config: Config) -> int:
         if config.checkpoint.hf_config:
             return Architecture.at(config.checkpoint.hf_config).vocab_size
         tokens = _GPT2_TOKENS
-        print_rank_0(
-            f"note: the tokenizer is not at hand, so GPT-2's {tokens:,} tokens are assumed"
-        )
+        print_rank_0(f"note: cannot load the tokenizer, so assuming GPT-2's {tokens:,} tokens")
     return config.model.padded_vocab_size(tokens)
 
 
@@ -39,8 +37,11 @@ def describe(
     heads = f"{model.num_attention_heads} heads ({model.kv_heads} key/value), "
     yield (
         f"model: {count_parameters(config, vocab_size):,} parameters; {model.num_layers} layers, "
-        f"hidden size {model.hidden_size}, {heads * model.has_attention}"
-        f"MLP width {model.ffn_width}, vocabulary {vocab_size:,}"
+        f"hidden size {model.hidden_size},"
+    )
+    yield (
+        f"       {heads * model.has_attention}MLP width {model.ffn_width}, "
+        f"vocabulary {vocab_size:,}"
     )
     mixers = Counter(b.mixer.type for b in model.block_specs if b.mixer in b.branches)
     if mixers.keys() - {"attention"}:
@@ -51,7 +52,7 @@ def describe(
             gating = f"not gated despite {model.activation} (moe_gated_experts: true gates them), "
         shared = f"shared width {model.moe_shared_width}, " * bool(model.moe_shared_width)
         yield (
-            f"experts: {model.moe_top_k} of {model.moe_num_experts} for a token, "
+            f"experts: {model.moe_top_k} of {model.moe_num_experts} per token, "
             f"{gating}width {model.expert_width}, {shared}in "
             f"{model.num_layers - len(model.dense_layers)} layers; "
             f"{count_active_parameters(config, vocab_size):,} active parameters"
@@ -91,13 +92,22 @@ def opening_lines(run: Run, model: ShardedModel) -> Iterator[str]:
     present = run.config.updated(seq_length=stage.seq_length)
     yield from describe(present, run.vocab_size, run.layout, run.batching_of(stage))
     yield f"device: {model.description}"
+    yield _schedule(run)
     yield from run.data.describe(run.data_plan)
     yield from run.start_point.describe(run.config, run.start)
     asked = run.config.training.gradient_accumulation_steps
     if asked not in (None, run.batching.accumulation):
         yield (
             f"gradient_accumulation_steps is {run.batching.accumulation} instead of {asked}, "
-            f"to keep the run's batch of {run.batching.size}"
+            f"to keep the global batch size at {run.batching.size}"
         )
     if not run.config.checkpoint.save:
-        yield "warning: save is not set, so nothing that this run learns will be kept"
+        yield "warning: save is not set, so this run will write no checkpoint"
+
+
+def _schedule(run: Run) -> str:
+    text = f"schedule: {run.train_iters:,} steps"
+    if not run.config.task.objective.reads_examples:
+        tokens = sum(len(stage.steps) * stage.batch_size * stage.seq_length for stage in run.stages)
+        text += f", {'up to ' * run.config.training.curriculum_learning.enabled}{tokens:,} tokens"
+    return text

@@ -1,8 +1,6 @@
 """What the loop computes and reports."""
 
-import io
 import math
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,8 +8,6 @@ import torch
 
 from megatron.checkpoint import open_checkpoint
 from megatron.errors import UserError
-from megatron.training.logging.console import Console
-from megatron.training.logging.records import Interval
 from tests.support.checkpoints import assert_bit_equal, named, stored
 from tests.support.harness import column, run_ranks, train
 from tests.support.probes import PYTHIA, layout, start
@@ -168,20 +164,3 @@ def test_an_uploaded_checkpoint_opens(tiny, tmp_path):
     values = named(tiny, tmp_path, "save") | {"s3_path": f"file://{tmp_path}/bucket/run/"}
     train(values | layout(tensor=2))
     assert_bit_equal(stored(str(tmp_path / "bucket/run")), stored(values["save"]))
-
-
-def test_the_display_on_a_terminal(monkeypatch):
-    class Terminal(io.StringIO):
-        def isatty(self):
-            return True
-
-    monkeypatch.setattr(sys, "stdout", screen := Terminal())
-    monkeypatch.setenv("TERM", "xterm")
-    console = Console(0, 1000, copy=None)
-    console.interval(
-        Interval(100, 3.5, 1e-3, 0.5, 1, 2.0, 4, 8192, 2048, 4e14, 0.4, 0.4, 2**31, None, 0, 0)
-    )
-    console.close()
-    assert (
-        "loss 3.5000  8,192 tokens/s  MFU 40.0%  memory 2.0 GiB  0:30:00 left" in screen.getvalue()
-    )

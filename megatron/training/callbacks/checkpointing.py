@@ -44,7 +44,7 @@ class Checkpointing(Callback):
     def on_exit(self, trainer: Trainer) -> None:
         _poll(trainer, wait=True, has_ended=trainer.has_ended)
         if trainer.has_ended:
-            trainer.reporter.note_finished()
+            trainer.reporter.note_finished(trainer.meter.last_read)
 
 
 def _states(trainer: Trainer) -> dict[str, dict[str, Any]]:
@@ -53,7 +53,7 @@ def _states(trainer: Trainer) -> dict[str, dict[str, Any]]:
 
 def save(trainer: Trainer) -> None:
     """Start a save of this step, unless it is saved already."""
-    with trainer.meter.paused() as counters:
+    with trainer.meter.paused("save") as counters:
         if trainer.saver.would_save(counters.step):
             trainer.call("on_save")
         trainer.reporter.flush()

@@ -73,7 +73,7 @@ class Evaluator(Callback):
     def _validate(self, trainer: Trainer) -> None:
         """Score the validation set. An extra validation reads the next scheduled one's samples."""
         trainer.evaluation_requested = False
-        with trainer.meter.paused():
+        with trainer.meter.paused("evaluation"):
             earlier = self._validations_by(max(trainer.step - 1, 0))
             self._evaluate(trainer, "valid", earlier, final=False)
 

@@ -1,6 +1,7 @@
 """Sending messages and metrics to the console, `log_dir` and the trackers, without waiting."""
 
 import socket
+import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from operator import methodcaller
@@ -9,11 +10,12 @@ from typing import Any, Literal
 
 import torch.distributed as dist
 
+from megatron.checkpoint import Counters
 from megatron.checkpoint.object_collectives import failing_together
 from megatron.engines import ShardedModel
 from megatron.errors import UserError
 from megatron.training.logging.async_logger import AsyncLogger
-from megatron.training.logging.console import Console
+from megatron.training.logging.console import Console, duration
 from megatron.training.logging.log_folder import RunLog
 from megatron.training.logging.records import Evaluation, Interval
 from megatron.training.logging.trackers import Trackers
@@ -22,6 +24,7 @@ from megatron.training.saver import Saver
 from megatron.training.summary import opening_lines
 
 _TIMEOUT_SECONDS = 10
+_Call = Callable[[Any], object]
 
 
 class Reporter:
@@ -32,6 +35,7 @@ class Reporter:
         self._consoles: list[AsyncLogger[Console]] = []
         self._log: RunLog | None = None
         self._saver = saver
+        self._start_step, self._began = step, time.monotonic()
         self.mutes_metrics = False
         """True while a resume repeats an evaluation that the log already has."""
         with failing_together(ranks, UserError):
@@ -66,12 +70,14 @@ class Reporter:
             self._log.add(methodcaller("extra_metrics", step, values, final))
         self.values(step, values)
 
-    def interval(self, interval: Interval) -> None:
-        self._to_logs(methodcaller("interval", interval))
+    def interval(self, interval: Interval, seconds_left: float | None) -> None:
+        to_console = methodcaller("interval", interval, seconds_left)
+        self._to_logs(methodcaller("interval", interval), to_console)
         self.values(interval.step, interval.dashboard())
 
     def evaluation(self, evaluation: Evaluation) -> None:
-        self._to_logs(methodcaller("evaluation", evaluation))
+        call = methodcaller("evaluation", evaluation)
+        self._to_logs(call, call)
         self.values(evaluation.step, evaluation.dashboard())
 
     def event(
@@ -88,7 +94,14 @@ class Reporter:
         if self._log and self._saver.has_saved:
             self._log.note_saved()
 
-    def note_finished(self) -> None:
+    def note_finished(self, counters: Counters) -> None:
+        steps, took = counters.step - self._start_step, duration(time.monotonic() - self._began)
+        line = f"finished: {counters.step:,} steps, {counters.tokens:,} tokens"
+        if not steps:
+            line += "; there was nothing left to train"
+        else:
+            line += f"; the last {steps:,} steps took {took}" if self._start_step else f" in {took}"
+        self.print(line)
         if self._log:
             self._log.note_finished()
 
@@ -105,16 +118,16 @@ class Reporter:
         for console in self._consoles:
             console.close()
 
-    def _to_logs(self, call: Callable[[Any], object]) -> None:
+    def _to_logs(self, to_file: _Call, to_console: _Call) -> None:
         if self.mutes_metrics:
             return
         if self._log:
-            self._log.add(call)
+            self._log.add(to_file)
         for console in self._consoles:
-            console.send(call)
+            console.send(to_console)
 
     def _open_logs(self, run: Run) -> None:
-        console = partial(Console, run.start.counters.step, run.train_iters)
+        console = partial(Console, run.config.reporting, run.start.counters.step, run.train_iters)
         self._consoles.append(AsyncLogger("the console", console, self.print))
         if log_dir := run.config.reporting.log_dir:
             store = self._saver.store
