@@ -156,12 +156,15 @@ class OutputFile:
             self._needs_comparing()
 
     def write(self, lines: Iterable[str]) -> None:
-        """Write the file atomically: an earlier one stays until the new one is complete."""
+        with self.replacing() as draft, draft.open("w", encoding="utf-8") as file:
+            file.writelines(f"{line}\n" for line in lines)
+
+    @contextmanager
+    def replacing(self) -> Iterator[Path]:
+        """Yield a path to write to. An earlier file stays until the new one is complete."""
         target = self.path.resolve()
         with self._explained(), scratch_folder(target) as scratch:
-            draft = scratch / "draft"
-            with draft.open("w", encoding="utf-8") as file:
-                file.writelines(f"{line}\n" for line in lines)
+            yield (draft := scratch / "draft")
             if self._needs_comparing() and not self._matches(draft):
                 raise OtherWorkError(self.key, self.path)
             replace_durably(draft, target)
