@@ -6,6 +6,7 @@ project = "deepy"
 release = VERSION
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx_copybutton"]
 myst_heading_anchors = 4
+suppress_warnings = ["ref.python"]  # the builtin `type` has the name of a field of `Spec`
 
 html_theme = "furo"
 html_title = f"deepy {VERSION}"

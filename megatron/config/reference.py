@@ -1,6 +1,6 @@
 """The key reference and the JSON schema, made from the sections' types.
 
-`python -m megatron.config.reference` rewrites both.
+`make reference` rewrites both.
 """
 
 import json
@@ -44,8 +44,8 @@ def markdown() -> str:
     lines = [
         "# Config keys",
         "",
-        "Generated from `megatron/config/` by `python -m megatron.config.reference`.",
-        "[Configuration](config.md) tells how files are read and merged.",
+        "Generated from `megatron/config/` by `make reference`.",
+        "[Configuration](config.md) explains how files are read and merged.",
     ]
     listed: dict[str, str] = {}
     for heading, section in _tables():

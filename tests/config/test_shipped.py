@@ -97,7 +97,7 @@ def test_our_configs_have_the_published_sizes(name, vocabulary, parameters):
 
 def test_the_reference_is_current():
     for name, content in generated_files().items():
-        assert (ROOT / name).read_text() == content, "run: python -m megatron.config.reference"
+        assert (ROOT / name).read_text() == content, "run: make reference"
 
 
 def test_the_muon_file_changes_the_optimizer_and_keeps_its_settings():
