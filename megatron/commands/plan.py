@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -162,9 +163,21 @@ def _print_choices(choices: list[Choice], goal: str, output: OutputFile | None) 
 
 
 def _write(choice: Choice, goal: str, output: OutputFile) -> None:
-    job, keys = choice.estimate.job, choice.overrides
-    launch, world_size = job.config.launch, job.layout.world_size
-    if world_size <= job.device.per_host and not (launch.include or launch.exclude):
-        keys = keys | {"num_gpus": world_size}
+    keys = choice.overrides | _hardware_keys(choice.estimate.job)
     lines = yaml.safe_dump({OVERRIDES: keys}, sort_keys=False).splitlines()
     output.write([f"{_HEADING}, from estimates, for {goal}.", *lines])
+
+
+def _hardware_keys(job: Job) -> dict[str, Any]:
+    """The keys that start the planned ranks, in place of a config's keys for other hardware."""
+    launch, ranks, keys = job.config.launch, job.layout.world_size, dict[str, Any]()
+    if job.config.parallel.device in {"cpu", "cuda"} - {job.device.backend}:
+        keys["device"] = job.device.backend
+    per_host = min(ranks, job.device.per_host)
+    if launch.include or launch.exclude or ranks % per_host:
+        return keys
+    if ranks == per_host or launch.ranks_per_host:
+        keys["num_gpus"] = per_host
+    if launch.num_nodes > 0:
+        keys["num_nodes"] = ranks // per_host
+    return keys
