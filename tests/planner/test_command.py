@@ -66,6 +66,14 @@ def test_the_written_plan_and_auto_train_to_the_same_losses(tiny, tmp_path):
     assert "8 micro-batch x 1 accumulation" in printed
 
 
+def test_the_written_plan_replaces_the_hardware_that_the_config_names(tiny, tmp_path):
+    values = tiny | {"num_gpus": 1, "num_nodes": 1}
+    files = [write_config(tmp_path / "run.json", values), tmp_path / "plan.yml"]
+    print_plan(read_files(files[:1]), 8, "h100", gpus_per_host=4, output=str(files[1]))
+    planned = read_files(files).values
+    assert (planned["device"], planned["num_nodes"], planned["num_gpus"]) == ("cuda", 2, 4)
+
+
 def gib_for(micro):
     """Just enough memory for that micro-batch, of 24 samples on each of two ranks."""
     batch = {"train_micro_batch_size_per_gpu": micro, "gradient_accumulation_steps": 24 // micro}
