@@ -126,7 +126,8 @@ def locate(text: str) -> Location:
     try:
         store, key = fsspec.url_to_fs(text.rstrip("/"))
     except (ImportError, ValueError) as error:
-        raise UserError(f"{text}: {error}. For S3, run: {install_command('s3')}") from None
+        remedy = f". Run: {install_command('s3')}" if text.startswith("s3") else ""
+        raise UserError(f"{text}: {error}{remedy}") from None
     return Path(key) if "file" in store.protocol else RemotePath(store, key, text.rstrip("/"))
 
 
