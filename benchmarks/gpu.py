@@ -2,6 +2,9 @@
 
 It runs from a checkout with any Python that has PyTorch and Triton. Packages which that Python
 lacks come from the wheels in `.whl/`, which `make wheels` fetches on a connected host.
+
+Each model's last step is profiled, and `jobs.log` lists its 30 costliest kernels.
+`step_profile.py logs/rank0.operators.json` prints the same for any profiled run.
 """
 
 import argparse
@@ -46,7 +49,7 @@ def main() -> None:
         "--cases", nargs="+", choices=CASES, default=[*CASES], metavar="CASE", help="of the matrix"
     )
     parser.add_argument("--seconds", type=float, default=5400, help="for the whole run")
-    parser.add_argument("--output", type=Path, help="receives the table and each job's log")
+    parser.add_argument("--output", type=Path, help="a folder for table.md and jobs.log")
     parser.add_argument("--peer-python", type=Path, default=Path(sys.executable))
     parser.add_argument(
         "--device", choices=["cuda", "cpu"], default="cuda", help="cpu checks this command itself"

@@ -1,4 +1,8 @@
-"""A muP model as an ordinary one, with muP's multipliers folded into its weights."""
+"""A muP model as an ordinary one, with muP's multipliers folded into its weights.
+
+With tied embeddings, the final norm's gain takes the logits' factor. The layers of multi-token
+prediction then see rescaled hidden states, and match only as far as their epsilon is negligible.
+"""
 
 from collections.abc import Iterator
 from typing import Any

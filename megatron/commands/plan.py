@@ -159,7 +159,7 @@ def _print_choices(choices: list[Choice], goal: str, output: OutputFile | None) 
     print("\nThe first of them:", *describe_estimate(choices[0].estimate), sep="\n")
     if output:
         _write(choices[0], goal, output)
-        print(f"\nwrote {output.path}; name it after the same configs")
+        print(f"\nwrote {output.path}; to use it, list it after the same configs when you train")
 
 
 def _write(choice: Choice, goal: str, output: OutputFile) -> None:

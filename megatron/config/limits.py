@@ -11,7 +11,7 @@ from megatron.config.section import require
 
 _Limits = dict[str, tuple[object, str]]
 """Settings by name, each with whether the config has it, and its remedy if there is one."""
-_CHANGING = "its shapes change, and each is compiled anew"
+_CHANGING = "each new tensor shape would need a compilation"
 
 
 def check_limits(config: Sections) -> None:
@@ -21,8 +21,8 @@ def check_limits(config: Sections) -> None:
     )
     require(
         not (config.reporting.log_gradient_noise_scale and config.task.objective.reads_examples),
-        f"log_gradient_noise_scale halves a batch of tokens, and {config.task.objective.label} "
-        "trains on packed examples. Remove it.",
+        f"log_gradient_noise_scale does not work with {config.task.objective.label}, which "
+        "trains on packed examples. Remove log_gradient_noise_scale.",
     )
     if config.optim.qk_clip:
         _check_qk_clip(config)

@@ -109,7 +109,7 @@ class PipelineConfig(Section):
             stages.count <= most,
             f"pipe_parallel_size ({self.pipe}) x pipeline_chunks ({stages.chunks} under "
             f"pipeline_schedule {stages.schedule}) is {stages.count} stages, but num_layers "
-            f"({model.num_layers}) fills {most} at most",
+            f"({model.num_layers}) allows {most} at most",
         )
 
 
@@ -123,5 +123,5 @@ def layers_matching(method: str) -> list[bool]:
     try:
         pattern = re.compile(method.partition(":")[2], re.IGNORECASE)
     except re.error as error:
-        raise ValueError(f"this is no regular expression: {error}") from None
+        raise ValueError(f"this is not a valid regular expression: {error}") from None
     return [bool(pattern.search(name)) for name in _LAYER_CLASSES]

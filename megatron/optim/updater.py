@@ -105,8 +105,8 @@ class TorchUpdater(Updater):
                 if weight.ndim == 2 and stored.keys() != self._template.keys():  # as the probe's
                     raise UserError(
                         f"the optimizer keeps {sorted(self._template)}, but the checkpoint has "
-                        f"{sorted(stored)}. Restore optimizer.params, or load it into a new save "
-                        "folder with no_load_optim: true."
+                        f"{sorted(stored)}. Restore optimizer.params, or load the checkpoint with "
+                        "no_load_optim: true and a new save folder."
                     )
                 self._inner.state[weight] = {
                     key: _like(self._template.get(key, weight), value)

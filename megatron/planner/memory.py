@@ -1,4 +1,8 @@
-"""A rank's memory at the moments of a step at which it can peak."""
+"""A rank's memory at the moments of a step at which it can peak.
+
+Weights come from the model's own declarations, and activations from each layer's `Cost`. ZeRO 3's
+buffers are those of PyTorch 2.13; with 2.16, small test models held up to a fifth less.
+"""
 
 import math
 from collections.abc import Iterator

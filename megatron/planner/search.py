@@ -1,4 +1,9 @@
-"""The fastest settings that fit, for each way to arrange the ranks. The global batch stays."""
+"""The fastest settings that fit, for each way to arrange the ranks. The global batch stays.
+
+The search covers tensor, pipeline, context and expert ranks, every schedule but GPipe, ZeRO 1 to 3,
+hybrid sharding, activation checkpointing and the micro-batch size. It tries only the layouts that
+every layer supports.
+"""
 
 import itertools
 import math

@@ -61,7 +61,7 @@ def test_a_layer_of_one_branch_has_only_that_branchs_weights():
     [
         ({"mixer": "none", "feed_forward": ["mlp", "none"]}, "both none"),
         ({"layer_pattern": ["attention", "mpl"]}, "mpl is not one of attention"),
-        ({"layer_pattern": "mlp", "mixer": "attention"}, "takes the place of mixer"),
+        ({"layer_pattern": "mlp", "mixer": "attention"}, "cannot be combined with mixer"),
         ({"layer_pattern": ["mlp"] * 5}, "lists 5 layers"),
         ({"layer_pattern": ["attention", "mlp"], "moe_num_experts": 2}, "no layer with experts"),
     ],

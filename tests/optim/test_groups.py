@@ -135,7 +135,7 @@ def test_a_resume_is_exact_and_keeps_the_groups(tiny, tmp_path):
         ({"lr": 1}, "roles or names"),
         ({"roles": "norm"}, "changes nothing"),
         ({"roles": "norm", "lr": 1, "lr_scale": 2}, "keep one"),
-        ({"roles": "norm", "lr": 1, "frozen": True}, "takes no rate"),
+        ({"roles": "norm", "lr": 1, "frozen": True}, "cannot also set lr"),
         ({"roles": "norm", "optimizer": {"type": "sgd", "params": {"lr": 1}}}, "move lr out"),
         ({"roles": "norms", "lr": 1}, "'norm'"),
         ({"role": "norm", "lr": 1}, "Did you mean roles"),
@@ -155,5 +155,5 @@ def test_a_groups_optimizer_is_checked_against_the_device_and_keeps_secrets_out(
 
 
 def test_independent_decay_refuses_a_coupled_value(tiny):
-    with pytest.raises(UserError, match="multiply it by the rate"):
+    with pytest.raises(UserError, match="by the learning rate"):
         Config.from_values(tiny | {"independent_weight_decay": True})

@@ -228,7 +228,7 @@ class ModelConfig(MultiplierKeys, AttentionKeys, ExpertKeys):
     def _check_layers(self) -> "ModelConfig":
         require(
             not (self.layer_pattern and (self.mixer or self.feed_forward)),
-            "layer_pattern takes the place of mixer and feed_forward; remove it or them",
+            "layer_pattern cannot be combined with mixer or feed_forward; remove one of them",
         )
         for key in ("mixer", "feed_forward", "layer_pattern", "block"):
             count = len(getattr(self, key) or ())

@@ -20,7 +20,7 @@ class _NoBranch(LayerSpec):
 
     def check(self, model: Any, layout: LayerLayout) -> None:
         """Only a block that counts this among its `branches` gets here."""
-        raise ValueError(f"{self.kind} is none in a layer whose kind of block needs that branch")
+        raise ValueError(f"{self.kind} cannot be none, because the layer's block needs that branch")
 
 
 @register("none")

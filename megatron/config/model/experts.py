@@ -115,7 +115,7 @@ class ExpertKeys(MlpKeys):
         )
         require(
             self.moe_gated_experts or self.activation != "clamped_swiglu",
-            "activation: clamped_swiglu has no plain form, so set moe_gated_experts: true",
+            "activation: clamped_swiglu is always gated, so set moe_gated_experts: true",
         )
         if not self.moe_shared_width:
             self._require_defaults("moe_shared_width", "moe_shared_gate")
@@ -146,7 +146,7 @@ class MoESpec(FeedForwardSpec):
 
     supports = ALL_FEATURES - {"xla", "neuron", "cuda_graphs"}
     remedies: ClassVar = dict.fromkeys(
-        ("xla", "neuron"), "its shapes change, and each is compiled anew"
+        ("xla", "neuron"), "each new tensor shape would need a compilation"
     )
     has_experts = True
 

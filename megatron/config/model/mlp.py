@@ -108,8 +108,8 @@ class MlpSpec(FeedForwardSpec):
             require(
                 round_up(math.ceil(nominal * 2 // 3 / 2), model.mlp_multiple_of) == width,
                 f"with activation: {model.activation}, intermediate_size is three times the MLP's "
-                f"width, and {nominal} gives no whole width. If that is the true "
-                f"width, write mlp_width: {nominal} in its place",
+                f"width, and {nominal} gives no whole width. If {nominal} is the real "
+                f"width, write mlp_width: {nominal} instead",
             )
 
     def lora_targets(self, model: MlpKeys) -> dict[str, tuple[str, range]]:

@@ -87,8 +87,8 @@ class NormKeys(ShapeKeys):
         heads = self.num_attention_heads
         require(
             not self.use_qk_layernorm or (self.kv_heads == heads and not self.use_qk_head_norm),
-            "use_qk_layernorm has one gain for each query head, so it goes neither with fewer "
-            "num_kv_heads nor with use_qk_head_norm; set use_qk_head_norm alone",
+            "use_qk_layernorm has one gain for each query head, so it cannot be combined with "
+            "fewer num_kv_heads or with use_qk_head_norm; set use_qk_head_norm alone",
         )
         require(
             heads % self.qk_layernorm_groups == 0,

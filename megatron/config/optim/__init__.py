@@ -52,7 +52,8 @@ class OptimConfig(Section):
     shape of the schedule."""
     param_groups: OneOrMore[ParamGroup] = []
     """Groups of parameters that have their own learning rate, weight decay or optimizer, or are
-    frozen. Where groups overlap, a later entry overrides the keys that it sets."""
+    frozen. Where groups overlap, a later entry overrides the keys that it sets. `deepy plan` and
+    MFU count every group as if the top-level optimizer trained it."""
     muon_momentum: Probability = 0.95
     """Muon's momentum. With Muon, `optimizer.params` configures the AdamW that updates the
     remaining parameters."""
@@ -182,17 +183,19 @@ class OptimConfig(Section):
         )
         require(
             not self.use_bnb_optimizer or self.optimizer.type in ("adamw", "adam8bit"),
-            "use_bnb_optimizer goes with optimizer.type: Adam only",
+            "use_bnb_optimizer works only with optimizer.type: Adam",
         )
         decays = [self.weight_decay, *(group.weight_decay or 0 for group in self.param_groups)]
         require(
             not self.independent_weight_decay or max(decays) < _MOST_INDEPENDENT_DECAY,
             f"with independent_weight_decay, a weight_decay of {max(decays)} would remove that "
-            "share of each weight in every step; multiply it by the rate, for a value near 1.0e-4",
+            "fraction of each weight in every step. Multiply your usual weight_decay by the "
+            "learning rate, which gives a value near 1.0e-4",
         )
         require(
             self.lr or not any(group.lr for group in self.param_groups),
-            "the lr in param_groups follows the schedule of lr, which is 0; use frozen instead",
+            "an lr in param_groups needs a top-level lr above 0. To train only some parameters, "
+            "put the others in a group with frozen: true",
         )
         require(
             self.lr_decay_style != "wsd"

@@ -75,11 +75,14 @@ class ParamGroup(Section):
     @model_validator(mode="after")
     def _check(self) -> "ParamGroup":
         require(self.roles or self.names, "select the group's parameters with roles or names")
-        require(not (self.lr and self.lr_scale), "lr and lr_scale each set the rate; keep one")
+        require(
+            not (self.lr and self.lr_scale), "lr and lr_scale both set the learning rate; keep one"
+        )
         changes = self.changes(peak=1)
         require(changes, "the group changes nothing; set lr, weight_decay, optimizer or frozen")
         require(
-            not self.frozen or len(changes) == 1, "a frozen group takes no rate, decay or optimizer"
+            not self.frozen or len(changes) == 1,
+            "a frozen group cannot also set lr, lr_scale, weight_decay or optimizer",
         )
         for key in SET_BY_DEEPY if self.optimizer else ():
             assert self.optimizer

@@ -209,7 +209,10 @@ class MuonSpec(OptimizerSpec):
         return role == "matrix"
 
     def mup_rate(self, scaling: MupScaling) -> float:
-        """An orthogonal step has Adam's size, but spread over all its singular values."""
+        """An orthogonal step has Adam's size, but spread over all its singular values.
+
+        So a matrix with a side shorter than `hidden_size`, such as a router, gets a lower rate.
+        """
         return math.sqrt(scaling.rank) / scaling.fan_in
 
     @property

@@ -114,7 +114,7 @@ class ExampleObjective(Objective):
 
     reads_examples = True
     supports = DYNAMIC_FEATURES
-    remedies = dict.fromkeys(("xla", "neuron"), "its shapes change, and each is compiled anew")
+    remedies = dict.fromkeys(("xla", "neuron"), "each new tensor shape would need a compilation")
     sequence_task: ClassVar[type | str]
     """The task's class, or its `module:Class` path."""
 

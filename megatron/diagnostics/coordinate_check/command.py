@@ -1,4 +1,10 @@
-"""The command: its options, its table and its verdict."""
+"""The command: its options, its table and its verdict.
+
+It trains small copies of the model on random tokens. For each kind of layer it takes the mean
+absolute output and its change since step 0, and fits their log-log slopes against width and depth.
+The copies have at most 8 experts. They leave out the task's head, LoRA, multi-token prediction,
+and parameter groups that freeze weights or select blocks by number.
+"""
 
 import math
 import re
@@ -53,7 +59,7 @@ def coordinate_check(
     by_depth = {n: with_small_branches(resized(config, base[0], n, base)) for n in depths}
     print(
         f"widths {_listed(widths)}; depths {_listed(depths)}; {steps} steps of "
-        f"{config.optim.optimizer_name} at a rate of {config.optim.lr:g}; "
+        f"{config.optim.optimizer_name} at a learning rate of {config.optim.lr:g}; "
         f"{'with' if config.model.use_mup else 'without'} muP",
         flush=True,
     )
@@ -106,7 +112,7 @@ def _verdict(failed: Sequence[Curves], tolerance: float, config: Config) -> str:
     if not config.model.use_mup:
         remedy = "Set use_mup: true and mup_base_hidden_size."
     elif any(math.isnan(curves.slope) for curves in failed):
-        remedy = "A slope of nan is a curve that stays at zero or overflows: check the rate."
+        remedy = "A slope of nan means that a curve stays at zero or overflows. Check lr."
     else:
-        remedy = "Try a lower rate or larger --widths; see docs/reference/optimizers.md."
+        remedy = "Try a lower learning rate or larger --widths; see docs/reference/optimizers.md."
     return f"Not flat, with a slope beyond {tolerance:g}: {names}. {remedy}"

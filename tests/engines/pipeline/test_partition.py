@@ -108,11 +108,11 @@ def test_cheap_early_blocks_go_to_one_stage():
     [
         ({"pipe_partition_method": "profile"}, "pipe_partition_method .* use cost, parameters"),
         ({"pipe_partition_method": "type:mamba"}, "pipe_partition_method .* matches none of"),
-        ({"pipe_partition_method": "type:(a"}, "pipe_partition_method .* no regular expression"),
+        ({"pipe_partition_method": "type:(a"}, "pipe_partition_method .* not a valid regular"),
         ({"pipeline_chunks": 2}, "1f1b needs pipeline_chunks: 1"),
         ({"pipeline_schedule": "zbv", "pipeline_chunks": 4}, "zbv needs pipeline_chunks: 2"),
-        ({"pipeline_schedule": "interleaved", "pipeline_chunks": 9}, "36 stages.* fills 34"),
-        ({"pipeline_schedule": "zbv", "num_layers": 7, "pos_emb": "rpe"}, "8 stages.* fills 7"),
+        ({"pipeline_schedule": "interleaved", "pipeline_chunks": 9}, "36 stages.* allows 34"),
+        ({"pipeline_schedule": "zbv", "num_layers": 7, "pos_emb": "rpe"}, "8 stages.* allows 7"),
         *(
             (
                 {"pipeline_schedule": schedule, "zero_optimization": {"stage": stage}},

@@ -167,7 +167,7 @@ def test_each_layer_costs_its_own_window():
         ({"rope_scaling": YARN | {"low_freq_factor": 1}}, "yarn does not take low_freq_factor"),
         ({"rope_scaling": {"rope_type": "dynamic"}}, "rope_type"),
         ({"rope_scaling": LONGROPE}, "each need 4 numbers"),
-        ({"use_qk_projection_norm": True, "use_qk_head_norm": True}, "goes with neither"),
+        ({"use_qk_projection_norm": True, "use_qk_head_norm": True}, "cannot be combined"),
         ({"mixer": LATENT, "num_kv_heads": 2}, "num_kv_heads does not apply"),
         ({"mixer": LATENT, "use_qk_head_norm": True}, "use_qk_head_norm does not apply"),
         ({"mixer": LATENT | {"rotary": {"share": 0.5}}}, "set its qk_rope_head_dim"),

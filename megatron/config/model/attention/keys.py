@@ -71,7 +71,7 @@ class PositionKeys(ShapeKeys):
     def _check_positions(self) -> "PositionKeys":
         require(
             self.pos_emb != "rotary" or (self.rotary_width > 0 and self.rotary_width % 2 == 0),
-            f"rotary_pct ({self.rotary_pct}) turns {self.rotary_width} of a head's "
+            f"rotary_pct ({self.rotary_pct}) rotates {self.rotary_width} of a head's "
             f"{self.head_width} channels; they rotate in pairs, so that must be an even number",
         )
         require(
@@ -212,7 +212,7 @@ class AttentionKeys(PositionKeys, NormKeys):
         self.sparsity_config.check(self.attention_types)
         require(
             not (self.use_qk_projection_norm and (self.use_qk_layernorm or self.use_qk_head_norm)),
-            "use_qk_projection_norm goes with neither use_qk_layernorm nor use_qk_head_norm",
+            "use_qk_projection_norm cannot be combined with use_qk_layernorm or use_qk_head_norm",
         )
         require(
             not (self.use_qk_projection_norm and self.norm_kind == "scalenorm"),

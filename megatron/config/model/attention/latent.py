@@ -44,7 +44,7 @@ class LatentAttentionSpec(SoftmaxAttentionSpec):
     def check(self, model: Any, layout: LayerLayout) -> None:
         require(
             not (isinstance(self.rotary, RotaryKeys) and self.rotary.share),
-            f"{self.label} takes no rotary share; set its qk_rope_head_dim",
+            f"{self.label} does not accept rotary.share; set its qk_rope_head_dim instead",
         )
         super().check(model, layout)
         if any(isinstance(block.mixer, AttentionSpec) for block in model.distinct_blocks):

@@ -18,8 +18,8 @@ class RotarySettings(NamedTuple):
     def check(self) -> None:
         require(
             self.width > 0 and self.width % 2 == 0,
-            f"a mixer's keys rotate {self.width} of a head's channels; they rotate in pairs, so "
-            "that must be an even number",
+            f"a mixer's settings rotate {self.width} of a head's channels; they rotate in pairs, "
+            "so that must be an even number",
         )
         if self.scaling and self.scaling.rope_type == "yarn":
             require(self.base > 1, "rope_type yarn needs a rotary base above 1")
