@@ -64,7 +64,8 @@ class Architecture:
                 first = error.errors()[0]
                 reason = f"{'.'.join(['rope_scaling', *map(str, first['loc'])])}: {first['msg']}"
             raise UserError(
-                f"{self.origin}: {reason}. docs/reference/huggingface.md lists the supported models."
+                f"{self.origin}: {reason}. docs/reference/huggingface.md lists the supported "
+                "models."
             ) from None
 
     def filling(self, settings: Settings) -> Settings:
