@@ -1,4 +1,4 @@
-"""Write a deepy, GPT-NeoX or Hugging Face checkpoint as a folder that transformers loads."""
+"""Write a checkpoint as a folder for transformers, or as a GGUF file for llama.cpp."""
 
 import argparse
 from collections.abc import Sequence
@@ -16,9 +16,9 @@ def step(text: str) -> int | str:
     return text if text == "all" else int(text)
 
 
-def local_folder(text: str) -> Path:
+def local_path(text: str) -> Path:
     if is_url(text):
-        raise argparse.ArgumentTypeError("expected a folder here, not a URL; upload it afterwards")
+        raise argparse.ArgumentTypeError("expected a local path, not a URL; upload it afterwards")
     return Path(text)
 
 
@@ -27,38 +27,63 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add(
         "--input_dir",
-        help="a step's or a run's folder, or a Hugging Face model (default: the run that "
-        "--config_file describes)",
+        help="a run's save folder or one of its steps (deepy's may be a URL), or a Hugging Face "
+        "folder or model name (default: the run that --config_file describes)",
     )
-    add("--output_dir", type=local_folder, required=True, help="new, empty, or this same export")
-    add("--config_file", nargs="+", default=[], help="needed where the checkpoint has no config")
-    add("--plugins", nargs="+", help="modules or files that define its layers or its family")
-    add("--step", type=step, help="a step of the run, or `all` (default: the latest)")
+    add(
+        "--output_dir",
+        type=local_path,
+        required=True,
+        help="the folder to write for transformers, or a file name ending in .gguf for llama.cpp",
+    )
+    add(
+        "--config_file",
+        nargs="+",
+        default=[],
+        help="the run's configs, for a checkpoint that does not describe its model or tokenizer",
+    )
+    add(
+        "--plugins",
+        nargs="+",
+        help="modules or files that define the model's layers or family, if no config lists them",
+    )
+    add(
+        "--step",
+        type=step,
+        help="the step to export (default: the latest). `all` writes every step, to "
+        "OUTPUT_DIR/global_stepN or to NAME-global_stepN.gguf",
+    )
     add(
         "--precision",
         choices=["auto", "fp16", "bf16", "fp32"],
         default="auto",
-        help="auto is what the run computed in, or what a Hugging Face model is stored in",
+        help="the weights' dtype. auto (the default) is the dtype that the run computed in, or "
+        "that a Hugging Face model is stored in",
     )
-    add("--architecture", help="such as neox, llama or mistral (default: the first that fits)")
+    add(
+        "--architecture",
+        help="the Hugging Face family to write, such as neox, llama or qwen3 (default: the config "
+        "key export_architecture if it fits the model, or else the first family that fits)",
+    )
     add(
         "--lora",
         choices=["merged", "adapter", "base"],
         default="merged",
-        help="of a LoRA run: the merged model (default), a PEFT adapter, or the frozen model",
+        help="what to write of a LoRA run: the model with its adapters merged in (the default), "
+        "a PEFT adapter, or the frozen base model",
     )
-    add("--no_save_tokenizer", action="store_true", help="write the model alone")
+    add("--no_save_tokenizer", action="store_true", help="write the model without its tokenizer")
     add(
         "--vocab-is-hf-tokenizer",
         action="store_true",
         help="read vocab_file as an HFTokenizer, whatever tokenizer_type says",
     )
-    add("--pad-token-id", type=int, help="the id of the padding token")
+    add("--pad-token-id", type=int, help="the padding token to record in the exported files")
     add(
         "--max_shard_mb",
         type=positive_int,
         default=5000,
-        help="the size of a weights file (default: %(default)s)",
+        help="the largest size of one safetensors file, in MB (default: %(default)s)",
     )
     add_overwrite_flag(parser)
     return parser.parse_args(argv)
@@ -79,10 +104,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = parse_arguments(argv)
     # These load PyTorch, which --help and a mistyped flag need not wait for.
     from megatron.checkpoint import open_checkpoint
-    from megatron.checkpoint.huggingface.export import ExportOptions, export
+    from megatron.checkpoint.huggingface.export import ExportOptions
     from megatron.checkpoint.native.format import step_folders
 
     output = arguments.output_dir
+    if is_gguf := output.suffix.lower() == ".gguf":
+        from megatron.checkpoint.gguf.export import export
+    else:
+        from megatron.checkpoint.huggingface.export import export
     with writing_output(output):
         flags = {PLUGINS: arguments.plugins} if arguments.plugins else {}
         overriding = Settings().updated(flags, "the command line")
@@ -105,4 +134,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         if not (steps := step_folders(locate(source)).values()):
             raise UserError(f"{source} holds no global_step folders. Name the run's save folder.")
         for folder in steps:
-            print(export(open_checkpoint(str(folder)), output / folder.name, options), flush=True)
+            name = folder.name
+            path = output.with_stem(f"{output.stem}-{name}") if is_gguf else output / name
+            print(export(open_checkpoint(str(folder)), path, options), flush=True)

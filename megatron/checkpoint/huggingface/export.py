@@ -1,5 +1,6 @@
 """Any checkpoint that we open, written as a folder that `transformers` loads."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -73,69 +74,96 @@ class ExportOptions:
 
 
 def export(checkpoint: Checkpoint, output: Path, options: ExportOptions) -> str:
-    """Write the checkpoint to `output`, and return a report for the user."""
-    require_finite_losses(checkpoint)
-    settings = with_hf_config(options.settings)
-    if "num_layers" not in checkpoint.settings and not settings.values.get("num_layers"):
-        raise UserError(
-            f"{checkpoint.location} does not say what model it holds. Name the run's config "
-            "files with --config_file."
-        )
-    config = config_of_checkpoint(settings, checkpoint)
-    if options.vocab_is_hf_tokenizer:
-        config = config.updated(tokenizer_type="HFTokenizer")
-    family = _choose_family(without_mup(config), checkpoint.location, options.architecture)
-    tokenizer = _tokenizer(config, checkpoint) if options.save_tokenizer else None
-    tokenizer_size = tokenizer.vocab_size if tokenizer else 0
-    check_same_model(config, checkpoint, tokenizer_size, weights_only=False)
-    family = family.for_task(exported_head(config.task))
+    """Write the checkpoint to the folder `output`, and return a report for the user."""
+    source = ExportSource.of(checkpoint, options)
+    family, tokenizer, warnings = source.family, source.tokenizer, []
     if family.task == "classification" and not family.has_classifier:
         raise UserError(
             f"transformers has no sequence classifier for {family.model_type}. Use deepy predict."
         )
-    if needs_fp32 := folding_needs_fp32(config):
-        options = replace(options, precision=options.precision or "fp32")
-    work = digest(weights_fingerprint(checkpoint), options.choices)
-    inputs = [*checkpoint_inputs(checkpoint), *config_inputs(options.settings)]
-    with replacing_export(output, work, inputs, options.overwrite) as folder:
-        written = _Export(checkpoint, config, family, tokenizer, options).write(folder)
-    remarks = checkpoint.remarks()
-    report = ", ".join([f"wrote {output}: {written}, from {checkpoint.location}", *remarks])
     if tokenizer and (warning := family.tokenizer_warning(tokenizer)):
-        report += f"\nwarning: {warning}"
-    if needs_fp32:
-        report += (
-            "\nwarning: store and load this model in fp32. muP's multipliers make some norms' "
-            "gains small, and half precision rounds those coarsely, as they are stored minus 1"
+        warnings.append(warning)
+    if folding_needs_fp32(source.trained):
+        source = replace(source, options=replace(options, precision=options.precision or "fp32"))
+        warnings.append(
+            "store and load this model in fp32. muP's multipliers make some norms' gains small, "
+            "and half precision rounds those coarsely, as they are stored minus 1"
         )
-    return report
+    with replacing_export(output, source.work, source.inputs, options.overwrite) as folder:
+        written = source.write(folder)
+    return source.report(output, written, warnings)
 
 
 @dataclass(frozen=True)
-class _Export:
+class ExportSource:
+    """A checkpoint with the family and the tokenizer that an export gives it."""
+
     checkpoint: Checkpoint
+    trained: Config
+    """The run's config."""
     config: Config
+    """The exported model's config, which has no muP."""
     family: Family
     tokenizer: HuggingFaceTokenizer | None
     options: ExportOptions
 
-    def write(self, folder: Path) -> str:
-        """Write the files, and return a description of them."""
-        tensors = folded(self.checkpoint.tensors(self.config.model), self.config)
-        return replace(self, config=without_mup(self.config))._write(folder, tensors)
-
-    def _write(self, folder: Path, tensors: Tensors) -> str:
-        checkpoint, model, part = self.checkpoint, self.config.model, self.options.lora
-        if part == "merged":
-            return self._write_model(folder, tensors)
-        if not isinstance(tensors, MergedTensors):
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, options: ExportOptions) -> "ExportSource":
+        require_finite_losses(checkpoint)
+        settings = with_hf_config(options.settings)
+        if "num_layers" not in checkpoint.settings and not settings.values.get("num_layers"):
             raise UserError(
-                f"--lora {part}: {checkpoint.location} was not trained with lora_rank, so it has "
-                "no adapters. Leave the flag out."
+                f"{checkpoint.location} does not say what model it holds. Name the run's config "
+                "files with --config_file."
             )
-        if part == "base":
-            return self._write_model(folder, tensors.stored)
-        base = base_of(checkpoint, model)
+        config = config_of_checkpoint(settings, checkpoint)
+        if options.vocab_is_hf_tokenizer:
+            config = config.updated(tokenizer_type="HFTokenizer")
+        plain = without_mup(config)
+        family = _choose_family(plain, checkpoint.location, options.architecture)
+        tokenizer = _tokenizer(config, checkpoint) if options.save_tokenizer else None
+        tokenizer_size = tokenizer.vocab_size if tokenizer else 0
+        check_same_model(config, checkpoint, tokenizer_size, weights_only=False)
+        family = family.for_task(exported_head(config.task))
+        return cls(checkpoint, config, plain, family, tokenizer, options)
+
+    @property
+    def work(self) -> str:
+        """A digest of all that decides the result."""
+        return digest(weights_fingerprint(self.checkpoint), self.options.choices)
+
+    @property
+    def inputs(self) -> list[Path]:
+        return [*checkpoint_inputs(self.checkpoint), *config_inputs(self.options.settings)]
+
+    @property
+    def precision(self) -> DType | None:
+        """The dtype to write. None keeps that of a Hugging Face model's files."""
+        return self.options.precision or _compute_precision(self.checkpoint, self.options.settings)
+
+    def tensors(self) -> Tensors:
+        """The weights that `--lora` asks for, with muP's multipliers folded in."""
+        tensors = folded(self.checkpoint.tensors(self.trained.model), self.trained)
+        part = self.options.lora
+        if isinstance(tensors, MergedTensors):
+            return tensors.stored if part == "base" else tensors
+        if part != "merged":
+            raise UserError(
+                f"--lora {part}: {self.checkpoint.location} was not trained with lora_rank, so it "
+                "has no adapters. Leave the flag out."
+            )
+        return tensors
+
+    def report(self, output: Path, written: str, warnings: Sequence[str]) -> str:
+        summary = f"wrote {output}: {written}, from {self.checkpoint.location}"
+        return "\nwarning: ".join([", ".join([summary, *self.checkpoint.remarks()]), *warnings])
+
+    def write(self, folder: Path) -> str:
+        """Write the files for `transformers`, and return a description of them."""
+        checkpoint, tensors = self.checkpoint, self.tensors()
+        if not (isinstance(tensors, MergedTensors) and self.options.lora == "adapter"):
+            return self._write_model(folder, tensors)
+        base = base_of(checkpoint, self.config.model)
         write_adapter(folder, tensors, self.config, self.family, base, self.options.precision)
         computed_in = DTYPES[_compute_precision(checkpoint, self.options.settings) or "fp32"]
         theirs = self._write_tokenizer_and_describe(folder) | {"torch_dtype": _name(computed_in)}
@@ -154,12 +182,11 @@ class _Export:
             output = "head.weight" if config.model.no_weight_tying else EMBEDDING_NAME
             for name, module in (EMBEDDING_NAME, "embed_tokens"), (output, "shared_head.head"):
                 parts[name] += shared_copies(module, config.model, depths, rows)
-        precision = options.precision or _compute_precision(self.checkpoint, options.settings)
         tensors = WithVocabulary(tensors, theirs["vocab_size"])
         # Rounding a router's balancing bias would change which experts it picks.
         state = {name for name, spec in specs.items() if spec.role == "state"}
         limit = options.max_shard_bytes
-        dtype = write_weights(folder, tensors, parts, precision, limit, in_fp32=state)
+        dtype = write_weights(folder, tensors, parts, self.precision, limit, in_fp32=state)
         write_json(folder / CONFIG_FILE, theirs | {"torch_dtype": _name(dtype)})
         if config.task.objective.head == "embedding":
             write_pooling(folder, config.model.hidden_size)

@@ -4,8 +4,9 @@ Tensors are written one at a time. The safetensors library would hold a whole fi
 """
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 from torch import Tensor
@@ -39,13 +40,11 @@ def write_weights(
     sources = {part.name: (name, part) for name in parts for part in parts[name]}
     entries = []
     for name, own in parts.items():
-        shape = tensors.shapes[name]
-        if precision:
-            dtype = torch.float32 if name in in_fp32 else DTYPES[precision]
-        else:
-            dtype = tensors.read(name, whole((1,) * len(shape))).dtype
-        entries += [Entry(part.name, part.shape(shape), dtype) for part in own]
-    rows = _RowReader(tensors)
+        dtype = exported_dtype(
+            tensors, name, "fp32" if precision and name in in_fp32 else precision
+        )
+        entries += [Entry(part.name, part.shape(tensors.shapes[name]), dtype) for part in own]
+    rows = RowReader(tensors)
     shards = _split(entries, max_shard_bytes)
     names = [f"model-{n + 1:05}-of-{len(shards):05}.safetensors" for n in range(len(shards))]
     files = dict(zip(names if len(shards) > 1 else [single_file], shards, strict=True))
@@ -53,8 +52,7 @@ def write_weights(
         with (folder / name).open("wb") as file:
             file.write(header_of(shard, {"format": "pt"}))
             for entry in shard:
-                for matrix in _matrices(*sources[entry.name], rows, entry.dtype):
-                    file.write(bytes_of(matrix.contiguous()))
+                rows.copy(*sources[entry.name], entry.dtype, file)
     if len(shards) > 1:
         index = {
             "metadata": {"total_size": sum(entry.size for entry in entries)},
@@ -64,14 +62,27 @@ def write_weights(
     return entries[0].dtype
 
 
-class _RowReader:
+def exported_dtype(tensors: Tensors, name: str, precision: DType | None) -> torch.dtype:
+    """The dtype `precision`, or else the one that the tensor is stored in."""
+    if precision:
+        return DTYPES[precision]
+    return tensors.read(name, whole((1,) * len(tensors.shapes[name]))).dtype
+
+
+class RowReader:
     """Reads rows of our tensors, and holds one block for the calls that follow."""
 
     def __init__(self, tensors: Tensors) -> None:
         self._tensors = tensors
         self._name, self._held, self._values = "", range(0), torch.empty(0)
 
-    def read(self, name: str, rows: range, dtype: torch.dtype) -> Tensor:
+    def copy(self, name: str, part: Part, dtype: torch.dtype, file: BinaryIO) -> None:
+        """Write the values of a tensor of theirs. A stack is written one matrix at a time."""
+        for start in part.starts:
+            span = range(start + part.span.start, start + part.span.stop)
+            file.write(bytes_of(part.cut_from(self._read(name, span, dtype)).contiguous()))
+
+    def _read(self, name: str, rows: range, dtype: torch.dtype) -> Tensor:
         if name != self._name or rows.start not in self._held or rows.stop > self._held.stop:
             length, *columns = self._tensors.shapes[name]
             enough = rows.start + _VALUES_READ_AT_ONCE // math.prod(columns)
@@ -85,13 +96,6 @@ class _RowReader:
                     "--precision, or an earlier step if the run diverged."
                 )
         return self._values[rows.start - self._held.start : rows.stop - self._held.start]
-
-
-def _matrices(name: str, part: Part, rows: _RowReader, dtype: torch.dtype) -> Iterator[Tensor]:
-    """Yield a tensor of theirs, or each matrix of a stack."""
-    for start in part.starts:
-        span = range(start + part.span.start, start + part.span.stop)
-        yield part.cut_from(rows.read(name, span, dtype))
 
 
 def _split(entries: list[Entry], limit: float) -> list[list[Entry]]:
