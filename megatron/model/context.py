@@ -76,7 +76,9 @@ class Context:
         self.places = own_places(self.row_length, context_axis, tokens.device)
         """[length]: each token's index in its whole row."""
         self.documents = documents.cpu().numpy() if isinstance(documents, Tensor) else documents
-        """The whole rows' positions, on the host, where the rows hold several documents."""
+        """The whole rows' positions, on the host, where the rows hold several documents.
+
+        They count up from 0 in each document."""
         self.continues = positions is not None
         """Whether these tokens follow those in the decoding state."""
         if self.documents is not None:

@@ -6,7 +6,8 @@ So each rank's queries see as many keys under the causal mask, and nearly so ins
 In attention, all-to-alls turn the split by tokens into a split by heads. Neighbouring context ranks
 form Ulysses groups. Each member takes its share of the heads, with the queries of its whole group
 and the keys and values of the whole row. A single group runs ordinary attention on whole rows. More
-groups lift the cap that the number of heads would set.
+groups lift the cap that the number of heads would set. They need a masked
+kernel, and balance the work inside documents only to about a chunk for each document.
 """
 
 import functools

@@ -65,7 +65,10 @@ def reduce_weight_grads_from_model_parallel_region(
 def configure_sparse_attention(
     neox_args: Any, attention_type: str, num_attention_heads: int, mpu: Any
 ) -> MaskedAttention:
-    """The module that sparse layers run, for this tensor rank's `num_attention_heads` heads."""
+    """The module that sparse layers run, for this tensor rank's `num_attention_heads` heads.
+
+    Its random blocks are those of layer 0. Given `attn_mask` or `rpe`, it computes every score.
+    """
     if attention_type not in SPARSE_TYPES:
         raise ValueError(f"{attention_type} is not one of {', '.join(sorted(SPARSE_TYPES))}")
     sparsity = SparsityConfig.model_validate(neox_args.sparsity_config or {})

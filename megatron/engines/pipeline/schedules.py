@@ -1,6 +1,8 @@
 """Each schedule's order of work. The only user of `torch.distributed.pipelining`.
 
-Nothing here needs a process group or a device.
+Nothing here needs a process group or a device. PyTorch's pipeline runtime is not used: it fixes the
+shapes of messages, keeps every micro-batch's buffers for the whole step, and runs a compiled
+block's backward pass twice to split it.
 """
 
 from collections import deque

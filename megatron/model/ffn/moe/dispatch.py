@@ -1,6 +1,8 @@
 """Token dispatch: sorting tokens by expert, and the all-to-alls of expert parallelism.
 
-The rows are sent in two parts, so that one's all-to-all overlaps the other's matmuls.
+The rows are sent in two parts, so that one's all-to-all overlaps the other's matmuls. NCCL takes
+an all-to-all's sizes from the host, so the host waits for the device once in each block's forward
+pass. Without expert parallelism, nothing is read back.
 """
 
 from collections.abc import Callable, Sequence

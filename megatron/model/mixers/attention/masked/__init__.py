@@ -1,4 +1,16 @@
-"""Causal attention inside documents, or under a sparse pattern, a window or a position bias."""
+"""Causal attention inside documents, or under a sparse pattern, a window or a position bias.
+
+The first kernel that fits runs:
+
+| Kernel | Case |
+|---|---|
+| all scores | XLA, cached decoding, or GPT-NeoX's `attn_mask` and `rpe` matrices |
+| `varlen` | only documents or a window, where a flash kernel was chosen at start-up |
+| `flex` | CUDA, where FlexAttention supports the call |
+| `tiled` | a cap or sinks, or on a CPU a window or two head widths; no pattern, bias or dropout |
+| `by_document` | only documents, on a CPU |
+| `gathered` | everything else |
+"""
 
 from functools import lru_cache, partial
 from typing import NamedTuple
