@@ -23,7 +23,7 @@ from megatron.inference.language_model import LanguageModel, Leader, lead
 from megatron.inference.loading import StoredModel, model_output
 from megatron.inference.scoring import score_continuations
 from megatron.model.head import SequenceHead
-from megatron.preprocessing.files import Format, format_of, list_inputs
+from megatron.preprocessing.files import format_of, list_inputs
 from megatron.storage.outputs import OutputFile, file_checksum
 from megatron.tasks import Record, task_of
 from megatron.tasks.preferences import PAIR_KEYS
@@ -74,7 +74,8 @@ def _files(stored: StoredModel, overwrite: bool) -> tuple[list[Path], OutputFile
         raise UserError("predict needs a JSON Lines or Parquet file: -i, or sample_input_file")
     is_named = "sample_output_file" in inference.model_fields_set
     path = Path(inference.sample_output_file if is_named else DEFAULT_OUTPUT)
-    if format_of(path.name) not in (None, Format("lines"), Format("text")):
+    form = format_of(path.name)
+    if form and (form.compression or form.kind in ("zip", "tar", "parquet", "arrow")):
         raise UserError(f"sample_output_file: {path} would hold plain JSON Lines. Name it .jsonl.")
     named = [inference.sample_input_file]
     inputs = list_inputs(named).apart_from(path, "predict", named).of_examples()
