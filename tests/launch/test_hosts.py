@@ -56,6 +56,24 @@ def test_processes_on_this_host(tmp_path, monkeypatch):
     assert slots(2, num_nodes=1) == [0, 1]
 
 
+@pytest.mark.parametrize(
+    ("text", "counts"),
+    [
+        ("a\nb # the new one\n", {"a": 8, "b": 8}),
+        ("a slots=2\nb\n", {"a": 2, "b": 8}),
+        ("a max_slots=4\nb\tmax-slots=8 slots=2\n", {"a": 4, "b": 2}),
+        ("a:2\nme@10.0.0.2:4\n", {"a": 2, "me@10.0.0.2": 4}),
+        ("a\nb\nA\nb\nb\nb\n", {"a": 2, "b": 4}),
+        ("fd00::1\nfd00::2 slots=2\n", {"fd00::1": 8, "fd00::2": 2}),
+    ],
+)
+def test_the_hostfiles_of_open_mpi_mpich_and_pbs(tmp_path, text, counts):
+    for saved in (text.encode(), text.replace("\n", "\r\n\r\n").encode("utf-8-sig")):
+        (tmp_path / "hosts").write_bytes(saved)
+        assert {name: len(used) for name, used in slots(8, hostfile="hosts").items()} == counts
+        assert slots(8, hostfile="hosts", num_gpus=2) == {name: [0, 1] for name in counts}
+
+
 def test_hosts_and_slots_are_chosen_as_in_deepspeed():
     four, two = [0, 1, 2, 3], [0, 1]
     assert slots(8, hostfile="three") == {"a": four, "B": four, "me@c": two}
@@ -102,7 +120,11 @@ def test_what_is_not_there_is_refused(keys, message):
 
 @pytest.mark.parametrize(
     "line",
-    ["b", "b slots=0", "b slots=99999", "-oProxyCommand=x slots=1", "b;c slots=1", "A slots=1"],
+    [
+        *("b slots=0", "b slots=99999", "b:0", "b slots=4 max_slots=2", "b slots=1 slots=2"),
+        *("-oProxyCommand=x slots=1", "-oProxyCommand=x", "b;c slots=1", "b 8", "b,c", "b slots="),
+        *("A slots=1", "a", "b:2 slots=2"),
+    ],
 )
 def test_a_bad_hostfile_line_is_named(tmp_path, line):
     (tmp_path / "hosts").write_text(f"a slots=1\n{line}\n")

@@ -4,6 +4,7 @@ import math
 import os
 import re
 import socket
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,7 +17,10 @@ from megatron.runtime import slurm
 MOST_SLOTS = 4096
 _SHIPPED_PLACEHOLDER = "/mock_path"
 _NAME = r"\w[\w.-]*"
-_HOST_LINE = re.compile(rf"((?:{_NAME}@)?[\w:][\w.:-]*)\s+slots\s*=\s*(\d{{1,9}})", re.IGNORECASE)
+_FIELD = r"\s+(slots|max[_-]slots)\s*=\s*(\d{1,9})"
+_HOST_AND_COUNT = re.compile(rf"((?:{_NAME}@)?{_NAME}):(\d{{1,9}})")
+_IPV6 = r"[\da-f]*:[\da-f]*:[\w.:-]*"
+_HOST_AND_FIELDS = re.compile(rf"((?:{_NAME}@)?(?:{_NAME}|{_IPV6}))((?:{_FIELD})*)", re.IGNORECASE)
 _SELECTION = re.compile(rf"({_NAME})(?::(\d{{1,9}}(?:,\d{{1,9}})*))?")
 
 
@@ -97,11 +101,16 @@ def assign_slots(
         wanted = launch.ranks_per_host
         slots = host.usable(host.slots or count or min(wanted or fewest, MOST_SLOTS))
         if len(slots) < (wanted or 1) or (count and max(slots[:wanted]) >= count):
-            asked = f"num_gpus is {wanted}" if wanted else "hostfile, include or exclude is set"
+            asked = (
+                f"num_gpus is {wanted}"
+                if wanted
+                else "the hostfile, include or exclude chooses the GPUs"
+            )
             shown = slots if len(slots) <= 16 else f"{slots[0]} to {slots[-1]}"
+            has = f", which has {count} GPUs" if count else ""
             raise UserError(
-                f"{asked}, which leaves the slots {shown} on {host.name}, a host with "
-                f"{count or 0} GPUs. Ask only for devices that are there."
+                f"{asked}, but the usable slots are {shown} on {host.name}{has}. "
+                "Ask only for devices that are there."
             )
         assigned.append(slots[:wanted])
         if len(hosts) > 1 and len(assigned[-1]) % parallel.tensor:
@@ -131,23 +140,42 @@ def planned_world_size(settings: Settings) -> int | None:
 
 
 def _read_hostfile(path: Path) -> list[Host]:
-    hosts: dict[str, Host] = {}
+    """Read a hostfile. If it repeats a bare name, as PBS does, each such line is one slot."""
     try:
-        for number, line in entries(path):
-            match = _HOST_LINE.fullmatch(line.partition("#")[0].strip())
-            if not match or not 0 < int(match[2]) <= MOST_SLOTS:
-                raise UserError(
-                    f"{path}:{number}: write each host as `name slots=N`, with N from 1 to "
-                    f"{MOST_SLOTS}"
-                )
-            host = Host(match[1], int(match[2]))
-            if hosts.setdefault(host.machine.lower(), host) is not host:
-                raise UserError(f"{path}:{number}: {host.machine} is listed twice; remove one")
+        lines = [(f"{path}:{number}", line) for number, line in entries(path)]
+        listed = [(place, _host_on(line, place)) for place, line in lines]
+        hosts: dict[str, Host] = {}
+        for place, host in listed:
+            first = hosts.setdefault(host.machine.lower(), host)
+            if first is not host and (first.slots or host.slots):
+                raise UserError(f"{place}: {host.machine} is listed twice; remove one")
         if not hosts:
-            raise UserError(f"{path} names no host; write each as `name slots=N`")
+            raise UserError(f"{path} names no host; write one host name on each line")
     except UserError as error:
         raise UserError(f"hostfile: {error}") from None
-    return list(hosts.values())
+    if len(hosts) == len(listed):
+        return list(hosts.values())
+    counts = Counter(host.machine.lower() for _, host in listed)
+    return [replace(host, slots=host.slots or counts[name]) for name, host in hosts.items()]
+
+
+def _host_on(line: str, place: str) -> Host:
+    """The host of a line in the format of DeepSpeed, Open MPI or MPICH."""
+    text = line.partition("#")[0].strip()
+    if match := _HOST_AND_COUNT.fullmatch(text):
+        name, counts = match[1], {"slots": match[2]}
+    elif match := _HOST_AND_FIELDS.fullmatch(text):
+        fields = re.findall(_FIELD, match[2].lower())
+        name, counts = match[1], {"max" if "max" in key else "slots": n for key, n in fields}
+        match = match if len(counts) == len(fields) else None
+    if not match:
+        raise UserError(
+            f"{place}: write one host on each line, as `name`, `name slots=N` or `name:N`"
+        )
+    count = counts.get("slots") or counts.get("max")
+    if count and not 0 < int(count) <= min(int(counts.get("max", MOST_SLOTS)), MOST_SLOTS):
+        raise UserError(f"{place}: slots must be from 1 to {MOST_SLOTS}, and at most max_slots")
+    return Host(name, int(count) if count else None)
 
 
 def _allocation(launch: LaunchConfig) -> list[Host] | None:
