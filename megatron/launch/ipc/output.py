@@ -3,7 +3,7 @@
 import os
 import pty
 import re
-import select
+import selectors
 import struct
 import sys
 import termios
@@ -107,6 +107,8 @@ class OutputReader:
         if terminal:
             tty.setraw(self.write_fd)
             ioctl(self.write_fd, termios.TIOCSWINSZ, struct.pack("4H", *reversed(terminal), 0, 0))
+        self._selector = selectors.DefaultSelector()  # `select` refuses descriptors above 1023
+        self._selector.register(self._read_fd, selectors.EVENT_READ)
         self._receiver = receiver
         self._child_is_gone = threading.Event()
         self._thread = in_background(self._run)
@@ -133,11 +135,12 @@ class OutputReader:
                 held = held[cut:]
         if held:
             self._receiver(held)
+        self._selector.close()
         os.close(self._read_fd)
 
     def _read(self) -> bytes | None:
         """The next bytes, or None after a pause."""
-        if not select.select([self._read_fd], [], [], _PAUSE_SECONDS)[0]:
+        if not self._selector.select(_PAUSE_SECONDS):
             return None
         try:
             return os.read(self._read_fd, _CHUNK)

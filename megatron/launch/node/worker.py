@@ -1,13 +1,13 @@
 """The main function of an agent's child: a rank, the TCP store, or the device count."""
 
 import os
-import select
 import signal
 import socket
 import threading
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from multiprocessing.connection import wait
 from pathlib import Path
 
 from megatron.errors import Preempted
@@ -87,7 +87,7 @@ def _serve_store(listener: socket.socket, ranks: int) -> None:
     network.allow_open_files(ranks, f"a job of {ranks} ranks")
     for number in STOP_SIGNALS:  # the ranks may need it while they save
         signal.signal(number, signal.SIG_IGN)
-    select.select([listener], [], [])  # one rank alone never calls
+    wait([listener])  # one rank alone never calls
     from torch.distributed import TCPStore
 
     port = listener.getsockname()[1]
