@@ -84,7 +84,7 @@ def test_the_commands_parse(page, tmp_path, monkeypatch):
     monkeypatch.setattr("sys.argv", [])
     Path("configs").symlink_to(ROOT / "configs")
 
-    def check_and_stop(arguments):
+    def check_and_stop(arguments, *_):
         # The reader's own files are empty here.
         shipped = {name.lower() for name in shipped_configs()}
         names = [name for name in arguments.configs if not name.startswith("configs/")]
@@ -99,7 +99,7 @@ def test_the_commands_parse(page, tmp_path, monkeypatch):
         check(settings_from(arguments))
         raise Parsed
 
-    monkeypatch.setattr(cli, "settings_from", check_and_stop)
+    monkeypatch.setattr("megatron.config.parsing.command_line.settings_from", check_and_stop)
     Path("my_train.py").touch()
     for words in commands(page):
         print("deepy", *words)

@@ -47,7 +47,7 @@ def _help(*words: str) -> str:
 def _own_help(name: str, command: Command) -> str:
     """The help of a command that takes configs, without the flags that all of them have."""
     usage = "%(prog)s [CONFIG ...] [FLAG ...]"
-    parser = argparse.ArgumentParser(f"deepy {name}", usage, command.summary, add_help=False)
+    parser = argparse.ArgumentParser(f"deepy {name}", usage, command.description, add_help=False)
     for flag, keywords in command.options.items():
         parser.add_argument(flag, **keywords)
     return parser.format_help()

@@ -20,10 +20,34 @@ from megatron.sweep.folder import RECORD_FILE, SweepFolder
 def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("places", nargs="+", type=Path, metavar="LOG_DIR", help="or a sweep's folder")
-    add("-o", "--output", type=Path, default=Path("report.html"), help="default: %(default)s")
-    add("--by", choices=list(AXES), type=str.lower, default="steps", help="the horizontal axis")
-    add("--steps", type=int, nargs=2, metavar=("FIRST", "LAST"), help="draw these steps only")
+    add(
+        "places",
+        nargs="+",
+        type=Path,
+        metavar="LOG_DIR",
+        help="a run's log_dir, or a sweep's folder",
+    )
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        default=Path("report.html"),
+        help="the page to write (default: %(default)s)",
+    )
+    add(
+        "--by",
+        choices=list(AXES),
+        type=str.lower,
+        default="steps",
+        help="the horizontal axis (default: %(default)s)",
+    )
+    add(
+        "--steps",
+        type=int,
+        nargs=2,
+        metavar=("FIRST", "LAST"),
+        help="draw only this range of steps",
+    )
     add_overwrite_flag(parser)
     arguments = parser.parse_intermixed_args(argv)
     files = [path for place in arguments.places for path in log_files(place)]

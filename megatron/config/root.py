@@ -28,6 +28,7 @@ from megatron.config.section import Section, require
 from megatron.errors import UserError
 
 _MOST_PROBLEMS = 50
+_WITHOUT_COMPONENTS = ("tokenizer", "training", "precision", "checkpoint", "reporting", "launch")
 _SectionT = TypeVar("_SectionT", bound=Section)
 _SAME_WORD = 0.75  # "layres" and "layers" reach it; "eval" and "valid" do not
 
@@ -41,6 +42,7 @@ class Config(Sections):
 
     @classmethod
     def from_settings(cls, settings: Settings) -> "Config":
+        settings.load_plugins()
         config = cls(**_build_sections(settings, SECTIONS), settings=settings)
         try:
             with blaming_plugins():
@@ -146,11 +148,16 @@ class Config(Sections):
 
 def check_before_loading(settings: Settings) -> None:
     """Check every section that does not wait for a checkpoint to supply the model."""
+    settings.load_plugins()
     _build_sections(settings, SECTIONS.keys() - {"model", "task", "lora"})
 
 
+def check_before_plugins(settings: Settings) -> None:
+    """Check the key names, and the sections that no plugin extends. A plugin is slow to import."""
+    _build_sections(settings, _WITHOUT_COMPONENTS)
+
+
 def _build_sections(settings: Settings, names: Container[str]) -> dict[str, Any]:
-    settings.load_plugins()
     problems = list(islice(_key_problems(settings), _MOST_PROBLEMS))
     sections = {}
     for name in () if problems else filter(names.__contains__, SECTIONS):

@@ -1,23 +1,32 @@
-"""The `deepy` command. PyTorch is imported only once the config is known to be valid."""
+"""The `deepy` command.
+
+The help imports no config types, and PyTorch is imported only once the config is known to be valid.
+"""
 
 import argparse
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import TYPE_CHECKING
 
-from megatron.config import Config, Settings
-from megatron.config.parsing.command_line import config_parser, settings_from
-from megatron.config.root import check_before_loading
 from megatron.errors import UserError, exit_on_user_error
 from megatron.installation import VERSION
-from megatron.launch.commands import COMMANDS, TOOLS, USERS_SCRIPT, Command, Tool
+from megatron.launch.commands import COMMANDS, GROUPS, TOOLS, USERS_SCRIPT, Command, Tool
 from megatron.launch.entry import PACKAGE_PARENT
-from megatron.launch.job import launch
+from megatron.runtime.flags import config_parser
+
+if TYPE_CHECKING:
+    from megatron.config import Settings
 
 _SCRIPTS = ("train", "generate", "predict", "eval")
-_NAMES = {name: f"{name}.py" if name in _SCRIPTS else name for name in COMMANDS}
 _DEBUG = "--debug"
+_EPILOG = """\
+`deepy COMMAND --help` explains a command and its flags.
+A Python file can take the place of COMMAND, as in GPT-NeoX:
+  deepy train.py model.yml data.yml
+  deepy my_script.py model.yml data.yml"""
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -35,36 +44,35 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _print_usage(words: list[str]) -> None:
-    scripts = {_NAMES[name]: command for name, command in COMMANDS.items()}
+    entries: dict[str, Command | Tool] = {**COMMANDS, **TOOLS}
+    width = max(map(len, entries))
+    groups = (
+        "\n".join([f"{title}:", *(f"  {name:<{width}}  {entries[name].summary}" for name in names)])
+        for title, names in GROUPS.items()
+    )
     parser = argparse.ArgumentParser(
         "deepy",
-        usage="deepy COMMAND [CONFIG ...] [FLAG ...]",
-        description=(
-            f"Commands that take configs:\n{_listing(scripts | {'a file': USERS_SCRIPT})}\n\n"
-            f"Commands that take flags alone:\n{_listing(TOOLS)}"
-        ),
-        epilog="`deepy COMMAND --help` lists a command's flags.",
+        usage="deepy COMMAND [CONFIG ...] [options]",
+        description="\n\n".join(["Train language models, on one CPU or on many GPUs.", *groups]),
+        epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"deepy {VERSION}")
     parser.parse_known_args(words or ["--help"])
-    parser.error("name the script first, as in: deepy train.py a.yml b.yml")
+    parser.error("name the command first, as in: deepy train model.yml data.yml")
 
 
 def _run_with_config(script: str, arguments: list[str], is_debugging: bool) -> None:
     name = _command_name(script)
     command = COMMANDS.get(name, USERS_SCRIPT)
-    parser = config_parser(f"deepy {script}", command.summary)
-    parser.add_argument(
-        _DEBUG, action="store_true", help="run in this one process, and write no checkpoint or log"
-    )
+    parser = config_parser(f"deepy {script}", command.description)
+    debugging = "run in one process, with pdb available, and write no checkpoint or log"
+    parser.add_argument(_DEBUG, action="store_true", help=debugging)
     flags = command.options.items()
     keys = [parser.add_argument(flag, **keywords).dest for flag, keywords in flags]
     parsed = parser.parse_intermixed_args(arguments)
     options = {key: getattr(parsed, key) for key in keys}
-    settings = settings_from(parsed)
-    if not command.checks_own_config:
-        _check(command, settings)
+    settings = _checked_settings(command, parsed)
     if command.before_launch and not resolve_name(command.before_launch)(settings, options):
         return
     if not command.on_ranks:
@@ -74,12 +82,9 @@ def _run_with_config(script: str, arguments: list[str], is_debugging: bool) -> N
 
         debug(name, arguments, settings, options)
     else:
+        from megatron.launch.job import launch
+
         sys.exit(launch(name, arguments, settings, options))
-
-
-def _listing(commands: Mapping[str, Command | Tool]) -> str:
-    width = max(map(len, [*_NAMES.values(), *TOOLS]))
-    return "\n".join(f"  {name:<{width}}  {command.summary}" for name, command in commands.items())
 
 
 def _command_name(script: str) -> str:
@@ -92,14 +97,23 @@ def _command_name(script: str) -> str:
         or (script in (path.name, path.stem) and not path.is_file())
     ):
         return path.stem
+    if path.suffix.lower() in (".yml", ".yaml"):
+        raise UserError(f"name the command before the config, as in: deepy train {script}")
     if not path.is_file():
-        names = ", ".join([*_NAMES.values(), *TOOLS])
-        raise UserError(f"there is no script {script}. Name one of {names}.")
+        nearest = get_close_matches(path.stem, [*COMMANDS, *TOOLS], n=1)
+        advice = f"Did you mean {nearest[0]}?" if nearest else "`deepy --help` lists the commands."
+        raise UserError(f"there is no command or script {script}. {advice}")
     return str(path.absolute())
 
 
-def _check(command: Command, settings: Settings) -> None:
-    """Validate the config. A model that it leaves out may come from a checkpoint."""
+def _checked_settings(command: Command, parsed: argparse.Namespace) -> "Settings":
+    """Read and validate the config. A model that it leaves out may come from a checkpoint."""
+    from megatron.config.parsing.command_line import settings_from
+    from megatron.config.root import Config, check_before_loading, check_before_plugins
+
+    if command.checks_own_config:
+        return settings_from(parsed)
+    settings = settings_from(parsed, check_before_plugins)
     given = settings.values.get
     has_source = any(map(given, ["load", "save", "hf_config"]))
     if settings.describes_model or (command.needs_model and not has_source):
@@ -111,3 +125,4 @@ def _check(command: Command, settings: Settings) -> None:
             "there is no training data: set data_path or train_data_paths, or a data_source. "
             "`deepy init` writes a whole config for your token files."
         )
+    return settings

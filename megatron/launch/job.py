@@ -7,7 +7,6 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
-from os.path import exists
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +15,9 @@ from megatron.config import (
     ParallelConfig,
     ReportingConfig,
     Settings,
-    TrainingConfig,
     build_section,
 )
-from megatron.config.data import SPLITS, DataConfig, TokenizerConfig
 from megatron.config.launch import RankInfo
-from megatron.config.task import objective_in
 from megatron.errors import USER_ERROR_STATUS, UserError
 from megatron.launch.cluster import rendezvous
 from megatron.launch.cluster.agent_pool import AgentListener, HostsMissing, JobFailed
@@ -30,6 +26,7 @@ from megatron.launch.cluster.rendezvous import JobKeys
 from megatron.launch.cluster.starters import Route
 from megatron.launch.commands import COMMANDS, USERS_SCRIPT, run_command
 from megatron.launch.coordinator import Coordinator, RankPlacement, Regroup
+from megatron.launch.early_checks import check_early
 from megatron.launch.environment import forwarded
 from megatron.launch.fault_tolerance.alerts import Alerts
 from megatron.launch.fault_tolerance.restarts import Requeuer, Restarts
@@ -102,9 +99,10 @@ class Launcher:
         hosts = None if self.keys.launcher == "rendezvous" else available_hosts(self.keys)
         if hosts is None and self.keys.num_nodes > 1:
             return self._rendezvous()
-        if self._command.needs_data and (hosts is None or hosts[0].has_our_name):
-            _check_training_files(self._settings)
-        return self._lead_hosts(hosts or chosen([this_host()], self.keys))
+        hosts = hosts or chosen([this_host()], self.keys)
+        used = hosts[: self.keys.num_nodes] if self.keys.num_nodes > 0 else hosts
+        check_early(self._command, self._settings, self.keys, used)
+        return self._lead_hosts(hosts)
 
     def finish(self, result: JobResult) -> None:
         def interrupt(failure: Failure) -> None:
@@ -234,40 +232,3 @@ class Launcher:
             with forward_signals(self._stray_signals.append):
                 agent_listener.close(result)
         return result
-
-
-def _check_training_files(settings: Settings) -> None:
-    """Find a mistyped path before PyTorch loads. The file's own reader gives the message."""
-    _check_tokenizer(build_section(TokenizerConfig, settings))
-    data, default = build_section(DataConfig, settings), objective_in(settings.values).data_source
-    if (data.data_source.type if data.data_source else default) == "token_files":
-        _check_token_files(data, evaluates=build_section(TrainingConfig, settings).eval_iters > 0)
-
-
-def _check_tokenizer(config: TokenizerConfig) -> None:
-    """Check local files only. Other names may be on the Hugging Face Hub."""
-    name = config.vocab_file or ""
-    files: dict[str, list[str | None]] = {
-        "GPT2BPETokenizer": [name, config.merge_file],
-        "SPMTokenizer": [name],
-        "HFTokenizer": [name] if name.endswith(".json") or name.startswith("/") else [],
-    }
-    if not all(map(exists, filter(None, files.get(config.tokenizer_type, [])))):
-        from megatron.tokenizer import build_tokenizer
-
-        build_tokenizer(config)
-
-
-def _check_token_files(data: DataConfig, evaluates: bool) -> None:
-    named = {"data_path": [data.data_path] if data.data_path else []}
-    for split in SPLITS if evaluates else SPLITS[:1]:
-        named[f"{split}_data_paths"] = data.paths(split) + data.label_paths(split)
-    for key, prefixes in named.items():
-        for prefix in prefixes:
-            # A file of that very name may hold examples, for a task that `load` sets.
-            if not any(map(exists, [f"{prefix}.idx", prefix])):
-                from megatron.data import TokenFile
-                from megatron.data.corpora import blaming
-
-                with blaming(key):
-                    TokenFile(prefix)

@@ -58,9 +58,9 @@ MISTAKES = {
     "decay_lr_to: 0.1": "this share times the peak",
     "warmup_iters: 100": "Set warmup_steps",
     "mlp_type: llama": "activation: swiglu",
-    "eval_batch_size: 2": r"eval_batch_size\. docs/config-keys",
-    "eval_micro_batch_size_per_gpu: 2": r"per_gpu\. docs/config-keys",
-    "max_lr: 2": r"max_lr\. docs/config-keys",
+    "eval_batch_size: 2": r"eval_batch_size\. docs/reference/config-keys",
+    "eval_micro_batch_size_per_gpu: 2": r"per_gpu\. docs/reference/config-keys",
+    "max_lr: 2": r"max_lr\. docs/reference/config-keys",
     "hiden_sise: 2": r"Did you mean hidden_size\?",
     "seqlength: 2": r"Did you mean seq_length\?",
 }

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from megatron.launch.cli import main
+from megatron.launch.commands import COMMANDS, TOOLS
 from tests.support.harness import ROOT, column, read_metrics, run_script, train, write_config
 
 
@@ -60,20 +62,65 @@ def test_bad_input_ends_in_one_message(config, arguments, pattern):
     assert_one_message(run_script("deepy.py", "train.py", config, *arguments), pattern)
 
 
+WITHOUT_AGENTS = """
+from megatron.launch import cli, job
+del job.Launcher._lead_hosts
+cli.main()
+"""
+
+
 @pytest.mark.parametrize(
-    ("mistake", "message"),
+    ("mistakes", "message"),
     [
         ("sead=1", "Did you mean seed?"),
         ("data_path=absent", "data_path: cannot read absent.idx"),
         ("vocab_file=absent.json", "vocab_file: there is no file absent.json"),
+        ("load=absent", "load: there is no checkpoint at absent"),
+        ("load=nobody/nothing", "cannot be fetched from the Hugging Face hub"),
+        ("tokenizer_type=HFTokenizer vocab_file=nobody/nothing", "cannot be fetched"),
+        ("hf_config=absent/config.json", "hf_config: there is nothing at absent/config.json"),
+        ("num_gpus=3 model_parallel_size=2", "needs a multiple of 2 processes"),
+        ("num_gpus=3", "The number of data ranks must be one of"),
+        (f"plugins={ROOT}/examples/conv_mixer.py sead=1", "Did you mean seed?"),
     ],
 )
-def test_a_config_error_needs_no_pytorch(config, mistake, message):
-    environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
-    result = run_script("deepy.py", "train.py", config, "--set", mistake, env=environment)
-    assert message in result.stderr
-    assert "| pydantic" in re.sub(" +", " ", result.stderr)
-    assert "torch" not in result.stderr
+def test_a_config_error_needs_no_pytorch(config, tmp_path, mistakes, message):
+    (script := tmp_path / "no_agents.py").write_text(WITHOUT_AGENTS)
+    environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1", "HF_HUB_OFFLINE": "1"}
+    words = ["train.py", config, "--set", *mistakes.split()]
+    result = run_script(script, *words, env=environment, cwd=tmp_path)
+    assert (result.returncode, message in result.stderr) == (2, True)
+    assert "pydantic" in imported(result) and "torch" not in imported(result)
+
+
+def imported(result):
+    return set(re.findall(r"^import time:.*\| +(\S+)$", result.stderr, re.MULTILINE))
+
+
+@pytest.mark.parametrize("words", [["--help"], ["train", "--help"], ["sweep", "--help"]])
+def test_the_help_needs_no_config_types(words):
+    result = run_script("deepy.py", *words, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    assert result.stdout.startswith("usage: deepy ")
+    assert "argparse" in imported(result) and not {"pydantic", "numpy"} & imported(result)
+
+
+def test_the_help_lists_each_command_once_in_80_columns(capsys):
+    with pytest.raises(SystemExit):
+        main(["--help"])
+    text = capsys.readouterr().out
+    assert sorted(re.findall(r"^  ([a-z-]+)  ", text, re.MULTILINE)) == sorted(
+        [*COMMANDS, *TOOLS, "--version"]
+    )
+    assert max(map(len, text.splitlines())) <= 80
+
+
+@pytest.mark.parametrize(
+    ("word", "advice"), [("trian", "Did you mean train?"), ("a.yml", "deepy train a.yml")]
+)
+def test_a_wrong_command_gets_advice(word, advice, capsys):
+    with pytest.raises(SystemExit):
+        main([word])
+    assert advice in capsys.readouterr().err
 
 
 def test_allocated_gpus_that_do_not_work_stop_the_run(config):

@@ -1,9 +1,9 @@
-"""The arguments that `deepy.py` and the scripts it starts have in common."""
+"""From the command line of `deepy.py`, or of a script that it starts, to `Settings`."""
 
 import argparse
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -15,62 +15,33 @@ from megatron.config.plugins import PLUGINS
 from megatron.errors import UserError
 from megatron.installation import shipped_configs
 from megatron.runtime import launch_arguments
+from megatron.runtime.flags import KEY_FLAGS, config_parser
 
 _ENDINGS = (".yml", ".yaml", ".json")
-_FLAGS: dict[str, tuple[list[str], dict[str, Any]]] = {
-    PLUGINS: (["--plugins"], {"nargs": "+"}),
-    "hostfile": (["-H", "--hostfile"], {}),
-    "wandb_group": (["--wandb_group"], {}),
-    "wandb_run_name": (["--wandb_run_name"], {}),
-    "wandb_team": (["--wandb_team"], {}),
-    "eval_tasks": (["--eval_tasks"], {"nargs": "+"}),
-    "iteration": (["--iteration"], {"type": int}),
-    "eval_results_prefix": (["--eval_results_prefix"], {}),
-    "sample_input_file": (["-i", "--sample_input_file"], {}),
-    "sample_output_file": (["-o", "--sample_output_file"], {}),
-    "autotuning_run": (["--autotuning"], {"choices": ["tune", "run"]}),
-}
 
 
-def config_parser(
-    prog: str | None = None, description: str | None = None
-) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog,
-        description=description,
-        allow_abbrev=False,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument(
-        "configs", nargs="*", metavar="CONFIG", help="YAML files or shipped configs' names, merged"
-    )
-    parser.add_argument("-d", "--conf_dir", default="", help="folder that the configs are in")
-    parser.add_argument(
-        "--set",
-        nargs="+",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="override a key; a dotted key reaches into a block",
-    )
-    for key, (flags, options) in _FLAGS.items():
-        parser.add_argument(*flags, dest=key, help=f"override the key {key}", **options)
-    return parser
-
-
-def settings_from(arguments: argparse.Namespace) -> Settings:
+def settings_from(
+    arguments: argparse.Namespace, before_plugins: Callable[[Settings], None] = lambda _: None
+) -> Settings:
+    """Read the parsed command line. `before_plugins` may refuse it before plugins are imported."""
     # Files may follow `--set key=value`, which takes every word up to the next flag.
     for group in arguments.set:
         _refuse_repeated_keys(group)
     words = list(chain.from_iterable(arguments.set))
     assignments = [word for word in words if not _is_file_name(word)]
     names = [*arguments.configs, *filter(_is_file_name, words)]
-    flags = {key: value for key in _FLAGS if (value := getattr(arguments, key)) is not None}
+    flags = {key: value for key in KEY_FLAGS if (value := getattr(arguments, key)) is not None}
     # The plugins come first, since their keys' types decide how the other values are read.
     plugins = [word for word in assignments if normalise(word).startswith(f"{PLUGINS}=")]
     first = with_assignments(Settings().updated(flags, "the command line"), plugins)
     paths = [_config_path(arguments.conf_dir, name) for name in names]
-    return with_cooldown(with_assignments(read_files(paths, overriding=first), assignments))
+
+    def completed(settings: Settings) -> Settings:
+        return with_cooldown(with_assignments(settings, assignments))
+
+    return completed(
+        read_files(paths, overriding=first, before_plugins=lambda s: before_plugins(completed(s)))
+    )
 
 
 def parse_settings(argv: Sequence[str] | None) -> Settings:

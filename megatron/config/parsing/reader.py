@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +21,10 @@ _NULL_OR_QUOTED = re.compile(r"|null|None|\".*\"|'.*'")
 
 
 def read_files(
-    paths: Iterable[str | Path], as_neox: bool = False, overriding: Settings | None = None
+    paths: Iterable[str | Path],
+    as_neox: bool = False,
+    overriding: Settings | None = None,
+    before_plugins: Callable[[Settings], None] = lambda _: None,
 ) -> Settings:
     """Merge the top-level keys of config files, and import their plugins. No key may be set twice.
 
@@ -34,6 +37,7 @@ def read_files(
     settings = _merged(files, as_neox).overridden(overriding)
     if as_neox or not settings.values.get(PLUGINS):
         return settings
+    before_plugins(settings)
     settings.load_plugins()
     return _merged(files, as_neox).overridden(overriding)  # the plugins' keys have types now
 
