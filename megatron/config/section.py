@@ -18,10 +18,17 @@ from pydantic import (
     model_validator,
 )
 
+from megatron.storage.credentials import NO_CREDENTIALS, holds_credential
+
 
 def _local_path(text: str) -> str:
-    require("://" not in text, "this key takes a local path; save, load and s3_path take URLs")
+    require("://" not in text, "this key takes a local path, not a URL")
     return os.path.expanduser(text)  # noqa: PTH111  (pathlib would also rewrite the rest)
+
+
+def _data_path(text: str) -> str:
+    require(not holds_credential(text), NO_CREDENTIALS)
+    return text if "://" in text else _local_path(text)
 
 
 def parse_count(value: Any) -> Any:
@@ -39,6 +46,8 @@ Count = Annotated[
     WithJsonSchema({"anyOf": [{"type": "number"}, {"type": "string"}]}),
 ]
 LocalPath = Annotated[str, AfterValidator(_local_path)]
+DataPath = Annotated[str, AfterValidator(_data_path)]
+"""A local path or a URL."""
 Probability = Annotated[float, Field(ge=0, lt=1)]
 
 

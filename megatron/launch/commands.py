@@ -205,7 +205,7 @@ TOOLS = {
         "list, verify or average checkpoints", "megatron.commands.checkpoints:main"
     ),
     "export": Tool(
-        "convert a checkpoint to Hugging Face format or GGUF", "megatron.commands.export:main"
+        "convert a checkpoint for transformers or llama.cpp", "megatron.commands.export:main"
     ),
 }
 GROUPS = {

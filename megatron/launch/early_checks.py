@@ -120,8 +120,10 @@ def _check_token_files(settings: Settings) -> None:
         named[f"{split}_data_paths"] = data.paths(split) + data.label_paths(split)
     for key, prefixes in named.items():
         for prefix in prefixes:
+            if is_url(prefix) or set(prefix) & set("*?["):
+                continue  # the ranks look up URLs and globs
             # A file of that very name may hold examples, for a task that `load` sets.
-            if not is_url(prefix) and not any(map(exists, [f"{prefix}.idx", prefix])):
+            if not any(map(exists, [f"{prefix}.idx", prefix])):
                 from megatron.data import TokenFile
                 from megatron.data.corpora import blaming
 

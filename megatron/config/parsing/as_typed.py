@@ -15,7 +15,7 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 from megatron.config.parsing.settings import as_block, entry_of, normalise
 from megatron.config.registry import Spec
 from megatron.config.schema import SECTION_OF_KEY, SECTIONS
-from megatron.config.section import LocalPath, Section, admitted, is_section
+from megatron.config.section import DataPath, LocalPath, Section, admitted, is_section
 from megatron.errors import UserError
 
 OVERRIDES = "overrides"
@@ -101,7 +101,7 @@ class Key(NamedTuple):
 
     @property
     def is_path(self) -> bool:
-        return self.name in _LOCATION_KEYS or LocalPath in self._parts
+        return self.name in _LOCATION_KEYS or LocalPath in self._parts or DataPath in self._parts
 
 
 def _registered(base: type[Spec]) -> dict[str, type[Spec]]:
