@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from megatron.config.optim.specs import SET_BY_DEEPY
 from megatron.config.parsing.neox_keys import NESTED_ALIASES
 from megatron.config.plugins import PLUGINS, load_plugins
 from megatron.config.training import LENGTH_KEYS
@@ -48,11 +49,20 @@ class Settings:
         unset = {key: value for key, value in stored.items() if self.values.get(key) is None}
         return self.updated({k: v for k, v in unset.items() if normalise(k) != PLUGINS}, origin)
 
+    def full_key(self, key: str) -> str:
+        """The dotted key where the config has `lr` or `weight_decay`, which have two places."""
+        params = entry_of(self.values.get("optimizer"), "params")
+        is_nested = key in SET_BY_DEEPY and isinstance(params, dict) and key in params
+        return f"optimizer.params.{key}" if is_nested else key
+
     def with_entry(self, path: Sequence[str], value: Any, origin: str) -> "Settings":
         """Change a key, or with a longer `path` one entry of its block."""
         if len(path) > MAX_NESTING:
             raise UserError(f"{origin}: {path[0]} nests deeper than {MAX_NESTING} levels")
         key, *rest = normalise(path[0]), *path[1:]
+        if not rest and value is not None and (nested := self.full_key(key)) != key:
+            changed = self.with_entry(nested.split("."), value, origin)
+            return changed.updated({key: value}, origin) if key in self.values else changed
         if rest and (key, rest[0]) in NESTED_ALIASES:
             key = NESTED_ALIASES[key, rest.pop(0)]
         try:
