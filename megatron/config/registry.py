@@ -91,7 +91,7 @@ def register(name: str) -> Callable[[type[_SpecT]], type[_SpecT]]:
 
     def add(spec: type[_SpecT]) -> type[_SpecT]:
         if not hasattr(spec, "registry") or "registry" in vars(spec):
-            raise UserError(f"{spec.__name__} must subclass a seam's spec, such as MixerSpec")
+            raise UserError(f"{spec.__name__} must subclass one kind of spec, such as MixerSpec")
         if missing := sorted(spec.__abstractmethods__):
             raise UserError(f"{spec.__name__} must define {' and '.join(missing)}")
         if unknown := set(spec.supports) - ALL_FEATURES:

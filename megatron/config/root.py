@@ -102,7 +102,7 @@ class Config(Sections):
         objective = self.task.objective
         require(
             not self.training.mtp_num_layers or not objective.reads_examples,
-            f"mtp_num_layers needs rows of tokens, and {objective.label} trains on examples. "
+            f"mtp_num_layers needs rows of tokens, but {objective.label} trains on examples. "
             "Remove one or the other.",
         )
         require(
@@ -110,7 +110,7 @@ class Config(Sections):
             or self.training.train_micro_batch_size_per_gpu != "auto"
             or self.training.memory_per_rank_gib,
             "train_micro_batch_size_per_gpu: auto does not count the memory of the teacher. Give "
-            "a number, or set memory_per_rank_gib to what the student may take",
+            "a number, or set memory_per_rank_gib to what the student may use",
         )
         has_own_head = objective.head == objective.type  # then loading rebuilds it from its keys
         for spec in [*model.components(), *[objective] * has_own_head]:

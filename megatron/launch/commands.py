@@ -152,7 +152,9 @@ COMMANDS = {
         "check that a layout or a plugin gives correct gradients",
         "megatron.diagnostics.verification:verify",
         details="It compares a few steps on the config's layout with the same steps in one "
-        "process. If the config uses a plugin's component, it runs the checks for plugins instead.",
+        "process. If the config uses a plugin's component, it runs the checks for plugins instead. "
+        "The comparison turns off warm-up and attention dropout, uses AdamW in place of 8-bit "
+        "Adam, and saves nothing. If the config names no data, it uses synthetic tokens.",
         before_launch="megatron.diagnostics.conformance.command:run_if_wanted",
         options=flags.VERIFY,
     ),
@@ -175,7 +177,10 @@ COMMANDS = {
     "doctor": Command(
         "check the hosts: versions, GPUs, disks and network",
         "megatron.diagnostics.doctor:doctor",
-        details="It starts the same ranks as training would, and needs no config.",
+        details="It starts the same ranks as training would, with or without a config, and times "
+        "an all-reduce and each rank's matmuls. It warns of hosts that differ, a rank below four "
+        "fifths of the median speed, less than 5 GiB of free disk, Linux before 5.5, and Slurm "
+        "tasks that each see only one GPU.",
         needs_model=False,
         cpu_ranks=2,
     ),

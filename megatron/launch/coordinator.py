@@ -48,7 +48,7 @@ class RankPlacement:
                     return slots, _same_batch(plan, data_ranks) | {"num_nodes": count}
         why = "cannot run the layout and the batch"
         if not plan:
-            why = "might train on another batch, since the run had not yet determined it"
+            why = "might change the global batch size, which the run had not yet fixed"
         raise JobFailed(Failure(f"the {len(hosts)} hosts that are left {why}", 1, is_final=True))
 
     def _slots(self, hosts: Sequence[Host], devices: Sequence[int | None]) -> _Slots:

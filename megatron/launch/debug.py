@@ -98,5 +98,5 @@ def _data_ranks(settings: Settings, forced: dict[str, Any]) -> int:
             raise UserError(remedy)
         device = build_section(ParallelConfig, settings.updated(forced, "--debug")).device
         ranks = max(select_backend(device).device_count() or 0, parallel.ranks_per_model)
-    print(f"note: the batch is that of {ranks} ranks; --set train_batch_size=N gives another job's")
+    print(f"note: using the global batch of {ranks} ranks; --set train_batch_size=N changes it")
     return parallel.layout(ranks).data

@@ -98,7 +98,7 @@ def submit(flags: Sequence[str], script: str, environment: dict[str, str]) -> st
     except OSError as error:
         raise UserError(f"cannot run sbatch: {error.strerror}") from None
     if answer.returncode or not (job := re.search(r"^\d+", answer.stdout, re.MULTILINE)):
-        raise UserError(f"Slurm did not take the job: {answer.stderr.strip()}")
+        raise UserError(f"Slurm refused the job: {answer.stderr.strip()}")
     return job[0]
 
 

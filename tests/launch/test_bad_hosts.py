@@ -58,7 +58,7 @@ def test_without_a_spare_it_is_left_out_only_if_the_layout_allows(running, job, 
 def test_a_failure_that_follows_the_rank_to_the_spare_ends_the_job(running, job):
     status, _, errors = run_on(running, job, "time.sleep(0.5); 1 / 0 if rank else stay()")
     assert status == 1
-    assert errors.endswith("Not restarted: it failed in just this way the last time.\n")
+    assert errors.endswith("Not restarted: the previous attempt failed in the same way.\n")
 
 
 def test_the_only_host_is_kept(job, tmp_path):

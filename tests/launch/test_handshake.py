@@ -52,7 +52,7 @@ def test_strangers_are_turned_away_and_the_job_goes_on(running, job):
         ("node2", arguments, {"DEEPY_JOB_SECRET": "a guess"}),
     ]:
         status, output, errors = running.end(running.start(words, host, env=variables))
-        assert (status, output, "is another one" in errors) == (2, "", True), errors
+        assert (status, output, "is a different job" in errors) == (2, "", True), errors
     second = running.start([*arguments, "--set", "log_dir=elsewhere"], "node2", env=ours)
     status, output, errors = running.end(first)
     assert (status, sorted(output.split()), errors) == (0, ["0", "1"], "")

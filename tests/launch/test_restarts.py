@@ -63,7 +63,7 @@ def test_training_survives_a_kill_an_exception_and_a_hang(faulty, unbroken, tiny
         (KILL, True, 4, 1, r"SIGKILL\nNot restarted: max_restarts \(3\) restarts have led to no"),
         (f"{KILL} if start < 2 else None", True, 3, 0, r"Restart 2 of 3"),
         (f"saved(start); {KILL} if start < 5 else None", True, 6, 0, "Restart 1 of 3, from step 4"),
-        (f"saved(1); {KILL}", True, 4, 1, "restarts have led to no new checkpoint"),
+        (f"saved(1); {KILL}", True, 4, 1, "was reached with no new checkpoint"),
         (KILL, False, 1, 1, "Not restarted: save is not set"),
         (KILL, None, 1, 1, r"killed by SIGKILL\n$"),
         (
@@ -75,7 +75,13 @@ def test_training_survives_a_kill_an_exception_and_a_hang(faulty, unbroken, tiny
         ),
         ("raise UserError('bad data')", True, 1, 2, r"^error: bad data\n$"),
         ("undefined_name", True, 1, 1, r"NameError: name 'undefined_name' is not defined\n$"),
-        ("1 / 0", True, 2, 1, "by zero\nNot restarted: it failed in just this way the last time"),
+        (
+            "1 / 0",
+            True,
+            2,
+            1,
+            "by zero\nNot restarted: the previous attempt failed in the same way",
+        ),
         ("raise OSError('stale handle')", True, 4, 1, "Not restarted: max_restarts"),
         (f"{KILL} if not start else 0\nraise UserError('bad')", True, 2, 2, r"\nerror: bad\n$"),
     ],

@@ -203,7 +203,7 @@ def _are_joined(left: Node, right: Node) -> bool:
 def _comma_error(text: str, key: Key, origin: str) -> UserError:
     return UserError(
         f"{origin}: {key.name} has {text}, but a number cannot hold a comma. Write 25000 or 25_000 "
-        "for thousands, 0.5 for a fraction, and a space after a comma that parts two numbers."
+        "for thousands, 0.5 for a fraction, and a space after a comma that separates two numbers."
     )
 
 

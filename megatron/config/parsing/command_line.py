@@ -84,7 +84,7 @@ def _config_path(folder: str, name: str) -> Path:
     if folder or name != path.stem:
         raise UserError(
             f"cannot read the config file {path}: there is no such file. For the one that comes "
-            f"with deepy, write {namesake.stem} alone, with no folder or ending."
+            f"with deepy, write {namesake.stem} alone, with no folder or extension."
         )
     return namesake
 

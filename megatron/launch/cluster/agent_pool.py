@@ -156,7 +156,7 @@ class AgentListener:
         if len(self._peers) < peers:
             self._peers.append(AgentLink(Host(event.hello.name), event.hello, event.channel))
         else:
-            event.channel.send(JobResult(USER_ERROR_STATUS, "the job there has all its num_nodes"))
+            event.channel.send(JobResult(USER_ERROR_STATUS, "that job already has num_nodes hosts"))
 
     def _describe_missing(self, missing: Sequence[Host], peers: int, seconds: float) -> str:
         if peers:
@@ -168,7 +168,7 @@ class AgentListener:
         listing = ", ".join(names[:_NAMES_SHOWN]) + ", ..." * (len(names) > _NAMES_SHOWN)
         return (
             f"{problem} within launch_timeout ({seconds:g} s): {listing}. Check that every host is "
-            f"up and can reach port {self._listener.getsockname()[1]} here, or raise that key."
+            f"up and can reach port {self._listener.getsockname()[1]} here, or raise the timeout."
         )
 
     def _stop_listening(self) -> None:

@@ -170,9 +170,9 @@ def _connect(address: str, port: int, keys: JobKeys, node_rank: int | None) -> C
         with suppress(handshake.HandshakeRefused):
             return handshake.connect(address, port, key, node_rank=node_rank)
     raise UserError(
-        f"the job at master_addr ({address}), port {port}, is another one: its command, script, "
-        f"config, save folder or {SECRET_VARIABLE} differs from this host's. Give each job a "
-        "master_port of its own, and all hosts of one job the same of those."
+        f"the job at master_addr ({address}), port {port}, is a different job: its command, "
+        f"script, config, save folder or {SECRET_VARIABLE} differs from this host's. Make these "
+        "the same on all hosts of one job, and give each job its own master_port."
     )
 
 

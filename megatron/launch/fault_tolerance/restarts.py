@@ -78,9 +78,9 @@ class Restarts:
         if not self._saves:
             return "save is not set, so there is no checkpoint to resume from"
         if failure.fingerprint and failure.fingerprint == self._fingerprint:
-            return "it failed in just this way the last time"
+            return "the previous attempt failed in the same way"
         if self._count >= self._limit:
-            return f"max_restarts ({self._limit}) restarts have led to no new checkpoint"
+            return f"max_restarts ({self._limit}) was reached with no new checkpoint"
         return None
 
     def _begin_count(self, step: int) -> None:

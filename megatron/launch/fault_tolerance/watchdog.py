@@ -130,7 +130,7 @@ def describe_hang(
     places = defaultdict(list)
     for rank, (_, dump) in sorted(dumps.items()):
         main_thread = dump.strip().rpartition("\n\n")[2].splitlines()[1:]
-        places["\n".join(main_thread[:_FRAMES_SHOWN]) or "  (it gave no stack)"].append(rank)
+        places["\n".join(main_thread[:_FRAMES_SHOWN]) or "  (no stack trace)"].append(rank)
 
     found = stuck_collectives(records)
     # A rank that is missing because it waits in another group is not the cause.

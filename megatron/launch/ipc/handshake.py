@@ -31,7 +31,7 @@ def connect(
     channel = Channel(connection)
     try:
         if not isinstance(challenge := channel.receive(_BYTES), Challenge):
-            raise ConnectionError("what answers there is no deepy launcher")
+            raise ConnectionError("the program at that address is not a deepy launcher")
         nonce, own_address = new_key(), network.local_address(connection)
         proof = _proof(key, "agent", challenge.nonce, nonce)
         channel.send(Hello(host, socket.gethostname(), own_address, node_rank, nonce, proof))

@@ -33,7 +33,9 @@ def main(host: str = "", descriptor: str = "0") -> None:
     """Run an agent. The launcher writes its address and the job to `descriptor`."""
     info, job = read_sized(int(descriptor)), read_sized(int(descriptor))
     if not (isinstance(info, messages.ConnectInfo) and isinstance(job, JobRequest)):
-        sys.exit("the job did not arrive: the launcher must pass standard input on to this host")
+        sys.exit(
+            "no job was received: ssh, srun or mpirun must forward standard input to this host"
+        )
     host = host or os.environ["SLURMD_NODENAME"]
     where = f"{info.address}, port {info.port}"
     try:
@@ -41,7 +43,7 @@ def main(host: str = "", descriptor: str = "0") -> None:
     except OSError as error:
         sys.exit(f"cannot connect back to the launcher at {where}: {error}")
     except handshake.HandshakeRefused:
-        sys.exit(f"what answers at {where} is not the launcher that started this agent")
+        sys.exit(f"the program at {where} is not the launcher that started this agent")
     Agent(channel, job).serve()
 
 

@@ -17,8 +17,8 @@ _XLA_DEFAULTS = {
     "TORCHELASTIC_RUN_ID": "deepy",
 }
 _XLA_SWITCHED_OFF = {
-    "XLA_USE_BF16": "turns the fp32 master weights to bf16; `precision: bf16` is the way",
-    "XLA_DOWNCAST_BF16": "turns the fp32 master weights to bf16; `precision: bf16` is the way",
+    "XLA_USE_BF16": "turns the fp32 master weights to bf16; use `precision: bf16` instead",
+    "XLA_DOWNCAST_BF16": "turns the fp32 master weights to bf16; use `precision: bf16` instead",
     "XLA_DISABLE_FUNCTIONALIZATION": "makes torch-xla split tensors wrongly",
     "XLA_USE_SPMD": "gives all cores to one process, and deepy runs a rank on each",
 }

@@ -44,7 +44,7 @@ class AsyncLogger(Generic[_Logger]):
 
     def send(self, call: Callable[[_Logger], object]) -> None:
         if len(self._calls) >= BACKLOG:
-            self._fall_behind(f"has {BACKLOG:,} records waiting, and gets no more until it moves")
+            self._fall_behind(f"has {BACKLOG:,} records waiting, so later ones are dropped")
             return
         with self._changed:
             self._calls.append(call)

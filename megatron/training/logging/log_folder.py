@@ -70,7 +70,7 @@ class LogFolder:
         if changes := describe_differences(self._defining_keys(), owner.finished_with):
             raise FolderTakenError(
                 f"log_dir: {self.path} holds the log of a finished run with another config: "
-                f"{'; '.join(changes):.300}. Set another log_dir for this one, or delete that."
+                f"{'; '.join(changes):.300}. Set another log_dir, or delete that folder."
             )
         # A kill may come between a run's first checkpoint and the record of it here.
         if not owner.has_saved and owner.last_saved_step() < 0:
@@ -87,7 +87,7 @@ class LogFolder:
         if owner.run_id != own.run_id or owner.last_saved_step() > self._run.start.counters.step:
             raise FolderTakenError(
                 f"log_dir: {self.path} holds the log of another run, which has saved in "
-                f"{owner.save or 'another folder'}. Set another log_dir for this one."
+                f"{owner.save or 'another folder'}. Set another log_dir for this run."
             )
 
     def claim(self, save_lock: FolderLock | None) -> None:
