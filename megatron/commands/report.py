@@ -1,4 +1,8 @@
-"""Write one HTML page with the curves of one run or several. It opens without a network."""
+"""Write one HTML page with the curves of one run or several. It opens without a network.
+
+Drag over a chart to zoom, and double-click to zoom out. The marks show restarts, rollbacks,
+skipped steps and divergences. The browser must support DecompressionStream.
+"""
 
 import argparse
 import math

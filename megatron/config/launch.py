@@ -27,51 +27,72 @@ class LaunchConfig(Section):
     """Launch"""
 
     num_gpus: Annotated[int, Field(ge=-1)] | None = None
-    """Processes on a host. By default one for each GPU, or on CPU as many as the layout needs."""
+    """The number of ranks on each host. The default is one for each GPU or hostfile slot. On CPUs,
+    it is as many as the layout needs."""
     num_nodes: Annotated[int, Field(ge=-1)] = -1
-    """Use this many hosts, the first ones. -1 is all of the hostfile or the Slurm allocation."""
+    """The number of hosts to use, from the start of the hostfile or the Slurm allocation. The rest
+    are spares. -1 uses all of them."""
     hostfile: LocalPath | None = None
-    """A file of `name slots=N` lines. By default `$DLTS_HOSTFILE`, or `/job/hostfile`."""
+    """A file that lists one host on each line, as `name`, `name slots=N` or `name:N`. The default
+    is `$DLTS_HOSTFILE`, or `/job/hostfile` if that exists."""
     include: str | None = None
-    """Hosts and GPUs to use, as `host1@host2:0,1`."""
+    """Use only these hosts and GPUs. `host1@host2:0,1` means all of host1, and GPUs 0 and 1 of
+    host2."""
     exclude: str | None = None
-    """Hosts and GPUs to leave out, written the same way."""
+    """Leave out these hosts and GPUs, written as for `include`."""
     launcher: Literal["pdsh", "ssh", "slurm", "openmpi", "rendezvous", "mvapich"] = "pdsh"
-    """What reaches the other hosts. `pdsh` means Slurm inside a Slurm job, and otherwise `ssh`."""
+    """How deepy starts the other hosts. `pdsh` needs no pdsh: it means `slurm` in an allocation
+    without a hostfile, and otherwise `ssh` with the options in `$PDSH_SSH_ARGS_APPEND`.
+    `rendezvous` ignores any hostfile or allocation, and `mvapich` is refused."""
     force_multi: bool = False
-    """Reach this host through `launcher` too."""
+    """Start this host's ranks through `launcher` too, as if it were another host."""
     master_addr: str | None = None
-    """The first host's address. With `num_nodes` and no list of hosts, the others join there."""
+    """The first host's address. If `num_nodes` is set and there is no hostfile or allocation, the
+    hosts meet there in a rendezvous, where `$MASTER_ADDR` is the default."""
     master_port: Annotated[int, Field(gt=0, lt=65536)] | None = None
-    """The port to meet on. By default a free one, or 29500 where the hosts start by themselves."""
+    """The port on which the hosts meet. The default is a free port, or in a rendezvous
+    `$MASTER_PORT` or 29500. Two rendezvous that start at once on the same first host need different
+    ports."""
     node_rank: NonNegativeInt | None = None
-    """This host's place in a rendezvous. By default `$NODE_RANK`, or by the hosts' names."""
+    """This host's position in a rendezvous, from 0. The default is `$NODE_RANK`, or else the order
+    of the host names."""
     launch_timeout: Annotated[float, Field(gt=0, le=_WEEK)] = 600
-    """Seconds for all hosts to join."""
+    """The seconds to wait for all hosts to join."""
     forward_env: list[str] = []
-    """More environment variables to send to the other hosts. `*` matches any text."""
+    """More environment variables to send to the other hosts, as in `[HTTPS_PROXY, MY_*]`. These are
+    always sent: `NCCL_*`, `OFI_NCCL_*`, `NVSHMEM_*`, `FI_*`, `GLOO_*`, `UCX_*`, `TORCH*`,
+    `PYTORCH_*`, `TRITON_*`, `CUBLAS*`, `CUDNN_*`, `NEURON_*`, `XLA_*`, `AWS_*`, `AZURE_*`,
+    `GCSFS_*`, `FSSPEC_*`, `HF_*` and the search paths."""
     account: str | None = None
-    """The Slurm account, where `srun` has to ask for the hosts."""
+    """The Slurm account. It is used when `launcher: slurm` has to request the hosts of a
+    hostfile."""
     comment: str | None = None
-    """The Slurm comment, where `srun` has to ask for the hosts."""
+    """The Slurm job's comment. It is used in the same case as `account`."""
     max_restarts: NonNegativeInt = 3
-    """Restarts after a dead or hung rank or host, counted since the last new checkpoint."""
+    """How often to restart after a rank or host dies or hangs. The count starts again at each new
+    checkpoint."""
     hang_timeout: Annotated[float, Field(ge=0, le=_WEEK)] = 600
-    """Seconds in which no rank works, after which training has hung. 0 turns the watchdog off."""
+    """Restart the job when no rank has done any work for this many seconds. 0 turns the watchdog
+    off."""
     collective_timeout: Annotated[float, Field(ge=1, le=_WEEK)] | None = None
-    """Seconds that a rank waits for the others. By default 4 hours if watched, else 30 minutes."""
+    """The seconds that a rank waits for the others in a collective. The default is 4 hours with the
+    watchdog, and 30 minutes without it."""
     on_failure: _Command | None = None
-    """A shell command to run at each restart, and when training fails for good."""
+    """A shell command to run when the job restarts, stalls on storage or fails. `$DEEPY_EVENT` and
+    `$DEEPY_MESSAGE` say what happened."""
     on_finish: _Command | None = None
-    """A shell command to run when training has finished, or has stopped as it was asked to."""
+    """A shell command to run when training finishes, or stops for a signal or a limit."""
     checkpoint_interval_in_mins: PositiveFloat | None = None
-    """Also save once this many minutes have passed since the last save."""
+    """Also save a checkpoint when this many minutes have passed since the last one."""
     exit_duration_in_mins: PositiveFloat | None = None
-    """Save and stop this many minutes after the command was given."""
+    """Save and stop this many minutes after the command started. Restarts do not reset the
+    clock."""
     slurm_margin_in_mins: PositiveFloat | None = None
-    """Time to save in, ahead of Slurm's limit. By default a tenth of that, and at most 10."""
+    """The minutes to reserve for one save before Slurm's time limit. deepy adds the longest step
+    and evaluation so far. The default is a tenth of the limit, and at most 10."""
     requeue: bool = True
-    """Requeue a Slurm batch job that has stopped for its time limit, preemption or SIGUSR1."""
+    """Requeue a Slurm batch job that stops for its time limit, preemption or SIGUSR1. Slurm then
+    runs the whole batch script again, so turn this off if the script does more than train."""
 
     @property
     def ranks_per_host(self) -> int | None:

@@ -14,32 +14,39 @@ class ReportingConfig(Section):
     """Logging"""
 
     log_interval: PositiveInt = 100
-    """Steps between lines of the console and of `metrics.jsonl`."""
+    """The number of steps between lines on the console and in `metrics.jsonl`."""
     neox_log_lines: bool = True
-    """Print GPT-NeoX's long line before each short line when the output is not a terminal. Set it
-    to false if no script parses your logs."""
+    """When the output is not a terminal, print GPT-NeoX's long line before each step and validation
+    line. Turn this off if no script parses your logs."""
     log_dir: LocalPath | None = None
-    """Folder for `metrics.jsonl` and for copies of each host's console output."""
+    """The folder for `metrics.jsonl` and for each rank's output."""
     peak_theoretical_tflops: PositiveFloat | None = None
-    """One device's peak rate, for MFU. Known for common GPUs."""
+    """One device's peak TFLOPS, from which MFU is computed. deepy knows the value for Trainium, and
+    for common GPUs in 16-bit precision."""
     char_level_ppl: bool = False
-    """Also report the perplexity per character of each evaluation."""
+    """Also report each evaluation's perplexity per character. The tokens per character are measured
+    on its first 256 samples."""
     log_layers: bool = False
-    """Log each layer's update size, expert load and largest attention logit."""
+    """Log each layer's update size, expert load and largest attention logit. Logged steps then
+    repeat the query-key matmul. The update size of a large matrix is measured on a sample of its
+    rows."""
     log_gradient_noise_scale: bool = False
-    """Log the batch size above which a larger one saves few steps. It triples each logged step."""
+    """Log `gradient_noise_scale`, the batch size above which a larger batch saves few steps. Each
+    logged step takes three times as long. It does not work with `engine: deepspeed`, or with tasks
+    that train on packed examples."""
     log_param_norm: bool = False
-    """Report each parameter's norm."""
+    """Send each parameter's norm to the trackers, as `parameter_norms/NAME`."""
     log_grad_norm: bool = False
-    """Report each gradient's norm."""
+    """Send each gradient's norm to the trackers, as `gradient_norms/NAME`."""
     log_grad_pct_zeros: bool = False
-    """Report the percentage of zeros in each gradient."""
+    """Send each gradient's percentage of zeros to the trackers, as `pct_grad_zeros/NAME`."""
     log_optimizer_states: bool = False
-    """Report the norm of each tensor of optimizer state."""
+    """Send the norm of each optimizer state tensor to the trackers, as
+    `optimizer_state_norms/NAME_KEY`."""
     tensorboard_dir: LocalPath | None = None
-    """Folder for TensorBoard events and profiler traces."""
+    """The folder for TensorBoard events. Setting it turns TensorBoard logging on."""
     use_wandb: bool = False
-    """Report to Weights & Biases."""
+    """Log to Weights & Biases."""
     wandb_project: str = "neox"
     """The W&B project."""
     wandb_team: str | None = None
@@ -49,11 +56,11 @@ class ReportingConfig(Section):
     wandb_run_name: str | None = None
     """The W&B run's name."""
     wandb_host: str | None = None
-    """Address of a W&B server of your own."""
+    """The address of your own W&B server."""
     wandb_init_all_ranks: bool = False
     """Open a W&B run on every rank, so that each reports its system metrics."""
     use_comet: bool = False
-    """Report to Comet."""
+    """Log to Comet."""
     comet_workspace: str | None = None
     """The Comet workspace."""
     comet_project: str | None = None
@@ -63,14 +70,17 @@ class ReportingConfig(Section):
     comet_tags: list[str] = []
     """Tags of the Comet experiment."""
     comet_others: _FreeForm = {}
-    """More values to record with the Comet experiment. Nothing else is given them."""
+    """More values to record with the Comet experiment. They are never stored in checkpoints or
+    logs."""
     profile: bool = False
-    """Write a PyTorch profiler trace for each rank."""
+    """Write a PyTorch profiler trace `rank<N>.pt.trace.json` for each rank, and each operator's
+    shapes and time to `rank<N>.operators.json`. They go to `tensorboard_dir`, or else `log_dir`."""
     profile_step_start: NonNegativeInt = 10
     """The first step to profile."""
     profile_step_stop: NonNegativeInt = 12
     """The last step to profile."""
     memory_profiling: bool = False
-    """Record CUDA allocations, and write a snapshot after `profile_step_stop`."""
+    """Record CUDA allocations, and write a snapshot after `profile_step_stop`, or when the run
+    fails before that step."""
     memory_profiling_path: LocalPath | None = None
-    """Folder for that snapshot."""
+    """The folder for the snapshot of `memory_profiling`. The default is `log_dir`."""
