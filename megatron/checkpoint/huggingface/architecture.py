@@ -8,10 +8,11 @@ from pydantic import ValidationError
 
 from megatron.checkpoint.huggingface.config_rules import Keys
 from megatron.checkpoint.huggingface.family import LAYER_KEYS, Family
-from megatron.checkpoint.huggingface.model_folder import CONFIG_FILE, ModelFolder, is_hub_name
+from megatron.checkpoint.huggingface.model_folder import CONFIG_FILE, ModelFolder
 from megatron.config import CheckpointConfig, ModelConfig, Settings, TokenizerConfig, build_section
 from megatron.config.section import require
 from megatron.errors import UserError
+from megatron.storage.hub_names import is_hub_name
 from megatron.tokenizer.huggingface import has_tokenizer
 
 _LONGEST_DEFAULT_SEQUENCE = 4096

@@ -13,7 +13,6 @@ from megatron.checkpoint.huggingface.heads import read_head
 from megatron.checkpoint.huggingface.model_folder import (
     CONFIG_FILE,
     ModelFolder,
-    is_hub_name,
     read_generation_config,
 )
 from megatron.checkpoint.huggingface.mtp import is_in_depths, their_depths
@@ -26,6 +25,7 @@ from megatron.model.head import EMBEDDING_NAME
 from megatron.model.size import parameter_shardings
 from megatron.mpu import Box
 from megatron.mpu.sharding import box_shape
+from megatron.storage.hub_names import is_hub_name
 from megatron.storage.paths import locate, names_in
 
 # Masks and frequencies that older releases saved, and that follow from the config.

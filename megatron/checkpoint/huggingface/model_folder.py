@@ -1,7 +1,6 @@
 """A model's folder or cached Hub repository, and the generation settings that it holds."""
 
 import json
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -29,15 +28,9 @@ _SMALL_FILES = (
     PICKLE_FILE + INDEX_SUFFIX,
     *huggingface.MODEL_FILES,
 )
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?")
 SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 # Models from before generation_config.json keep these in config.json.
 _SAMPLING_KEYS = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
-
-
-def is_hub_name(location: str) -> bool:
-    # Under a folder that exists here, `owner/name` is a mistyped path.
-    return bool(_HUB_NAME.fullmatch(location)) and not Path(location.partition("/")[0]).exists()
 
 
 def write_json(path: Path, content: dict[str, Any] | list[Any]) -> None:
