@@ -10,7 +10,9 @@ from typing import get_args
 
 from megatron.config.data import TokenizerConfig, TokenizerType
 from megatron.errors import UserError, exit_on_user_error
-from megatron.preprocessing.files import Listing, unnamed_texts
+from megatron.preprocessing.blocks import BlockReader
+from megatron.preprocessing.files import Listing, list_inputs
+from megatron.preprocessing.formats import NamedKind
 from megatron.preprocessing.preprocess import SkippedErrors
 from megatron.preprocessing.reading import MAX_LINE_MIB, TextCorpus
 from megatron.storage.outputs import add_overwrite_flag
@@ -26,15 +28,32 @@ def positive_int(text: str) -> int:
 
 def add_reading_flags(parser: argparse.ArgumentParser, key: str = "text") -> None:
     add = parser.add_argument
-    add("--jsonl-keys", nargs="+", default=[key], help=f"the fields to read (default: {key})")
-    add("--join-lists", action="store_true", help="read a list of strings as one document")
-    add("--skip-bad", action="store_true", help="skip and count bad lines and files")
+    add(
+        "--jsonl-keys",
+        nargs="+",
+        default=[key],
+        metavar="KEY",
+        help=f"the JSON fields or table columns that hold the documents (default: {key})",
+    )
+    add(
+        "--join-lists",
+        action="store_true",
+        help="read a field that is a list of strings as one document, with blank lines between "
+        "the strings",
+    )
+    add(
+        "--skip-bad",
+        action="store_true",
+        help="skip bad records and files instead of stopping. The first 20 errors are shown, and "
+        "all are counted. A corrupt file keeps the documents from before the corruption",
+    )
     add(
         "--max-line-mib",
         type=positive_int,
         default=MAX_LINE_MIB,
-        help="the largest document; tokenizing can take 200 times its size in memory "
-        "(default: %(default)s)",
+        metavar="MIB",
+        help=f"the size of the largest document, up to {LARGEST_LINE_MIB}. Tokenizing a document "
+        "can take 200 times its size in memory (default: %(default)s)",
     )
 
 
@@ -45,34 +64,61 @@ def corpus_parser(description: str | None, key: str = "text") -> argparse.Argume
         "--input",
         required=True,
         nargs="+",
-        help="files, folders or globs, separated by commas or spaces: JSON Lines or plain "
-        "text, which may be compressed; Parquet; Arrow; .zip; .tar",
+        help="files, folders, globs or URLs (hf://, s3://, gs://), separated by commas or spaces. "
+        "They may hold JSON Lines, JSON arrays, CSV, TSV, Parquet, Arrow, plain text, source code, "
+        "zip and tar archives, or a data set written by save_to_disk",
+    )
+    parser.add_argument(
+        "--format",
+        choices=get_args(NamedKind),
+        help="read every input file in this format, whatever its name. Archives are still opened, "
+        "and an ending such as .gz still names the compression. raw-tsv is TSV without quoting "
+        "(default: each file's ending decides)",
     )
     add_reading_flags(parser, key)
     add_overwrite_flag(parser)
     return parser
 
 
-def corpus_of(arguments: argparse.Namespace, listing: Listing) -> TextCorpus:
+def listing_of(arguments: argparse.Namespace) -> Listing:
+    """List the files of `--input`, and print any warning about them."""
     if arguments.max_line_mib > LARGEST_LINE_MIB:
         raise UserError(f"--max-line-mib can be at most {LARGEST_LINE_MIB}")
-    paths, ignored = listing.each_once()
+    reader = BlockReader(arguments.jsonl_keys, arguments.max_line_mib, stated=arguments.format)
+    listing = list_inputs(arguments.input, reader)
+    for warning in listing.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    return listing
+
+
+def corpus_of(arguments: argparse.Namespace, listing: Listing) -> TextCorpus:
+    listing = listing.each_once()
     return TextCorpus(
-        paths,
+        listing.paths,
         list(dict.fromkeys(arguments.jsonl_keys)),
         arguments.max_line_mib,
         SkippedErrors() if arguments.skip_bad else None,
-        ignored=ignored,
+        ignored=listing.ignored,
         joins_lists=arguments.join_lists,
-        unnamed_texts=unnamed_texts(paths),
+        formats=listing.formats,
+        stated=arguments.format,
     )
 
 
 def add_tokenizer_flags(parser: argparse.ArgumentParser, required: bool) -> None:
     add = parser.add_argument
-    add("--tokenizer-type", required=required, choices=get_args(TokenizerType))
-    add("--vocab-file", help="the tokenizer's file, folder or name; --vocab for short")
-    add("--merge-file", help="the merges of a GPT2BPETokenizer")
+    add(
+        "--tokenizer-type",
+        required=required,
+        choices=get_args(TokenizerType),
+        help="the kind of tokenizer. HFTokenizer reads any Hugging Face tokenizer",
+    )
+    add(
+        "--vocab-file",
+        help="the tokenizer: a file, a Hugging Face model's folder or Hub name, or the name of a "
+        "tiktoken encoding",
+    )
+    add("--merge-file", help="the merges.txt of a GPT2BPETokenizer")
 
 
 def tokenizer_of(arguments: argparse.Namespace) -> TokenizerConfig:
@@ -90,7 +136,14 @@ def tokenizer_of(arguments: argparse.Namespace) -> TokenizerConfig:
 
 def add_workers_flag(parser: argparse.ArgumentParser) -> None:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    parser.add_argument("--workers", type=positive_int, default=cores, help="default: all cores")
+    parser.add_argument(
+        "--workers",
+        type=positive_int,
+        default=cores,
+        metavar="N",
+        help="the number of tokenizing processes. It does not change the output "
+        "(default: all cores)",
+    )
 
 
 @contextmanager

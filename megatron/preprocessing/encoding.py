@@ -8,16 +8,15 @@ import numpy as np
 from megatron.data.files.labels import IGNORED_LABEL, LABEL_DTYPE
 from megatron.data.files.token_file import token_dtype
 from megatron.errors import UserError, import_optional
-from megatron.preprocessing.blocks import InputBlock
 from megatron.preprocessing.labelling import Example, Labelling, Remark, add_remarks
 from megatron.preprocessing.reading import PlacedBlock, ReadPosition
 from megatron.preprocessing.records import (
+    InputBlock,
     Reader,
     as_text,
     is_document,
     joining_lists,
     parse,
-    place_of,
 )
 from megatron.preprocessing.skips import Skip
 from megatron.tokenizer import Tokenizer
@@ -86,7 +85,7 @@ class BlockEncoder:
         remarks: dict[str, Remark] = {}
         for number, record in zip(numbers, records, strict=True):
             for remark in filter(None, (example.remark for example in record)):
-                remarks = add_remarks(remarks, {remark: Remark(1, place_of(block, number))})
+                remarks = add_remarks(remarks, {remark: Remark(1, block.place(number))})
         outputs = [output for examples in columns for output in self._tokens_and_labels(examples)]
         return Encoded(place, outputs, skips, remarks)
 

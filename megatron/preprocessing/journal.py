@@ -17,6 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 from megatron.data.files.token_file import TokenCounts, TokenWriter
 from megatron.preprocessing.labelling import Remark
 from megatron.preprocessing.reading import PlacedBlock, ReadPosition, TextCorpus
+from megatron.preprocessing.remote import Source
 from megatron.preprocessing.skips import WORK_FOLDER_ENDING
 from megatron.storage.atomic import locked, replacing
 
@@ -47,7 +48,8 @@ class Journal:
         """Start with no progress. `settings` is a hash of all that decides the tokens."""
         self.path = folder / JOURNAL_FILE
         self._corpus = corpus
-        self._stamps = list(accumulate(corpus.paths, partial(_stamp, Path.cwd()), initial=settings))
+        stamp = partial(_stamp, str(Path.cwd()), corpus)
+        self._stamps = list(accumulate(corpus.paths, stamp, initial=settings))
         self.latest = JournalEntry(ReadPosition(), (TokenCounts(),) * outputs, (0,) * outputs)
         self._file_start = self._previous = self.latest
         self._saver: Future[None] = Future()
@@ -121,10 +123,10 @@ class Journal:
         return xxhash.xxh3_64_hexdigest(repr(facts).encode())
 
 
-def _stamp(folder: Path, before: int, path: Path) -> int:
+def _stamp(folder: str, corpus: TextCorpus, before: int, path: Source) -> int:
     status = path.stat()
-    root = "" if path.is_absolute() else str(folder)
-    facts = (root, str(path), status.st_size, status.st_mtime_ns)
+    root = "" if path.is_absolute() else folder
+    facts = (root, str(path), status.st_size, status.st_mtime_ns, corpus.format_of(path))
     return xxhash.xxh3_64_intdigest(repr(facts).encode(), before)
 
 

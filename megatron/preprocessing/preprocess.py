@@ -25,12 +25,13 @@ from megatron.preprocessing.journal import Journal, JournalEntry, work_folder
 from megatron.preprocessing.labelling import Labelling, Remark, add_remarks
 from megatron.preprocessing.pool import map_in_order
 from megatron.preprocessing.reading import PlacedBlock, ReadPosition, TextCorpus
+from megatron.preprocessing.remote import on_disk
 from megatron.preprocessing.skips import Skip
 from megatron.preprocessing.token_output import TokenOutput
 from megatron.storage.outputs import OtherWorkError
 from megatron.tokenizer import Tokenizer, build_tokenizer
 
-READING_RULES = 2
+READING_RULES = 3
 """A version that rises when the same files give other documents. No job resumes across it."""
 TOKENS_WORTH_KEEPING = 1 << 24
 """The tokens after which a refused job keeps its work, so that `--overwrite` resumes it."""
@@ -218,7 +219,7 @@ def _check_outputs(job: PreprocessingJob, targets: Sequence[TokenOutput]) -> Non
         if "/" in key:
             raise UserError(f'--jsonl-keys: "{key}" cannot be part of a file name. Rename it')
     tokenizer_files = filter(None, (job.tokenizer.vocab_file, job.tokenizer.merge_file))
-    inputs = [*job.corpus.paths, *map(Path, tokenizer_files)]
+    inputs = [*on_disk(job.corpus.paths), *map(Path, tokenizer_files)]
     for target in targets:
         target.check(inputs)
 
@@ -244,6 +245,15 @@ class SkippedErrors:
 def print_remarks(remarks: Mapping[str, Remark]) -> None:
     for text, remark in remarks.items():
         print(f"{remark.examples:,} {text}; the first is {remark.first_place}")
+
+
+def _unnamed_texts(corpus: TextCorpus) -> dict[str, Remark]:
+    """A remark on the files that were taken for plain text although their names do not say so."""
+    texts = [p for p in corpus.paths if (form := corpus.format_of(p)) and form.kind == "unknown"]
+    if not texts:
+        return {}
+    first = str(texts[0]).encode(errors="backslashreplace").decode()
+    return {"files of unknown format were read as plain text": Remark(len(texts), first)}
 
 
 def run_job(
@@ -281,10 +291,7 @@ def run_job(
         size = f"{counts.documents:,} documents, {counts.tokens:,} tokens"
         written = "the labels" if output.holds_labels else f"{size}, {empty:,} empty texts skipped"
         print(f"wrote {output.prefix}.bin and .idx: {written}")
-    if texts := [path for path in job.corpus.paths if path in job.corpus.unnamed_texts]:
-        first = str(texts[0]).encode(errors="backslashreplace").decode()
-        heading = "files of unknown format were read as plain text"
-        print_remarks({heading: Remark(len(texts), first)})
+    print_remarks(_unnamed_texts(job.corpus))
     print_remarks(add_skips(progress.remarks, job.corpus.ignored))
     print(
         f"read {len(job.corpus.paths):,} files of {starts[-1] / 1e6:,.1f} MB in "

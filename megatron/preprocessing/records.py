@@ -3,19 +3,41 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from io import BytesIO
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import orjson
 
 from megatron.preprocessing import skips
-from megatron.preprocessing.blocks import InputBlock, too_large
-from megatron.preprocessing.skips import Skip
+from megatron.preprocessing.skips import Skip, too_large
 
 # UTF-16 has a NUL in every Latin letter and every space. A stray one in web text is common.
 _MOST_NULS_SHARE = 1 / 32
+_UNITS = {"cells": "row", "rows": "row", "items": "item"}
 
 Reader = Callable[[Any, str, Mapping[str, Any]], Any]
 """A function of a field's value, its key and its record. `ValueError` marks a bad record."""
+
+
+class InputBlock(NamedTuple):
+    """A piece of an input file that a worker can parse."""
+
+    kind: Literal["lines", "cells", "items", "rows", "text", "error", "ignored"]
+    """`lines`, `cells` and `items` are JSON Lines: as the file has them, made from the rows of a
+    CSV, or made from a JSON array. `rows` is an Arrow stream, and `text` is one document."""
+    source: str
+    data: bytes
+    first: int = 1
+    """The number of its first line, row or item."""
+    cause: str = ""
+    """The summary's heading for an error or an ignored file."""
+    may_be_binary: bool = False
+
+    @property
+    def holds_nothing(self) -> bool:
+        return self.kind in ("lines", "cells", "items") and not self.data.strip()
+
+    def place(self, number: int) -> str:
+        return f"{self.source}, {_UNITS.get(self.kind, 'line')} {number}"
 
 
 class Parsed(NamedTuple):
@@ -69,7 +91,7 @@ def _refuse_utf16(text: str) -> None:
 
 def parse(block: InputBlock, keys: Sequence[str], max_mib: int, read: Reader = as_text) -> Parsed:
     match block.kind:
-        case "lines":
+        case "lines" | "cells" | "items":
             return _parse_lines(block, keys, read)
         case "rows":
             return _parse_rows(block, keys, max_mib, read)
@@ -81,10 +103,6 @@ def parse(block: InputBlock, keys: Sequence[str], max_mib: int, read: Reader = a
 
 def is_document(text: str) -> bool:
     return bool(text) and not text.isspace()
-
-
-def place_of(block: InputBlock, number: int) -> str:
-    return f"{block.source}, {'row' if block.kind == 'rows' else 'line'} {number}"
 
 
 def _parse_lines(block: InputBlock, keys: Sequence[str], read: Reader) -> Parsed:
@@ -113,14 +131,14 @@ def _parse_lines(block: InputBlock, keys: Sequence[str], read: Reader) -> Parsed
 
 
 def _parse_rows(block: InputBlock, keys: Sequence[str], max_mib: int, read: Reader) -> Parsed:
-    from megatron.preprocessing import tables
+    from megatron.preprocessing.formats import tables
 
     parsed, limit = Parsed([], [], []), max_mib << 20
     for number, read_row in enumerate(tables.records_of(block.data), block.first):
         try:
             record = read_row()
             if len(block.data) > limit and any(_size(value) > limit for value in record.values()):
-                place = place_of(block, number)
+                place = block.place(number)
                 parsed.skips.append(Skip(skips.TOO_LARGE, place, too_large(place, max_mib)))
                 continue
             parsed.records.append([read(record[key], key, record) for key in keys] or [record])
@@ -141,8 +159,12 @@ def _parse_text(block: InputBlock, keys: Sequence[str], read: Reader) -> Parsed:
     try:
         text = block.data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
         return Parsed([[read(text, keys[0], {})]], [1], [])
-    except UnicodeDecodeError as error:
-        place = place_of(block, error.object.count(b"\n", 0, error.start) + 1)
+    except (UnicodeDecodeError, _RecordError) as error:
+        if block.may_be_binary:
+            return Parsed([], [], [Skip(skips.BINARY, block.source)])
+        if isinstance(error, _RecordError):
+            return Parsed([], [], [_skip_for(block, 1, error)])
+        place = block.place(error.object.count(b"\n", 0, error.start) + 1)
         message = f"{place}: the text is not UTF-8. Convert it"
         return Parsed([], [], [Skip(skips.NOT_UTF8, place, message)])
     except ValueError as error:
@@ -162,7 +184,7 @@ def _values_of(record: object, keys: Sequence[str]) -> list[object]:
 
 
 def _skip_for(block: InputBlock, number: int, error: Exception) -> Skip:
-    place, (cause, problem) = place_of(block, number), _cause_and_problem(error)
+    place, (cause, problem) = block.place(number), _cause_and_problem(error)
     return Skip(cause, place, f"{place}: {problem}. Fix or remove it")
 
 
@@ -175,8 +197,13 @@ def _cause_and_problem(error: Exception) -> tuple[str, str]:
         case UnicodeEncodeError():
             return skips.NOT_UTF8, "the text holds half of a surrogate pair"
         case json.JSONDecodeError(doc="["):
-            hint = "`jq -c '.[]'` converts it"
+            hint = "name the file .json, or set --format json"
             return skips.NOT_JSON, f"a JSON array starts here, where JSON Lines belong ({hint})"
+        case json.JSONDecodeError(doc="{"):
+            return skips.NOT_JSON, (
+                "a JSON object starts here and spans several lines. Records must be one to a line, "
+                "or in one array (`jq -c` converts them). For source code, set --format text"
+            )
         case json.JSONDecodeError():
             detail = f"{error.msg}: column {error.colno}"
             return skips.NOT_JSON, f"not one JSON object, as each line must be ({detail})"

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import xxhash
 
 from megatron.errors import UserError
+from megatron.preprocessing.remote import Source
 
 _NAME = re.compile(r"(.*)-(\d{5,})-of-(\d{5,})(_.*_document)")
 
@@ -25,7 +26,7 @@ class CorpusShard(NamedTuple):
             raise UserError(f"--shard is {text}; write I/N, with I from 0 to N - 1, such as 0/8")
         return cls(int(found[1]), int(found[2]))
 
-    def files(self, paths: Sequence[Path]) -> Sequence[Path]:
+    def files(self, paths: Sequence[Source]) -> Sequence[Source]:
         """This shard's files. They are consecutive, so merging the shards gives one job's bytes."""
         if len(paths) < self.total:
             raise UserError(
@@ -39,7 +40,7 @@ class CorpusShard(NamedTuple):
         return f"{output_prefix}-{self.number:05}-of-{self.total:05}"
 
 
-def listing_digest(paths: Sequence[Path]) -> str:
+def listing_digest(paths: Sequence[Source]) -> str:
     """A hash of the input files' names, without their folder, which may differ between hosts."""
     return xxhash.xxh3_128_hexdigest(b"/".join(os.fsencode(path.name) for path in paths))
 

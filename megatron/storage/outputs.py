@@ -22,7 +22,7 @@ from megatron.storage.atomic import check_writable, replace_durably, scratch_fol
 OVERWRITE_FLAG = "--overwrite"
 OVERWRITE_OPTIONS: dict[str, Any] = {
     "action": "store_true",
-    "help": "replace an output that holds other work",
+    "help": "replace an existing output that was made from other inputs or settings",
 }
 RECEIPT_VERSION = 2
 _OPENING_BYTES = 4096

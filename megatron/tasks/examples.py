@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ import xxhash
 from megatron.data.plan import DataPlan, SourcePlan, stage_of_sample
 from megatron.data.shuffle import shuffled_range
 from megatron.errors import UserError
+from megatron.preprocessing.remote import Source
 from megatron.tasks import ExampleTask, Record
 from megatron.tasks.reading import TextEncoder, example_files, records_in
 from megatron.tokenizer import Tokenizer
@@ -26,7 +26,7 @@ class Texts(NamedTuple):
     lengths: np.ndarray
     """[examples, texts]."""
     records: list[Record]
-    files: list[tuple[Path, int]]
+    files: list[tuple[Source, int]]
     """Each file, and its number of examples."""
     cut: int
     """The number of truncated texts."""
@@ -46,7 +46,7 @@ class Texts(NamedTuple):
         counts = (source.epoch_samples for source in stored)
         for path in example_files(paths, len(stored) or None):
             before = len(records)
-            for block in records_in(path, keys, next(counts, None)):
+            for block in records_in(path, keys, next(counts, None), task.target_keys):
                 columns = [encoder.encode(block, key) for key in task.text_keys]
                 sequences = list(chain.from_iterable(zip(*columns, strict=True)))
                 tokens.append(np.fromiter(chain.from_iterable(sequences), np.uint32))

@@ -1,58 +1,79 @@
-"""Reading examples from JSON Lines and Parquet, with errors that name the file and the line."""
+"""Reading examples from files of records, with errors that name the file and the line."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
+
+import orjson
 
 from megatron.config import Config
 from megatron.errors import UserError
-from megatron.preprocessing.blocks import BlockReader, InputBlock
-from megatron.preprocessing.files import format_of, input_files, list_inputs, matching, split_names
-from megatron.preprocessing.reading import MAX_LINE_MIB
-from megatron.preprocessing.records import is_document, parse, place_of
+from megatron.preprocessing.blocks import BlockReader
+from megatron.preprocessing.files import input_files, list_inputs, matching, split_names
+from megatron.preprocessing.formats import format_of
+from megatron.preprocessing.reading import MAX_LINE_MIB, read_files
+from megatron.preprocessing.records import InputBlock, is_document, parse
+from megatron.preprocessing.remote import Source, on_disk
+from megatron.preprocessing.skips import UNSUPPORTED_FILE
 from megatron.tasks import Record
 from megatron.tokenizer import Tokenizer
 
 # Earlier releases skipped any file or folder with such a name.
 _STARTS = ("readme", "license", "_success", "__macosx")
 _ENDINGS = ("~", ".bin", ".idx", ".meta.json", ".partial")
+_FORMATS = "Examples need JSON Lines, a JSON array, CSV, TSV, Parquet or Arrow"
+_FLAG_REMEDY = re.compile(r", or (raise|set) --[\w-]+( json)?|\. [^.]*, (set|use) --format [\w-]+")
 
 logger = logging.getLogger(__name__)
 
 
 def read_records(
-    paths: Iterable[str | Path], keys: Sequence[str], reads_hidden_lines: bool = False
+    paths: Sequence[Source],
+    keys: Sequence[str],
+    reads_hidden_lines: bool = False,
+    label_keys: Sequence[str] = (),
 ) -> Iterator[list[Record]]:
-    """Yield blocks of records, in the order of the files, folders and globs."""
+    """Yield blocks of records. In a CSV, cells under `label_keys` may spell numbers and lists."""
     reader = BlockReader(keys, MAX_LINE_MIB, reads_hidden_lines=reads_hidden_lines)
-    for path in input_files(map(str, paths)):
-        for block, _ in reader.read(path):
-            if records := _records_in(block, keys):
-                yield records
+    for _, block in read_files(reader, paths):
+        if records := _records_in(block, keys):
+            for record in records if block.kind == "cells" else ():
+                record.values.update({key: _label_in(record.values[key]) for key in label_keys})
+            yield records
 
 
-def read_whole_records(
-    paths: Iterable[str | Path], wanted: Sequence[str]
-) -> Iterator[list[Record]]:
+def read_whole_records(paths: Sequence[Source], wanted: Sequence[str]) -> Iterator[list[Record]]:
     """Like `read_records`, but a record has those of the `wanted` fields that its file gives it."""
-    reader = BlockReader((), MAX_LINE_MIB, optional_keys=wanted)
-    for path in input_files(map(str, paths)):
-        for block, _ in reader.read(path):
-            if records := _records_in(block, ()):
-                yield records
+    for _, block in read_files(BlockReader((), MAX_LINE_MIB, optional_keys=wanted), paths):
+        if records := _records_in(block, ()):
+            yield records
+
+
+def _label_in(cell: str) -> Any:
+    """The JSON value that a cell spells, such as 4.5, TRUE or [1, 2], or else its text."""
+    with suppress(orjson.JSONDecodeError):
+        value = orjson.loads(cell.lower() if cell.lower() in ("true", "false") else cell)
+        if isinstance(value, int | float | list):
+            return value
+    return cell
 
 
 def _records_in(block: InputBlock, keys: Sequence[str]) -> list[Record]:
     if block.kind == "text":
-        raise UserError(f"{block.source} is plain text. Examples need JSON Lines or Parquet")
+        raise UserError(f"{block.source} is plain text. {_FORMATS}")
+    if block.cause == UNSUPPORTED_FILE and "--format" in block.data.decode():
+        raise UserError(f"{block.source} is in an unsupported format, by its name. {_FORMATS}")
     parsed = parse(block, keys, MAX_LINE_MIB, read=lambda value, *_: value)
     if error := next((skip.message for skip in parsed.skips if skip.message), None):
-        # The remedies name the flags of preprocess_data.py.
+        # The remedies name the flags of `deepy preprocess`.
         error = error.replace("--jsonl-keys", "text_key, label_key or positive_key")
-        raise UserError(error.removesuffix(", or raise --max-line-mib"))
+        raise UserError(_FLAG_REMEDY.sub("", error))
     return [
-        Record(place_of(block, number), dict(zip(keys, values, strict=True)) if keys else values[0])
+        Record(block.place(number), dict(zip(keys, values, strict=True)) if keys else values[0])
         for number, values in zip(parsed.numbers, parsed.records, strict=True)
     ]
 
@@ -68,7 +89,7 @@ class TextEncoder:
         self.cut = 0
         """The number of texts that were longer than `seq_length`."""
 
-    def records(self, paths: Sequence[Path]) -> Iterator[list[Record]]:
+    def records(self, paths: Sequence[Source]) -> Iterator[list[Record]]:
         """Read the records that `deepy predict` scores."""
         return read_records(paths, [self._key])
 
@@ -107,7 +128,7 @@ def _text_of(record: Record, key: str) -> str:
     raise UserError(f'{record.place}: "{key}" {problem}. Give it a text, or remove the example')
 
 
-def example_files(paths: Sequence[str], count_before: int | None) -> list[Path]:
+def example_files(paths: Sequence[str], count_before: int | None) -> list[Source]:
     """List the files. A resumed run had `count_before`, and its data plan checks their content."""
     files = list_inputs(paths).of_examples()
     if count_before in (None, len(files)):
@@ -115,27 +136,29 @@ def example_files(paths: Sequence[str], count_before: int | None) -> list[Path]:
     earlier = [file for name in split_names(paths) for file in _as_in_earlier_releases(name)]
     if len(earlier) != count_before:
         return files
-    first = min(set(files) - set(earlier), default=None)
+    first = min(set(files) - set(earlier), key=str, default=None)
     logger.warning(
         "%d files stay out, as the run began without them; the first is %s",
         *(len(files) - len(earlier), first),
     )
-    return earlier
+    return [*earlier]
 
 
-def records_in(file: Path, keys: Sequence[str], count_before: int | None) -> Iterator[list[Record]]:
+def records_in(
+    file: Source, keys: Sequence[str], count_before: int | None, label_keys: Sequence[str] = ()
+) -> Iterator[list[Record]]:
     """Read a file's records, with an archive's hidden members if the run began with them."""
     form = format_of(file.name)
-    if count_before and form and form.kind in ("zip", "tar"):
+    has_fewer = False
+    if count_before and form and form.is_archive:
         has_fewer = sum(map(len, read_records([file], keys))) < count_before
-        return read_records([file], keys, reads_hidden_lines=has_fewer)
-    return read_records([file], keys)
+    return read_records([file], keys, has_fewer, label_keys)
 
 
 def _as_in_earlier_releases(name: str) -> Iterator[Path]:
     named = Path(name)
     matches = set() if named.exists() else set(matching(name))
-    for file in input_files([name]):
+    for file in on_disk(input_files([name])):
         for path in (file, *file.parents):
             if path != named and _was_skipped(path.name):
                 break

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from megatron.engines.answer_batch import BOTH, AnswerBatch, AnswerPart, PackedA
 from megatron.engines.batch import MicroBatch, PackedBatch
 from megatron.errors import UserError
 from megatron.model.packing import Packed
+from megatron.preprocessing.remote import Source
 from megatron.runtime import heartbeat
 from megatron.tasks import SequenceTask, task_of
 from megatron.tasks.examples import ExampleOrder
@@ -97,7 +97,7 @@ class PreferenceData(ExampleData):
         limit = config.seq_length + (has_token_files and config.task.objective.has_lm_head)
         sets, key = {}, "pos_{}_data_paths" if config.task.pos_train_data_paths else "{}_data_paths"
         for split in SPLITS if config.training.eval_iters else SPLITS[:1]:
-            files: Iterable[tuple[Path, Iterable[Preference]]] = []
+            files: Iterable[tuple[Source, Iterable[Preference]]] = []
             with blaming(key.format(split)), heartbeat.phase("preparing"):
                 if has_token_files:
                     files = token_files(config, split, check)

@@ -14,7 +14,7 @@ from megatron.config.data import TokenizerConfig
 from megatron.data import TokenFile
 from megatron.data.files.token_record import check_token_file
 from megatron.errors import UserError
-from megatron.preprocessing.files import zstd
+from megatron.preprocessing.formats import zstd
 from megatron.preprocessing.merge import find_prefixes
 from megatron.preprocessing.shards import check_complete
 from megatron.tokenizer import build_tokenizer
@@ -81,7 +81,7 @@ def test_each_key_is_read_and_ftfy_mends_it():
     ("name", "content", "flags", "message"),
     [
         ("b.jsonl", b"", [], "b.jsonl holds no documents"),
-        ("b.csv", b"text", [], "b.csv is in an unsupported format"),
+        ("b.xlsx", b"text", [], "b.xlsx is in an unsupported format"),
         ("b.parquet", b"PAR1", [], "b.parquet: cannot read the file"),
         ("b.jsonl", b'{"text": "a"}', ["--shard", "2/2"], "--shard is 2/2"),
         ("b.jsonl", b'{"text": "a"}', ["--shard", "0/3"], "there are 2 for 3 shards"),
@@ -114,7 +114,7 @@ def test_a_compressed_copy_gives_the_same_bytes():
 def test_skipped_faults_are_shown_and_counted():
     Path("in").mkdir()
     Path("in/a.jsonl").write_bytes(json_lines(["one"]) + b"junk\n" * 30 + json_lines(["two", " "]))
-    Path("in/b.csv").write_text("text")
+    Path("in/b.xlsx").write_text("text")
     result = run(*PREPROCESS, *BYTES, "--input", "in", "--skip-bad", "--workers", "2")
     assert "1 empty texts skipped" in result.stdout
     assert "31 bad records or files skipped" in result.stdout

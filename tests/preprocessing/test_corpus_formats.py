@@ -15,11 +15,12 @@ import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pyarrow import parquet
+from pyarrow import feather, parquet
 
 from megatron.errors import UserError
 from megatron.preprocessing import blocks
-from megatron.preprocessing.files import input_files, zstd
+from megatron.preprocessing.files import input_files
+from megatron.preprocessing.formats import zstd
 from megatron.preprocessing.reading import TextCorpus
 
 TEXTS = ["one\n\ntwo", "caf\xe9 \u2028 \U0001f600", " three "]
@@ -59,7 +60,24 @@ def arrow_of(**columns):
     return content.getvalue()
 
 
+def feather_of(**columns):
+    content = io.BytesIO()
+    feather.write_feather(pa.table(columns), content, chunksize=2)
+    return content.getvalue()
+
+
+CSV = 'id,text\n1,"one\n\ntwo"\n2,caf\xe9 \u2028 \U0001f600\n3, three \n'.encode()
+ARRAY = json.dumps([{"text": text} for text in TEXTS], indent=2).encode()
 PACKED = {
+    **dict.fromkeys(
+        ["a.pq", "a.parq", "a.parquet.gzip", "a.snappy.parquet"], parquet_of(text=TEXTS)
+    ),
+    **dict.fromkeys(["a.feather", "file.arrow"], feather_of(id=[1, 2, 3], text=TEXTS)),
+    "a.csv.gz": gzip.compress(CSV),
+    "a.tsv.zst": zstd.compress(CSV.replace(b",", b"\t")),
+    "csv.zip": zipped({"README.md": b"About", "a.csv": CSV}),
+    "array.json": ARRAY,
+    "array.json.xz": lzma.compress(ARRAY),
     **{f"a.jsonl.{ending}": compress(CLEAN) for ending, compress in COMPRESSORS.items()},
     "A.JSON.GZ": gzip.compress(CLEAN),
     "a.parquet": parquet_of(id=[1, 2, 3], text=TEXTS),
@@ -158,7 +176,7 @@ def test_a_bad_line_is_named_or_skipped(line, message):
         ("a.jsonl", b"\n", "a.jsonl holds no documents"),
         ("a.jsonl", b'{"text": ""}', "a.jsonl holds no documents"),
         ("a.jsonl.gz", gzip.compress(CLEAN, 0)[:-20], "a.jsonl.gz, line 3: cannot read"),
-        ("a.json", b'[\n{"text": "a"}\n]', "line 1: a JSON array starts here"),
+        ("a.jsonl", b'[\n{"text": "a"}\n]', "line 1: a JSON array starts here"),
         ("a.txt", b"one\ncaf\xe9", "a.txt, line 2: the text is not UTF-8"),
         ("a.txt", b"x" * (2**20 + 1), "a.txt: the document is over 1 MiB"),
         ("a.parquet", parquet_of(body=TEXTS), r'no column "text", only \[.body.\]'),
@@ -188,6 +206,16 @@ def test_blocks_of_any_size_give_the_texts_and_count_the_lines(texts, escaped, b
     with mock.patch.object(blocks, "BLOCK_BYTES", block_bytes):
         assert texts_of("a.jsonl", b"\n".join([*lines, b"{"]), skip=faults.append) == texts
     assert len(faults) == 1 and f"line {len(texts) + 1}:" in faults[0]
+
+
+def test_a_block_of_string_views_holds_only_its_own_rows():
+    texts = [f"{number} " * 2000 for number in range(400)]
+    chat = pa.large_list(pa.struct({"content": pa.string_view()}))
+    chats = pa.array([[{"content": text}] for text in texts], chat)
+    content = arrow_of(text=pa.array(texts, pa.string_view()), chat=chats)
+    assert texts_of("a.arrow", content) == texts
+    corpus = TextCorpus([Path("a.arrow")], optional_keys=["chat"])
+    assert sum(len(block.data) for _, block in corpus.blocks()) < 1.1 * len(content)
 
 
 def test_folders_and_globs_give_their_files_in_order():

@@ -14,8 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from megatron.commands.arguments import corpus_of, corpus_parser
-from megatron.preprocessing.files import list_inputs
+from megatron.commands.arguments import corpus_of, corpus_parser, listing_of
 from tests.preprocessing.commands import BYTES, deepy, documents, refused, write_texts
 
 pytestmark = pytest.mark.usefixtures("in_scratch_folder")
@@ -76,6 +75,8 @@ _FILES = st.sampled_from(
         "m.py",
         "notes",
         "t.csv",
+        "package.json",
+        "logo.png",
         "r.jsonl.1",
     ]
 )
@@ -97,7 +98,7 @@ def test_any_folder_gives_what_its_archive_gives(files, kind):
 
 def texts_and_faults(source):
     arguments = corpus_parser(None).parse_args(["--skip-bad", "--input", source])
-    corpus = corpus_of(arguments, list_inputs([source]))
+    corpus = corpus_of(arguments, listing_of(arguments))
     return sorted(corpus.texts()), corpus.skip.count
 
 
@@ -108,15 +109,15 @@ def test_a_file_of_unknown_format_is_a_document_in_a_folder_and_in_its_archive()
     assert "3 files of unknown format were read as plain text" in deepy(f"{PREPROCESS} corpus")
 
 
-@pytest.mark.parametrize("name", ["a.csv", "a.jsonl.1", "data/load.py", "text/part-00000"])
+@pytest.mark.parametrize("name", ["a.xlsx", "a.jsonl.1", "text/part-00000"])
 def test_data_of_unknown_format_is_refused_in_a_folder_and_in_its_archive(name):
-    write_tree(["a.txt", name, *["data/train/a.jsonl"] * name.endswith(".py")])
+    write_tree(["a.txt", name])
     if "part" in name:
         write_texts(f"corpus/{name}", ["a", "b"])
     for source in forms():
         with pytest.raises(SystemExit, match="2"):
             deepy(f"{PREPROCESS} {source}", said := io.StringIO())
-        assert f"{name} is in an unsupported format" in said.getvalue()
+        assert re.search(f"{name} (is in an unsupported format|holds JSON Lines)", said.getvalue())
 
 
 def test_a_file_is_read_once_whatever_names_it_has():
@@ -137,7 +138,7 @@ def test_an_input_with_nothing_but_hidden_files_says_so():
 
 
 def test_bad_input_is_counted_by_cause():
-    write_tree(["a.csv", "b.jsonl.gz"])
+    write_tree(["a.7z", "b.jsonl.gz"])
     lines = [b'{"text": "a"}', b"junk", b"[]", b'{"body": ""}', b'{"text": 1}', b'{"text": "\xe9"}']
     Path("corpus/c.jsonl").write_bytes(b"\n".join(lines))
     said = deepy(f"{PREPROCESS} corpus --skip-bad")

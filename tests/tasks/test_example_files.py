@@ -58,3 +58,19 @@ def test_an_archive_gives_its_hidden_examples_to_a_run_that_began_with_them(tmp_
 def test_a_readme_in_a_folder_of_its_own_is_no_example(tmp_path):
     write_files(tmp_path, ["a.jsonl", "docs/README.md"])
     assert example_files([str(tmp_path)], None) == [tmp_path / "a.jsonl"]
+
+
+def test_a_csv_gives_the_labels_that_json_gives(tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_text("Text;Label\n7;1\nb;4.5\nc;TRUE\nd;[1, 2]\ne;007\nf;null\ng;good\n")
+    (records,) = records_in(path, ["text", "label"], None, ["label"])
+    assert [each.values["label"] for each in records] == [
+        1,
+        4.5,
+        True,
+        [1, 2],
+        "007",
+        "null",
+        "good",
+    ]
+    assert records[0] == (f"{path}, row 2", {"text": "7", "label": 1})

@@ -19,12 +19,12 @@ from megatron.commands.arguments import (
     add_reading_flags,
     add_workers_flag,
     corpus_of,
+    listing_of,
     tokenizer_of,
     writing_output,
 )
 from megatron.config.data import TokenizerType
 from megatron.errors import UserError, import_optional
-from megatron.preprocessing.files import list_inputs
 from megatron.preprocessing.preprocess import PreprocessingJob, run_job
 from megatron.storage.atomic import replace_durably, scratch_folder
 from megatron.storage.outputs import OutputFile, add_overwrite_flag
@@ -108,21 +108,41 @@ def gpt2_file(name: str, folder: Path) -> str:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("dataset", nargs="?", default="enwik8", help="enwik8, OWNER/NAME on the hub, or a folder")
-    add("-d", "--data-dir", type=Path, default=os.environ.get("DATA_DIR") or "data")
+    add(
+        "dataset",
+        nargs="?",
+        default="enwik8",
+        help="enwik8 (the default), which becomes one document for each Wikipedia page, or a "
+        "Hugging Face data set: OWNER/NAME on the Hub, or a folder (needs the extra datasets)",
+    )
+    add(
+        "-d",
+        "--data-dir",
+        type=Path,
+        default=os.environ.get("DATA_DIR") or "data",
+        metavar="DIR",
+        help="the folder for the downloads and the token files (default: $DATA_DIR, or data)",
+    )
     add(
         "-t",
         "--tokenizer",
         dest="tokenizer_type",
         default="GPT2BPETokenizer",
         choices=get_args(TokenizerType),
+        help="the kind of tokenizer. By default, GPT-2's is downloaded to DIR/gpt2-vocab.json and "
+        "DIR/gpt2-merges.txt",
     )
-    add("-v", "--vocab-file", help="the tokenizer's file, folder or name")
-    add("-m", "--merge-file", help="the merges of a GPT2BPETokenizer")
-    add("-f", "--force-redownload", action="store_true")
-    add("--url", default=ENWIK8_URL, help="where enwik8.zip is")
-    add("--subset", help="the configuration of a Hugging Face data set")
-    add("--split", default="train", help="its split (default: %(default)s)")
+    add("-v", "--vocab-file", help="the tokenizer's file, folder or Hub name")
+    add("-m", "--merge-file", help="the merges.txt of a GPT2BPETokenizer")
+    add("-f", "--force-redownload", action="store_true", help="download the data set again")
+    add("--url", default=ENWIK8_URL, help="where to download enwik8.zip from")
+    add("--subset", help="the configuration of a Hugging Face data set. It is added to NAME")
+    add(
+        "--split",
+        default="train",
+        help="the split to tokenize (default: %(default)s). Any other is added to NAME. All splits "
+        "are downloaded, to DIR/NAME/download",
+    )
     add_reading_flags(parser)
     add_workers_flag(parser)
     add_overwrite_flag(parser)
@@ -162,7 +182,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             paths = [enwik8(arguments, folder)]
         else:
             paths = hugging_face(arguments, folder)
-        corpus = corpus_of(arguments, list_inputs(map(str, paths)))
+        arguments.input, arguments.format = list(map(str, paths)), None
+        corpus = corpus_of(arguments, listing_of(arguments))
         options = {"ftfy": False, "workers": arguments.workers, "overwrite": arguments.overwrite}
         job = PreprocessingJob(corpus, str(folder / name), tokenizer, append_eod=True, **options)
         run_job(job)

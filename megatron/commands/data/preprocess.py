@@ -10,12 +10,12 @@ from megatron.commands.arguments import (
     add_workers_flag,
     corpus_of,
     corpus_parser,
+    listing_of,
     positive_int,
     tokenizer_of,
     writing_output,
 )
 from megatron.errors import UserError
-from megatron.preprocessing.files import list_inputs
 from megatron.preprocessing.labelling import AfterMarker, ChatAnswers, Labelling
 from megatron.preprocessing.preprocess import PreprocessingJob, run_job
 from megatron.preprocessing.shards import CorpusShard, listing_digest
@@ -27,20 +27,51 @@ _FOR_PREFERENCES = ("--for-rm", "--reward-key", "--binary-reward")
 def job_parser(description: str | None, key: str = "text") -> argparse.ArgumentParser:
     parser = corpus_parser(description, key)
     add = parser.add_argument
-    add("--output-prefix", required=True, help="writes PREFIX_<key>_document.bin and .idx")
-    add("--append-eod", action="store_true", help="end each document with the EOD token")
-    add("--ftfy", action="store_true", help="fix garbled text with ftfy first")
-    add("--dataset-impl", choices=["mmap"], default="mmap", help="lazy and cached are not written")
+    add(
+        "--output-prefix",
+        required=True,
+        metavar="PREFIX",
+        help="the start of the output's names. Each key gets PREFIX_<key>_document.bin, .idx and "
+        ".meta.json",
+    )
+    add("--append-eod", action="store_true", help="add the end-of-document token to each document")
+    add(
+        "--ftfy",
+        action="store_true",
+        help="repair garbled characters with ftfy before tokenizing (needs the extra ftfy)",
+    )
+    add(
+        "--dataset-impl",
+        choices=["mmap"],
+        default="mmap",
+        help="accepted for GPT-NeoX's scripts. Its lazy and cached formats are not supported",
+    )
     add_workers_flag(parser)
-    add("--shard", metavar="I/N", help="do part I, from 0, of N; deepy merge-data joins them")
-    add("--num-docs", type=positive_int, help="the total that the progress bar shows")
-    add("--log-interval", type=positive_int, default=100, help="documents between its updates")
+    add(
+        "--shard",
+        metavar="I/N",
+        help="divide the input files into N parts, and tokenize only part I, counted from 0. "
+        "`deepy merge-data` joins the parts",
+    )
+    add(
+        "--num-docs",
+        type=positive_int,
+        metavar="N",
+        help="the number of documents, for the progress bar, which otherwise counts input bytes",
+    )
+    add(
+        "--log-interval",
+        type=positive_int,
+        default=100,
+        metavar="N",
+        help="the number of documents between updates of the progress bar (default: %(default)s)",
+    )
     return parser
 
 
 def tokenize(arguments: argparse.Namespace, labelling: Labelling | None = None) -> None:
     tokenizer, prefix, cut_from = tokenizer_of(arguments), arguments.output_prefix, None
-    corpus = corpus_of(arguments, list_inputs(arguments.input))
+    corpus = corpus_of(arguments, listing_of(arguments))
     if labelling:
         corpus = replace(corpus, optional_keys=labelling.optional_keys)
     if arguments.shard is not None:
@@ -70,14 +101,15 @@ def _marker(text: str) -> AfterMarker:
 
 
 def main_masked(argv: Sequence[str] | None = None) -> None:
-    """Tokenize text, and write labels that score only what follows a marker."""
+    """Tokenize text, and write labels that keep all up to a marker out of the loss."""
     parser = job_parser(main_masked.__doc__)
     add_tokenizer_flags(parser, required=True)
     parser.add_argument(
         "--mask-before-token",
         type=_marker,
         metavar="ID,ID,...",
-        help="also write PREFIX_label_document, with no loss up to the end of these ids",
+        help="the token ids of a marker. Also write the labels PREFIX_label_document, in which "
+        "only the tokens after a document's first marker count in the loss",
     )
     arguments = parser.parse_args(argv)
     with writing_output(arguments.output_prefix):
@@ -85,7 +117,7 @@ def main_masked(argv: Sequence[str] | None = None) -> None:
 
 
 def main_chat(argv: Sequence[str] | None = None) -> None:
-    """Tokenize conversations with a chat template, and write labels that score only the answers."""
+    """Tokenize conversations with a chat template, and write labels for a loss on the answers."""
     parser = job_parser(main_chat.__doc__, key="conversation")
     add = parser.add_argument
     add(
@@ -94,12 +126,17 @@ def main_chat(argv: Sequence[str] | None = None) -> None:
         type=_folder,
         dest="vocab_file",
         metavar="FOLDER_OR_NAME",
-        help="a Hugging Face tokenizer that has a chat template",
+        help="the folder or Hub name of a Hugging Face tokenizer that has a chat template",
     )
     parser.set_defaults(tokenizer_type="HFTokenizer", merge_file=None)
-    add("--generation-role", default="assistant", help="whose turns are scored (%(default)s)")
-    add("--only-last", action="store_true", help="score only that role's last turn")
-    add("--no-mask", action="store_true", help="score every token")
+    add(
+        "--generation-role",
+        default="assistant",
+        metavar="ROLE",
+        help="the role whose turns count in the loss (default: %(default)s)",
+    )
+    add("--only-last", action="store_true", help="count only the last answer in the loss")
+    add("--no-mask", action="store_true", help="count every token in the loss, prompts included")
     for flag in _FOR_PREFERENCES:
         add(flag, nargs="?", const=flag, dest="for_preferences", help=argparse.SUPPRESS)
     arguments = parser.parse_args(argv)
@@ -107,7 +144,7 @@ def main_chat(argv: Sequence[str] | None = None) -> None:
         if arguments.for_preferences:
             raise UserError(
                 f"{', '.join(_FOR_PREFERENCES)} are not needed: task: reward and task: kto read "
-                "the JSON Lines or Parquet file itself, from train_data_paths"
+                "the file of examples itself, from train_data_paths"
             )
         answers = ChatAnswers(arguments.generation_role, arguments.only_last, arguments.no_mask)
         tokenize(arguments, answers)

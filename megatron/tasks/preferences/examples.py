@@ -1,7 +1,6 @@
 """A set of preference examples: their tokens, the tokens that are scored, and what was left out."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +9,7 @@ from megatron.config import Config
 from megatron.config.model.specs import MixerSpec
 from megatron.errors import UserError
 from megatron.preprocessing.labelling import Remark, add_remarks
+from megatron.preprocessing.remote import Source
 from megatron.tasks import ExampleTask, Record
 from megatron.tasks.examples import Examples, Texts
 from megatron.tasks.preferences import AnswerTask
@@ -32,7 +32,9 @@ class Preference(NamedTuple):
     """For each answer, the reference's log-probability of each token but the first."""
 
 
-def read_preferences(path: Path, task: ExampleTask, encoder: AnswerEncoder) -> Iterator[Preference]:
+def read_preferences(
+    path: Source, task: ExampleTask, encoder: AnswerEncoder
+) -> Iterator[Preference]:
     """Read a file of records, and refuse the first that is malformed."""
     keys, label_key = task.text_keys, task.config.label_key
     for records in read_whole_records([path], (*keys, label_key, *encoder.fields)):
@@ -51,7 +53,7 @@ class Preferences(Examples):
 
     def __init__(
         self,
-        files: Iterable[tuple[Path, Iterable[Preference]]],
+        files: Iterable[tuple[Source, Iterable[Preference]]],
         task: ExampleTask,
         config: Config,
         limit: int,

@@ -1,11 +1,11 @@
 """The sequences that a reward model scores for a record of `deepy predict`."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from megatron.config import Config
 from megatron.errors import UserError
 from megatron.preprocessing.records import as_text
+from megatron.preprocessing.remote import Source
 from megatron.tasks import Record
 from megatron.tasks.preferences import PAIR_KEYS
 from megatron.tasks.preferences.records import AnswerEncoder, blaming_record
@@ -24,7 +24,7 @@ class RewardEncoder:
         self.cut = 0
         """The number of sequences that were longer than `seq_length`."""
 
-    def records(self, paths: Sequence[Path]) -> Iterator[list[Record]]:
+    def records(self, paths: Sequence[Source]) -> Iterator[list[Record]]:
         return read_whole_records(paths, (*PAIR_KEYS, *self._single_keys, *self._encoder.fields))
 
     def sequences(self, records: Sequence[Record]) -> list[list[list[int]]]:

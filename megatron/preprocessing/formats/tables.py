@@ -8,6 +8,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 MAX_ROWS = 1024  # a dictionary-coded column is larger than its file says
+_PLAIN_TYPES = {"string_view": pa.large_string(), "binary_view": pa.large_binary()}
 
 Table = tuple[list[str], Iterable[pa.RecordBatch]]
 """The names of all columns, and the rows."""
@@ -32,7 +33,13 @@ def parquet_batches(file: IO[bytes], keys: Sequence[str], size: int) -> Table:
 
 
 def arrow_batches(file: IO[bytes]) -> Table:
-    """Arrow's streaming format, which is how `datasets` keeps a data set."""
+    """Arrow's file format, also called Feather, or its stream format, which `datasets` writes."""
+    if file.seekable():
+        try:
+            table = pa.ipc.open_file(file)
+            return table.schema.names, map(table.get_batch, range(table.num_record_batches))
+        except pa.ArrowInvalid:  # both formats go by the name .arrow
+            file.seek(0)
     reader = pa.ipc.open_stream(file)
     return reader.schema.names, reader
 
@@ -44,12 +51,24 @@ def serialized(
     for batch in batches:
         columns = batch.select([key for key in keys if key in batch.schema.names])
         columns.validate()
+        plain = pa.schema(map(_without_views, columns.schema))
+        columns = columns if plain == columns.schema else columns.cast(plain)
         step = _rows_in(size, len(columns), columns.nbytes)
         for first in range(0, len(columns), step):
             rows, sink = columns.slice(first, step), pa.BufferOutputStream()
             with pa.ipc.new_stream(sink, rows.schema) as writer:
                 writer.write_batch(rows)
             yield len(rows), sink.getvalue().to_pybytes()
+
+
+def _without_views(field: pa.Field) -> pa.Field:
+    """Polars writes string views, and each slice of those would carry the whole batch's text."""
+    kind = field.type
+    if pa.types.is_struct(kind):
+        return field.with_type(pa.struct(map(_without_views, kind)))
+    if pa.types.is_large_list(kind):
+        return field.with_type(pa.large_list(_without_views(kind.value_field)))
+    return field.with_type(_PLAIN_TYPES.get(str(kind), kind))
 
 
 def records_of(data: bytes) -> Iterator[Callable[[], dict[str, Any]]]:

@@ -1,0 +1,102 @@
+"""Choosing how to read each file of a folder, glob or archive, given the other files in it.
+
+A data set has records, with perhaps a README and a script that are no documents. A source tree has
+source files, with perhaps a package.json and test data that hold no records.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from megatron.preprocessing import skips
+from megatron.preprocessing.formats import (
+    Format,
+    endings_of,
+    is_description,
+    is_named_as_data,
+)
+
+SMALL_BYTES = 16 << 20
+"""A larger file of data is never skipped as test data or as a script: it may be the corpus."""
+
+_JSON = Format("json")
+_SOURCE = Format("unknown", may_be_binary=True)
+_TEXT = Format("text", may_be_binary=True)
+# Data sets have these as often as source trees do, so they say nothing about an input.
+_MEDIA = {".png", ".jpg", ".jpeg", ".gif", ".webp", ".svg", ".pdf", ".mp3", ".mp4", ".wav", ".flac"}
+
+
+@dataclass(slots=True)
+class TreeFile:
+    folder: str
+    name: str
+    size: int
+    form: Format | None
+    has_keys: Callable[[], bool]
+    """A function that reads the file's first record, and says whether it has the keys."""
+    is_keyless: bool = False
+
+
+class Tree:
+    """The files of one input that have been seen so far."""
+
+    def __init__(self, is_named: bool = False) -> None:
+        """`is_named` is for the files that `--input` names one by one."""
+        self.counts: Counter[str] = Counter()
+        self._is_named = is_named
+        self._unsettled: list[TreeFile] = []
+        self._above_json: set[str] = set()
+        self._above_data: set[str] = set()
+
+    def add(self, file: TreeFile) -> None:
+        if file.form and not file.form.is_text:
+            self._unsettled.append(file)
+            self.counts["json" if file.form == _JSON else "data"] += 1
+        elif is_description(file.name) or endings_of(file.name)[1] in _MEDIA:
+            self.counts["other"] += 1
+        elif file.form:
+            self.counts["text"] += 1
+        else:
+            self.counts["data" if is_named_as_data(file.name) else "source"] += 1
+
+    def treatment_of(self, file: TreeFile) -> Format | str | None:
+        """The format to read a file in, or the cause for skipping it. None if it is unsupported."""
+        is_source_tree = self.counts["source"] > self.counts["data"]
+        if self._unsettled:
+            self._settle(is_source_tree)
+        form, is_small = file.form, file.size <= SMALL_BYTES
+        is_above_data = file.folder in self._above_data and not self._is_named
+        if file.is_keyless:
+            if form != _JSON:
+                return skips.TEST_DATA
+            return _TEXT if is_source_tree else skips.BESIDE_RECORDS
+        if form and (form.may_be_binary or not form.is_text):
+            # Under --format, a README has the stated format too.
+            is_readme = not (self._is_named or form.is_text) and is_description(file.name)
+            return skips.DESCRIPTION if is_readme else form
+        is_described = not form or is_above_data or file.folder in self._above_json
+        if is_described and not self._is_named and is_description(file.name):
+            return skips.DESCRIPTION
+        if form:
+            is_mostly_source = is_source_tree and self.counts["source"] > self.counts["text"]
+            return form._replace(may_be_binary=True) if is_mostly_source else form
+        if is_named_as_data(file.name):
+            return _SOURCE if is_source_tree and is_small and not self._is_named else None
+        if is_above_data and not is_source_tree:
+            return skips.BESIDE_RECORDS if is_small else None
+        return _SOURCE if not self._is_named or self.counts.total() > 1 else Format("unknown")
+
+    def _settle(self, is_source_tree: bool) -> None:
+        """Find out which of the files that are named as data hold records."""
+        for file in sorted(self._unsettled, key=lambda file: file.form == _JSON):
+            is_json = file.form == _JSON
+            if self._is_named:
+                is_in_doubt = is_json and is_source_tree
+            else:
+                is_in_doubt = is_source_tree or (is_json and file.folder in self._above_data)
+            file.is_keyless = is_in_doubt and file.size <= SMALL_BYTES and not file.has_keys()
+            folder, folders = file.folder, self._above_json if is_json else self._above_data
+            while not file.is_keyless and folder not in folders:
+                folders.add(folder)
+                folder = folder.rpartition("/")[0]
+        self._unsettled.clear()
