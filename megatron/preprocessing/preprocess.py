@@ -29,7 +29,7 @@ from megatron.preprocessing.remote import on_disk
 from megatron.preprocessing.skips import Skip
 from megatron.preprocessing.token_output import TokenOutput
 from megatron.storage.outputs import OtherWorkError
-from megatron.tokenizer import Tokenizer, build_tokenizer
+from megatron.tokenizer import HuggingFaceTokenizer, Tokenizer, build_tokenizer
 
 READING_RULES = 3
 """A version that rises when the same files give other documents. No job resumes across it."""
@@ -57,6 +57,8 @@ class PreprocessingJob:
     """A shard's `listing_digest` of the whole input."""
     labelling: Labelling | None = None
     overwrite: bool = False
+    chat_template: str | None = None
+    """A template to use in place of the tokenizer's."""
 
     @property
     def outputs(self) -> list[Output]:
@@ -75,6 +77,8 @@ def preprocess(
     """Write each output and its record."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # there is a process for each core already
     tokenizer = build_tokenizer(job.tokenizer)
+    if job.chat_template and isinstance(tokenizer, HuggingFaceTokenizer):
+        tokenizer.take_chat_template({"chat_template": job.chat_template})
     tokenizer.tokenize_plain("")  # one that takes no text says so here, under its own name
     eod, outputs = tokenizer.eod if job.append_eod else None, job.outputs
     keys, limit = tuple(job.corpus.keys), job.corpus.max_line_mib

@@ -16,7 +16,7 @@ from megatron.commands.data import preprocess, token_files
 from megatron.config.data import TokenizerConfig
 from megatron.data import TokenFile
 from megatron.data.files.labels import scored_runs
-from megatron.data.files.token_record import check_token_file
+from megatron.data.files.token_record import check_token_file, read_record
 from megatron.errors import UserError
 from megatron.tokenizer import build_tokenizer
 from megatron.tokenizer.chat import ChatTemplate
@@ -273,6 +273,26 @@ def test_templates_and_flags_that_are_refused(capsys, template, flags, message):
     write_lines([chat("q", "a")])
     with pytest.raises(SystemExit):
         run_chat(*flags)
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("workers", ["1", "2"])
+def test_a_template_file_replaces_the_tokenizers_and_reaches_the_record(workers):
+    template = "{% for m in messages %}{{ m.role }}:\n{{ m.content }}{{ eos_token }}{% endfor %}"
+    Path("own.jinja").write_text(template.replace("\n", "\r\n"), "utf-8-sig")
+    write_lines([chat("q", "a")])
+    assert run_chat("--chat-template", "own.jinja", "--workers", workers) == [["a</s>"]]
+    [tokens] = documents("p_conversation_document")
+    assert tokenizer().detokenize(tokens) == "user:\nq</s>assistant:\na</s>"
+    record = read_record(TokenFile("p_conversation_document"))
+    assert record.chat_settings["chat_template"] == template
+
+
+@pytest.mark.parametrize(("content", "message"), [(b" \n", "is empty"), (b"\xff", "as UTF-8")])
+def test_a_template_file_that_is_no_text_is_refused(capsys, content, message):
+    Path("own.jinja").write_bytes(content)
+    with pytest.raises(SystemExit):
+        run_chat("--chat-template", "own.jinja")
     assert message in capsys.readouterr().err
 
 

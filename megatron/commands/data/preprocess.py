@@ -69,7 +69,9 @@ def job_parser(description: str | None, key: str = "text") -> argparse.ArgumentP
     return parser
 
 
-def tokenize(arguments: argparse.Namespace, labelling: Labelling | None = None) -> None:
+def tokenize(
+    arguments: argparse.Namespace, labelling: Labelling | None = None, template: str | None = None
+) -> None:
     tokenizer, prefix, cut_from = tokenizer_of(arguments), arguments.output_prefix, None
     corpus = corpus_of(arguments, listing_of(arguments))
     if labelling:
@@ -79,7 +81,7 @@ def tokenize(arguments: argparse.Namespace, labelling: Labelling | None = None) 
         corpus, prefix = replace(corpus, paths=shard.files(corpus.paths)), shard.name(prefix)
     options = arguments.append_eod, arguments.ftfy, arguments.workers
     job = PreprocessingJob(
-        corpus, prefix, tokenizer, *options, cut_from, labelling, arguments.overwrite
+        corpus, prefix, tokenizer, *options, cut_from, labelling, arguments.overwrite, template
     )
     run_job(job, arguments.num_docs, arguments.log_interval)
 
@@ -126,9 +128,16 @@ def main_chat(argv: Sequence[str] | None = None) -> None:
         type=_folder,
         dest="vocab_file",
         metavar="FOLDER_OR_NAME",
-        help="the folder or Hub name of a Hugging Face tokenizer that has a chat template",
+        help="the tokenizer: a Hugging Face folder or model name, or a tokenizer.json",
     )
     parser.set_defaults(tokenizer_type="HFTokenizer", merge_file=None)
+    add(
+        "--chat-template",
+        type=_template,
+        metavar="FILE",
+        help="a Jinja chat template, for a tokenizer that has none or in place of its own. A run "
+        "on these token files, its checkpoints and its exports keep the template",
+    )
     add(
         "--generation-role",
         default="assistant",
@@ -147,7 +156,17 @@ def main_chat(argv: Sequence[str] | None = None) -> None:
                 "the file of examples itself, from train_data_paths"
             )
         answers = ChatAnswers(arguments.generation_role, arguments.only_last, arguments.no_mask)
-        tokenize(arguments, answers)
+        tokenize(arguments, answers, arguments.chat_template)
+
+
+def _template(name: str) -> str:
+    try:
+        text = Path(name).read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise argparse.ArgumentTypeError(f"cannot read {name} as UTF-8 text: {error}") from None
+    if not text.strip():
+        raise argparse.ArgumentTypeError(f"{name} is empty")
+    return text
 
 
 def _folder(name: str) -> str:
