@@ -14,7 +14,6 @@ from megatron.config import Config, Schedule
 from megatron.engines.fp8_weights import Fp8Weights
 from megatron.engines.pipeline.p2p import PipelineP2P, XlaPipelineP2P
 from megatron.engines.zero import Zero, apply_zero
-from megatron.engines.zero.fsdp import FsdpZero
 from megatron.errors import UserError
 from megatron.model import Context, Transformer
 from megatron.model.activation_checkpointing import selective_checkpoint
@@ -101,10 +100,13 @@ class ShardedModel:
             if config.precision.fp8 and not splits:
                 self.fp8_weights = Fp8Weights(self.module, device, self.compiled)
         elif teaches and splits:
+            from megatron.engines.zero.fsdp import FsdpZero  # slow to import
+
             self.zero = FsdpZero(self.module.eval().requires_grad_(False), config, mesh, device)
             self.parameters = self.zero.parameters
         else:
-            self.module.to(self.dtype).eval().to_empty(device=device)
+            # `to_empty` does the same with `empty_like`, which imports SymPy for meta tensors.
+            self.module.to(self.dtype).eval()._apply(lambda x: x.new_empty(x.shape, device=device))
             for declared in declared_parameters(self.module):
                 self.parameters[declared.unsharded(mesh)] = declared.tensor
         # State comes last, since DeepSpeed and `to` would cast it.

@@ -1,6 +1,8 @@
 """`megatron.api`, against `transformers` on the same weights."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -97,3 +99,15 @@ def test_texts_that_are_missing_empty_or_too_long(model):
         assert model.score(["a", phrase(0, 99)])[1]["tokens"] == 63
     with pytest.warns(UserWarning, match="prompt 0: .* leaves no room"):
         assert model.generate(phrase(0, 99)) == ""
+
+
+def test_inference_does_not_import_the_compiler(hugging_face):
+    """It takes longer to import than PyTorch does."""
+    script = (
+        "import sys; from megatron.api import load; model = load(sys.argv[1], device='cpu'); "
+        "model.generate('a', maximum_tokens=2); model.score(['b', 'c'], prompt='a b'); "
+        "model.embed(['a', 'b c']); print(*sys.modules)"
+    )
+    modules = subprocess.check_output([sys.executable, "-c", script, hugging_face[0]], text=True)
+    assert "megatron.api" in modules.split()
+    assert "torch._dynamo" not in modules.split()

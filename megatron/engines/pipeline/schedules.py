@@ -10,8 +10,6 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
-from torch.distributed import pipelining
-
 from megatron.config.pipeline import Stages
 
 Kind = Literal["F", "B", "I", "W"]
@@ -23,11 +21,11 @@ _KINDS: dict[str, Kind] = {
     "BACKWARD_INPUT": "I",
     "BACKWARD_WEIGHT": "W",
 }
-_PYTORCH_SCHEDULES: dict[str, type] = {
-    "interleaved": pipelining.ScheduleInterleaved1F1B,
-    "zero_bubble": pipelining.ScheduleInterleavedZeroBubble,
-    "zbv": pipelining.ScheduleZBVZeroBubble,
-    "dualpipev": pipelining.ScheduleDualPipeV,
+_PYTORCH_SCHEDULES = {
+    "interleaved": "ScheduleInterleaved1F1B",
+    "zero_bubble": "ScheduleInterleavedZeroBubble",
+    "zbv": "ScheduleZBVZeroBubble",
+    "dualpipev": "ScheduleDualPipeV",
 }
 
 
@@ -104,7 +102,9 @@ def _one_forward_one_backward(stage: int, micro_batches: int, max_live: int) -> 
 
 
 def _from_pytorch(stages: Stages, micro_batches: int) -> list[list[Work]]:
-    schedule: Any = _PYTORCH_SCHEDULES[stages.schedule]
+    from torch.distributed import pipelining  # it imports the compiler, which takes a second
+
+    schedule: Any = getattr(pipelining, _PYTORCH_SCHEDULES[stages.schedule])
 
     class OrderOnly(schedule):
         def _prepare_schedule_with_comms(self, *args: Any, **kwargs: Any) -> None:

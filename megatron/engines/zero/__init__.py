@@ -14,7 +14,6 @@ import torch
 from megatron.config import Config
 from megatron.engines.zero.base import Zero
 from megatron.engines.zero.deepspeed import DeepSpeedZero
-from megatron.engines.zero.fsdp import FsdpZero
 from megatron.engines.zero.resident import ResidentZero
 from megatron.engines.zero.xla import XlaZero
 from megatron.model import Transformer
@@ -27,7 +26,8 @@ def apply_zero(model: Transformer, config: Config, mesh: Mesh, device: torch.dev
         return XlaZero(model, config, mesh, device)
     if config.parallel.engine == "deepspeed":
         return DeepSpeedZero(model, config, mesh, device)
-    splits_gradients = (
-        config.parallel.zero_optimization.stage >= 2 and mesh.replicas.within.size > 1
-    )
-    return (FsdpZero if splits_gradients else ResidentZero)(model, config, mesh, device)
+    if config.parallel.zero_optimization.stage < 2 or mesh.replicas.within.size == 1:
+        return ResidentZero(model, config, mesh, device)
+    from megatron.engines.zero.fsdp import FsdpZero  # slow to import, and inference has no ZeRO
+
+    return FsdpZero(model, config, mesh, device)
