@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
@@ -26,6 +27,8 @@ class LmEvalAdapter(TemplateLM):
         self._leader = leader
         self._tokenizer = leader.model.tokenizer
         self.max_length = leader.model.config.model.max_position_embeddings
+        # lm-eval tokenizes a question again after each of its answers.
+        self._tokenize_prompt = lru_cache(maxsize=2)(self._tokenizer.tokenize_prompt)
 
     @property
     def eot_token_id(self) -> int:
@@ -47,7 +50,7 @@ class LmEvalAdapter(TemplateLM):
         """Tokenize without an end token: a context and its continuation are one text."""
         if add_special_tokens is False:
             return self._tokenizer.tokenize_plain(string)
-        return self._tokenizer.tokenize_prompt(string)
+        return self._tokenize_prompt(string)
 
     def _loglikelihood_tokens(
         self, requests: Sequence[tuple[object, list[int], list[int]]], **_: Any

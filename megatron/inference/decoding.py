@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron.inference.language_model import LanguageModel, longest_first
+from megatron.inference.language_model import LanguageModel, argmax, longest_first
 from megatron.model import Context
 from megatron.model.dropout import fold
 
@@ -26,7 +26,7 @@ class Sampling:
     def choose(self, logits: Tensor, keys: Tensor) -> Tensor:
         """A token for each row of fp32 `logits`. A row's draw depends on its key alone."""
         if not (self.temperature or self.top_k or self.top_p):
-            return logits.argmax(-1)
+            return argmax(logits)
         scores, width = self._log_probabilities(logits), logits.shape[-1]
         if not logits.is_cpu:  # picking the candidates out would stall the device
             return self._draw(scores, torch.arange(width, device=logits.device), keys)
@@ -56,7 +56,7 @@ class Sampling:
         # rounding in which layouts and batch sizes differ.
         bits = fold(keys.unsqueeze(-1), ids)
         uniform = ((bits + 0.5) / 2**32).clamp_(max=1 - 2**-24)  # fp32 rounds the top ones to 1
-        return ids[(scores - torch.log(-torch.log1p(-uniform))).argmax(-1)]
+        return ids[argmax(scores - torch.log(-torch.log1p(-uniform)))]
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from megatron.config import InferenceConfig, LaunchConfig, ReportingConfig, Settings
+from megatron.config.launch import RankInfo
 from megatron.errors import UserError, import_optional
 from megatron.inference.language_model import Leader, lead
 from megatron.inference.loading import StoredModel
@@ -30,15 +31,17 @@ _REFUSED = {"UNSAFE_CODE": "runs code that the model writes", "MULTIMODAL": "is 
 
 
 def check_evaluation(settings: Settings) -> None:
-    Tasks(_find_model(settings).config.inference)
+    _find_model(settings)
 
 
 def evaluate(
     settings: Settings, overwrite: bool = False
 ) -> tuple[StoredModel, dict[str, float] | None]:
     """The model that was scored and, on rank 0, its metrics."""
-    stored = _find_model(settings)
-    return stored, lead(stored.load(), lambda leader: _report(leader, stored, overwrite))
+    stored, tasks = _find_model(settings), []
+    if RankInfo.from_environment().rank == 0:  # fails before the weights are read
+        tasks.append(Tasks(stored.config.inference))
+    return stored, lead(stored.load(), lambda leader: _report(leader, tasks[0], stored, overwrite))
 
 
 def results_file(stored: StoredModel, overwrite: bool = False) -> OutputFile:
@@ -56,9 +59,11 @@ def _find_model(settings: Settings) -> StoredModel:
     return stored
 
 
-def _report(leader: Leader, stored: StoredModel, overwrite: bool) -> dict[str, float]:
+def _report(
+    leader: Leader, tasks: "Tasks", stored: StoredModel, overwrite: bool
+) -> dict[str, float]:
     inference, resolved = stored.config.inference, stored.config.resolved()
-    results = Tasks(inference).run(leader)
+    results = tasks.run(leader)
     from lm_eval.utils import handle_non_serializable, make_table
 
     results["metrics"] = {f"eval/{name}": value for name, value in metrics_of(results).items()}

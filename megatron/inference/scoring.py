@@ -1,19 +1,30 @@
 """The log-probabilities of given continuations."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from megatron.backends.host_to_device import Indices
 from megatron.fused_kernels.linear_cross_entropy import SoftmaxRows
-from megatron.inference.language_model import LanguageModel, longest_first
+from megatron.inference.language_model import LanguageModel, argmax, longest_first
+from megatron.inference.prefix_tree import (
+    TAIL_SHARE,
+    can_share_prefixes,
+    shared_lengths,
+    tree_context,
+)
 from megatron.model import Context
 
 MAX_LOGITS = 2**27
 """The most logits in one pass on one rank: 512 MiB in fp32."""
+_MOST_NEW_SHARE = 0.8
+"""With a larger share of new tokens, a shared prefix saves less than gathering the keys costs."""
 
 
 class Score(NamedTuple):
@@ -41,8 +52,9 @@ def score_continuations(
         ):
             requests[tokens].append((index, target))
     rows = [_Row(tokens, [target for _, target in asked]) for tokens, asked in requests.items()]
-    batches = _batches(rows, model.config.inference.inference_batch_size, most_scored)
-    row_scores = model.map_batches(partial(_score_batch, model), rows, batches)
+    shares = can_share_prefixes(model.config.model)
+    batches = _batches(rows, model.config.inference.inference_batch_size, most_scored, shares)
+    row_scores = model.map_batches(partial(_score_batch, model, shares), rows, batches)
 
     totals = [Score()] * len(pairs)
     for asked, scores in zip(requests.values(), row_scores, strict=True):
@@ -62,30 +74,64 @@ def _pieces(
         yield (*context, *seen[:-1])[-max_length:], seen[start:]
 
 
-def _batches(rows: list[_Row], most_rows: int, most_scored: int) -> list[list[int]]:
+def _batches(
+    rows: list[_Row], most_rows: int, most_scored: int, shares_prefixes: bool
+) -> list[list[int]]:
+    """Batches that take no more memory than `most_rows` whole rows. Related rows stay together."""
     batches: list[list[int]] = []
-    scored = 0
-    for index in longest_first([len(row.tokens) for row in rows]):
-        count = sum(map(len, rows[index].targets))
-        if not batches or len(batches[-1]) == most_rows or scored + count > most_scored:
-            batches.append([])
-            scored = 0
-        batches[-1].append(index)
-        scored += count
+    room, scored = 0.0, 0
+    for family in _families(rows, shares_prefixes):
+        counts = [sum(map(len, rows[index].targets)) for index, _ in family]
+        if sum(size for _, size in family) > room or scored + sum(counts) > most_scored:
+            room = 0
+        for (index, size), count in zip(family, counts, strict=True):
+            if size > room or scored + count > most_scored:
+                batches.append([])
+                room, scored, size = most_rows, 0, 1
+            batches[-1].append(index)
+            room, scored = room - size, scored + count
     return batches
 
 
-def _score_batch(model: LanguageModel, rows: list[_Row]) -> list[list[Score]]:
-    tokens = model.padded([row.tokens for row in rows])
+def _families(rows: list[_Row], shares_prefixes: bool) -> list[list[tuple[int, float]]]:
+    """Groups of rows that begin alike, longest first. Each row comes with its share of the memory
+    that it would take alone."""
+    if not shares_prefixes:
+        return [[(index, 1)] for index in longest_first([len(row.tokens) for row in rows])]
+    order = sorted(range(len(rows)), key=lambda index: rows[index].tokens)
+    families: list[list[tuple[int, float]]] = []
+    for index, shared in zip(order, shared_lengths([rows[n].tokens for n in order]), strict=True):
+        new_share = 1 - shared / len(rows[index].tokens)
+        if new_share > _MOST_NEW_SHARE:
+            families.append([])
+        families[-1].append((index, TAIL_SHARE if new_share <= TAIL_SHARE else 1))
+    lengths = [max(len(rows[index].tokens) for index, _ in family) for family in families]
+    return [families[number] for number in longest_first(lengths)]
+
+
+def _context_of(
+    model: LanguageModel, rows: list[tuple[int, ...]], shares_prefixes: bool
+) -> tuple[Context, Indices]:
+    """The rows' context, and each token's index in it: [rows, longest]."""
+    shape, shared = (len(rows), max(map(len, rows))), shared_lengths(rows) * shares_prefixes
+    if shared and sum(map(len, rows)) - sum(shared) <= _MOST_NEW_SHARE * math.prod(shape):
+        return tree_context(rows, shared, model.device)
+    lengths = torch.tensor(list(map(len, rows)), device=model.device)  # `longrope` reads them
+    return Context(model.padded(rows), lengths=lengths), np.arange(math.prod(shape)).reshape(shape)
+
+
+def _score_batch(
+    model: LanguageModel, shares_prefixes: bool, rows: list[_Row]
+) -> list[list[Score]]:
+    context, places = _context_of(model, [row.tokens for row in rows], shares_prefixes)
     indices: list[int] = []
     ids: list[int] = []
-    for number, row in enumerate(rows):
-        end = number * tokens.shape[1] + len(row.tokens)
+    for row, own in zip(rows, places, strict=True):
         for target in row.targets:
-            indices += range(end - len(target), end)
+            indices += own[len(row.tokens) - len(target) : len(row.tokens)].tolist()
             ids += target
-    select, targets = torch.tensor([indices, ids], device=model.device)
-    logits = model.model.forward(Context(tokens, select=select))
+    context.select, targets = torch.tensor([indices, ids], device=model.device)
+    logits = model.model.forward(context)
     if logits is None:
         return []
     lengths = [len(target) for row in rows for target in row.targets]
@@ -104,6 +150,7 @@ def _score_batch(model: LanguageModel, rows: list[_Row]) -> list[list[Score]]:
 def _argmax(model: LanguageModel, own_logits: Tensor) -> Tensor:
     """`argmax` over all tensor ranks: of equal logits, the lowest id."""
     ranks = model.mesh.tensor
-    best, columns = own_logits.max(-1)
+    columns = argmax(own_logits)
+    best = own_logits.gather(1, columns[:, None])[:, 0]
     winner = ranks.all_gather(best.float()[None]).argmax(0, keepdim=True)
     return ranks.all_gather(columns[None] + model.own_ids.start).gather(0, winner)[0]

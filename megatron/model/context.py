@@ -1,7 +1,7 @@
 """What the layers of one forward pass share besides the activations."""
 
 import copy
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -27,6 +27,25 @@ class SharedPrefixes(NamedTuple):
     """For each token of the row, its first index in the expanded row."""
     documents: Indices
     """[1, expanded length]: the expanded row's positions, on the host."""
+
+
+class TreeRows(NamedTuple):
+    """Sequences of a `PrefixTree` that share one attention call, as indices into its row."""
+
+    queries: Indices
+    """[sequences, queries], padded on the right."""
+    keys: Indices
+    """[sequences, length], padded on the right."""
+    query_positions: Indices | None
+    """Shaped like `queries`. None where every token is a query."""
+
+
+class PrefixTree(NamedTuple):
+    """For inference: a row that holds each distinct prefix of many sequences once."""
+
+    groups: Sequence[TreeRows]
+    outputs: Indices
+    """For each token of the row, its index among the groups' flattened queries."""
 
 
 class Context:
@@ -66,6 +85,7 @@ class Context:
         self.soft_targets: Callable[[], Any] | None = None
         """Returns the teacher's `SoftTargets` for this rank's tokens, on the last stage."""
         self.shared_prefixes: SharedPrefixes | None = None
+        self.prefix_tree: PrefixTree | None = None
         self.gradient_scale = gradient_scale
         """The factor that the loss will be multiplied by before the backward pass."""
         self.context_axis = context_axis
@@ -112,6 +132,12 @@ class Context:
         if self._lengths is not None:
             return self._lengths
         return torch.full(self.tokens.shape[:1], self.row_length, device=self.tokens.device)
+
+    def __copy__(self) -> "Context":
+        """A shallow copy, faster than the default one. Every layer takes two for each token."""
+        own = object.__new__(type(self))
+        own.__dict__ = self.__dict__.copy()
+        return own
 
     def for_new_pass(self) -> "Context":
         own = copy.copy(self)

@@ -1,5 +1,7 @@
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from megatron.inference import decoding
 from megatron.inference.decoding import Prompt, Sampling, continue_prompts
@@ -18,6 +20,7 @@ VARIANTS = [
     *({"pos_emb": kind} for kind in ["learned", "rotary", "sinusoidal", "alibi", "rpe", "none"]),
     {"pos_emb": "rotary", "sliding_window_width": 5},
     {"pos_emb": "alibi", "sliding_window_width": 5, "num_kv_heads": 1},
+    {"pos_emb": "rpe", "sliding_window_width": 1},
     {"pos_emb": "rotary", "rotary_pct": 0.5, "num_kv_heads": 2, "gpt_j_residual": True},
     {"recompute": True},
     *(
@@ -66,6 +69,27 @@ def test_the_cache_makes_each_pass_one_token_long():
     model.model.module.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
     continue_prompts(model, [Prompt([1, 2, 3], 3), Prompt([4], 2)], Sampling())
     assert shapes == [(2, 3), (2, 1), (2, 1)]
+
+
+@given(
+    window=st.integers(1, 12),
+    lengths=st.lists(st.integers(1, 20), min_size=1, max_size=3),
+    new_tokens=st.integers(1, 12),
+)
+@settings(max_examples=15, deadline=None, derandomize=True)
+def test_the_cache_holds_only_a_sliding_window(window, lengths, new_tokens):
+    model = random_model(pos_emb="alibi", sliding_window_width=window)
+    model.tokenizer._eod = -1
+    attention, slots = model.model.module.blocks[0].attention, []
+    attention.register_forward_hook(lambda *_: slots.append(attention.layer_past.slots.shape[2]))
+    prompts = [Prompt(list(range(1, 1 + length)), new_tokens) for length in lengths]
+    results = continue_prompts(model, prompts, Sampling(), keep_logits=True)
+    assert max(slots) <= window + 1
+    attention._forward_hooks.clear()
+    for prompt, result in zip(prompts, results, strict=True):
+        whole = model.model.forward(Context(torch.tensor([[*prompt.tokens, *result.tokens]])))
+        expected = whole[0, len(prompt.tokens) - 1 : -1]
+        torch.testing.assert_close(torch.tensor(result.logits), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_padding_rows_are_never_sampled():

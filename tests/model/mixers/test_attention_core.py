@@ -16,6 +16,7 @@ from megatron.config.model.attention_types import SPARSE_TYPES
 from megatron.model.mixers.attention.core import AttentionCore
 from megatron.model.mixers.attention.masked import (
     MaskMetadataCache,
+    Positions,
     Queries,
     flex,
     gathered,
@@ -85,7 +86,8 @@ def inputs(config, length, dtype=torch.float64, device="cpu"):
 
 
 def call(core, query, key, value, table=None, positions=None):
-    return core(query, key, value, bias_table=table, query_positions=positions)
+    at = None if positions is None else Positions(positions, key.shape[2])
+    return core(query, key, value, bias_table=table, positions=at)
 
 
 def reference(config, query, key, value, table=None, layer=0, added=0):

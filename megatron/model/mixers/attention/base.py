@@ -8,33 +8,43 @@ import torch
 from torch import Tensor, nn
 
 from megatron.backends import backend_of
+from megatron.backends.host_to_device import to_device
 from megatron.config.model.attention import AttentionSettings
 from megatron.model.branch import LayerArgs, Mixer
 from megatron.model.context import Context
 from megatron.model.context_parallel import Ulysses, ulysses_group_of
 from megatron.model.dropout import fold
 from megatron.model.embedding import Rotary
+from megatron.model.mixers.attention.cache import KeyValueCache
 from megatron.model.mixers.attention.core import AttentionCore
 from megatron.model.mixers.attention.masked import (
     MaskMetadata,
     MaskMetadataCache,
+    Positions,
     Queries,
     masks_without_documents,
 )
 from megatron.mpu import Axis, ParamSpec, RowParallelLinear
+
+_Tree = tuple[list[tuple[Tensor, Tensor, Positions | None]], Tensor]
+"""A `PrefixTree` on the device."""
 
 
 class AttentionInputs(NamedTuple):
     """What `SoftmaxAttention.prepare` returns."""
 
     angles: tuple[Tensor, Tensor] | None
-    ulysses: Ulysses | None
-    metadata: MaskMetadata
-    shared: tuple[Tensor, Tensor] | None
+    ulysses: Ulysses | None = None
+    metadata: MaskMetadata | None = None
+    """None with a `tree`, whose attention calls have other lengths than the row."""
+    shared: tuple[Tensor, Tensor] | None = None
     """`expand` and `compact` of the context's `SharedPrefixes`."""
+    cached: Positions | None = None
+    tree: _Tree | None = None
 
     def dynamic_dims(self) -> Iterator[tuple[Tensor | None, int]]:
         """The dimensions that grow with the row."""
+        assert self.metadata is not None
         queries, tiles = self.metadata.queries, self.metadata.flex_tiles
         yield from ((x, 1) for x in (*(self.angles or ()), queries.starts))
         yield from (
@@ -94,8 +104,8 @@ class SoftmaxAttention(Mixer):
         heads = torch.arange(self.settings.heads)
         return heads.repeat_interleave(len(powers)), powers.repeat(len(heads))
 
-    def new_state(self) -> "KeyValueCache":
-        return KeyValueCache()
+    def new_state(self) -> KeyValueCache:
+        return KeyValueCache(self.core.masked.window)
 
     def prepare(self, context: Context) -> AttentionInputs:
         if context.continues and context.state is None:
@@ -104,14 +114,20 @@ class SoftmaxAttention(Mixer):
             # Fused attention kernels draw their masks from the device's generator.
             seed, rank = fold(self.dropout_seed, context.first_sample), context.context_axis.rank
             backend_of(context.tokens.device.type).seed(fold(seed, rank) if rank else seed)
+        angles = self.rotary.angles(context)
+        if context.prefix_tree is not None:
+            return AttentionInputs(angles, tree=context.shared(_tree_on_device))
         ulysses, masks = context.shared(_ulysses_and_masks, self.ulysses_group)
         core = self.core if ulysses is None else self.ulysses_core
         shared = context.shared_prefixes[:2] if context.shared_prefixes else None
-        return AttentionInputs(self.rotary.angles(context), ulysses, core.prepare(masks), shared)
+        cached = context.state.positions(context) if context.continues else None
+        return AttentionInputs(angles, ulysses, core.prepare(masks), shared, cached)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
         """Attend over [batch, length, heads, width] tensors."""
-        _, ulysses, metadata, shared = context.prepared
+        _, ulysses, metadata, shared, cached, tree = context.prepared
+        if tree is not None:
+            return self._attend_in_tree(query[0], key[0], value[0], tree, context)[None]
         core, table, sinks = self.core, context.bias_table, self.sinks
         if ulysses is not None:
             core, table = self.ulysses_core, None if table is None else table[:, self.ulysses_heads]
@@ -124,7 +140,7 @@ class SoftmaxAttention(Mixer):
             key.transpose(1, 2),
             value.transpose(1, 2),
             metadata=metadata,
-            query_positions=context.positions if context.continues else None,
+            positions=cached,
             bias_table=table,
             sinks=sinks,
         ).transpose(1, 2)
@@ -132,31 +148,29 @@ class SoftmaxAttention(Mixer):
             mixed = mixed.index_select(1, shared[1])
         return mixed if ulysses is None else ulysses.to_tokens(mixed)
 
+    def _attend_in_tree(
+        self, query: Tensor, key: Tensor, value: Tensor, tree: _Tree, context: Context
+    ) -> Tensor:
+        """Attend over [tokens, heads, width] tensors, by gathering each group's sequences."""
+        (groups, outputs), mixed = tree, []
+        for queries, keys, positions in groups:
+            inputs = (x.transpose(1, 2) for x in (query[queries], key[keys], value[keys]))
+            own = self.core(
+                *inputs, positions=positions, bias_table=context.bias_table, sinks=self.sinks
+            )
+            mixed.append(own.transpose(1, 2).flatten(0, 1))
+        return torch.cat(mixed)[outputs]
 
-class KeyValueCache:
-    """Attention's decoding state: [batch, position, heads, width] keys and values, or latents.
 
-    A token's slot is its position, so the causal mask hides the slots that hold a prompt's padding.
-    """
-
-    slots: Tensor
-
-    def __init__(self) -> None:
-        self.length = 0
-
-    def extend(self, positions: Tensor, *parts: Tensor) -> tuple[Tensor, ...]:
-        """Store the new tokens' `parts`, which have one shape, and return those of all tokens."""
-        batch, count = parts[0].shape[:2]
-        if not self.length:
-            self.length, self.slots = count, torch.stack(parts)
-            return parts
-        self.length += count
-        if self.length > self.slots.shape[2]:
-            room = max(self.length // 2, count)
-            self.slots = nn.functional.pad(self.slots, (0, 0, 0, 0, 0, room))
-        rows = torch.arange(batch, device=positions.device).unsqueeze(1)
-        self.slots[:, rows, positions] = torch.stack(parts)
-        return self.slots[:, :, : self.length].unbind()
+def _tree_on_device(context: Context) -> _Tree:
+    assert context.prefix_tree is not None
+    groups, outputs = context.prefix_tree
+    send = partial(to_device, device=context.tokens.device)
+    sent = [
+        (send(queries), send(keys), None if at is None else Positions(send(at), keys.shape[1]))
+        for queries, keys, at in groups
+    ]
+    return sent, send(outputs)
 
 
 def _ulysses_and_masks(context: Context, group: Axis) -> tuple[Ulysses | None, MaskMetadataCache]:

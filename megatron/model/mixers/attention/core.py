@@ -11,6 +11,7 @@ from megatron.model.mixers.attention.masked import (
     MaskedAttention,
     MaskMetadata,
     MaskMetadataCache,
+    Positions,
     masks_without_documents,
 )
 from megatron.model.mixers.attention.score_mod import (
@@ -73,16 +74,16 @@ class AttentionCore(nn.Module):
         value: Tensor,
         *,
         metadata: MaskMetadata | None = None,
-        query_positions: Tensor | None = None,
+        positions: Positions | None = None,
         bias_table: Tensor | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """Attend over [batch, heads, length, width] tensors, in which key j is at position j.
+        """Attend over [batch, heads, length, width] tensors.
 
-        Queries are at the [batch or 1, queries] `query_positions` of cached decoding, or where
-        `metadata` says. With neither, query i is at position i.
+        Queries and keys are at the `positions` of cached decoding, or where `metadata` says. With
+        neither, query i and key i are at position i.
         """
-        is_causal = query_positions is None and (metadata is None or metadata.queries.are_plain)
+        is_causal = positions is None and (metadata is None or metadata.queries.are_plain)
         if metadata is not None:
             key = self._recorded(query, key, metadata)
         if sinks is not None:
@@ -102,9 +103,7 @@ class AttentionCore(nn.Module):
                 raise ValueError("pos_emb: rpe needs bias_table")
             table = rpe_by_distance(bias_table, self.bucket_of_distance, self.width)
         mod = ScoreMod(self.scale, self.slopes, table, self.softcap, sinks)
-        return self.masked(
-            query, key, value, mod=mod, metadata=metadata, query_positions=query_positions
-        )
+        return self.masked(query, key, value, mod=mod, metadata=metadata, positions=positions)
 
     def record_logits(self, device: torch.device) -> Tensor:
         """Return a tensor that keeps each head's largest logit from now on. Its owner resets it."""

@@ -74,7 +74,7 @@ class LatentAttention(SoftmaxAttention):
         if angles is not None:
             query_tail, key_tail = self._rotate(query_tail, angles), self._rotate(key_tail, angles)
         if context.state is not None:
-            [cached] = context.state.extend(context.positions, torch.cat([latent, key_tail], 3))
+            [cached] = context.state.extend(context, torch.cat([latent, key_tail], 3))
         if context.continues:
             mixed = self._attend_to_latents(query, query_tail, cached, context)
         else:

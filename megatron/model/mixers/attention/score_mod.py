@@ -29,6 +29,10 @@ class ScoreMod(NamedTuple):
         """Whether SDPA and FlashAttention cannot compute it."""
         return self.softcap is not None or self.sinks is not None
 
+    @property
+    def has_bias(self) -> bool:
+        return self.slopes is not None or self.table is not None
+
     def capped(self, scores: Tensor) -> Tensor:
         return scores if self.softcap is None else (scores / self.softcap).tanh() * self.softcap
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,6 +18,34 @@ from megatron.model.mixers.attention.score_mod import PLAIN_SCORES, ScoreMod
 
 _MASKED_CUDA_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 """cuDNN is left out: it builds a plan for each new shape, and these shapes keep changing."""
+_ONEDNN_QUERIES = 384
+
+
+def is_eager_inference() -> bool:
+    """Whether nothing traces this call, for the compiler or for gradients.
+
+    A kernel then needs no custom operator, whose first call would import the compiler.
+    """
+    return not (torch.compiler.is_compiling() or torch.is_grad_enabled())
+
+
+@contextlib.contextmanager
+def fastest_cpu_matmuls(query: Tensor) -> Iterator[None]:
+    """Keep oneDNN out of a CPU's fused fp32 attention over few [batch, heads, queries, width].
+
+    The kernel multiplies small tiles. oneDNN takes longer to start each of those matmuls than MKL
+    takes to finish it, and generates new code for each new length.
+    """
+    onednn: Any = torch.backends.mkldnn
+    is_small = query.is_cpu and query.dtype == torch.float32 and query.shape[2] < _ONEDNN_QUERIES
+    if not (is_small and onednn.enabled):
+        yield
+        return
+    onednn.enabled = False
+    try:
+        yield
+    finally:
+        onednn.enabled = True
 
 
 def causal_attention(
@@ -132,9 +160,10 @@ def attend(
     heads, kv_heads, width = map(operator.index, (query.shape[1], key.shape[1], query.shape[3]))
     grouped, masked = heads != kv_heads, mask is not None
     if not (fused_softmax and _falls_back(query.device, query.dtype, width, grouped, masked)):
-        return F.scaled_dot_product_attention(
-            query, key, value, mask, dropout, causal, scale=mod.scale, enable_gqa=grouped
-        )
+        with fastest_cpu_matmuls(query) if is_eager_inference() else contextlib.nullcontext():
+            return F.scaled_dot_product_attention(
+                query, key, value, mask, dropout, causal, scale=mod.scale, enable_gqa=grouped
+            )
     # In fp32, like that fallback: fp16 scores overflow, and bf16 ones are too coarse.
     scores, scale = grouped_matmul(query, key.mT), mod.scale or width**-0.5
     if mask is not None and mask.dtype != torch.bool:
@@ -143,12 +172,16 @@ def attend(
     return grouped_matmul(probabilities, value).to(query.dtype)
 
 
-@torch.compiler.assume_constant_result
 def _falls_back(
     device: torch.device, dtype: torch.dtype, width: int, grouped: bool, masked: bool
 ) -> bool:
     """Whether SDPA has no fused kernel. The compiler cannot trace PyTorch's own test."""
     return not _has_fused_kernel(device, dtype, width, grouped, masked)
+
+
+# This is all that `torch.compiler.assume_constant_result` does, besides importing the compiler,
+# which takes longer than importing PyTorch.
+_falls_back._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @functools.cache

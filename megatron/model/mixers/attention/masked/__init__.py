@@ -62,6 +62,26 @@ def masks_without_documents(
     return MaskMetadataCache(Queries(length, device, places))
 
 
+class Positions:
+    """Where queries and keys are when they are not the same tokens, as in cached decoding.
+
+    All layers of a pass share one, so that each distinct mask is computed once.
+    """
+
+    def __init__(self, queries: Tensor, keys: Tensor | int) -> None:
+        """Both are [batch or 1, tokens]. A number of `keys` puts key j at position j."""
+        if isinstance(keys, int):
+            keys = torch.arange(keys, device=queries.device)[None]
+        self.queries, self.keys = queries[:, None, :, None], keys[:, None, None, :]
+        self._allowed: dict[Mask, Tensor] = {}
+
+    def allowed_by(self, mask: Mask) -> Tensor:
+        if mask not in self._allowed:
+            heads = torch.arange(mask.heads, device=self.keys.device)[:, None, None]
+            self._allowed[mask] = mask.allows(heads, self.queries, self.keys)
+        return self._allowed[mask]
+
+
 class MaskedAttention(nn.Module):
     """A layer's mask, and the choice of kernel for each call."""
 
@@ -109,23 +129,28 @@ class MaskedAttention(nn.Module):
         attn_mask: Tensor | None = None,
         mod: ScoreMod = PLAIN_SCORES,
         metadata: MaskMetadata | None = None,
-        query_positions: Tensor | None = None,
+        positions: Positions | None = None,
     ) -> Tensor:
-        """Attend over [batch, heads, length, width] tensors, in which key j is at position j.
+        """Attend over [batch, heads, length, width] tensors.
 
         `rpe` and `attn_mask` are GPT-NeoX's: whole matrices that are added to the scores.
         """
         if metadata is None:
             metadata = self.prepare(masks_without_documents(query.shape[2], query.device))
         dropout = self.dropout if self.training else 0.0
-        is_usual = query_positions is None and rpe is None and attn_mask is None
+        is_usual = positions is None and rpe is None and attn_mask is None
         if is_usual and not self.computes_all_scores:
             return self._skip_hidden(query, key, value, metadata, mod, dropout)
 
-        heads, rows, columns = self._positions(query, key, metadata.queries, query_positions)
-        terms = [term for term in (mod.bias_at(rows - columns), rpe, attn_mask) if term is not None]
+        if positions is None:
+            heads, rows, columns = self._positions(query, key, metadata.queries)
+            allowed = self.mask.allows(heads, rows, columns)
+        else:
+            rows, columns = positions.queries, positions.keys
+            allowed = positions.allowed_by(self.mask)
+        bias = mod.bias_at(rows - columns) if mod.has_bias else None
+        terms = [term for term in (bias, rpe, attn_mask) if term is not None]
         added = sum(terms[1:], terms[0]) if terms else None
-        allowed = self.mask.allows(heads, rows, columns)
         return dense_attention(query, key, value, allowed, added, dropout, self.fused_softmax, mod)
 
     def largest_logits(self, query: Tensor, key: Tensor, metadata: MaskMetadata) -> Tensor:
@@ -145,13 +170,11 @@ class MaskedAttention(nn.Module):
         return torch.where(rows[..., 0] > 0, largest, -torch.inf).amax((0, 2))
 
     def _positions(
-        self, query: Tensor, key: Tensor, queries: Queries, query_positions: Tensor | None = None
+        self, query: Tensor, key: Tensor, queries: Queries
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The arguments of `Mask.allows` for all [batch, heads, queries, keys]."""
         count = partial(torch.arange, device=query.device)
         heads, columns = count(self.mask.heads)[:, None, None], count(key.shape[2])
-        if query_positions is not None:
-            return heads, query_positions[:, None, :, None], columns
         batch, own = count(query.shape[0]), count(query.shape[2])
         return heads, *queries.locate(batch[:, None, None, None], own[None, None, :, None], columns)
 
@@ -172,7 +195,7 @@ class MaskedAttention(nn.Module):
             return at_one_width(varlen.attend, query, key, value, metadata.handle, mod)
         if metadata.flex_tiles is not None and flex.supports(query, value, mod, dropout):
             return flex.attend(query, key, value, self.mask, queries, metadata.flex_tiles, mod)
-        is_band = not dropout and mod.slopes is None and mod.table is None and not self.pattern
+        is_band = not (dropout or mod.has_bias or self.pattern)
         tiled_is_faster = self.window is not None or key.shape[3] != value.shape[3]
         if is_band and (mod.changes_softmax or (query.is_cpu and tiled_is_faster)):
             return tiled.attend(query, key, value, metadata.handle, mod)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from megatron.model.mixers.attention.masked.varlen import register_gradients
 from megatron.model.mixers.attention.score_mod import ScoreMod
+from megatron.model.mixers.attention.sdpa import fastest_cpu_matmuls, is_eager_inference
 
 _SHORT = 64
 """Neighbours that fit in this many tokens share a call, which costs more than their scores."""
@@ -25,8 +26,10 @@ _fused_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_bac
 
 def attend(query: Tensor, key: Tensor, value: Tensor, starts: Tensor, mod: ScoreMod) -> Tensor:
     """Attend inside documents. `starts` is [batch, length]: where each token's document starts."""
-    inputs = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
-    mixed, _ = _forward(*inputs, starts, mod.scale)
+    query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+    mixed, _ = (_each_document if is_eager_inference() else _forward)(
+        query, key, value, starts, mod.scale
+    )
     return mixed.unflatten(0, starts.shape).transpose(1, 2)
 
 
@@ -56,17 +59,19 @@ def _calls(starts: Tensor, *tensors: Tensor) -> Iterator[tuple[Any, ...]]:
     return zip(masks, *(x[None].transpose(1, 2).split(sizes, 2) for x in tensors), strict=True)
 
 
-@torch.library.custom_op("deepy::attention_by_document", mutates_args=())
-def _forward(
+def _each_document(
     query: Tensor, key: Tensor, value: Tensor, starts: Tensor, scale: float | None
 ) -> tuple[Tensor, Tensor]:
     """The result for [tokens, heads, width] tensors, and the scores' log-sum-exp."""
     results = _empty_results(query)
     for mask, *views in _calls(starts, query, key, value, *results):
-        torch._foreach_copy_(
-            views[3:], _fused(*views[:3], is_causal=True, attn_mask=mask, scale=scale)
-        )
+        with fastest_cpu_matmuls(views[0]):
+            found = _fused(*views[:3], is_causal=True, attn_mask=mask, scale=scale)
+        torch._foreach_copy_(views[3:], found)
     return results
+
+
+_forward = torch.library.custom_op("deepy::attention_by_document", _each_document, mutates_args=())
 
 
 @torch.library.custom_op("deepy::attention_by_document_backward", mutates_args=())
@@ -77,9 +82,10 @@ def _backward(
     gradients = [x.new_empty(x.shape) for x in kept[:3]]
     for mask, *views in _calls(starts, gradient.contiguous(), *kept, *gradients):
         # Left unnamed, so that one document's gradients are freed before the next one's are made.
-        torch._foreach_copy_(
-            views[-3:], _fused_backward(*views[:-3], 0.0, True, attn_mask=mask, scale=scale)
-        )
+        with fastest_cpu_matmuls(views[0]):
+            torch._foreach_copy_(
+                views[-3:], _fused_backward(*views[:-3], 0.0, True, attn_mask=mask, scale=scale)
+            )
     return gradients
 
 

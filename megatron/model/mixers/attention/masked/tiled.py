@@ -13,6 +13,7 @@ from torch import Tensor
 
 from megatron.model.mixers.attention.masked.mask import chunks_of
 from megatron.model.mixers.attention.score_mod import ScoreMod
+from megatron.model.mixers.attention.sdpa import is_eager_inference
 
 # A CPU is fastest within its caches; an accelerator needs large launches.
 _CPU_TILE, _CPU_SCORES_PER_THREAD = 128, 2**18
@@ -22,7 +23,8 @@ _ACCELERATOR_TILE, _ACCELERATOR_SCORES = 1024, 2**26
 def attend(query: Tensor, key: Tensor, value: Tensor, handle: Tensor, mod: ScoreMod) -> Tensor:
     """Attend over [batch, heads, length, width] tensors, with no position bias."""
     scale = mod.scale or query.shape[3] ** -0.5
-    return _forward(query, key, value, mod.sinks, handle, scale, mod.softcap)[0]
+    forward = _each_tile if is_eager_inference() else _forward
+    return forward(query, key, value, mod.sinks, handle, scale, mod.softcap)[0]
 
 
 def largest_logits(query: Tensor, key: Tensor, handle: Tensor) -> Tensor:
@@ -124,8 +126,7 @@ def _band(handle: Tensor, row: int, tile: slice) -> tuple[slice, list[tuple[slic
     return slice(first, stop), [edge(*run) for run in runs if run[0] < run[1]]
 
 
-@torch.library.custom_op("deepy::tiled_attention", mutates_args=())
-def _forward(
+def _each_tile(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -150,6 +151,9 @@ def _forward(
             own.copy_(share)
         tile.write(mixed, part)
     return mixed, shares
+
+
+_forward = torch.library.custom_op("deepy::tiled_attention", _each_tile, mutates_args=())
 
 
 @torch.library.custom_op("deepy::tiled_attention_backward", mutates_args=())
