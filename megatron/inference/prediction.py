@@ -23,8 +23,10 @@ from megatron.inference.language_model import LanguageModel, Leader, lead
 from megatron.inference.loading import StoredModel, model_output
 from megatron.inference.scoring import score_continuations
 from megatron.model.head import SequenceHead
-from megatron.preprocessing.files import format_of, list_inputs
-from megatron.storage.outputs import OutputFile, file_checksum
+from megatron.preprocessing.files import list_inputs
+from megatron.preprocessing.formats import format_of
+from megatron.preprocessing.remote import Source, content_identity, on_disk
+from megatron.storage.outputs import OutputFile
 from megatron.tasks import Record, task_of
 from megatron.tasks.preferences import PAIR_KEYS
 from megatron.tasks.preferences.scoring import RewardEncoder
@@ -68,10 +70,12 @@ def likelihoods(
     ]
 
 
-def _files(stored: StoredModel, overwrite: bool) -> tuple[list[Path], OutputFile]:
+def _files(stored: StoredModel, overwrite: bool) -> tuple[list[Source], OutputFile]:
     inference = stored.config.inference
     if inference.sample_input_file is None:
-        raise UserError("predict needs a JSON Lines or Parquet file: -i, or sample_input_file")
+        raise UserError(
+            "predict needs a file of records, such as JSON Lines: -i, or sample_input_file"
+        )
     is_named = "sample_output_file" in inference.model_fields_set
     path = Path(inference.sample_output_file if is_named else DEFAULT_OUTPUT)
     form = format_of(path.name)
@@ -81,13 +85,13 @@ def _files(stored: StoredModel, overwrite: bool) -> tuple[list[Path], OutputFile
     inputs = list_inputs(named).apart_from(path, "predict", named).of_examples()
     if pipe := next((each for each in inputs if not each.is_file()), None):
         raise UserError(f"sample_input_file: {pipe} cannot be read twice. Save it as a plain file.")
-    output = model_output(stored, path, overwrite, "predict", list(map(file_checksum, inputs)))
-    output = replace(output, inputs=[*inputs, *output.inputs], opening=_OPENING)
+    output = model_output(stored, path, overwrite, "predict", list(map(content_identity, inputs)))
+    output = replace(output, inputs=[*on_disk(inputs), *output.inputs], opening=_OPENING)
     output.check()
     return inputs, output
 
 
-def _write_predictions(leader: Leader, inputs: Sequence[Path], output: OutputFile) -> None:
+def _write_predictions(leader: Leader, inputs: Sequence[Source], output: OutputFile) -> None:
     model, started = leader.model, time.perf_counter()
     # A first reading finds a bad line before hours are spent on those above it.
     checker = encoder_for(model)
@@ -109,7 +113,7 @@ def encoder_for(model: LanguageModel) -> TextEncoder | RewardEncoder:
 
 
 def _rounds(
-    inputs: Sequence[Path], encoder: TextEncoder | RewardEncoder
+    inputs: Sequence[Source], encoder: TextEncoder | RewardEncoder
 ) -> Iterator[tuple[list[Record], list[list[list[int]]]]]:
     for block in encoder.records(inputs):
         for first in range(0, len(block), ROUND):
@@ -117,7 +121,7 @@ def _rounds(
             yield records, encoder.sequences(records)
 
 
-def _lines(leader: Leader, inputs: Sequence[Path]) -> Iterator[str]:
+def _lines(leader: Leader, inputs: Sequence[Source]) -> Iterator[str]:
     for records, sequences in _rounds(inputs, encoder_for(leader.model)):
         predictions = iter(leader.on_all_ranks(predictions_for, list(chain(*sequences))))
         for record, own in zip(records, sequences, strict=True):
