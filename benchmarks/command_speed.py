@@ -136,10 +136,8 @@ def rows_without_peers(n: int) -> Iterator[Row]:
         "use_mup=true mup_base_hidden_size=64 mup_base_num_layers=2 --output out",
     )
     seeds = ",".join(map(str, range(1, n + 1)))
-    yield row(
-        "1 run",
-        f"sweep --over seed={seeds} --metric loss --output out {config} --set train_iters=2 log_interval=1",
-    )
+    short = f"{config} --set train_iters=2 log_interval=1"
+    yield row("1 run", f"sweep --over seed={seeds} --metric loss --output out {short}")
     yield row("any", "doctor")
 
 

@@ -4,8 +4,8 @@ import gc
 from dataclasses import replace
 from pathlib import Path
 
-# Training needs the compiler, FSDP and the pipeline schedules, which this loads. Imported here, they
-# are in the fork server, and no rank or restart waits for them.
+# Training needs the compiler, FSDP and the pipeline schedules, which this loads. The fork server
+# then has them, and no rank or restart waits for them.
 import torch.distributed.pipelining  # noqa: F401
 
 from megatron.backends import backend_of
