@@ -10,13 +10,14 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     NonNegativeInt,
+    PositiveFloat,
     PositiveInt,
     SerializeAsAny,
     model_validator,
 )
 
 from megatron.config.registry import Spec, register
-from megatron.config.section import LocalPath, Section, require
+from megatron.config.section import DataPath, LocalPath, Section, require
 
 if TYPE_CHECKING:
     from numpy.random import Generator
@@ -40,11 +41,12 @@ class TokenizerConfig(Section):
     """Tokenizer"""
 
     tokenizer_type: TokenizerType = "GPT2BPETokenizer"
-    """Which library reads `vocab_file`."""
+    """The kind of tokenizer. It decides which library reads `vocab_file`."""
     vocab_file: LocalPath | None = None
-    """The tokenizer's file, a Hugging Face folder or hub name, or a tiktoken encoding's name."""
+    """The tokenizer's file, a Hugging Face folder or Hub name, or the name of a tiktoken
+    encoding, depending on `tokenizer_type`."""
     merge_file: LocalPath | None = None
-    """The merges that go with a `GPT2BPETokenizer` vocabulary."""
+    """The `merges.txt` that goes with the `vocab.json` of a `GPT2BPETokenizer`."""
 
     def inside(self, folder: Path) -> "TokenizerConfig":
         """Resolve a config that `Tokenizer.save` returned against the folder it was saved in."""
@@ -102,7 +104,7 @@ class DataSource(Spec):
 
 @register("token_files")
 class TokenFiles(DataSource):
-    """The `.bin`/`.idx` files in `data_path` or `train_data_paths`."""
+    """The token files in `data_path` or `train_data_paths`."""
 
     run_data = "megatron.training.run_data.TokenData"
 
@@ -136,19 +138,26 @@ class DataPhase(Section):
     """A change to the data from one step on. Keys that it leaves out keep their values."""
 
     step: PositiveInt
-    """The first step, counted from 1, that trains with the change."""
-    train_data_paths: Annotated[list[LocalPath], Field(min_length=1)] | None = None
-    """The prefixes of a new blend. A file that the run has read continues where it stopped."""
-    train_label_data_paths: list[LocalPath] | None = None
-    """The label files of those prefixes."""
+    """The first step that trains with the change. Steps count from 1."""
+    train_data_paths: Annotated[list[DataPath], Field(min_length=1)] | None = None
+    """The token files of a new blend. A file that the run has already read continues where it
+    stopped. If one of them is the run's `data_path`, only its training part is read."""
+    train_label_data_paths: list[DataPath] | None = None
+    """A label file for each of this phase's `train_data_paths`."""
     train_data_weights: list[NonNegativeFloat] | None = None
-    """The blend's relative shares, equal by default. Alone, new shares for the present prefixes."""
+    """The relative shares of the new blend, which are equal by default. Without
+    `train_data_paths`, they are new shares for the current files. A file of weight 0 is unused."""
     train_batch_size: PositiveInt | None = None
-    """Samples in a step, over all ranks."""
+    """The new number of samples in a step, over all ranks. The learning rate does not change with
+    it. The micro-batch becomes the largest one that divides a rank's batch and has no more tokens
+    than the configured one."""
     seq_length: PositiveInt | None = None
-    """Tokens in a sample."""
+    """The new number of tokens in a sample, up to `max_position_embeddings`. A resumed run may
+    raise that limit if it sets `seq_length` and its positions are not learned."""
     skip_steps: NonNegativeInt = 0
-    """Skip the batches of this many steps: `step` trains on the one after them."""
+    """Skip the batches of this many steps. With `step: 100` and `skip_steps: 20`, step 100 trains
+    on the batch that step 120 would have had. Steps keep their numbers, and skipped samples count
+    as read."""
 
     @property
     def only_skips(self) -> bool:
@@ -171,53 +180,82 @@ class DataConfig(Section):
     """Data"""
 
     data_source: SerializeAsAny[DataSource] | None = None
-    """`synthetic`, or a plugin's source. By default the task reads the files named below."""
-    data_path: LocalPath | None = None
-    """Prefix of one `.bin`/`.idx` pair, which `split` divides."""
+    """Where samples come from: `token_files`, `example_files`, `synthetic`, or a plugin's source,
+    written as `NAME` or `{type: NAME, key: value}`. By default a language model reads token files,
+    and the other tasks read example files."""
+    data_path: DataPath | None = None
+    """One corpus, which `split` divides into training, validation and test sets. It is the prefix
+    of a `.bin`/`.idx` pair, a datatrove `.ds` file, or a folder or glob of those, on a disk or at
+    a URL such as `s3://bucket/web`."""
     split: str = "969, 30, 1"
-    """Shares of the documents of `data_path` for training, validation and test."""
-    train_data_paths: list[LocalPath] | None = None
-    """Prefixes that are blended for training, in place of `data_path`."""
-    valid_data_paths: list[LocalPath] | None = None
-    """Prefixes that are blended for validation."""
+    """The relative shares of the documents of `data_path` for training, validation and test, taken
+    in that order from the start of the corpus. A share of 0 means that there is no such set."""
+    train_data_paths: list[DataPath] | None = None
+    """The corpora to blend for training, each written like `data_path`. Use this key or
+    `data_path`, not both. Tasks that train on examples list their example files here."""
+    valid_data_paths: list[DataPath] | None = None
+    """The corpora to blend for validation, when `train_data_paths` is used."""
     valid_data_names: list[Annotated[str, Field(pattern=r"^[\w.+/-]+$")]] | None = None
-    """A name for each of `valid_data_paths`. Each named set is also scored alone."""
-    test_data_paths: list[LocalPath] | None = None
-    """Prefixes that are blended for the final test."""
-    train_label_data_paths: list[LocalPath] | None = None
-    """A label file for each of `train_data_paths`. Tokens with a negative label are not scored."""
-    valid_label_data_paths: list[LocalPath] | None = None
+    """A name for each of `valid_data_paths`. Each named corpus is also scored alone and logged as
+    `valid_loss/NAME`, on as many tokens as the whole set has, or once through if it is smaller."""
+    test_data_paths: list[DataPath] | None = None
+    """The corpora to blend for the test at the end of the run, when `train_data_paths` is used."""
+    train_label_data_paths: list[DataPath] | None = None
+    """A label file for each of `train_data_paths`. A token whose label is negative does not count
+    in the loss."""
+    valid_label_data_paths: list[DataPath] | None = None
     """A label file for each of `valid_data_paths`."""
-    test_label_data_paths: list[LocalPath] | None = None
+    test_label_data_paths: list[DataPath] | None = None
     """A label file for each of `test_data_paths`."""
     instruction_tuning: bool = False
-    """Find each token file's labels, and default to `best_fit` with `document_masking`."""
+    """Use the label file that preprocessing wrote beside each token file. This also changes the
+    defaults to `pack_impl: best_fit` and `document_masking: true`."""
     train_data_weights: list[NonNegativeFloat] | None = None
-    """Relative share of each training prefix. Equal by default."""
+    """The relative share of the training samples that each of `train_data_paths` gives. By default
+    the shares are equal. Under `best_fit` or `train_epochs` they follow the files' sizes."""
     valid_data_weights: list[NonNegativeFloat] | None = None
-    """Relative share of each validation prefix. Equal by default."""
+    """The relative share of each of `valid_data_paths`, equal by default. A named corpus of weight
+    0 is still scored alone, but is left out of `valid_loss`."""
     test_data_weights: list[NonNegativeFloat] | None = None
-    """Relative share of each test prefix. Equal by default."""
+    """The relative share of each of `test_data_paths`, equal by default."""
     weight_by_num_documents: bool = False
-    """Weigh each prefix by p^alpha x (1 - p), where p is its share of the documents."""
+    """Replace the weights by GPT-NeoX's formula p^alpha x (1 - p), where p is a corpus's share of
+    all documents. The result is not proportional to size, so check the table printed at start."""
     weighted_sampler_alpha: float = 1.0
-    """The alpha of `weight_by_num_documents`."""
+    """The exponent alpha in the formula of `weight_by_num_documents`."""
     data_phases: list[DataPhase] | None = None
-    """Changes of the blend, batch size or length, and skips, each from its `step` on."""
+    """Changes to the data during the run, in rising order of `step`. A phase can change the blend,
+    the batch size or the sequence length, or skip batches. Under `train_epochs` it can only skip
+    or change the batch size."""
     sample_order: SampleOrder | None = None
-    """`neox` mixes a file's epochs as GPT-NeoX does. A new run takes `whole_epochs` by default."""
+    """`whole_epochs` reads every document of a file before any repeats, and is the default for a
+    new run. `neox` is GPT-NeoX's order, which shuffles all planned epochs together, and is the
+    default when resuming a GPT-NeoX checkpoint. A run cannot change its order."""
     pack_impl: PackImpl = "packed"
-    """Cut samples from a stream, or fill them with documents: in turn, one each, or by length."""
+    """How documents become samples. `packed` cuts samples from one stream of shuffled documents.
+    The others pad: `unpacked` has one document in a sample, `pack_until_overflow` adds documents
+    until the next would not fit, and `best_fit` chooses them by length to leave little padding."""
     allow_chopped: bool = True
-    """Cut a document that is too long for a sample, or else skip it. `packed` ignores this."""
+    """If true, a document that is too long for a sample is cut short. If false, it is skipped.
+    `pack_impl: packed` ignores this key."""
     eod_mask_loss: bool = False
-    """Do not train on the prediction that follows an end-of-document token."""
+    """Leave the token that follows each end-of-document token out of the loss."""
     document_masking: bool = False
-    """Attention and positions restart at each document of a sample."""
+    """Restart attention and position ids at each document of a sample. The file's index defines
+    the documents, so an end-of-document token inside a document does not start a new one."""
     use_shared_fs: bool = True
-    """Either value works: each file system that lacks the sample order gets its own copy."""
+    """Accepted for GPT-NeoX's configs, and has no effect. Each file system that lacks the cached
+    sample order gets its own copy."""
     data_cache_path: LocalPath | None = None
-    """Folder for cached sample orders. By default `index_cache` beside the token files."""
+    """The folder for cached sample orders, checksums and indexes. The default is `index_cache`
+    beside the token files, or `~/.cache/deepy/index_cache` if they are in an object store or their
+    folder is read-only. With a shared folder, one host does this work for all."""
+    object_cache_path: LocalPath | None = None
+    """The folder for tokens fetched from an object store, by default `~/.cache/deepy/objects`.
+    Put it on each host's own disk."""
+    object_cache_gib: PositiveFloat = 16
+    """The largest size of `object_cache_path`, in GiB. The cache also never takes more than half
+    of the disk's free space. The corpus may be any number of times larger."""
 
     @property
     def names_data(self) -> bool:

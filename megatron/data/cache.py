@@ -1,6 +1,8 @@
 """Arrays that are slow to compute, kept on disk under a hash of all that they depend on."""
 
 import fcntl
+import glob
+import io
 import json
 import logging
 import os
@@ -14,12 +16,15 @@ from typing import BinaryIO
 import numpy as np
 import xxhash
 
+from megatron.data.mapping import map_file
 from megatron.runtime import heartbeat
 from megatron.storage.atomic import sync, user_cache
+from megatron.storage.paths import is_url
 
 Arrays = dict[str, np.ndarray]
 
 FORMAT = 1  # raise it when the same inputs come to give other arrays
+_NPY_HEADER_BYTES = 256
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +62,13 @@ class ArrayCache:
 
 
 def cache_beside(prefix: str, data_cache_path: str | None) -> ArrayCache:
-    return ArrayCache(Path(data_cache_path or Path(prefix).parent / "index_cache"))
+    """The cache for a data path, which may be a URL or a glob."""
+    if data_cache_path:
+        return ArrayCache(Path(data_cache_path))
+    folder = user_cache() if is_url(prefix) else Path(prefix).parent
+    while glob.has_magic(str(folder)) and not folder.is_dir():
+        folder = folder.parent
+    return ArrayCache(folder / "index_cache")
 
 
 def _load_or_store(
@@ -142,7 +153,12 @@ def _holds(path: Path, checksum: str) -> bool:
 
 
 def _mapped(path: Path) -> np.ndarray:
-    return np.asarray(np.load(path, mmap_mode="r"))
+    """An .npy file's array. `np.load` would keep the file open."""
+    content = map_file(path, may_copy=True)
+    head = io.BytesIO(content[:_NPY_HEADER_BYTES].tobytes())
+    np.lib.format.read_magic(head)
+    shape, _, dtype = np.lib.format.read_array_header_1_0(head)
+    return content[head.tell() :].view(dtype).reshape(shape)
 
 
 def _array_path(folder: Path, name: str, key: str) -> Path:

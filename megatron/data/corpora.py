@@ -1,17 +1,21 @@
 """The token files that a config names, opened and checked."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, pairwise, zip_longest
 
 from megatron.config.data import SPLITS, DataConfig, SplitName
 from megatron.data.files.checksums import Checksums
+from megatron.data.files.joined import open_documents
 from megatron.data.files.labels import LabelledFile, labels_beside, open_tokens
-from megatron.data.files.token_file import TokenFile
+from megatron.data.files.token_file import OPENED_AT_ONCE, Documents
 from megatron.data.packing import Corpus, Packing, pack
 from megatron.data.packing.base import REVISIONS
 from megatron.errors import UserError
+from megatron.runtime.threads import map_in_threads
+from megatron.storage.paths import is_url
 
 FileCheck = Callable[..., None]
 """A function of a `TokenFile` and the keyword `as_labels`, which may refuse the file."""
@@ -20,12 +24,20 @@ FileCheck = Callable[..., None]
 class Corpora:
     """The corpora of a config. Each file is opened once, however many splits and phases name it."""
 
-    def __init__(self, data: DataConfig, check: FileCheck | None, checksums: Checksums) -> None:
+    def __init__(
+        self,
+        data: DataConfig,
+        check: FileCheck | None,
+        checksums: Checksums,
+        planned: Container[str] = (),
+    ) -> None:
+        """`planned` has the fingerprints in a resumed run's plan."""
         if not (data.data_path or data.train_data_paths):
             raise UserError("there is no training data: set data_path or train_data_paths")
         self._data, self._check, self.checksums = data, check, checksums
         self.revision = REVISIONS[data.sample_order or "whole_epochs"]
-        self._files: dict[tuple[str, str | None], TokenFile] = {}
+        self._planned = planned
+        self._files: dict[tuple[str, str | None], Documents] = {}
 
     def key(self, split: SplitName) -> str:
         return "data_path" if self._data.data_path else f"{split}_data_paths"
@@ -54,28 +66,49 @@ class Corpora:
                 raise self._too_small(source, split)
         return packings
 
-    def _open(self, pairs: Sequence[tuple[str, str | None]]) -> list[TokenFile]:
+    def _open(self, pairs: Sequence[tuple[str, str | None]]) -> list[Documents]:
         """Open each token file, together with its label file."""
-        new = {
-            pair: self._checked(*pair) for pair in dict.fromkeys(pairs) if pair not in self._files
-        }
+        new = [pair for pair in dict.fromkeys(pairs) if pair not in self._files]
+        threads = OPENED_AT_ONCE if any(is_url(prefix) for prefix, _ in new) else 1
+        files = map_in_threads(self._opened, new, threads)
+        for file in files:
+            self._check_ids(file)
         # Ranks take the files in different orders, and so share the work of reading them.
-        for file in random.SystemRandom().sample(list(new.values()), len(new)):
-            self.checksums.of(file)
-            if isinstance(file, LabelledFile):
-                file.check_answers()
-        self._files |= new
+        map_in_threads(self._verify, random.SystemRandom().sample(files, len(files)), threads)
+        self._files |= zip(new, files, strict=True)
+        if new:
+            self._tell_twins_apart()
         return [self._files[pair] for pair in pairs]
 
-    def _checked(self, prefix: str, labels: str | None) -> TokenFile:
+    def _opened(self, pair: tuple[str, str | None]) -> Documents:
+        name, labels = pair
         if self._data.instruction_tuning and not labels:
-            labels = labels_beside(TokenFile(prefix).prefix)  # a mistyped prefix fails first
-        file = open_tokens(prefix, labels, self.checksums)
+            # A mistyped prefix fails first.
+            labels = labels_beside(open_documents(name, self.checksums.cache_path).prefix)
+        by_sequence = self._data.sample_order == "neox"  # as GPT-NeoX reads them
+        return open_tokens(name, labels, self.checksums, self._planned, by_sequence)
+
+    def _check_ids(self, file: Documents) -> None:
         if self._check:
-            self._check(file)
-            if isinstance(file, LabelledFile):
-                self._check(file.labels, as_labels=True)
-        return file
+            for part in file.parts:
+                self._check(part)
+            for part in file.labels.parts if isinstance(file, LabelledFile) else ():
+                self._check(part, as_labels=True)
+
+    def _verify(self, file: Documents) -> None:
+        self.checksums.of(file)
+        if isinstance(file, LabelledFile):
+            file.check_answers()
+
+    def _tell_twins_apart(self) -> None:
+        """Read the objects that only a checksum can tell from another file of the run."""
+        alike = defaultdict(list)
+        for file in self._files.values():
+            alike[file.fingerprint].append(file)
+        for files in alike.values():
+            if len({str([part.stamp for part in file.parts]) for file in files}) > 1:
+                for file in files:
+                    self.checksums.of(file, is_needed=True)
 
     def _too_small(self, source: Packing, split: SplitName) -> UserError:
         corpus, shares = source.corpus, self._data.split

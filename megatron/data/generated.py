@@ -1,7 +1,7 @@
 """The samples of a `DataSource` that generates them, checked and stacked into rows."""
 
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,6 +51,9 @@ class GeneratedSamples:
             labels[is_eod] = IGNORED_LABEL
         starts = np.maximum.accumulate(np.roll(is_eod, 1, axis=1) * columns, axis=1)
         return Rows(tokens, labels, columns - starts if self.document_masking else None)
+
+    def read_each(self, batches: Iterable[np.ndarray]) -> Iterator[Rows]:
+        return map(self.read, batches)
 
     def fingerprint(self) -> str:
         """A hash of the first samples. They are read twice, to detect an impure source."""

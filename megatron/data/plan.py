@@ -31,7 +31,8 @@ class SourcePlan(_Frozen):
     ordered_samples: int = 0
     """The sample count that GPT-NeoX's order is built for, or 0 for one epoch at a time."""
     checksum: int | None = None
-    """The CRC-32 of the whole `.bin`. Checkpoint formats 1 to 3 have none."""
+    """The CRC-32 of the whole `.bin`. Checkpoint formats 1 to 3 have none, and nor has an object
+    in a store that comes without a record."""
     mean_epoch_samples: float | None = None
     """The mean samples in an epoch, where `epoch_samples` is only a lower bound."""
     labels: str | None = None
@@ -120,6 +121,11 @@ class DataPlan(_Frozen):
     @property
     def sample_order(self) -> SampleOrder:
         return "whole_epochs" if self.revision >= WHOLE_EPOCHS else "neox"
+
+    def fingerprints(self) -> set[str]:
+        blends = [each.sources or () for each in self.phases]
+        blends += [each.sources for each in self.sets.values()]
+        return {source.fingerprint for blend in blends for source in blend}
 
     def stages(self, split: SplitName = "train") -> list[Stage]:
         """A split's stages. Only training has several; one is empty if the next starts with it."""

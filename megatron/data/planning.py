@@ -7,6 +7,7 @@ from megatron.config.data import SPLITS, DataConfig, DataPhase, SplitName
 from megatron.data.budget import steps_for_samples
 from megatron.data.corpora import Corpora, FileCheck, blaming
 from megatron.data.files.checksums import Checksums
+from megatron.data.files.content import forget_objects
 from megatron.data.files.labels import LabelledFile
 from megatron.data.packing import Packing
 from megatron.data.packing.base import WHOLE_EPOCHS
@@ -42,11 +43,15 @@ def plan_data(
     if stored and not data.sample_order:
         data = data.model_copy(update={"sample_order": stored.sample_order})
     checksums = Checksums(data.data_cache_path, stored.checksums if stored else None)
-    corpora, parts = Corpora(data, check, checksums), {}
+    forget_objects()
+    corpora, parts = Corpora(data, check, checksums, stored.fingerprints() if stored else ()), {}
     for split in SPLITS if eval_iters else SPLITS[:1]:
         if members := corpora.of_set(split):
             with blaming(corpora.key(split)):
                 parts[split] = corpora.packed(members, split, seq_length)
+    for change in data.data_phases or ():  # no checksum is final until every file is open
+        with blaming(f"data_phases, step {change.step}"):
+            corpora.named(change.train_data_paths or (), change.train_label_data_paths)
     is_neox = data.sample_order == "neox"
     replayed = train_iters is None and data.pack_impl == "packed" and is_neox
     by_size = stored.weight_by_size if stored else train_iters is None and not is_neox
@@ -155,14 +160,14 @@ def _plan_blend(
     """Plan a blend. Under whole epochs, a repeated file adds its weight to its first entry."""
     checksums = [corpora.checksums.of(packing.corpus.file) for packing in packings]
     if corpora.revision >= WHOLE_EPOCHS:
-        first: dict[tuple[str, int], int] = {}
+        first: dict[tuple[str, int | None], int] = {}
         listed, weights = weights, [0.0] * len(weights)
         for at, (packing, checksum) in enumerate(zip(packings, checksums, strict=True)):
             weights[first.setdefault((packing.corpus.file.fingerprint, checksum), at)] += listed[at]
     return tuple(map(_plan_source, packings, weights, checksums))
 
 
-def _plan_source(packing: Packing, weight: float, checksum: int) -> SourcePlan:
+def _plan_source(packing: Packing, weight: float, checksum: int | None) -> SourcePlan:
     file = packing.corpus.file
     return SourcePlan(
         prefix=file.prefix,

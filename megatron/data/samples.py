@@ -1,16 +1,21 @@
 """A split's token files, blended, as the numbered samples that a model trains on."""
 
 import random
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from megatron.config.data import SplitName
+from megatron.config.data import DataConfig, SplitName
 from megatron.data.blend import Blend
 from megatron.data.cache import cache_beside
+from megatron.data.files.content import RemoteArray
+from megatron.data.files.joined import StalePart
 from megatron.data.files.labels import IGNORED_LABEL, LabelledFile
-from megatron.data.files.token_file import prefetch
 from megatron.data.files.token_record import check_ids
+from megatron.data.mapping import prefetch
 from megatron.data.packing import Passage
 from megatron.data.plan import (
     CorpusKey,
@@ -21,9 +26,14 @@ from megatron.data.plan import (
     replay_length,
     stage_of_sample,
 )
+from megatron.data.read_ahead import ReadAhead
 from megatron.data.source import SamplePosition, Source
+from megatron.storage.atomic import user_cache
+from megatron.storage.object_cache import ObjectCache
+from megatron.storage.paths import is_url
 
 Positions = dict[CorpusKey, SamplePosition]
+_T = TypeVar("_T")
 
 
 class BlendedSources:
@@ -72,6 +82,41 @@ class BlendedSources:
         for source in random.SystemRandom().sample(self._sources, len(self._sources)):
             source.locate(0)
 
+    def remote_bytes(self) -> int:
+        """The size of the blend's objects in a store."""
+        files = [source.file for source in self._sources]
+        files += [file.labels for file in files if isinstance(file, LabelledFile)]
+        files += [file.mask for file in files if file.mask is not None]
+        parts = {part.data_path: part for file in files for part in file.parts if part.is_remote}
+        return sum(part.tokens.nbytes for part in parts.values())
+
+
+class Pieces(NamedTuple):
+    """A batch's samples as passages. Only some rows have `labels` or `masks`."""
+
+    places: list[SamplePosition]
+    tokens: list[list[Passage]]
+    labels: dict[int, list[Passage]]
+    masks: dict[int, list[Passage]]
+
+    @classmethod
+    def at(cls, places: list[SamplePosition]) -> "Pieces":
+        pieces = cls(places, [], {}, {})
+        for row, (source, number) in enumerate(places):
+            file = source.file
+            pieces.tokens.append(source.read(number, file))
+            if isinstance(file, LabelledFile):
+                pieces.labels[row] = source.read(number, file.labels)
+            if file.mask is not None:
+                pieces.masks[row] = source.read(number, file.mask)
+        passages = pieces.passages()
+        prefetch(each for part in passages for each in part if isinstance(each, np.ndarray))
+        return pieces
+
+    def passages(self) -> list[Passage]:
+        samples = (*self.tokens, *self.labels.values(), *self.masks.values())
+        return [passage for sample in samples for passage in sample]
+
 
 class Rows(NamedTuple):
     """Samples as int64 arrays of [samples, seq_length]."""
@@ -85,7 +130,7 @@ class Rows(NamedTuple):
 class Samples:
     """A split as an endless sequence. `read` is a pure function; call it from one thread.
 
-    With `eod`, what follows that token gets no label.
+    With `eod`, what follows that token gets no label. `cache` is for files in an object store.
     """
 
     def __init__(
@@ -95,14 +140,22 @@ class Samples:
         vocab_size: int,
         eod: int | None = None,
         with_positions: bool = False,
+        cache: ObjectCache | None = None,
     ) -> None:
         self._vocab_size, self._eod, self._with_positions = vocab_size, eod, with_positions
         self._plan, self._stages = plan, plan.stages(split)
         self._blends = [BlendedSources(plan, self._stages[0], {}, plan.sets[split].replayed)]
+        sources = (source for stage in self._stages for source in stage.sources)
+        self._read_ahead = None
+        if any(is_url(source.prefix) or is_url(source.labels or "") for source in sources):
+            self._read_ahead = ReadAhead(cache or object_cache(DataConfig()))
 
     def prepare(self, index: int) -> None:
         """Build or load the orders that are needed to read from sample `index` on."""
-        self._blend_of(stage_of_sample(self._stages, index)).prepare()
+        blend = self._blend_of(stage_of_sample(self._stages, index))
+        blend.prepare()
+        if self._read_ahead:
+            self._read_ahead.corpus_bytes = blend.remote_bytes()
 
     def locate(self, indices: np.ndarray) -> list[SamplePosition]:
         """Each sample's source and number there. All must be in one stage, as a step's are."""
@@ -112,25 +165,32 @@ class Samples:
         return self._blend_of(stage).locate(indices - stage.first_sample + stage.position)
 
     def read(self, indices: np.ndarray) -> Rows:
-        places = self.locate(indices)
-        sources = {source for source, _ in places}
-        for source in sources:  # reading a mapped file that has shrunk would kill the process
-            source.check_unchanged()
-        rows = self._rows(places)
-        for source in sources:  # no step may train on what was written meanwhile
-            source.check_unchanged()
+        [rows] = self.read_each([indices])
         return rows
 
-    def _rows(self, places: list[SamplePosition]) -> Rows:
-        samples = [source.read(number, source.file) for source, number in places]
-        answers = {
-            row: source.read(number, source.file.labels)
-            for row, (source, number) in enumerate(places)
-            if isinstance(source.file, LabelledFile)
-        }
-        prefetch(
-            piece for sample in (*samples, *answers.values()) for part in sample for piece in part
-        )
+    def read_each(self, batches: Iterable[np.ndarray]) -> Iterator[Rows]:
+        """Read batches in turn. For an object store, `batches` is consumed far ahead."""
+        if not self._read_ahead:
+            return (self._from_files(indices, self._rows) for indices in batches)
+        coming = (self._from_files(indices, _detached) for indices in batches)
+        return map(self._rows, self._read_ahead.fill((each, each.passages()) for each in coming))
+
+    def _from_files(self, indices: np.ndarray, use: Callable[[Pieces], _T]) -> _T:
+        """Use a batch's pieces, and check that their mapped files are as they were planned."""
+        places = self.locate(indices)
+        sources = {source for source, _ in places}
+        while True:
+            for source in sources:  # reading a mapped file that has shrunk would kill the process
+                source.check_unchanged()
+            with suppress(StalePart):
+                result = use(Pieces.at(places))
+                break
+        for source in sources:  # no step may train on what was written meanwhile
+            source.check_unchanged()
+        return result
+
+    def _rows(self, batch: Pieces) -> Rows:
+        places, samples, answers, masks = batch
         length = places[0].source.seq_length
         # Spare columns take a sample's last token, and the start of what would follow it.
         tokens = np.zeros((len(places), length + 1), np.int64)
@@ -150,6 +210,9 @@ class Samples:
                 at += len(passage) - 1
             if isinstance(source.file, LabelledFile):
                 labels[row, :at] = self._targets(answers[row], source.file)
+            if row in masks:
+                is_scored = np.concatenate([np.concatenate(pieces)[1:] for pieces in masks[row]])
+                labels[row, :at][is_scored == 0] = IGNORED_LABEL
         tokens = tokens[:, :length]
         if self._eod is not None:
             labels[tokens == self._eod] = IGNORED_LABEL
@@ -176,3 +239,15 @@ class Samples:
             places = self._blends[-1].positions_at(ended.stop_position)
             self._blends.append(BlendedSources(self._plan, following, places, replayed=False))
         return self._blends[stage.blend]
+
+
+def _detached(pieces: Pieces) -> Pieces:
+    """Copy the pieces that are in mapped files, which may change before the batch is due."""
+    for passage in pieces.passages():
+        passage[:] = [each if isinstance(each, RemoteArray) else each.copy() for each in passage]
+    return pieces
+
+
+def object_cache(data: DataConfig) -> ObjectCache:
+    folder = Path(data.object_cache_path or user_cache() / "objects")
+    return ObjectCache(folder, int(data.object_cache_gib * 2**30))

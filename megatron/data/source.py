@@ -12,7 +12,7 @@ from numpy.random import RandomState
 from megatron.data.cache import Arrays, cache_beside
 from megatron.data.files.checksums import Checksums
 from megatron.data.files.labels import open_tokens
-from megatron.data.files.token_file import TokenFile
+from megatron.data.files.token_file import Documents
 from megatron.data.packing import Corpus, Order, Packing, Passage, pack
 from megatron.data.packing.windows import PackedEpochs
 from megatron.data.plan import DataPlan, SourcePlan
@@ -58,8 +58,8 @@ class Source:
         self._epoch_starts = [0]
         self._further_order = lru_cache(maxsize=2)(self._order_of_further_epoch)
 
-    def read(self, number: int, file: TokenFile) -> list[Passage]:
-        """A sample's pieces of `file`, which is the source's own or that of its labels."""
+    def read(self, number: int, file: Documents) -> list[Passage]:
+        """A sample's pieces of `file`, which is the source's own or its labels or mask."""
         packing, (order, within, _) = self._packing, self.locate(number)
         passages = packing.read(order, within, file)
         if isinstance(packing, PackedEpochs) and within == len(order) - 1:
@@ -95,13 +95,13 @@ class Source:
         return Located(self._further_order(epoch, skip), number, epoch + 1)
 
     @cached_property
-    def file(self) -> TokenFile:
+    def file(self) -> Documents:
         return self._open()
 
-    def _open(self) -> TokenFile:
+    def _open(self) -> Documents:
         plan, planned = self._plan, self.planned
         checksums = Checksums(plan.data_cache_path, plan.checksums)
-        file = open_tokens(planned.prefix, planned.labels, checksums)
+        file = open_tokens(planned.prefix, planned.labels, checksums, [planned.fingerprint])
         if (file.fingerprint, checksums.of(file)) != (planned.fingerprint, planned.checksum):
             raise UserError(
                 f"{planned.name} is not the data that this run was planned on. "

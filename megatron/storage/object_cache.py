@@ -45,7 +45,7 @@ class ObjectCache:
             fetched = fetch()
             with self._optional():
                 if draft:
-                    parts = [fetched, xxhash.xxh3_64_digest(fetched)]
+                    parts = fetched, xxhash.xxh3_64_digest(fetched)
                     self._fill(key, draft, size + _DIGEST_BYTES, parts, is_synced=False)
         return memoryview(fetched)
 

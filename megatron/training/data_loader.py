@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count, tee
 from typing import Generic, TypeVar, cast
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 
 from megatron.backends import backend_of
 from megatron.config import Batching
-from megatron.data import IGNORED_LABEL, Samples
+from megatron.data import IGNORED_LABEL, Rows, Samples
 from megatron.data.generated import GeneratedSamples
 from megatron.engines import Batch
 from megatron.engines.batch import MicroBatch, PackedBatch, StepBatch, Teacher
@@ -21,6 +22,8 @@ from megatron.tasks.examples import ExampleOrder
 
 _BatchT = TypeVar("_BatchT", bound=StepBatch)
 _SamplesT = TypeVar("_SamplesT")
+Steps = Iterable[tuple[int, int]]
+"""Each batch's first sample, and the length that its samples are cut to."""
 
 
 class DataLoader(ABC, Generic[_SamplesT, _BatchT]):
@@ -42,30 +45,37 @@ class DataLoader(ABC, Generic[_SamplesT, _BatchT]):
 
         Samples from `stop` on only fill a batch up, and are not scored.
         """
+        steps = zip(count(first_sample, self._batching.size), lengths)
+        batches = self._read_each(steps, stop)
         with ThreadPoolExecutor(1, "batches") as thread:
-            ready = None
-            for index, length in enumerate(lengths):
-                first = first_sample + index * self._batching.size
-                ahead = thread.submit(self._read, first, length, stop)
-                if ready:
-                    yield ready.result().to(self._device)
-                ready = ahead
-            if ready:
-                yield ready.result().to(self._device)
+            ahead = thread.submit(next, batches, None)
+            while (ready := ahead.result()) is not None:
+                ahead = thread.submit(next, batches, None)
+                yield ready.to(self._device)
+
+    def _read_each(self, steps: Steps, stop: int | None) -> Iterator[_BatchT]:
+        return (self._read(first, length, stop) for first, length in steps)
 
     @abstractmethod
     def _read(self, first_sample: int, length: int, stop: int | None) -> _BatchT: ...
 
 
 class Batches(DataLoader[Samples | GeneratedSamples, Batch]):
-    """The loader of token samples."""
+    """The loader of token samples, which sees the coming steps and so can read ahead."""
 
     def _read(self, first_sample: int, length: int, stop: int | None) -> Batch:
+        return next(self._read_each([(first_sample, length)], stop))
+
+    def _read_each(self, steps: Steps, stop: int | None) -> Iterator[Batch]:
         batching, data = self._batching, self._data
         # Each run of micro x data ranks samples is one micro-step, split among the ranks.
         offsets = np.arange(batching.size).reshape(batching.accumulation, data.size, batching.micro)
-        numbers = first_sample + offsets[:, data.rank]
-        rows = self.samples.read(numbers.ravel())
+        own, (due, coming) = offsets[:, data.rank], tee(steps)
+        all_rows = self.samples.read_each(first + own.ravel() for first, _ in coming)
+        for (first, length), rows in zip(due, all_rows, strict=True):
+            yield self._batch(first + own, rows, length, stop)
+
+    def _batch(self, numbers: np.ndarray, rows: Rows, length: int, stop: int | None) -> Batch:
         if stop is not None:
             rows.labels[numbers.ravel() >= stop] = IGNORED_LABEL
 

@@ -31,6 +31,7 @@ FREE_KEYS = (
     *("eval_interval", "eval_iters", "eval_iters_per_dataset", "exit_interval"),
     *("valid_tokens", "valid_data_names", "cooldown_from", "cooldown_steps"),
     *("override_lr_scheduler", "use_checkpoint_lr_scheduler", "use_shared_fs", "data_cache_path"),
+    *("object_cache_path", "object_cache_gib"),
     *("plugins", "discard_callback_state"),
 )
 """Keys that do not change what a step learns."""

@@ -21,6 +21,7 @@ from megatron.data.generated import GeneratedSamples
 from megatron.data.packing.base import WHOLE_EPOCHS
 from megatron.data.plan import PhasePlan, SetPlan, SourcePlan
 from megatron.data.resume import phases_to_follow, resume_plan
+from megatron.data.samples import object_cache
 from megatron.data.summary import describe_data, describe_phases
 from megatron.errors import UserError
 from megatron.tokenizer import Tokenizer
@@ -139,7 +140,7 @@ class TokenData(RunData):
     def samples(self, plan: DataPlan, split: SplitName) -> Samples:
         data = self.config.data
         eod = self.tokenizer.eod if data.eod_mask_loss else None
-        return Samples(plan, split, self.vocab_size, eod, data.document_masking)
+        return Samples(plan, split, self.vocab_size, eod, data.document_masking, object_cache(data))
 
     def describe(self, plan: DataPlan) -> Iterator[str]:
         return describe_data(plan)
@@ -148,7 +149,8 @@ class TokenData(RunData):
         samples = self.samples(plan, "train")
         rows = samples.read(numbers)
         for row, (source, _) in enumerate(samples.locate(numbers)):
-            shown = _show_row(rows, row, length, self.tokenizer, bool(source.planned.labels))
+            has_answers = bool(source.planned.labels) or source.file.mask is not None
+            shown = _show_row(rows, row, length, self.tokenizer, has_answers)
             yield {"prefix": source.planned.prefix, **shown}
 
     def _plan_files(self, batch_size: int, resumed: Checkpoint | None) -> DataPlan:

@@ -11,7 +11,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from megatron.data import IGNORED_LABEL, Samples, shuffle
-from megatron.data.files import token_file
+from megatron.data.files import content
 from megatron.data.packing import whole_documents, windows
 from megatron.errors import UserError
 from tests.data import reference
@@ -32,7 +32,7 @@ LENGTHS = [3, 5, 2, 4, 9, 1, 4, 3, 2, 8]
 def small_chunks():
     """So that a few documents take the paths that millions do."""
     with (
-        patch.object(token_file, "CHUNK", 4),
+        patch.object(content, "CHUNK", 4),
         patch.object(whole_documents, "CHUNK", 4),
         patch.object(windows, "STRIDE", 2),
         patch.object(shuffle, "FITS_IN_CACHE", 3),

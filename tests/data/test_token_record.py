@@ -9,7 +9,7 @@ import tiktoken
 import tokenizers
 
 from megatron.config.data import TokenizerConfig
-from megatron.data.files import checksums, token_file
+from megatron.data.files import checksums, content
 from megatron.data.files.token_file import TokenFile, record_path, write_token_file
 from megatron.data.files.token_record import SEARCHED_WHOLE, check_token_file, read_record
 from megatron.errors import UserError
@@ -25,7 +25,7 @@ TEXT = "the quick brown foxes jump over the lazy dogs of Zo\xeb"
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(token_file, "CHUNK", 2)
+    monkeypatch.setattr(content, "CHUNK", 2)
 
 
 def trained(name, text=TEXT, added=()):

@@ -33,7 +33,7 @@ def serving_s3(root, etags=True):
     command = [
         *("rclone", "serve", "s3", str(root), "--addr", "127.0.0.1:0", "--config", os.devnull),
         *("--auth-key", f"{ACCESS_KEY},{SECRET_KEY}", "--dir-cache-time", "0s"),
-        *("--etag-hash", "MD5" if etags else ""),
+        *("--etag-hash", "CRC32" if etags else ""),
     ]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:

@@ -8,10 +8,12 @@ from megatron.commands.arguments import tokenizer_of
 from megatron.commands.init.recipe import KeyGroup
 from megatron.config import TokenizerConfig
 from megatron.data.files.labels import holds_labels
-from megatron.data.files.token_file import TokenFile
+from megatron.data.files.token_file import OPENED_AT_ONCE, TokenFile
 from megatron.data.files.token_record import read_record, with_absolute_paths
 from megatron.errors import UserError
 from megatron.preprocessing.merge import find_prefixes
+from megatron.runtime.threads import map_in_threads
+from megatron.storage.paths import is_url
 
 _HELD_OUT_SHARE = 0.05
 _MOST_HELD_OUT_TOKENS = 10**7
@@ -31,7 +33,10 @@ def open_files(names: list[str], flag: str) -> list[TokenFile]:
             f"{flag}: {error}. To make token files from text, run `deepy train-tokenizer` and "
             "then `deepy preprocess`."
         ) from None
-    files = [TokenFile(Path(prefix).absolute()) for prefix in prefixes]
+    places: list[str | Path] = [
+        prefix if is_url(prefix) else Path(prefix).absolute() for prefix in prefixes
+    ]
+    files = map_in_threads(TokenFile, places, OPENED_AT_ONCE)
     for file in files:
         if holds_labels(file, read_record(file)):
             raise UserError(
@@ -46,6 +51,8 @@ def tokenizer_for(file: TokenFile, arguments: argparse.Namespace) -> TokenizerCo
         return with_absolute_paths(tokenizer_of(arguments))
     if record := read_record(file):
         return record.tokenizer
+    if name := file.format.tokenizer_name(file.prefix):
+        return with_absolute_paths(TokenizerConfig(tokenizer_type="HFTokenizer", vocab_file=name))
     raise UserError(
         f"{file.prefix} has no record of its tokenizer. Add --tokenizer-type and --vocab-file."
     )

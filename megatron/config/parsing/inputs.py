@@ -7,7 +7,7 @@ from megatron.config.parsing.settings import Settings
 
 _FILE_KEYS = ("vocab_file", "merge_file", "hostfile", "sample_input_file", "plugins", "hf_config")
 _DATA_KEY = re.compile(r"data_path|\w+_data_paths")
-_TOKEN_FILE_ENDINGS = ("", ".bin", ".idx", ".meta.json")
+_TOKEN_FILE_ENDINGS = ("", ".bin", ".idx", ".meta.json", ".index", ".loss", ".metadata")
 
 
 def config_inputs(settings: Settings) -> list[Path]:

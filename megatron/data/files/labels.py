@@ -1,31 +1,32 @@
 """GPT-NeoX's label files: a label for each token of a token file, negative where none is scored."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import cached_property
 from itertools import groupby
-from pathlib import Path
 
 import numpy as np
 
 from megatron.data.cache import Arrays, cache_beside
 from megatron.data.files.checksums import Checksums
-from megatron.data.files.token_file import TokenFile, chunks, prefetch
+from megatron.data.files.content import Content, chunks, load_all
+from megatron.data.files.joined import LABEL_ENDING, open_documents, prefixes_at
+from megatron.data.files.token_file import Documents, TokenFile
 from megatron.data.files.token_record import TokenRecord
 from megatron.errors import UserError
 
 IGNORED_LABEL = -100
 LABEL_DTYPE = np.dtype("<i4")
 NO_ANSWER = np.iinfo(np.int32).max
-LABEL_ENDING = "_label_document"
 COMPARED_DOCUMENTS, COMPARED_TOKENS = 32, 512
+SEARCHED_TOKENS = 1 << 14  # of a document in a store, for its first answer
 
 
-class LabelledFile(TokenFile):
+class LabelledFile(Documents):
     """A token file, and the label file that goes with it."""
 
-    def __init__(self, prefix: str, label_prefix: str, checksums: Checksums) -> None:
-        super().__init__(prefix)
-        self.labels = labels = TokenFile(label_prefix)
+    def __init__(self, text: Documents, labels: Documents, checksums: Checksums) -> None:
+        self.text, self.labels, self.lengths, self.mask = text, labels, text.lengths, text.mask
+        self.prefix = prefix = text.prefix
         self._checksums, self._cache = checksums, cache_beside(prefix, checksums.cache_path)
         if len(labels) != len(self):
             problem = f"it has {len(labels):,} documents, not {len(self):,}"
@@ -35,30 +36,40 @@ class LabelledFile(TokenFile):
         else:
             return
         raise UserError(
-            f"{label_prefix} does not hold the labels of {prefix}: {problem}. "
+            f"{labels.prefix} does not hold the labels of {prefix}: {problem}. "
             "List the label files in the order of the token files, or preprocess both again"
         )
 
+    def piece(self, document: int) -> Content:
+        return self.text.piece(document)
+
+    @property
+    def parts(self) -> Sequence[TokenFile]:
+        return self.text.parts
+
+    @property
+    def sampled_hash(self) -> str:
+        return self.text.sampled_hash
+
     def has_new_stamp(self) -> bool:
-        return super().has_new_stamp() or self.labels.has_new_stamp()
+        return self.text.has_new_stamp() or self.labels.has_new_stamp()
 
     @property
     def fingerprint(self) -> str:
         """A fingerprint that covers every label, since two masks may differ anywhere."""
-        return f"{self.sampled_hash}+{self._checksums.of(self.labels):08x}"
+        return f"{self.sampled_hash}+{self._checksums.of(self.labels, is_needed=True):08x}"
 
     def check_answers(self) -> None:
         """Refuse labels that score nothing, or that mostly differ from the tokens."""
-        answered = np.flatnonzero(self.answer_starts != NO_ANSWER)
-        if not len(answered):
+        if not (answers := self._some_answers()):
             raise UserError(f"{self.labels.prefix} scores no token. Preprocess the text again")
-        runs = []
-        for document in answered[:: -(-len(answered) // COMPARED_DOCUMENTS)].tolist():
-            start = self.answer_starts.item(document) - 1
-            runs += [
-                file[document][start : start + COMPARED_TOKENS] for file in (self, self.labels)
+        runs = load_all(
+            [
+                file.piece(document)[start - 1 : start - 1 + COMPARED_TOKENS]
+                for document, start in answers
+                for file in (self, self.labels)
             ]
-        prefetch(runs)
+        )
         tokens, labels = np.concatenate(runs[::2]), np.concatenate(runs[1::2])
         # Within a run of one token, such as padding, wrong labels would match too.
         compared = (labels >= 0) & (tokens != np.roll(tokens, 1))
@@ -72,6 +83,17 @@ class LabelledFile(TokenFile):
             "is not scored; training does the shift. Write the label file again"
         )
 
+    def _some_answers(self) -> list[tuple[int, int]]:
+        """Documents from all over the file, each with the index of its first scored token."""
+        if self.labels.parts[0].is_remote:  # `answer_starts` would download every label
+            documents = _spread(np.arange(len(self)))
+            heads = load_all([self.labels.piece(each)[1:SEARCHED_TOKENS] for each in documents])
+            scored = zip(documents, (np.flatnonzero(head >= 0) for head in heads), strict=True)
+            if found := [(each, places.item(0) + 1) for each, places in scored if len(places)]:
+                return found
+        answered = np.flatnonzero(self.answer_starts != NO_ANSWER)
+        return [(document, self.answer_starts.item(document)) for document in _spread(answered)]
+
     @cached_property
     def answer_starts(self) -> np.ndarray:
         """The index of each document's first scored token, not counting index 0, or `NO_ANSWER`."""
@@ -81,7 +103,7 @@ class LabelledFile(TokenFile):
         found = np.full(len(self), NO_ANSWER, np.int32)
         ends, offset = self.lengths.cumsum(dtype=np.int64), 0
         starts = ends - self.lengths
-        for labels in chunks(self.labels.tokens):
+        for labels in (chunk for part in self.labels.parts for chunk in chunks(part.tokens)):
             stop = offset + len(labels)
             here = slice(ends.searchsorted(offset, side="right"), starts.searchsorted(stop))
             scored = np.append(offset + np.flatnonzero(labels >= 0), ends[-1])
@@ -91,8 +113,36 @@ class LabelledFile(TokenFile):
         return {"start": found}
 
 
-def open_tokens(prefix: str, label_prefix: str | None, checksums: Checksums) -> TokenFile:
-    return LabelledFile(prefix, label_prefix, checksums) if label_prefix else TokenFile(prefix)
+def _spread(documents: np.ndarray) -> list[int]:
+    return documents[:: max(-(-len(documents) // COMPARED_DOCUMENTS), 1)].tolist()
+
+
+def open_tokens(
+    name: str,
+    label_name: str | None,
+    checksums: Checksums,
+    planned: Container[str] = (),
+    by_sequence: bool = False,
+) -> Documents:
+    """Open a data path and its labels.
+
+    A file of sentences is read by document, unless `by_sequence` is set or the run's `planned`
+    fingerprints show that it has read the file by sentence, as earlier releases did.
+    """
+
+    def opened(by_sequence: bool) -> Documents:
+        text = open_documents(name, checksums.cache_path, by_sequence)
+        if not label_name:
+            return text
+        labels = open_documents(label_name, checksums.cache_path, by_sequence)
+        return LabelledFile(text, labels, checksums)
+
+    file = opened(by_sequence)
+    is_joined = file.parts[0].index.sequences > len(file.parts[0])
+    if is_joined and planned and file.fingerprint not in planned:
+        sentences = opened(by_sequence=True)
+        return sentences if sentences.fingerprint in planned else file
+    return file
 
 
 def labels_beside(prefix: str) -> str:
@@ -100,7 +150,7 @@ def labels_beside(prefix: str) -> str:
     with_key = prefix.removesuffix("_document")
     candidates = [with_key + LABEL_ENDING, with_key.rpartition("_")[0] + LABEL_ENDING]
     for candidate in candidates:
-        if Path(f"{candidate}.idx").exists():
+        if prefixes_at(candidate):
             return candidate
     raise UserError(
         f"instruction_tuning needs the labels of {prefix}, and there is no {candidates[0]}.idx. "

@@ -1,150 +1,211 @@
-"""GPT-NeoX's token files: PREFIX.bin holds the ids end to end, PREFIX.idx where documents lie."""
+"""Token files: the ids end to end in one file, and where each document lies in another."""
 
-import ctypes
-import mmap
+import copy
 import os
-import resource
-import struct
+import threading
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
 
+from megatron.data.cache import Arrays, cache_beside
+from megatron.data.files.content import (
+    Content,
+    chunks,  # noqa: F401
+    exists,
+    load_all,
+    open_content,
+    remote_object,
+    resolved,
+    small_file,
+)
+from megatron.data.files.formats import Index, format_of
+from megatron.data.files.formats.base import LENGTH, OFFSET, IndexFile, corrupt_at
+from megatron.data.files.formats.indexed import DTYPES, HEADER, MAGIC, VERSION
 from megatron.errors import UserError
 from megatron.storage.atomic import replacing, scratch_folder, sync
+from megatron.storage.paths import is_url
 
-MAGIC = b"MMIDIDX\0\0"
-OLD_MAGIC = b"TNTIDX\0\0"
-VERSION = 1
-HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, documents, boundaries
-DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f4", 7: "<f8", 8: "<u2"}
-LENGTH, OFFSET = np.dtype("<i4"), np.dtype("<i8")
 PROBES, PROBE_TOKENS = 16, 2048
 WRITE_CHUNK = 1 << 18
-OPEN_FILES = 1 << 16
+CACHED_INDEX_BYTES = 1 << 18  # a smaller index is quicker to convert than to look up
+OPENED_AT_ONCE = 32  # files in a store
+RECORD_ENDING = ".meta.json"
 
 Integers = Sequence[int] | np.ndarray
-# `mmap.madvise` needs the mapping instead of a view on it, and holds the interpreter's lock.
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-CHUNK = 1 << 16  # a multiple of the windows' `STRIDE`
+_openings = threading.Semaphore(OPENED_AT_ONCE)
 
 
-class TokenFile:
-    """A memory-mapped .bin/.idx pair, checked on opening. `file[i]` is document i's tokens."""
+class Documents(ABC):
+    """The documents of one token file or of several. `documents[i]` is document i's tokens."""
 
-    def __init__(self, prefix: str | Path) -> None:
-        _allow_many_open_files()
-        self.prefix = str(prefix)
-        self.stamp = _stamp(self.prefix)  # first, so that it is never newer than what is mapped
-        index = _map(f"{prefix}.idx")
-        dtype, documents = _read_header(index, f"{prefix}.idx")
-        self.lengths = np.frombuffer(index, LENGTH, documents, HEADER.size)
-        self.offsets = np.frombuffer(index, OFFSET, documents, HEADER.size + self.lengths.nbytes)
-        content = _map(f"{prefix}.bin")
-        expected = int(self.lengths.sum(dtype=np.int64)) * dtype.itemsize
-        if len(content) != expected:
-            problem = "is cut short" if len(content) < expected else "does not belong to its index"
-            raise UserError(
-                f"{prefix}.bin {problem}: it has {len(content):,} bytes, and {prefix}.idx "
-                f"describes {expected:,}. Copy or preprocess the pair again"
-            )
-        self.tokens = np.frombuffer(content, dtype)
+    prefix: str
+    lengths: np.ndarray
+    mask: "Documents | None" = None
+    """For each token, 0 if it is not scored."""
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __getitem__(self, document: int) -> np.ndarray:
-        start = self.offsets.item(document) // self.tokens.itemsize
+        return np.asarray(self.piece(document))
+
+    @abstractmethod
+    def piece(self, document: int) -> Content:
+        """A document's tokens, not yet read from the disk or the store."""
+
+    @property
+    @abstractmethod
+    def parts(self) -> Sequence["TokenFile"]:
+        """The files that hold the tokens."""
+
+    @abstractmethod
+    def has_new_stamp(self) -> bool:
+        """Whether a mapped file may have been written to. A file that has moved stays mapped."""
+
+    @property
+    @abstractmethod
+    def sampled_hash(self) -> str:
+        """A hash of every document's length and of tokens from all over the file."""
+
+    @property
+    def fingerprint(self) -> str:
+        """The documents' identity in data plans and cached orders."""
+        return self.sampled_hash
+
+
+class TokenFile(Documents):
+    """A token file in any format, on a disk or in an object store. It is checked on opening.
+
+    `cache_path` is `data_cache_path`. With `by_sequence`, sentences are not joined into documents.
+    """
+
+    mask: "TokenFile | None"
+
+    def __init__(
+        self, prefix: str | Path, cache_path: str | None = None, by_sequence: bool = False
+    ) -> None:
+        self.prefix = resolved(prefix)
+        self.is_remote, self.format = is_url(self.prefix), format_of(self.prefix)
+        self.data_path = self.prefix + self.format.data_ending
+        self.index_path = self.prefix + self.format.index_ending
+        mask_path = self.format.mask_ending and self.prefix + self.format.mask_ending
+        masks = [mask_path] if mask_path and exists(mask_path) else []
+        self._paths = [self.data_path, self.index_path, *masks]
+        self.stamp = self._stamp()  # first, so that it is never newer than what is mapped
+        self._cache_path, self._by_sequence = cache_path, by_sequence
+        index, data = _open(self.index_path, may_copy=True), _open(self.data_path)
+        self._fetched_probe: np.ndarray | None = None
+        self.index = (self._download_index if self.is_remote else self._read_index)(index, data)
+        self.lengths, self.offsets = self.index.lengths, self.index.offsets
+        self.tokens = self._values(data, self.data_path, self.index)
+        self.mask = self._open_mask(*masks) if masks else None
+
+    def piece(self, document: int) -> Content:
+        start = self.offsets.item(document) // self.index.dtype.itemsize
         length = self.lengths.item(document)
         tokens = self.tokens[start : start + length]
         # Every document but the empty ones at the front starts past byte 0.
         if len(tokens) != length or (start == 0 and self.lengths[:document].any()):
-            raise UserError(
-                f"{self.prefix}.idx is corrupt at document {document}. Copy or preprocess it again"
-            )
+            raise corrupt_at(self.index_path, document)
         return tokens
 
-    def has_new_stamp(self) -> bool:
-        """Whether the pair may have been written to. One that has moved away is still mapped."""
-        return _stamp(self.prefix) not in (self.stamp, None)
-
     @property
-    def fingerprint(self) -> str:
-        """The file's identity in data plans and cached orders."""
-        return self.sampled_hash
+    def parts(self) -> Sequence["TokenFile"]:
+        return [self]
+
+    def has_new_stamp(self) -> bool:
+        return not self.is_remote and self._stamp() not in (self.stamp, None)
 
     @cached_property
     def sampled_hash(self) -> str:
-        """A hash of every document's length and of tokens from all over the file."""
         digest = xxhash.xxh3_128(self.lengths.data)
-        digest.update(self.probe().astype("<i8").data)
+        for file in (self, self.mask):
+            digest.update(b"" if file is None else file.probe().astype("<i8").data)
         return digest.hexdigest()
 
     def probe(self) -> np.ndarray:
-        """Tokens from all over the file, few enough to read at once from a slow disk."""
-        starts = (len(self.tokens) * probe // PROBES for probe in range(PROBES))
-        runs = [self.tokens[start : start + PROBE_TOKENS] for start in starts]
-        prefetch(runs)
-        return np.concatenate(runs)
+        """Runs of tokens from all over the file."""
+        return _probe(self.tokens) if self._fetched_probe is None else self._fetched_probe
+
+    def _stamp(self) -> list[tuple[object, ...]] | None:
+        """The files' sizes, and versions or times. A tool can reset the mtime but not the ctime."""
+        if self.is_remote:
+            return [(each.size, each.version) for each in map(remote_object, self._paths) if each]
+        try:
+            # pathlib would triple the time, and this runs at every step.
+            stats = list(map(os.stat, self._paths))
+        except OSError:
+            return None
+        return [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+
+    def _cached(self, label: str, build: Callable[[], Arrays]) -> Arrays:
+        name = self.prefix if self.is_remote else Path(self.prefix).name
+        inputs = [name, self.stamp, self._by_sequence]
+        return cache_beside(self.prefix, self._cache_path).get(label, inputs, build)
+
+    def _read_index(self, index: Content, data: Content) -> Index:
+        is_cached = not self.is_remote and len(index) >= CACHED_INDEX_BYTES
+        cached = partial(self._cached, "index") if is_cached else lambda build: build()
+        content, size = np.asarray(index), len(data)
+        file = IndexFile(self.prefix, self.index_path, content, size, self._by_sequence, cached)
+        return self.format.read_index(file)
+
+    def _download_index(self, index: Content, data: Content) -> Index:
+        """The index from the cache. One process fetches it, with the tokens of `probe`."""
+
+        def download() -> Arrays:
+            found = self._read_index(index, data)
+            probe = _probe(self._values(data, self.data_path, found))
+            arrays = {"lengths": found.lengths, "offsets": found.offsets, "probe": probe}
+            return arrays | {"sequences": np.array([found.sequences])}
+
+        with _openings:
+            with suppress(FileNotFoundError):  # its readers come later, and one after another
+                small_file(self.prefix + RECORD_ENDING)
+            stored = self._cached("index", download)
+        self._fetched_probe = probe = stored["probe"]
+        return Index(probe.dtype, stored["lengths"], stored["offsets"], stored["sequences"].item())
+
+    def _values(self, data: Content, path: str, index: Index) -> Content:
+        expected = int(index.lengths.sum(dtype=np.int64)) * index.dtype.itemsize
+        if len(data) != expected:
+            problem = "is cut short" if len(data) < expected else "does not belong to its index"
+            raise UserError(
+                f"{path} {problem}: it has {len(data):,} bytes, and {self.index_path} "
+                f"describes {expected:,}. Copy or preprocess the pair again"
+            )
+        return data.view(index.dtype)
+
+    def _open_mask(self, path: str) -> "TokenFile":
+        """The mask as a file with the same documents."""
+        mask = copy.copy(self)
+        mask.data_path, mask.mask = path, None
+        mask.tokens = self._values(_open(path), path, self.index._replace(dtype=np.dtype("u1")))
+        if self.is_remote:
+            mask._fetched_probe = self._cached("mask", lambda: {"p": _probe(mask.tokens)})["p"]
+        return mask
 
 
-def _allow_many_open_files() -> None:
-    """Raise the soft limit. Each source maps five files, so 1,024 is too few for a big blend."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < OPEN_FILES:
-        with suppress(ValueError, OSError):
-            wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
-def _stamp(prefix: str) -> list[tuple[int, int, int]] | None:
-    """The pair's sizes and times. A tool can set the mtime back, but not the ctime."""
+def _open(path: str, may_copy: bool = False) -> Content:
     try:
-        # pathlib would triple the time, and this runs at every step.
-        stats = os.stat(f"{prefix}.bin"), os.stat(f"{prefix}.idx")  # noqa: PTH116
-    except OSError:
-        return None
-    return [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
-
-
-def _map(path: str) -> mmap.mmap | bytes:
-    try:
-        with Path(path).open("rb") as file:
-            # An empty file cannot be mapped.
-            return file.read(1) and mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return open_content(path, may_copy)
     except OSError as error:
         raise UserError(
             f"cannot read {path}: {error.strerror}. A data path is the prefix of a .bin/.idx "
-            "pair from deepy preprocess, without the extension"
+            "pair without the extension, a .ds file with its .ds.index, or a folder of those"
         ) from None
 
 
-def _read_header(index: mmap.mmap | bytes, path: str) -> tuple[np.dtype, int]:
-    """The tokens' type and the number of documents."""
-    if index[: len(OLD_MAGIC)] == OLD_MAGIC:
-        raise UserError(
-            f"{path} is in the old TNTIDX format (data_impl lazy or cached), which is not "
-            "supported. Preprocess the text again with deepy preprocess"
-        )
-    if len(index) < HEADER.size or index[: len(MAGIC)] != MAGIC:
-        raise UserError(f"{path} is not a token index: it lacks the MMIDIDX header")
-    _, version, code, documents, boundaries = HEADER.unpack_from(index)
-    if version != VERSION or code not in DTYPES:
-        raise UserError(f"{path} has version {version} and token type {code}, an unknown format")
-    expected = HEADER.size + documents * LENGTH.itemsize
-    expected += (documents + boundaries) * OFFSET.itemsize
-    if len(index) < expected:
-        raise UserError(
-            f"{path} is cut short: it has {len(index):,} of {expected:,} bytes. "
-            "Copy or preprocess it again"
-        )
-    return np.dtype(DTYPES[code]), documents
+def _probe(tokens: Content) -> np.ndarray:
+    starts = (len(tokens) * probe // PROBES for probe in range(PROBES))
+    return np.concatenate(load_all([tokens[start : start + PROBE_TOKENS] for start in starts]))
 
 
 def token_dtype(vocab_size: int) -> np.dtype:
@@ -152,7 +213,7 @@ def token_dtype(vocab_size: int) -> np.dtype:
 
 
 def record_path(prefix: str | Path) -> Path:
-    return Path(f"{prefix}.meta.json")
+    return Path(f"{prefix}{RECORD_ENDING}")
 
 
 class TokenCounts(NamedTuple):
@@ -262,18 +323,3 @@ def write_token_file(prefix: str | Path, documents: Iterable[Integers], vocab_si
     with writing_token_file(prefix, vocab_size) as writer:
         for document in documents:
             writer.append(document, [len(document)])
-
-
-def prefetch(views: Iterable[np.ndarray]) -> None:
-    """Ask for just these pages, all at once.
-
-    Left to page faults, they come one at a time, each with a hundred times as much around it.
-    """
-    for view in views:
-        address = view.ctypes.data
-        into_page = address % mmap.PAGESIZE
-        _madvise(address - into_page, into_page + view.nbytes, mmap.MADV_WILLNEED)
-
-
-def chunks(values: np.ndarray) -> Iterator[np.ndarray]:
-    return (values[start : start + CHUNK] for start in range(0, len(values), CHUNK))

@@ -5,10 +5,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from megatron.config.data import TokenizerConfig
-from megatron.data.files.token_file import TokenCounts, TokenFile, record_path
+from megatron.data.files.content import small_file
+from megatron.data.files.joined import corpus_prefixes
+from megatron.data.files.token_file import RECORD_ENDING, Documents, TokenCounts, TokenFile
 from megatron.errors import UserError
 from megatron.tokenizer import HuggingFaceTokenizer, Tokenizer
 from megatron.tokenizer.rules import RuleDigests, differing_rules
@@ -88,10 +91,10 @@ def with_absolute_paths(config: TokenizerConfig) -> TokenizerConfig:
 
 def read_record(file: TokenFile) -> TokenRecord | None:
     """A file's record, or None for a file without one, such as GPT-NeoX's."""
-    path = record_path(file.prefix)
+    path = file.prefix + RECORD_ENDING
     remedy = "Copy the three files again. If another tool wrote the pair, delete the record"
     try:
-        record = TokenRecord.model_validate_json(path.read_bytes())
+        record = TokenRecord.model_validate_json(small_file(path))
     except FileNotFoundError:
         return None
     except OSError as error:
@@ -121,7 +124,8 @@ def check_token_file(
     """
     record = read_record(file)
     if record is None:
-        ids = file.tokens if len(file.tokens) <= SEARCHED_WHOLE else file.probe()
+        is_searched = not file.is_remote and len(file.tokens) <= SEARCHED_WHOLE
+        ids = np.asarray(file.tokens) if is_searched else file.probe()
         check_ids(file, int(ids.min(initial=0)), int(ids.max(initial=0)), vocab_size, as_labels)
         return
     if record.holds_labels and not as_labels:
@@ -152,24 +156,25 @@ def check_token_file(
 
 
 def check_ids(
-    file: TokenFile, smallest: int, largest: int, vocab_size: int, as_labels: bool = False
+    file: Documents, smallest: int, largest: int, vocab_size: int, as_labels: bool = False
 ) -> None:
     for token in (largest, smallest):
         if token >= vocab_size or (token < 0 and not as_labels):
+            name = file.parts[0].data_path if len(file.parts) == 1 else file.prefix
             raise UserError(
-                f"{file.prefix}.bin holds the token id {token}, and the vocabulary has "
+                f"{name} holds the token id {token}, and the vocabulary has "
                 f"{vocab_size} tokens. {_REMEDY}"
             )
 
 
-def take_template_of_data(tokenizer: Tokenizer, prefixes: Iterable[str]) -> None:
+def take_template_of_data(tokenizer: Tokenizer, names: Iterable[str]) -> None:
     """Give the tokenizer the files' first chat template, unless its own is among theirs."""
     if not isinstance(tokenizer, HuggingFaceTokenizer):
         return
     found = []
-    for prefix in dict.fromkeys(prefixes):
+    for prefix in (each for name in dict.fromkeys(names) for each in corpus_prefixes(name)):
         with suppress(OSError, ValueError):  # no record, or a finished phase's file that is gone
-            record = TokenRecord.model_validate_json(record_path(prefix).read_bytes())
+            record = TokenRecord.model_validate_json(small_file(prefix + RECORD_ENDING))
             if record.chat_settings and record.chat_settings not in found:
                 found.append(record.chat_settings)
     if found and tokenizer.chat_settings not in found:

@@ -10,13 +10,14 @@ from numpy.random import RandomState
 
 from megatron.config.data import SampleOrder
 from megatron.data.cache import Arrays
-from megatron.data.files.token_file import TokenFile
+from megatron.data.files.content import Content
+from megatron.data.files.token_file import Documents
 
 WHOLE_EPOCHS = 3
 REVISIONS: dict[SampleOrder, int] = {"neox": 2, "whole_epochs": WHOLE_EPOCHS}
 """Versions of the orders and their caches. Runs that the first release began keep 1."""
 
-Passage = list[np.ndarray]
+Passage = list[Content]
 """Tokens that follow each other, as one piece for each document."""
 
 
@@ -24,7 +25,7 @@ Passage = list[np.ndarray]
 class Corpus:
     """A range of a token file's documents."""
 
-    file: TokenFile
+    file: Documents
     documents: range
 
     @cached_property
@@ -115,5 +116,5 @@ class Packing(ABC):
         """An order of what follows the first `given` samples of `parent`."""
 
     @abstractmethod
-    def read(self, order: Order, number: int, file: TokenFile) -> list[Passage]:
+    def read(self, order: Order, number: int, file: Documents) -> list[Passage]:
         """A sample. The last token of each passage but the last is only a label."""

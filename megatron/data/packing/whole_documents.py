@@ -10,8 +10,9 @@ import numpy as np
 from numpy.random import RandomState
 
 from megatron.data.cache import Arrays
+from megatron.data.files.content import CHUNK, chunks
 from megatron.data.files.labels import NO_ANSWER, LabelledFile
-from megatron.data.files.token_file import CHUNK, TokenFile, chunks
+from megatron.data.files.token_file import Documents
 from megatron.data.packing.base import WHOLE_EPOCHS, DocumentLosses, Order, Packing, Passage
 from megatron.data.shuffle import shuffle, shuffled_range
 
@@ -34,10 +35,10 @@ class WholeDocuments(Packing):
                 skipped += int(np.count_nonzero((used == 0) & (lengths > 0)))
         return DocumentLosses(cut, skipped - unanswered, unanswered)
 
-    def read(self, order: Order, number: int, file: TokenFile) -> list[Passage]:
+    def read(self, order: Order, number: int, file: Documents) -> list[Passage]:
         sample, first = order.arrays["shuffle"].item(number), order.arrays["first"]
         documents = order.arrays["doc"][first[sample] : first[sample + 1]]
-        return [[file[i][: self.seq_length + 1] for i in documents.tolist()]]
+        return [[file.piece(i)[: self.seq_length + 1] for i in documents.tolist()]]
 
     def _all_documents(self) -> Iterator[np.ndarray]:
         stop = self.corpus.documents.stop

@@ -4,7 +4,8 @@ import numpy as np
 from numpy.random import RandomState
 
 from megatron.data.cache import Arrays
-from megatron.data.files.token_file import TokenFile, chunks
+from megatron.data.files.content import chunks
+from megatron.data.files.token_file import Documents
 from megatron.data.packing.base import Order, Packing, Passage
 from megatron.data.shuffle import shuffle, shuffled_range
 
@@ -49,12 +50,12 @@ class PackedWindows(Packing):
         windows = len(unread) * parent.seq_length // self.seq_length
         return {"unread": unread, "shuffle": shuffled_range(0, windows, random)}
 
-    def read(self, order: Order, number: int, file: TokenFile) -> list[Passage]:
+    def read(self, order: Order, number: int, file: Documents) -> list[Passage]:
         start = order.arrays["shuffle"].item(number) * self.seq_length
         epochs, spans = _spans_in_epochs(order, start, start + self.seq_length)
         return [self._passage(file, epochs, start, stop + 1) for start, stop in spans]
 
-    def _passage(self, file: TokenFile, arrays: Arrays, start: int, stop: int) -> Passage:
+    def _passage(self, file: Documents, arrays: Arrays, start: int, stop: int) -> Passage:
         documents, ends = arrays["doc"], arrays["end"]
         run = int(ends.searchsorted(start, side="right"))
         place, end = run * self._stride, ends.item(run - 1) if run else 0
@@ -63,7 +64,7 @@ class PackedWindows(Packing):
             document = documents.item(place)
             begin, end, place = end, end + file.lengths.item(document), place + 1
             if end > start:
-                pieces.append(file[document][max(start - begin, 0) : stop - begin])
+                pieces.append(file.piece(document)[max(start - begin, 0) : stop - begin])
         return pieces
 
 
@@ -86,7 +87,7 @@ class PackedEpochs(PackedWindows):
         tokens = len(unread) * parent.seq_length - self.overrun(parent)
         return {"unread": unread} | self._windows(0, tokens, random)
 
-    def read(self, order: Order, number: int, file: TokenFile) -> list[Passage]:
+    def read(self, order: Order, number: int, file: Documents) -> list[Passage]:
         """A sample. The last one stops at the end of the epoch, and `head` gives the rest."""
         start = order.arrays["shuffle"].item(number) * self.seq_length
         stop = min(start + self.seq_length, order.arrays["bounds"].item(1))
@@ -94,7 +95,7 @@ class PackedEpochs(PackedWindows):
         skip, end = epoch["bounds"].item(0), self.corpus.tokens
         return [self._passage(file, epoch, skip + a, min(skip + b + 1, end)) for a, b in spans]
 
-    def head(self, order: Order, file: TokenFile) -> Passage:
+    def head(self, order: Order, file: Documents) -> Passage:
         """The first tokens of an epoch, which complete the last sample of the one before."""
         return self._passage(file, order.arrays, 0, order.arrays["bounds"].item(0) + 1)
 
