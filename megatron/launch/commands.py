@@ -37,6 +37,8 @@ class Command:
     """`module:name` of a check that rank 0 runs first, for errors that would come late."""
     before_launch: str | None = None
     """`module:name` of work in the launcher, which returns whether the ranks are still needed."""
+    runs_steps: bool = False
+    """Whether its ranks take training steps, for which they import PyTorch's compiler."""
     trains: bool = False
     """Whether it writes to `save` and `log_dir`."""
     needs_model: bool = True
@@ -55,7 +57,8 @@ class Command:
     @property
     def modules(self) -> list[str]:
         """What a fork server imports for the command's ranks."""
-        return [name.partition(":")[0] for name in (self.function, self.checked_by) if name]
+        own = [name.partition(":")[0] for name in (self.function, self.checked_by) if name]
+        return own + ["torch.distributed.pipelining"] * self.runs_steps  # with the compiler, FSDP
 
     def check(self, settings: "Settings") -> None:
         if self.checked_by:
@@ -103,6 +106,7 @@ COMMANDS = {
         "megatron.training.loop:train",
         details="If the folder `save` holds a checkpoint of the run, training resumes from it.",
         checked_by="megatron.commands.scripts:check_training",
+        runs_steps=True,
         trains=True,
         needs_data=True,
         reads_load=True,
@@ -126,7 +130,6 @@ COMMANDS = {
         "megatron.commands.scripts:evaluate_and_log",
         details="The key `load` names the model, and --eval_tasks the tasks.",
         options=flags.WRITES,
-        checked_by="megatron.inference.evaluation:check_evaluation",
         reads_load=True,
     ),
     "bench": Command(
@@ -134,6 +137,7 @@ COMMANDS = {
         "megatron.diagnostics.benchmark:benchmark",
         details="If the config names no data, the steps use synthetic tokens.",
         options=flags.WRITES,
+        runs_steps=True,
     ),
     "text": Command(
         "print the text that one step trains on",
@@ -157,6 +161,7 @@ COMMANDS = {
         "Adam, and saves nothing. If the config names no data, it uses synthetic tokens.",
         before_launch="megatron.diagnostics.conformance.command:run_if_wanted",
         options=flags.VERIFY,
+        runs_steps=True,
     ),
     "sweep": Command(
         "train many settings and rank them",
