@@ -40,7 +40,7 @@ class Meter:
         """More values for this step's line of the log. None unless that is still to be written."""
         self._unread: list[tuple[StepResult, float]] = []
         self._began, self._first = time.perf_counter(), self.last_read
-        self._time_left = TimeLeft(run)
+        self._time_left = TimeLeft(run, model.compiled or model.device.type == "xla")
         self._warm_up: tuple[Counters, float] | None = None
         """The counters and the interval's time after this job's first step, which compiles."""
 

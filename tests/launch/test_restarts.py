@@ -60,7 +60,7 @@ def test_training_survives_a_kill_an_exception_and_a_hang(faulty, unbroken, tiny
 @pytest.mark.parametrize(
     ("code", "saves", "starts", "status", "ending"),
     [
-        (KILL, True, 4, 1, r"SIGKILL\nNot restarted: max_restarts \(3\) restarts have led to no"),
+        (KILL, True, 4, 1, r"SIGKILL\nNot restarted: max_restarts \(3\) was reached with no"),
         (f"{KILL} if start < 2 else None", True, 3, 0, r"Restart 2 of 3"),
         (f"saved(start); {KILL} if start < 5 else None", True, 6, 0, "Restart 1 of 3, from step 4"),
         (f"saved(1); {KILL}", True, 4, 1, "was reached with no new checkpoint"),

@@ -18,8 +18,9 @@ class TimeLeft:
     It counts work in tokens, because later steps may have larger batches or longer samples.
     """
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, is_compiled: bool) -> None:
         self._run = run
+        self._evaluation_will_compile = is_compiled
         self._counts_samples = run.config.task.objective.reads_examples  # of unknown lengths
         self._seconds_per_unit: deque[float] = deque(maxlen=_WINDOW)
         self._pauses: dict[Pause, deque[float]] = defaultdict(lambda: deque(maxlen=_WINDOW))
@@ -31,7 +32,10 @@ class TimeLeft:
             self._seconds_per_unit.append(seconds / work)
 
     def add_pause(self, kind: Pause, seconds: float) -> None:
-        self._pauses[kind].append(seconds)
+        if kind == "evaluation" and self._evaluation_will_compile:
+            self._evaluation_will_compile = False
+        else:
+            self._pauses[kind].append(seconds)
 
     def seconds_after(self, step: int) -> float | None:
         """The time left once `step` has been trained. None until a step has been timed."""

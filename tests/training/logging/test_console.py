@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 from rich.text import Text
 
+from megatron.checkpoint import Counters
 from megatron.config import Settings
 from megatron.config.reporting import ReportingConfig
 from megatron.engines import TorchEngine
@@ -16,7 +17,9 @@ from megatron.training import meter
 from megatron.training.callbacks.evaluation import Evaluator
 from megatron.training.logging.console import Console, duration
 from megatron.training.logging.records import Evaluation, Interval
+from megatron.training.logging.time_left import TimeLeft
 from megatron.training.loop import train
+from megatron.training.run import plan_run
 from megatron.training.saver import Saver
 
 INTERVAL = Interval(100, 3.5, 1e-3, 0.5, 1, 2.0, 4, 8192, 2048, 4e14, 0.4, 0.4, 2**31, None, 0, 0)
@@ -85,6 +88,15 @@ def test_the_bar_of_a_large_run_fits_80_columns(monkeypatch):
 )
 def test_durations(seconds, text):
     assert duration(seconds) == text
+
+
+@pytest.mark.parametrize(("is_compiled", "expected"), [(True, 8), (False, 8 + 2 * 100)])
+def test_an_evaluation_that_compiles_is_not_extrapolated(tiny, is_compiled, expected):
+    estimate = TimeLeft(plan_run(Settings().updated(tiny, "the test"), 1), is_compiled)
+    assert estimate.seconds_after(1) is None
+    estimate.add_steps(Counters(), Counters(samples=8, tokens=128), seconds=1)
+    estimate.add_pause("evaluation", 100)
+    assert estimate.seconds_after(2) == expected  # 8 steps, and validations at steps 5 and 10
 
 
 def test_time_left_leaves_out_compilation_and_counts_pauses_and_later_phases(
