@@ -1,6 +1,7 @@
 """Tokenizing blocks, which is the work of each worker process."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,6 @@ from megatron.errors import UserError, import_optional
 from megatron.preprocessing.labelling import Example, Labelling, Remark, add_remarks
 from megatron.preprocessing.reading import PlacedBlock, ReadPosition
 from megatron.preprocessing.records import (
-    InputBlock,
     Reader,
     as_text,
     is_document,
@@ -39,7 +39,9 @@ class Documents(NamedTuple):
 
 
 class Encoded(NamedTuple):
+    first_file: int
     place: ReadPosition
+    """The position after the last block."""
     by_output: list[Documents]
     """Each key's tokens, and after them its labels if there are any."""
     skips: list[Skip]
@@ -67,27 +69,37 @@ class BlockEncoder:
 
     def __call__(self, blocks: Sequence[PlacedBlock]) -> list[Encoded]:
         encoded = []
-        for place, block in blocks:
-            try:
-                encoded.append(self._encode_block(place, block))
-            except Exception as error:  # which is what the libraries raise
-                raise UserError(
-                    f"{block.source}: the tokenizer fails on a text at or after line "
-                    f"{block.first} ({error!r}). Check --vocab-file"
-                ) from None
+        # Small text files in a row are encoded, and then written, as one block.
+        for is_text, run in groupby(blocks, lambda placed: placed[1].kind == "text"):
+            for group in [list(run)] if is_text else ([placed] for placed in run):
+                try:
+                    encoded.append(self._encode_group(group))
+                except Exception as error:  # which is what the libraries raise
+                    block = group[0][1]
+                    where = "this file" if is_text else f"line {block.first}"
+                    raise UserError(
+                        f"{block.source}: the tokenizer fails on a text at or after {where} "
+                        f"({error!r}). Check --vocab-file"
+                    ) from None
         return encoded
 
-    def _encode_block(self, place: ReadPosition, block: InputBlock) -> Encoded:
-        records, numbers, skips = parse(block, self._keys, self._max_line_mib, self._read)
-        columns = [[record[key] for record in records] for key in range(len(self._keys))]
-        if not self._is_labelled:
-            return Encoded(place, [self._documents(texts) for texts in columns], skips, {})
+    def _encode_group(self, group: Sequence[PlacedBlock]) -> Encoded:
+        records, skips = [], []
         remarks: dict[str, Remark] = {}
-        for number, record in zip(numbers, records, strict=True):
-            for remark in filter(None, (example.remark for example in record)):
-                remarks = add_remarks(remarks, {remark: Remark(1, block.place(number))})
-        outputs = [output for examples in columns for output in self._tokens_and_labels(examples)]
-        return Encoded(place, outputs, skips, remarks)
+        for _, block in group:
+            parsed = parse(block, self._keys, self._max_line_mib, self._read)
+            records += parsed.records
+            skips += parsed.skips
+            if self._is_labelled:
+                for number, record in zip(parsed.numbers, parsed.records, strict=True):
+                    for remark in filter(None, (example.remark for example in record)):
+                        remarks = add_remarks(remarks, {remark: Remark(1, block.place(number))})
+        columns = [[record[key] for record in records] for key in range(len(self._keys))]
+        if self._is_labelled:
+            outputs = [each for examples in columns for each in self._tokens_and_labels(examples)]
+        else:
+            outputs = [self._documents(texts) for texts in columns]
+        return Encoded(group[0][0].file, group[-1][0], outputs, skips, remarks)
 
     def _documents(self, texts: Sequence[str]) -> Documents:
         encoded = map(self._encode, map(self._clean, filter(is_document, texts)))

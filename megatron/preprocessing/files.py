@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from megatron.errors import UserError
 from megatron.preprocessing import skips
 from megatron.preprocessing.blocks import BlockReader
 from megatron.preprocessing.formats import Format, format_of, is_description
-from megatron.preprocessing.remote import RemoteFile, Source, list_remote, open_source
+from megatron.preprocessing.remote import RemoteFile, Source, list_remote, open_source, status_of
 from megatron.preprocessing.skips import Skip, cause_to_ignore, ignored_part
 from megatron.preprocessing.splits import mixed_splits, without_strays
 from megatron.preprocessing.trees import Tree, TreeFile
@@ -44,13 +44,10 @@ class Listing(NamedTuple):
 
     def each_once(self) -> "Listing":
         """Keep each file under its first name. Links and overlapping inputs give it others."""
-        first_names: dict[tuple[int, int], Source] = {}
+        first_names: dict[Hashable, Source] = {}
         ignored = [*self.ignored]
         for path in self.paths:
-            status = path.stat()
-            # Some file systems that are mounted over a network number every file 0.
-            identity = status.st_dev, status.st_ino or hash(path.resolve())
-            if identity in first_names:
+            if (identity := status_of(path).identity) in first_names:
                 ignored.append(Skip(skips.REPEATED, str(path)))
             first_names.setdefault(identity, path)
         return self._replace(paths=[*first_names.values()], ignored=ignored)
@@ -101,7 +98,7 @@ def _listing_of(
         if isinstance(treatment := tree.treatment_of(file), str):
             ignored.append(Skip(treatment, str(path)))
         else:  # a pipe's name says nothing about what comes through it
-            formats[path] = treatment if file.form or path.is_file() else None
+            formats[path] = treatment if file.form or not tree.is_named or path.is_file() else None
     if ignored and not formats:
         cause, place, _ = ignored[0]
         raise UserError(f"{name} holds no files but {cause} ({place}). Name each to read it")
@@ -114,8 +111,8 @@ def _listing_of(
 
 def _tree_file(path: Source, reader: BlockReader | None) -> TreeFile:
     form = format_of(path.name, reader.stated if reader else None)
-    has_keys = partial(_has_keys, reader, path, form)
-    return TreeFile(str(path).rpartition("/")[0], path.name, path.stat().st_size, form, has_keys)
+    folder, has_keys = str(path).rpartition("/")[0], partial(_has_keys, reader, path, form)
+    return TreeFile(folder, path.name, form, lambda: status_of(path).size, has_keys)
 
 
 def _has_keys(reader: BlockReader | None, path: Source, form: Format | None) -> bool:
@@ -149,7 +146,9 @@ def _found_at(name: str) -> Source | list[Source | Skip]:
     # `**` matches a folder, and all that is in it too.
     if folders := {top for top in tops if top.is_dir()}:
         tops = [top for top in tops if folders.isdisjoint(top.parents)]
-    return [each for top in tops for each in _walk(top, frozenset(), named.is_relative_to(top))]
+    return [
+        each for top in tops for each in _walk(top, top, frozenset(), named.is_relative_to(top))
+    ]
 
 
 def _without_ignored(files: Sequence[tuple[list[str], RemoteFile]]) -> Iterator[Source | Skip]:
@@ -162,19 +161,24 @@ def _without_ignored(files: Sequence[tuple[list[str], RemoteFile]]) -> Iterator[
             yield Skip(ignored[0], str(file).removesuffix("/".join(parts)) + ignored[1])
 
 
-def _walk(path: Path, ancestors: frozenset[Path], is_named: bool = False) -> Iterator[Path | Skip]:
-    is_folder = path.is_dir()
-    cause = cause_to_ignore(path.name, is_folder)
+def _walk(
+    path: Path, entry: Path | os.DirEntry[str], ancestors: frozenset[Path], is_named: bool = False
+) -> Iterator[Path | Skip]:
+    """The files at or below `path`. A folder's `entry` knows its type without a system call."""
+    is_folder = entry.is_dir()
+    cause = cause_to_ignore(entry.name, is_folder)
     if skips.WORK_FOLDER_ENDING + os.sep in str(path):  # a glob can reach inside
         cause = skips.TOKEN_FILE
-    if cause and not (is_named or path.name == ".."):
+    if cause and not (is_named or entry.name == ".."):
         yield Skip(cause, str(path))
-    elif not is_folder:
-        # A broken link to data is an error, since the data is missing.
-        yield path if format_of(path.name) or path.exists() else Skip(skips.REPEATED, str(path))
-    elif (folder := path.resolve()) in ancestors:  # a link may lead back up
+    elif entry.is_file():
+        yield path
+    elif not is_folder and format_of(entry.name):
+        path.stat()  # a broken link to data is an error, since the data is missing
+        yield path
+    elif not is_folder or (folder := path.resolve()) in ancestors:  # a link may lead back up
         yield Skip(skips.REPEATED, str(path))
     else:
         ancestors |= {folder}
-        for child in sorted(path.iterdir(), key=lambda child: child.name):
-            yield from _walk(child, ancestors)
+        for child in sorted(os.scandir(path), key=lambda child: child.name):
+            yield from _walk(path / child.name, child, ancestors)

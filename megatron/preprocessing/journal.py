@@ -1,13 +1,13 @@
 """A job's progress, kept beside its unfinished outputs so that it can resume."""
 
+import os
 import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
-from itertools import accumulate, islice
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 from megatron.data.files.token_file import TokenCounts, TokenWriter
 from megatron.preprocessing.labelling import Remark
 from megatron.preprocessing.reading import PlacedBlock, ReadPosition, TextCorpus
-from megatron.preprocessing.remote import Source
+from megatron.preprocessing.remote import Status, status_of
 from megatron.preprocessing.skips import WORK_FOLDER_ENDING
 from megatron.storage.atomic import locked, replacing
 
@@ -48,8 +48,9 @@ class Journal:
         """Start with no progress. `settings` is a hash of all that decides the tokens."""
         self.path = folder / JOURNAL_FILE
         self._corpus = corpus
-        stamp = partial(_stamp, str(Path.cwd()), corpus)
-        self._stamps = list(accumulate(corpus.paths, stamp, initial=settings))
+        statuses = list(map(status_of, corpus.paths))
+        self._has_pipes = not all(status.is_regular for status in statuses)
+        self._stamps = list(_stamps(corpus, statuses, settings))
         self.latest = JournalEntry(ReadPosition(), (TokenCounts(),) * outputs, (0,) * outputs)
         self._file_start = self._previous = self.latest
         self._saver: Future[None] = Future()
@@ -68,11 +69,12 @@ class Journal:
                 return blocks
         return self._corpus.blocks()
 
-    def advance(self, progress: JournalEntry) -> None:
+    def advance(self, progress: JournalEntry, first_file: int) -> None:
+        """Record progress over blocks, of which the first is in `first_file`."""
         if self._saver.done():
             self._saver.result()  # the disk's error
-        if progress.place.file != self.latest.place.file:
-            start = ReadPosition(progress.place.file)
+        if first_file != self.latest.place.file:
+            start = ReadPosition(first_file)
             self._file_start = self.latest = self.latest._replace(place=start)
         self._previous, self.latest = self.latest, progress
 
@@ -106,8 +108,7 @@ class Journal:
             scratch.write_bytes(_ENTRIES.dump_json(entries))
 
     def _load(self) -> list[JournalEntry]:
-        # A pipe cannot be read a second time.
-        if not all(path.is_file() for path in self._corpus.paths):
+        if self._has_pipes:  # they cannot be read a second time
             return []
         try:
             entries = _ENTRIES.validate_json(self.path.read_bytes())
@@ -123,11 +124,14 @@ class Journal:
         return xxhash.xxh3_64_hexdigest(repr(facts).encode())
 
 
-def _stamp(folder: str, corpus: TextCorpus, before: int, path: Source) -> int:
-    status = path.stat()
-    root = "" if path.is_absolute() else folder
-    facts = (root, str(path), status.st_size, status.st_mtime_ns, corpus.format_of(path))
-    return xxhash.xxh3_64_intdigest(repr(facts).encode(), before)
+def _stamps(corpus: TextCorpus, statuses: Sequence[Status], settings: int) -> Iterator[int]:
+    """For each file, and for the end, a hash of the settings and of the files before."""
+    yield (stamp := settings)
+    folder = Path.cwd()
+    for path, status in zip(corpus.paths, statuses, strict=True):
+        root = "" if path.is_absolute() else folder
+        facts = f"{root}\0{path}\0{status.size}\0{status.version}\0{corpus.format_of(path)}"
+        yield (stamp := xxhash.xxh3_64_intdigest(os.fsencode(facts), stamp))
 
 
 @contextmanager

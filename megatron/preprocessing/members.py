@@ -64,7 +64,8 @@ def members_to_read(
         def probe() -> bool:  # an archive in an archive is never opened, however deep they go
             return not (form and form.is_archive) and has_keys(place, form, opened())
 
-        return _Held(place, TreeFile("/".join(folders), name, member.size, form, probe), opened)
+        file = TreeFile("/".join(folders), name, form, lambda: member.size, probe)
+        return _Held(place, file, opened)
 
     try:
         for member in members:

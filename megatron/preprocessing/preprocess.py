@@ -25,7 +25,7 @@ from megatron.preprocessing.journal import Journal, JournalEntry, work_folder
 from megatron.preprocessing.labelling import Labelling, Remark, add_remarks
 from megatron.preprocessing.pool import map_in_order
 from megatron.preprocessing.reading import PlacedBlock, ReadPosition, TextCorpus
-from megatron.preprocessing.remote import on_disk
+from megatron.preprocessing.remote import on_disk, status_of
 from megatron.preprocessing.skips import Skip
 from megatron.preprocessing.token_output import TokenOutput
 from megatron.storage.outputs import OtherWorkError
@@ -117,7 +117,8 @@ def preprocess(
                 for result in results:
                     for encoded in result:
                         job.corpus.report(encoded.skips)
-                        journal.advance(_append(encoded, targets, writers, journal.latest))
+                        progress = _append(encoded, targets, writers, journal.latest)
+                        journal.advance(progress, encoded.first_file)
                     on_progress(journal.latest)
             _publish(job, targets, writers, journal.latest, tokenizer, eod)
         except OtherWorkError:
@@ -265,7 +266,7 @@ def run_job(
 ) -> None:
     """Run a job under a progress bar, which counts input bytes unless given `total_documents`."""
     started = time.monotonic()
-    starts = list(accumulate((path.stat().st_size for path in job.corpus.paths), initial=0))
+    starts = list(accumulate((status_of(path).size for path in job.corpus.paths), initial=0))
     pause = 0.1 if sys.stderr.isatty() else LOG_SECONDS
     shown_documents = 0
 

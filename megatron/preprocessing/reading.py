@@ -73,7 +73,10 @@ class TextCorpus:
                 raise UserError(f"{path} {UNSUPPORTED}")
 
     def format_of(self, path: Source) -> Format | None:
-        return self.formats[path] if path in self.formats else format_of(path.name, self.stated)
+        try:
+            return self.formats[path]
+        except KeyError:
+            return format_of(path.name, self.stated)
 
     def blocks(self, first_file: int = 0) -> Iterator[PlacedBlock]:
         """Yield each block with the position after it."""

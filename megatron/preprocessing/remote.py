@@ -2,8 +2,9 @@
 
 import glob
 import io
+import stat
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -23,13 +24,7 @@ AHEAD_BYTES = 24 << 20
 AHEAD_REQUESTS = 32
 KEPT_RANGES = 24
 """The ranges of the open file that stay in memory. Parquet reads several columns by turns."""
-
-
-class _Status(NamedTuple):
-    st_size: int
-    st_mtime_ns: str
-    st_dev: int = 0
-    st_ino: int = 0
+_BUFFER_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -53,12 +48,6 @@ class RemoteFile:
 
     def is_absolute(self) -> bool:
         return True
-
-    def resolve(self) -> "RemoteFile":
-        return self
-
-    def stat(self) -> _Status:
-        return _Status(self.size, self.version)
 
     def read_range(self, number: int) -> bytes:
         try:
@@ -90,6 +79,25 @@ class RemoteFile:
 
 
 Source = Path | RemoteFile
+
+
+class Status(NamedTuple):
+    size: int
+    version: int | str
+    """The modification time, or what the store has for it."""
+    is_regular: bool
+    """False for a pipe, which can be read only once."""
+    identity: Hashable
+    """What all names of one file share."""
+
+
+def status_of(file: Source) -> Status:
+    if isinstance(file, RemoteFile):
+        return Status(file.size, file.version, True, file)
+    found = file.stat()
+    # Some file systems that are mounted over a network number every file 0.
+    identity = (found.st_dev, found.st_ino) if found.st_ino else file.resolve()
+    return Status(found.st_size, found.st_mtime_ns, stat.S_ISREG(found.st_mode), identity)
 
 
 def on_disk(files: Sequence[Source]) -> list[Path]:
@@ -152,8 +160,8 @@ class ReadAhead:
         self._ranges.pop(number - 1, None)
         file = self._files[number]
         if isinstance(file, Path):
-            return file.open("rb")
-        return io.BufferedReader(_RangedFile(self, number, file), 1 << 16)
+            return file.open("rb", buffering=_BUFFER_BYTES)
+        return io.BufferedReader(_RangedFile(self, number, file), _BUFFER_BYTES)
 
     def close(self) -> None:
         if self._threads:  # they are daemons, so a stalled request does not delay Ctrl-C

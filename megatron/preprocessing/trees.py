@@ -30,11 +30,14 @@ _MEDIA = {".png", ".jpg", ".jpeg", ".gif", ".webp", ".svg", ".pdf", ".mp3", ".mp
 class TreeFile:
     folder: str
     name: str
-    size: int
     form: Format | None
+    size: Callable[[], int]
     has_keys: Callable[[], bool]
     """A function that reads the file's first record, and says whether it has the keys."""
     is_keyless: bool = False
+
+    def is_small(self) -> bool:
+        return self.size() <= SMALL_BYTES
 
 
 class Tree:
@@ -43,7 +46,7 @@ class Tree:
     def __init__(self, is_named: bool = False) -> None:
         """`is_named` is for the files that `--input` names one by one."""
         self.counts: Counter[str] = Counter()
-        self._is_named = is_named
+        self.is_named = is_named
         self._unsettled: list[TreeFile] = []
         self._above_json: set[str] = set()
         self._above_data: set[str] = set()
@@ -64,37 +67,37 @@ class Tree:
         is_source_tree = self.counts["source"] > self.counts["data"]
         if self._unsettled:
             self._settle(is_source_tree)
-        form, is_small = file.form, file.size <= SMALL_BYTES
-        is_above_data = file.folder in self._above_data and not self._is_named
+        form = file.form
+        is_above_data = file.folder in self._above_data and not self.is_named
         if file.is_keyless:
             if form != _JSON:
                 return skips.TEST_DATA
             return _TEXT if is_source_tree else skips.BESIDE_RECORDS
         if form and (form.may_be_binary or not form.is_text):
             # Under --format, a README has the stated format too.
-            is_readme = not (self._is_named or form.is_text) and is_description(file.name)
+            is_readme = not (self.is_named or form.is_text) and is_description(file.name)
             return skips.DESCRIPTION if is_readme else form
         is_described = not form or is_above_data or file.folder in self._above_json
-        if is_described and not self._is_named and is_description(file.name):
+        if is_described and not self.is_named and is_description(file.name):
             return skips.DESCRIPTION
         if form:
             is_mostly_source = is_source_tree and self.counts["source"] > self.counts["text"]
             return form._replace(may_be_binary=True) if is_mostly_source else form
         if is_named_as_data(file.name):
-            return _SOURCE if is_source_tree and is_small and not self._is_named else None
+            return _SOURCE if is_source_tree and file.is_small() and not self.is_named else None
         if is_above_data and not is_source_tree:
-            return skips.BESIDE_RECORDS if is_small else None
-        return _SOURCE if not self._is_named or self.counts.total() > 1 else Format("unknown")
+            return skips.BESIDE_RECORDS if file.is_small() else None
+        return _SOURCE if not self.is_named or self.counts.total() > 1 else Format("unknown")
 
     def _settle(self, is_source_tree: bool) -> None:
         """Find out which of the files that are named as data hold records."""
         for file in sorted(self._unsettled, key=lambda file: file.form == _JSON):
             is_json = file.form == _JSON
-            if self._is_named:
+            if self.is_named:
                 is_in_doubt = is_json and is_source_tree
             else:
                 is_in_doubt = is_source_tree or (is_json and file.folder in self._above_data)
-            file.is_keyless = is_in_doubt and file.size <= SMALL_BYTES and not file.has_keys()
+            file.is_keyless = is_in_doubt and file.is_small() and not file.has_keys()
             folder, folders = file.folder, self._above_json if is_json else self._above_data
             while not file.is_keyless and folder not in folders:
                 folders.add(folder)

@@ -53,10 +53,14 @@ def is_same_file(first: Path, second: Path) -> bool:
 
 
 def refuse_own_input(key: str, outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
-    existing = [output for output in outputs if output.exists()]
+    existing = [(output, output.stat()) for output in outputs if output.exists()]
     for source in inputs if existing else ():
-        for output in existing:
-            if is_same_file(output, source):
+        try:
+            status = source.stat()
+        except (OSError, ValueError):
+            continue
+        for output, own_status in existing:
+            if os.path.samestat(own_status, status):
                 alias = "" if output == source else f" ({source})"
                 raise UserError(
                     f"{key}: {output} is part of the input{alias}, which is never replaced. "

@@ -79,6 +79,19 @@ def test_no_block_is_done_twice_and_a_torn_tail_is_dropped(stops):
         assert finish(job) == sum(stops)
 
 
+@pytest.mark.parametrize("edited", [None, 0, 8, 11, 12])
+def test_small_files_that_were_written_together_resume_together(tmp_path, monkeypatch, edited):
+    monkeypatch.setattr(preprocess, "BLOCK_BYTES", 4 * blocks.BLOCK_COST)
+    paths = [tmp_path / f"{number:02}.txt" for number in range(20)]
+    for path in paths:
+        path.write_text(path.name)
+    job = replace(job_in(tmp_path), corpus=TextCorpus(paths))
+    assert [progress.place.file for progress in run(job, stop_after=3)] == [3, 7, 11]
+    if edited is not None:
+        paths[edited].write_text("other text")
+    assert finish(replace(job, corpus=TextCorpus(paths))) == {0: 0, 8: 2, 11: 2}.get(edited, 3)
+
+
 @pytest.mark.parametrize("remedy", ["mend", "skip", "rewrite", "leave out"])
 def test_a_bad_line_loses_no_earlier_work(tmp_path, remedy):
     job = job_in(tmp_path)
