@@ -1,6 +1,5 @@
 """Finding token files by name, and joining them into one."""
 
-import glob
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,14 +10,17 @@ import numpy as np
 import xxhash
 
 from megatron.data.files.checksums import checked_tokens
-from megatron.data.files.token_file import TokenCounts, TokenFile, TokenWriter, chunks
+from megatron.data.files.content import chunks
+from megatron.data.files.joined import prefixes_at
+from megatron.data.files.token_file import TokenCounts, TokenFile, TokenWriter
 from megatron.data.files.token_record import TokenRecord, read_record
 from megatron.errors import UserError
-from megatron.preprocessing.files import matching, split_names
+from megatron.preprocessing.files import split_names
 from megatron.preprocessing.shards import check_complete
 from megatron.preprocessing.token_output import TokenOutput
 from megatron.storage.atomic import scratch_folder
 from megatron.storage.outputs import is_same_file
+from megatron.storage.paths import is_url
 from megatron.tokenizer.rules import differing_rules
 
 _PAIR = (".bin", ".idx")
@@ -29,16 +31,12 @@ def find_prefixes(arguments: Iterable[str]) -> list[str]:
     """The prefixes of the names, each of which is a prefix, a file, a folder or a glob."""
     prefixes: list[str] = []
     for name in split_names(arguments):
-        stem = _ENDING.sub("", name)
-        if Path(f"{stem}.idx").exists():
-            prefixes.append(stem)
-            continue
-        pattern = f"{glob.escape(name)}/*" if Path(name).is_dir() else stem
-        # By either file, so that half of a pair is noticed.
-        found = {str(path)[:-4] for end in ("bin", "idx") for path in matching(f"{pattern}.{end}")}
-        if not found:
-            raise UserError(f"there is no .bin/.idx pair at {name}. Name a prefix, folder or glob")
-        prefixes += sorted(found)
+        if not (found := prefixes_at(name)):
+            raise UserError(
+                f"there is no .bin/.idx pair at {name}, and no .ds file. "
+                "Name a prefix, folder or glob"
+            )
+        prefixes += found
     # The shell expands a glob to all the files of each prefix.
     return list(dict.fromkeys(prefixes))
 
@@ -47,6 +45,12 @@ def choose_inputs(arguments: Sequence[str], output_prefix: str) -> dict[str, str
     """Map each prefix that the arguments name to the reason why a merge skips it, or None."""
     named = (Path(_ENDING.sub("", name) + ".idx") for name in split_names(arguments))
     output, prefixes = Path(f"{output_prefix}.idx"), find_prefixes(arguments)
+    for prefix in prefixes:
+        if is_url(prefix) or prefix.endswith(".ds"):
+            raise UserError(
+                f"{prefix} is not a .bin/.idx pair on a disk. Training needs no merge: it reads a "
+                "folder or a glob of token files as one"
+            )
     is_named = any(is_same_file(path, output) for path in named)
     if not output.exists():  # a kill may have left the other half of this command's own pair
         half = Path(f"{output_prefix}.bin")

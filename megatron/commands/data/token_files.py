@@ -9,8 +9,9 @@ import numpy as np
 from megatron.commands.arguments import add_tokenizer_flags, tokenizer_of, writing_output
 from megatron.config.data import TokenizerConfig
 from megatron.data.files.checksums import id_range
+from megatron.data.files.content import chunks
 from megatron.data.files.labels import holds_labels, scored_runs
-from megatron.data.files.token_file import TokenFile, chunks
+from megatron.data.files.token_file import TokenFile
 from megatron.data.files.token_record import TokenRecord, check_ids, check_token_file, read_record
 from megatron.errors import UserError, exit_on_user_error
 from megatron.preprocessing.merge import choose_inputs, find_prefixes, merge
@@ -18,6 +19,7 @@ from megatron.storage.outputs import add_overwrite_flag
 from megatron.tokenizer import Tokenizer, build_tokenizer
 
 BAR_WIDTH = 40
+_INPUT_HELP = "token files, as prefixes, .ds files, folders or globs, on a disk or at a URL"
 _POWERS_OF_TWO = 1 << np.arange(31)
 
 
@@ -26,8 +28,14 @@ def summary(file: TokenFile, record: TokenRecord | None) -> Iterator[str]:
     if record:
         ending = "no end-of-document id" if record.eod is None else f"end-of-document {record.eod}"
         yield f"made with {record.maker}, {ending}"
+    elif name := file.format.tokenizer_name(file.prefix):
+        yield f"made with {name}, according to its metadata"
     else:
         yield "no record of its tokenizer"
+    if file.index.sequences > len(file):
+        yield f"the documents are stored as {file.index.sequences:,} sequences"
+    if file.mask is not None:
+        yield f"its loss mask is {file.mask.data_path}"
     if holds_labels(file, record):
         scored = sum(int(np.count_nonzero(labels >= 0)) for labels in chunks(file.tokens))
         yield f"labels, of which {scored:,} are scored"
@@ -86,14 +94,15 @@ def _named_tokenizer(arguments: argparse.Namespace) -> TokenizerConfig | None:
 def inspect_data(argv: Sequence[str] | None = None) -> None:
     """Show what token files hold: counts, a histogram of lengths, and documents."""
     parser = argparse.ArgumentParser(description=inspect_data.__doc__)
-    parser.add_argument("input", nargs="+", help="prefixes, folders or globs")
+    parser.add_argument("input", nargs="+", help=_INPUT_HELP)
     parser.add_argument(
         "--show",
         type=int,
         nargs="+",
         default=[],
         metavar="N",
-        help="decode these documents, by default with the tokenizer in the file's record",
+        help="print the documents with these numbers, where -1 is the last. They are decoded with "
+        "the tokenizer that made the file, unless the tokenizer flags name another",
     )
     add_tokenizer_flags(parser, required=False)
     arguments = parser.parse_args(argv)
@@ -120,7 +129,7 @@ def verify(prefix: str, tokenizer: Tokenizer | None) -> str:
 def verify_data(argv: Sequence[str] | None = None) -> None:
     """Read token files whole: check the index, the checksum and, given a tokenizer, the ids."""
     parser = argparse.ArgumentParser(description=verify_data.__doc__)
-    parser.add_argument("input", nargs="+", help="prefixes, folders or globs")
+    parser.add_argument("input", nargs="+", help=_INPUT_HELP)
     add_tokenizer_flags(parser, required=False)
     arguments = parser.parse_args(argv)
     with exit_on_user_error():
@@ -139,8 +148,18 @@ def verify_data(argv: Sequence[str] | None = None) -> None:
 def merge_data(argv: Sequence[str] | None = None) -> None:
     """Join token files, such as the shards of preprocess_data.py, into one."""
     parser = argparse.ArgumentParser(description=merge_data.__doc__)
-    parser.add_argument("--input", required=True, nargs="+", help="folders, prefixes or globs")
-    parser.add_argument("--output-prefix", required=True, help="writes PREFIX.bin and .idx")
+    parser.add_argument(
+        "--input",
+        required=True,
+        nargs="+",
+        help="the .bin/.idx pairs to join, in order, as prefixes, folders or globs. Each is "
+        "verified. A missing shard, mixed tokenizers and mixed --append-eod are refused",
+    )
+    parser.add_argument(
+        "--output-prefix",
+        required=True,
+        help="where to write: the result is PREFIX.bin and PREFIX.idx",
+    )
     add_overwrite_flag(parser)
     arguments = parser.parse_args(argv)
     with writing_output(arguments.output_prefix):
