@@ -20,7 +20,10 @@ class CheckpointConfig(Section):
     load: PathOrUrl | None = None
     """What to start from: a deepy or GPT-NeoX checkpoint, or a Hugging Face folder or name."""
     hf_config: PathOrUrl | None = None
-    """A Hugging Face `config.json`, folder or name, whose model keys fill in those not set here."""
+    """A Hugging Face `config.json`, folder or name, whose model keys fill in those not set here.
+    It also supplies the folder's tokenizer, a `seq_length` of up to 4,096, and an `init_method_std`
+    from `initializer_range`, capped at the larger of 0.02 and 1 / sqrt(`hidden_size`). Experts
+    without a balancing bias get a balancing loss of 0.01 if the file's is 0 or above 0.1."""
     export_architecture: str | None = None
     """The family that `deepy export` tries first. By default that of `hf_config` or of `load`."""
     iteration: NonNegativeInt | None = None
