@@ -4,6 +4,7 @@ import json
 
 import pytest
 import tokenizers
+import torch
 from gguf import GGUFReader
 
 from megatron.api import load
@@ -73,6 +74,13 @@ def test_a_pretrained_run_gives_the_same_greedy_tokens(runs, tmp_path):
     with serving(exported(runs / "recipe", tmp_path / "model.gguf")) as server:
         check_same_greedy_tokens(server, runs / "recipe")
         assert server.ask("v1/models")["data"][0]["meta"]["n_vocab"] == 301
+        # A wrong multiplier on the logits would leave the greedy tokens as they are.
+        [step] = server.complete(PROMPTS[0], 1, n_probs=1)["completion_probabilities"]
+    ours = load(runs / "recipe")._model
+    prompt = Prompt(ours.tokenizer.tokenize_prompt(PROMPTS[0]), 1)
+    [result] = continue_prompts(ours, [prompt], Sampling(), keep_logits=True)
+    best = torch.tensor(result.logits[0]).log_softmax(0).max().item()
+    assert step["logprob"] == pytest.approx(best, abs=1e-4)
 
 
 @needs_llama_cpp
