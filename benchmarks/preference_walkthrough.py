@@ -28,7 +28,7 @@ def follow(section: str) -> None:
         if language != "sh":
             Path(name).write_text(body)
             continue
-        for line in body.splitlines():
+        for line in body.replace("\\\n", "").splitlines():
             print(f"$ {line}", flush=True)
             program, *words = shlex.split(line, comments=True)
             script = ROOT / ("deepy.py" if program == "deepy" else words.pop(0))

@@ -1,4 +1,8 @@
-"""Checking a tokenizer against a checkpoint, and adding embedding rows for its new tokens."""
+"""Checking a tokenizer against a checkpoint, and adding embedding rows for its new tokens.
+
+A new row is the mean of the old tokens' rows. The old logits then stay the same, and a new token
+starts with a probability of at most 1 / the old vocabulary's size.
+"""
 
 import math
 from typing import Any

@@ -1,4 +1,8 @@
-"""The tensors in a model's folder, under their own names."""
+"""The tensors in a model's folder, under their own names.
+
+Pickles are read without running code, which PyTorch 2.16 cannot do for those from before PyTorch
+1.6. Reading a pickle can take as much memory as its file.
+"""
 
 import pickle
 import zipfile

@@ -31,65 +31,86 @@ class PreferenceKeys(Section):
     """The preference keys of `TaskConfig`."""
 
     train_impl: Literal["normal", "dpo", "rm", "kto"] = Field("normal", exclude=True)
-    """GPT-NeoX's spelling of `task`. `rm` is `reward`."""
+    """GPT-NeoX's name for `task`. `rm` means `reward`, and `normal` leaves the task as it is."""
     dataset_impl: Literal["gpt2", "pairwise"] = Field("gpt2", exclude=True)
-    """GPT-NeoX's kind of data. `pairwise` needs `task: dpo` or `reward`, which imply it."""
+    """GPT-NeoX's name for the kind of data. You need not set it, because `task: dpo` and `task:
+    reward` imply `pairwise`."""
     prompt_key: str = "prompt"
-    """The field or column that holds a preference record's prompt. `""` if there is none."""
+    """The field or column that holds a preference record's prompt. Set it to `""` if the records
+    have no prompt."""
     text_as_chat: bool = False
-    """Put a prompt and answers that are plain text through the chat template, as two turns."""
+    """Put a plain-text prompt and its answers through the chat template, as a user's and an
+    assistant's turn. Otherwise they are joined as they are, and end with the end-of-text token. An
+    export does not record this key, so set it again to score with an exported reward model."""
     dpo_beta: PositiveFloat = 0.1
-    """DPO's factor on the log-ratios. A larger one keeps the model nearer to the reference."""
+    """The factor on DPO's log-ratios, where a log-ratio is an answer's log-probability minus the
+    reference model's. A larger value keeps the model nearer to the reference."""
     dpo_loss: Literal["sigmoid", "robust", "ipo"] = "sigmoid"
-    """DPO's own loss, its unbiased form under `dpo_label_smoothing`, or IPO's squared loss."""
+    """The loss on a pair's margin m, which is `dpo_beta` times the chosen minus the rejected
+    log-ratio. `sigmoid` is -log sigmoid(m), `robust` is its unbiased form under
+    `dpo_label_smoothing`, and `ipo` is ((m - 1/2) / `dpo_beta`) squared. The names are those of
+    TRL's `loss_type`."""
     dpo_label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
-    """The share of pairs that are taken to be labelled the wrong way round."""
+    """The share of pairs that DPO assumes to be labelled the wrong way round. The loss for the
+    swapped pair gets this weight."""
     dpo_length_normalize: bool | None = None
-    """Divide each answer's log-ratio by its number of tokens. By default only IPO does."""
+    """Divide each answer's log-ratio by its number of tokens, as TRL's `sigmoid_norm` does. By
+    default this is on only for `dpo_loss: ipo`."""
     dpo_reference_free: bool = False
-    """Take the reference's log-probabilities as 0."""
+    """Train DPO without a reference model, by taking the reference's log-probabilities as 0."""
     dpo_lm_loss_coeff: NonNegativeFloat = 0.0
-    """The weight of an added cross-entropy, averaged over the chosen answers' tokens."""
+    """Add this multiple of the chosen answers' mean cross-entropy to DPO's loss, as TRL's `sft`
+    loss does. That cross-entropy is logged as `chosen_cross_entropy`."""
     kto_beta: PositiveFloat = 0.1
-    """KTO's factor on the log-ratios."""
+    """The factor on KTO's log-ratios. A larger value keeps the model nearer to the reference."""
     kto_desirable_weight: NonNegativeFloat = 1.0
-    """The weight of KTO's loss on answers labelled true."""
+    """The weight of KTO's loss on good answers, whose label is true or 1."""
     kto_undesirable_weight: NonNegativeFloat = 1.0
-    """The weight of KTO's loss on answers labelled false."""
+    """The weight of KTO's loss on bad answers, whose label is false, 0 or -1."""
     z_loss: NonNegativeFloat = 0.0
-    """The weight of a reward model's penalty on the sum of a pair's squared rewards."""
+    """Add this multiple of a pair's two squared rewards to a reward model's loss, which keeps the
+    rewards near 0. For a language model's z-loss, use `logit_z_loss`."""
     precompute_model_name: str | None = None
-    """Read DPO's reference from GPT-NeoX's files `<token file>_<this name>`."""
+    """Read the log-probabilities of DPO's reference model from GPT-NeoX's files `<token file>_<this
+    name>`, instead of computing them. KTO refuses this key."""
     pos_train_data_paths: list[LocalPath] | None = None
-    """GPT-NeoX's token files of chosen training answers, in place of `train_data_paths`."""
+    """GPT-NeoX's token files of the chosen training answers, used in place of `train_data_paths`.
+    By default DPO cuts a document that is longer than `seq_length`. A reward model skips it,
+    because a cut would remove its label."""
     neg_train_data_paths: list[LocalPath] | None = None
-    """The rejected answers for each of `pos_train_data_paths`."""
+    """GPT-NeoX's token files of the rejected training answers. They must match
+    `pos_train_data_paths` document by document."""
     pos_valid_data_paths: list[LocalPath] | None = None
-    """Token files of chosen validation answers."""
+    """GPT-NeoX's token files of the chosen validation answers, used in place of
+    `valid_data_paths`."""
     neg_valid_data_paths: list[LocalPath] | None = None
-    """The rejected answers for each of `pos_valid_data_paths`."""
+    """GPT-NeoX's token files of the rejected validation answers. They must match
+    `pos_valid_data_paths` document by document."""
     pos_test_data_paths: list[LocalPath] | None = None
-    """Token files of chosen test answers."""
+    """GPT-NeoX's token files of the chosen test answers, used in place of `test_data_paths`."""
     neg_test_data_paths: list[LocalPath] | None = None
-    """The rejected answers for each of `pos_test_data_paths`."""
+    """GPT-NeoX's token files of the rejected test answers. They must match `pos_test_data_paths`
+    document by document."""
     pos_train_label_data_paths: list[LocalPath] | None = None
-    """A label file for each of `pos_train_data_paths`."""
+    """A label file for each token file in `pos_train_data_paths`. A reward model reads its reward
+    at the token that predicts a document's single label."""
     neg_train_label_data_paths: list[LocalPath] | None = None
-    """A label file for each of `neg_train_data_paths`."""
+    """A label file for each token file in `neg_train_data_paths`."""
     pos_valid_label_data_paths: list[LocalPath] | None = None
-    """A label file for each of `pos_valid_data_paths`."""
+    """A label file for each token file in `pos_valid_data_paths`."""
     neg_valid_label_data_paths: list[LocalPath] | None = None
-    """A label file for each of `neg_valid_data_paths`."""
+    """A label file for each token file in `neg_valid_data_paths`."""
     pos_test_label_data_paths: list[LocalPath] | None = None
-    """A label file for each of `pos_test_data_paths`."""
+    """A label file for each token file in `pos_test_data_paths`."""
     neg_test_label_data_paths: list[LocalPath] | None = None
-    """A label file for each of `neg_test_data_paths`."""
+    """A label file for each token file in `neg_test_data_paths`."""
     train_reward_data_paths: list[LocalPath] | None = None
-    """KTO's rewards, 1 or -1 a document, for each token file in `train_data_paths`."""
+    """GPT-NeoX's reward files for KTO, one for each token file in `train_data_paths`. They hold 1
+    for a good document and -1 for a bad one."""
     valid_reward_data_paths: list[LocalPath] | None = None
-    """KTO's rewards for each token file in `valid_data_paths`."""
+    """GPT-NeoX's reward files for KTO, one for each token file in `valid_data_paths`."""
     test_reward_data_paths: list[LocalPath] | None = None
-    """KTO's rewards for each token file in `test_data_paths`."""
+    """GPT-NeoX's reward files for KTO, one for each token file in `test_data_paths`."""
 
     def paired_paths(self, split: SplitName, kind: str = "") -> tuple[list[str], list[str]]:
         """The chosen and the rejected answers' token files, or with `_label` their label files."""

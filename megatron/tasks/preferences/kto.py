@@ -11,7 +11,11 @@ from megatron.tasks.preferences import AnswerTask, GlobalBatch
 
 
 class Kto(AnswerTask):
-    """A loss on each answer's log-ratio, against an estimate of the KL divergence as baseline."""
+    """A loss on each answer's log-ratio, against an estimate of the KL divergence as baseline.
+
+    The baseline is the global batch's mean log-ratio of mismatched answers, or 0 if that is
+    negative. It costs one more forward pass in each step, and is logged as `kl`.
+    """
 
     has_mismatched = True
 

@@ -1,4 +1,7 @@
-"""Mixtral: Mistral with gated experts in every block."""
+"""Mixtral: Mistral with gated experts in every block.
+
+In `transformers`, `router_jitter_noise` perturbs the experts' input too. Here only the router's is.
+"""
 
 from megatron.checkpoint.huggingface.config_rules import BalancingLoss, ExpertCount, Same
 from megatron.checkpoint.huggingface.families.llama import Llama, llama_rules
