@@ -68,14 +68,14 @@ def api_rows(n: int) -> Iterator[Row]:
     yield row("load", "14M parameters", "14M" if n == 1 else "135M")
     yield row("generate, batch", "4 prompts", "14M", "prompts.txt", maximum_tokens=32)
     yield row("generate, top-p", "4 prompts", "14M", "prompts.txt", maximum_tokens=16, **sampling)
-    yield row("generate, long prompts", "60 words", "14M", "long_prompts.txt", maximum_tokens=32)
+    yield row("generate, long prompts", "80 words", "14M", "long_prompts.txt", maximum_tokens=32)
     yield row("generate, long output", "50 tokens", "14M", maximum_tokens=50 * n)
-    yield row("generate, window", "60 words", "windowed", "long_prompts.txt", maximum_tokens=64)
+    yield row("generate, window", "80 words", "windowed", "long_prompts.txt", maximum_tokens=64)
     yield row("chat", "15 words", "135M", "questions.txt", maximum_tokens=16)
     yield row("score, texts", "20 texts", "14M", "scored.jsonl")
     yield row("score, one prompt", "8 endings", "14M", "endings.txt", prompt="passage.txt")
-    yield row("embed", "200 texts", "14M", "texts.jsonl")
-    yield row("classify", "200 texts", "3", "texts.jsonl")
+    yield row("embed", "100 texts", "14M", "texts.jsonl")
+    yield row("classify", "100 texts", "classifier", "texts.jsonl")
 
 
 def rows_with_peers(n: int) -> Iterator[Row]:
@@ -84,7 +84,7 @@ def rows_with_peers(n: int) -> Iterator[Row]:
     theirs = f"""job peer_api generate {small} prompts.txt '{{"maximum_tokens": 10}}'"""
     yield Row("generate", "4 prompts", ours, "transformers", theirs)
     ours = f"deepy predict -i texts.jsonl -o out --set load={small} task=embedding"
-    yield Row("predict", "200 texts", ours, "transformers", f"job peer_predict {small} texts.jsonl")
+    yield Row("predict", "100 texts", ours, "transformers", f"job peer_predict {small} texts.jsonl")
     for task in ("endings", "few_shot", "free_form"):
         ours = f"deepy eval --eval_tasks {task} --set load={small} eval_task_dir=tasks"
         yield Row(f"eval, {task}", "10 questions", ours, "lm-eval", f"job peer_eval {small} {task}")
@@ -93,8 +93,9 @@ def rows_with_peers(n: int) -> Iterator[Row]:
     yield Row("train, one step", "14M parameters", ours, "Trainer", f"job peer_train {sized} 1")
     ours = f"{tune} load={small} {TOKENS} train_iters={3 * n} lora_rank=16"
     yield Row("train, LoRA", "3 steps", ours, "peft", f"job peer_train {small} {3 * n} 16")
-    ours = f"{tune} load=../3 train_data_paths=[corpus.jsonl] train_iters=1 task=classification"
-    theirs = "job peer_train ../3 1 0 corpus.jsonl"
+    examples = "task=classification train_data_paths=[corpus.jsonl]"
+    ours = f"{tune} load=../classifier {examples} train_iters=1"
+    theirs = "job peer_train ../classifier 1 0 corpus.jsonl"
     yield Row("train, classifier", "10,000 examples", ours, "Trainer", theirs)
     ours = "deepy export --input_dir run --output_dir out"
     yield Row("export", "14M parameters", ours, "transformers", f"job peer_export {sized}")

@@ -3,6 +3,7 @@
 import ast
 import json
 import random
+import re
 import sysconfig
 from collections.abc import Iterable
 from contextlib import suppress
@@ -45,7 +46,8 @@ class Prose:
         for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
             for node in ast.parse(path.read_bytes()).body:
                 with suppress(TypeError):  # this kind of node has no docstring
-                    self._words += (ast.get_docstring(node) or "").split()  # type: ignore[arg-type]
+                    text = ast.get_docstring(node) or ""  # type: ignore[arg-type]
+                    self._words += re.findall(r"\b[A-Za-z]{1,15}\b[.,]?", text)
 
     def __call__(self, words: int) -> str:
         """A passage of a half to one and a half times that many words."""
@@ -72,7 +74,8 @@ def write_models() -> None:
     classifier = transformers.AutoModelForSequenceClassification.from_pretrained(
         "14M", num_labels=3, pad_token_id=0, dtype=torch.float32
     )
-    for name, model in [("windowed", transformers.MistralForCausalLM(window)), ("3", classifier)]:
+    windowed = transformers.MistralForCausalLM(window)
+    for name, model in [("windowed", windowed), ("classifier", classifier)]:
         model.save_pretrained(name)
         tokenizer.save_pretrained(name)
 
@@ -81,14 +84,14 @@ def write_files(folder: Path, scale: int, prose: Prose) -> None:
     (folder / "tasks").mkdir(parents=True)
     for name, count, words in [
         ("prompts", 4 * scale, 30),
-        ("long_prompts", 4, 60 * scale),
+        ("long_prompts", 4, 80 * scale),
         ("questions", 2, 15 * scale),
         ("endings", 8 * scale, 5),
         ("passage", 1, 200),
         ("one", 1, 8),
     ]:
         (folder / f"{name}.txt").write_text("".join(prose(words) + "\n" for _ in range(count)))
-    for name, count in [("scored", 20), ("texts", 200), ("corpus", 10_000)]:
+    for name, count in [("scored", 20), ("texts", 100), ("corpus", 10_000)]:
         texts = ({"text": prose(40), "label": n % 3} for n in range(count * scale))
         write_records(folder / f"{name}.jsonl", texts)
     turns = ("user", "assistant")

@@ -1,13 +1,14 @@
 """What a user would write in Python, with deepy and with its peers. command_speed.py runs these.
 
 Usage: command_speed_jobs.py FUNCTION [ARGUMENT ...]. Each function imports only what it needs. The
-peers get batches of 16 sorted by length, and the fp32 matmul library that deepy chooses.
+peers get batches of 16 sorted by length, and the matmul libraries that deepy chooses.
 """
 
 import json
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -50,11 +51,24 @@ def api(method: str, model: str, file: str = "one.txt", options: Any = None) -> 
     return timed(lambda: call(texts, **options), checksums[method])
 
 
+@cache
 def import_torch() -> Any:
+    """PyTorch, with fp32 matmuls on oneDNN and short attention on MKL wherever deepy's are."""
     import torch
+
+    functional: Any = torch.nn.functional
+    onednn: Any = torch.backends.mkldnn
+    attend = functional.scaled_dot_product_attention
+
+    def attend_on_fastest(query: Any, *others: Any, **options: Any) -> Any:
+        onednn.enabled = query.shape[2] >= 384
+        mixed = attend(query, *others, **options)
+        onednn.enabled = True
+        return mixed
 
     if json.loads(Path("../onednn").read_text()):
         torch.set_float32_matmul_precision("medium")
+        functional.scaled_dot_product_attention = attend_on_fastest
     return torch
 
 
@@ -99,10 +113,10 @@ class Transformers:
             ids = self.tokenizer(read(prompt)[0], return_tensors="pt").input_ids
             start, texts = self.model(ids, logits_to_keep=1), [f" {text}" for text in texts]
         for batch in self.batches(texts):
-            ids, cache = batch.input_ids, start and copy.deepcopy(start.past_key_values)
-            if cache:
-                cache.batch_repeat_interleave(len(ids))
-            logits = self.model(ids, past_key_values=cache, use_cache=bool(cache)).logits
+            ids, past = batch.input_ids, start and copy.deepcopy(start.past_key_values)
+            if past:
+                past.batch_repeat_interleave(len(ids))
+            logits = self.model(ids, past_key_values=past, use_cache=bool(past)).logits
             labels = ids.where(batch.attention_mask.bool(), -100)
             targets = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=-100).flatten()
             losses = torch.nn.functional.cross_entropy(
