@@ -1,13 +1,17 @@
 """The one validation set: the same weights always get the same score."""
 
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
 
+from megatron.config import Settings
 from megatron.data import write_token_file
+from megatron.training.loop import train as train_in_process
+from megatron.training.token_set import TokenSet
 from tests.support.checkpoints import named, plan
-from tests.support.harness import column, train
+from tests.support.harness import column, read_metrics, run_ranks, train
 from tests.support.probes import layout
 
 
@@ -27,6 +31,23 @@ def test_the_same_weights_score_the_same_whatever_the_step_batch_layout_or_seed(
         scores += column(metrics, "valid_loss") + column(metrics, "final_valid_loss")
     assert len(scores) == 10
     assert scores == pytest.approx([scores[0]] * 10, abs=1e-6)
+
+
+def _scored_sets(values):
+    with mock.patch.object(
+        TokenSet, "evaluate", autospec=True, side_effect=TokenSet.evaluate
+    ) as spy:
+        train_in_process(Settings().updated(values, "the test"))
+    return [(call.args[0]._split, call.args[1]) for call in spy.call_args_list]
+
+
+@pytest.mark.parametrize(("order", "times"), [({}, 1), ({"sample_order": "neox"}, 2)])
+def test_a_run_that_ends_on_a_validation_step_scores_a_fixed_set_once(small, order, times):
+    [scored] = run_ranks(1, _scored_sets, small | order | {"train_iters": 2, "eval_interval": 2})
+    assert scored.count(("valid", 2)) == times
+    metrics = read_metrics(small["log_dir"])
+    [last], [final] = column(metrics, "valid_loss"), column(metrics, "final_valid_loss")
+    assert (last == final) == (times == 1)
 
 
 def test_the_size_is_that_of_the_first_step_s_batches_and_stays_with_the_run(small):

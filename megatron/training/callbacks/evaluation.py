@@ -1,5 +1,6 @@
 """The callback that scores the validation and test sets, and the `eval_tasks`."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from megatron.engines import TorchEngine
 from megatron.inference.evaluation import Tasks, metrics_of
 from megatron.inference.language_model import LanguageModel, Leader, lead
 from megatron.training.held_out import held_out_set
+from megatron.training.logging.records import Evaluation
 from megatron.training.run import Run
 from megatron.training.trainer import Callback, Trainer
 
@@ -33,6 +35,14 @@ class Evaluator(Callback):
             self._tasks = lead(self._model, lambda _: Tasks(run.config.inference))
         self._scored_step: int | None = None
         self._was_pending = self._is_pending = False
+        self._last_validation: Evaluation | None = None
+        # A callback may change the weights after the last validation, to their average, say.
+        self._repeats_validation = (
+            "valid" in self._sets
+            and not run.config.callbacks.callbacks
+            and (run.config.task.objective.reads_examples or bool(run.data_plan.valid_samples))
+        )
+        """Whether two validations at one step read the same samples and the same weights."""
 
     def on_start(self, trainer: Trainer) -> None:
         reporter = trainer.reporter
@@ -80,12 +90,21 @@ class Evaluator(Callback):
     def _evaluate(self, trainer: Trainer, split: SplitName, earlier: int, final: bool) -> None:
         evaluation = None
         if split in self._sets:
-            evaluation = self._sets[split].evaluate(trainer.step, earlier, final)
+            evaluation = self._score(trainer.step, split, earlier, final)
             trainer.reporter.evaluation(evaluation)
         if split == "valid":
             self._score_tasks(trainer)
         if evaluation:
             trainer.call("on_evaluation", evaluation)
+
+    def _score(self, step: int, split: SplitName, earlier: int, final: bool) -> Evaluation:
+        last = self._last_validation
+        if split == "valid" and last and last.step == step:
+            return replace(last, final=final)
+        evaluation = self._sets[split].evaluate(step, earlier, final)
+        if split == "valid" and self._repeats_validation:
+            self._last_validation = evaluation
+        return evaluation
 
     def _score_tasks(self, trainer: Trainer) -> None:
         step = trainer.step
