@@ -30,15 +30,12 @@ _BOOTSTRAP_SAMPLES = 100_000
 _REFUSED = {"UNSAFE_CODE": "runs code that the model writes", "MULTIMODAL": "is not text alone"}
 
 
-def check_evaluation(settings: Settings) -> None:
-    _find_model(settings)
-
-
 def evaluate(
     settings: Settings, overwrite: bool = False
 ) -> tuple[StoredModel, dict[str, float] | None]:
     """The model that was scored and, on rank 0, its metrics."""
-    stored, tasks = _find_model(settings), []
+    stored, tasks = StoredModel.find(settings), []
+    results_file(stored).check()
     if RankInfo.from_environment().rank == 0:  # fails before the weights are read
         tasks.append(Tasks(stored.config.inference))
     return stored, lead(stored.load(), lambda leader: _report(leader, tasks[0], stored, overwrite))
@@ -51,12 +48,6 @@ def results_file(stored: StoredModel, overwrite: bool = False) -> OutputFile:
     names = itertools.chain([f"{stem}.json"], (f"{stem}_{n}.json" for n in itertools.count(2)))
     name = next(name for name in names if overwrite or not os.path.lexists(name))
     return OutputFile(Path(name), "eval_results_prefix", overwrite)
-
-
-def _find_model(settings: Settings) -> StoredModel:
-    stored = StoredModel.find(settings)
-    results_file(stored).check()
-    return stored
 
 
 def _report(

@@ -4,10 +4,6 @@ import gc
 from dataclasses import replace
 from pathlib import Path
 
-# Training needs the compiler, FSDP and the pipeline schedules, which this loads. The fork server
-# then has them, and no rank or restart waits for them.
-import torch.distributed.pipelining  # noqa: F401
-
 from megatron.backends import backend_of
 from megatron.checkpoint import CorruptCheckpoints, CorruptionError, load_optimizer, load_weights
 from megatron.checkpoint.huggingface.model_folder import check_same_commit

@@ -141,7 +141,7 @@ def test_a_fault_leaves_an_earlier_output_as_it_was(hugging_face, classifier):
         },
         'empty.jsonl, line 24: "text" is empty': {"sample_input_file": "empty.jsonl"},
         "in.jsonl, line 23: ": {"long_examples": "refuse"},
-        "predict needs a JSON Lines or Parquet file": {"sample_input_file": None},
+        "predict needs a file of records": {"sample_input_file": None},
         "cannot be read twice": {"sample_input_file": "pipe.jsonl"},
         "is part of the input": {"sample_output_file": "./in.jsonl"},
         "would hold plain JSON Lines": {"sample_output_file": "out.parquet"},

@@ -26,6 +26,7 @@ _context.set_forkserver_preload(
         "megatron.inference.evaluation",
         "megatron.inference.generation",
         "torch._inductor.compile_fx",
+        "torch.distributed.pipelining",
         "pytest",
         "tests.support.harness",
     ]

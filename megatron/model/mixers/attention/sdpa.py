@@ -36,16 +36,15 @@ def fastest_cpu_matmuls(query: Tensor) -> Iterator[None]:
     The kernel multiplies small tiles. oneDNN takes longer to start each of those matmuls than MKL
     takes to finish it, and generates new code for each new length.
     """
-    onednn: Any = torch.backends.mkldnn
     is_small = query.is_cpu and query.dtype == torch.float32 and query.shape[2] < _ONEDNN_QUERIES
-    if not (is_small and onednn.enabled):
+    if not (is_small and torch.backends.mkldnn.enabled):
         yield
         return
-    onednn.enabled = False
+    torch._C._set_mkldnn_enabled(False)  # `mkldnn.flags` would also reset the precision
     try:
         yield
     finally:
-        onednn.enabled = True
+        torch._C._set_mkldnn_enabled(True)
 
 
 def causal_attention(
