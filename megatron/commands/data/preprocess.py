@@ -133,7 +133,6 @@ def main_chat(argv: Sequence[str] | None = None) -> None:
     parser.set_defaults(tokenizer_type="HFTokenizer", merge_file=None)
     add(
         "--chat-template",
-        type=_template,
         metavar="FILE",
         help="a Jinja chat template, for a tokenizer that has none or in place of its own. A run "
         "on these token files, its checkpoints and its exports keep the template",
@@ -156,16 +155,18 @@ def main_chat(argv: Sequence[str] | None = None) -> None:
                 "the file of examples itself, from train_data_paths"
             )
         answers = ChatAnswers(arguments.generation_role, arguments.only_last, arguments.no_mask)
-        tokenize(arguments, answers, arguments.chat_template)
+        tokenize(arguments, answers, _template(arguments.chat_template))
 
 
-def _template(name: str) -> str:
+def _template(name: str | None) -> str | None:
+    if name is None:
+        return None
     try:
         text = Path(name).read_text("utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
-        raise argparse.ArgumentTypeError(f"cannot read {name} as UTF-8 text: {error}") from None
+        raise UserError(f"--chat-template: cannot read {name} as UTF-8 text: {error}") from None
     if not text.strip():
-        raise argparse.ArgumentTypeError(f"{name} is empty")
+        raise UserError(f"--chat-template: {name} is empty")
     return text
 
 
