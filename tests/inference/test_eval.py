@@ -8,6 +8,7 @@ import pytest
 from megatron.config import InferenceConfig
 from megatron.errors import UserError
 from megatron.inference.evaluation import Tasks, evaluate, metrics_of
+from megatron.inference.loading import StoredModel
 from megatron.launch.commands import COMMANDS
 from tests.inference.helpers import settings
 from tests.support import harness
@@ -166,16 +167,20 @@ def test_wildcards_match_and_a_typo_gets_the_nearest_name(tasks):
         (lambda text: "{" + text, "holds no task"),
     ],
 )
-def test_a_faulty_task_is_found_before_the_launch(trained, tasks, tmp_path, change, message):
+def test_a_faulty_task_is_found_before_the_weights_are_read(
+    trained, tasks, tmp_path, monkeypatch, change, message
+):
+    monkeypatch.delattr(StoredModel, "load")
     text = Path(tasks["eval_task_dir"], "local_choice.yaml").read_text()
     (tmp_path / "task.yaml").write_text(change(text))
     values = trained | {"eval_tasks": ["local_choice"], "eval_task_dir": str(tmp_path)}
     with pytest.raises(UserError, match=message):
-        COMMANDS["eval"].check(settings(values))
+        evaluate(settings(values))
 
 
-@pytest.mark.parametrize("command", ["eval", "train"])
-def test_a_missing_lm_eval_is_found_before_the_launch(trained, monkeypatch, command):
+@pytest.mark.parametrize("start", [evaluate, COMMANDS["train"].check])
+def test_a_missing_lm_eval_is_found_before_the_weights_are_read(trained, monkeypatch, start):
+    monkeypatch.delattr(StoredModel, "load")
     monkeypatch.setitem(sys.modules, "lm_eval.tasks", None)
     with pytest.raises(UserError, match=r"\[eval\], run: .* pip install 'lm-eval>="):
-        COMMANDS[command].check(settings(trained | {"eval_tasks": ["piqa"]}))
+        start(settings(trained | {"eval_tasks": ["piqa"]}))
