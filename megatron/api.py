@@ -34,10 +34,17 @@ _SAMPLING_KEYS = ("maximum_tokens", "temperature", "top_k", "top_p", "seed")
 
 
 def load(checkpoint: str | Path, configs: Iterable[str | Path] = (), **keys: Any) -> "Model":
-    """Load a deepy or GPT-NeoX checkpoint, or a Hugging Face folder or name.
+    """Load a trained model into this process.
 
-    `configs` are YAML files, and `keys` config keys such as `precision="bf16"`. The layout that
-    they describe is ignored.
+    The model goes to the current GPU if it fits there. Otherwise its blocks are spread over the
+    GPUs with the most free memory. Any parallel layout in the config is ignored.
+
+    :param checkpoint: A deepy or GPT-NeoX checkpoint, or a Hugging Face folder or model name.
+    :param configs: YAML config files. A GPT-NeoX checkpoint may need its own, to describe the
+        model and the tokenizer.
+    :param keys: Any config keys, such as `precision="bf16"`, `device="cpu"` or `iteration=1000`.
+    :raises megatron.errors.UserError: If the checkpoint is missing, does not match the config, or
+        has weights that are not finite.
     """
     files = [configs] if isinstance(configs, str | Path) else configs
     settings = read_files(map(Path, files), overriding=Settings().updated(keys, "load()"))
@@ -46,14 +53,25 @@ def load(checkpoint: str | Path, configs: Iterable[str | Path] = (), **keys: Any
 
 
 class Model:
-    """A loaded model. A method returns one result for one text, and a list for several."""
+    """A model that `load` returns, with its `config` and `tokenizer` as attributes.
+
+    Given one string, a method returns one result. Given several strings, it runs them in batches
+    and returns the results in the same order. A text that is cut to `seq_length` causes a warning.
+    Bad input, or an output that is not finite, raises `megatron.errors.UserError`.
+    """
 
     def __init__(self, model: LanguageModel) -> None:
         self._model = model
         self.config, self.tokenizer = model.config, model.tokenizer
 
     def generate(self, prompts: Texts, **sampling: Any) -> Any:
-        """Continue prompts. Takes maximum_tokens, temperature, top_k, top_p and seed."""
+        """Generate the text that follows each prompt.
+
+        :param prompts: The texts to continue. An empty prompt starts a new document.
+        :param sampling: The config keys `maximum_tokens`, `temperature`, `top_k`, `top_p` and
+            `seed`. Decoding is greedy by default. Without a `seed`, each call samples differently.
+        :returns: A string for each prompt, without the prompt and the stop token.
+        """
         model = self._sampling(sampling)
         return self._each(prompts, lambda texts: _texts_of(generate_samples(model, texts)))
 
@@ -63,7 +81,14 @@ class Model:
         tools: Sequence[dict[str, Any]] | None = None,
         **sampling: Any,
     ) -> str:
-        """The assistant's answer to a conversation, or to one question of a user."""
+        """Generate the assistant's next message, using the tokenizer's chat template.
+
+        :param messages: One conversation as a list of `{"role": ..., "content": ...}`, or a string,
+            which is taken as a single message from the user.
+        :param tools: The JSON schemas of the tools that the template should describe to the model.
+        :param sampling: The same keys as for `generate`.
+        :returns: The text of the answer, up to the template's end-of-turn token.
+        """
         model = self._sampling(sampling)
         model.stop_tokens = model.stop_tokens | set(end_of_turn_ids(self.tokenizer))
         listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
@@ -74,19 +99,38 @@ class Model:
         return _texts_of(samples_after(model, [""], [ids or [self.tokenizer.eod]]))[0]
 
     def score(self, texts: Texts, prompt: str | None = None) -> Any:
-        """The `log_probability` of a text's `tokens`: all but its first, or all after `prompt`."""
+        """Compute the log-probability that a language model gives each text.
+
+        :param texts: The texts to score. Without a prompt, the first token is not scored.
+        :param prompt: A text that comes before each of `texts` and is not scored. Nothing is put
+            between the two, so start each text with its own space. Each scored token sees at most
+            `max_position_embeddings` earlier tokens.
+        :returns: A dict for each text. `log_probability` is the sum over the scored tokens, in
+            nats, and `tokens` is their number.
+        """
         require_task(self.config, "lm", "score needs")
         if not prompt:
             return self._each(texts, self._predict)
         return self._each(texts, lambda endings: self._score_after(prompt, endings))
 
     def classify(self, texts: Texts) -> Any:
-        """What `deepy predict` writes: a `label` or `labels` with `scores`, or values."""
+        """Run a fine-tuned classifier, regression model or reward model on each text.
+
+        :returns: A dict for each text, as `deepy predict` writes it. A classifier gives `label`, or
+            `labels` if several may apply, and each label's probability in `scores`. A regression
+            model gives `value` or `values`, and a reward model gives `reward`.
+        """
         require_task(self.config, "classification", "classify needs")
         return self._each(texts, self._predict)
 
     def embed(self, texts: Texts) -> Tensor:
-        """The last token's final state at length 1, in fp32 on the CPU. Any model can embed."""
+        """Embed each text as the final hidden state of its last token, scaled to unit length.
+
+        This works with a model of any task.
+
+        :returns: An fp32 tensor on the CPU. Its shape is `[hidden_size]` for one string, and
+            otherwise `[texts, hidden_size]`.
+        """
         return self._each(texts, self._embed)
 
     def _each(self, texts: Texts, work: Callable[[list[str]], Any]) -> Any:

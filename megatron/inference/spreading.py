@@ -1,4 +1,9 @@
-"""Splitting a model too large for one device into pipeline stages, by the devices' free memory."""
+"""Splitting a model too large for one device into pipeline stages, by the devices' free memory.
+
+It takes the fewest devices on which the weights leave room to spare, or else the roomiest choice,
+and cuts the blocks so that the fullest device is as empty as possible. The tests let the CPU stand
+in for several devices, and trace the moves between GPUs on fake tensors.
+"""
 
 import copy
 import math
