@@ -109,25 +109,16 @@ def grid(axes: Sequence[Sequence[Point]]) -> list[Point]:
 
 def applied(settings: Settings, point: Point) -> tuple[Settings, dict[str, Any]]:
     """The settings at a point, and the point's values as they were read."""
-    changed = with_assignments(settings, [f"{full_key(settings, k)}={v}" for k, v in point.items()])
-    swept = {full_key(settings, key).partition(".")[0] for key in point} & changed.origins.keys()
+    changed = with_assignments(settings, [f"{key}={text}" for key, text in point.items()])
+    swept = {settings.full_key(key).partition(".")[0] for key in point} & changed.origins.keys()
     changed = Settings(changed.values, changed.origins | dict.fromkeys(swept, "the sweep"))
     values = {}
     for key, text in point.items():
-        value = reduce(entry_of, full_key(settings, key).split("."), changed.values)
+        value = reduce(entry_of, settings.full_key(key).split("."), changed.values)
         values[key] = text if value is None and "." in key else value  # an alias has moved
         if without_secrets(value) != value:
             raise UserError(f"{key} {_MAY_BE_SECRET}. Sweep single entries, by dotted keys.")
-    for key in set(SET_BY_DEEPY) & point.keys() & changed.values.keys():
-        changed = changed.updated({key: values[key]}, "the sweep")
     return changed, values
-
-
-def full_key(settings: Settings, key: str) -> str:
-    """`lr` and `weight_decay` may stand in two places. The sweep uses the one the config does."""
-    params = entry_of(settings.values.get("optimizer"), "params")
-    is_nested = key in SET_BY_DEEPY and isinstance(params, dict) and key in params
-    return f"optimizer.params.{key}" if is_nested else key
 
 
 def without_seed(values: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,6 @@ from megatron.config import Settings
 from megatron.sweep.folder import SweepFolder, Trial
 from megatron.sweep.results import Result, notes, ranked, table
 from megatron.sweep.scaling_law import ScalingLaw, Size
-from megatron.sweep.space import full_key
 
 RESULTS_FILE, BEST_FILE = "results.json", "best.yml"
 _COMPUTE_FACTORS = (4, 16, 64)
@@ -36,7 +35,7 @@ def summarize(folder: SweepFolder, settings: Settings, targets: Sequence[Trial])
     folder.write(RESULTS_FILE, json.dumps({"version": 1} | content, indent=1))
     written = [RESULTS_FILE]
     if results and results[0].mean is not None:
-        best = {full_key(settings, key): value for key, value in results[0].values.items()}
+        best = {settings.full_key(key): value for key, value in results[0].values.items()}
         folder.write(BEST_FILE, yaml.safe_dump({"overrides": best}, sort_keys=False).rstrip())
         written.append(BEST_FILE)
     else:
