@@ -43,17 +43,60 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=__doc__)
+    epilog = "The tokenizer flags are needed only for token files that deepy did not write."
+    parser = argparse.ArgumentParser(description=__doc__, epilog=epilog)
     add = parser.add_argument
-    add("--data", nargs="+", required=True, help="token files: prefixes, folders or globs")
-    add("--valid", nargs="+", help="token files to validate on; by default a part of one --data")
-    add("--size", type=_count, help="parameters, such as 7B; by default 1M on CPU, or else 125M")
-    add("--tokens", type=_count, help="to train on; by default 20 a parameter, or 4 epochs if less")
-    add("--seq-length", type=positive_int, help="tokens in a sample; by default as suits the size")
-    add("--device", type=str.lower, help="plan for this, named as for `deepy plan`, not this host")
-    add("--world-size", type=positive_int, help="ranks over all hosts")
-    add("--gpus-per-host", type=positive_int, help="by default this host's, or the device's usual")
-    add("-o", "--output", type=Path, default=Path("config.yml"), help="default: %(default)s")
+    add(
+        "--data",
+        nargs="+",
+        required=True,
+        help="token files to train on, as prefixes, folders or globs; several are blended by size",
+    )
+    add(
+        "--valid",
+        nargs="+",
+        help="token files to validate on (default: the last 5%% of the documents, up to about 10M "
+        "tokens, if --data is one file; otherwise none)",
+    )
+    add(
+        "--size",
+        type=_count,
+        help="the number of parameters, embeddings included, such as 350M or 7B; the nearest model "
+        "shape is used (default: 1M on a CPU, otherwise 125M)",
+    )
+    add(
+        "--tokens",
+        type=_count,
+        help="the number of tokens to train on (default: 20 for each parameter, or 4 passes over "
+        "the data if that is less)",
+    )
+    add(
+        "--seq-length", type=positive_int, help="tokens in a sample (default: 128 to 4096, by size)"
+    )
+    add(
+        "--device",
+        type=str.lower,
+        help="the hardware to write the config for, such as h100 or cpu; `deepy plan --help` lists "
+        "the names (default: this host's)",
+    )
+    add(
+        "--world-size",
+        type=positive_int,
+        help="the number of ranks over all hosts (default: this host's accelerators, or 1)",
+    )
+    add(
+        "--gpus-per-host",
+        type=positive_int,
+        help="ranks on each host (default: this host's accelerators, or the usual for --device)",
+    )
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        default=Path("config.yml"),
+        help="the file to write; checkpoints and logs go to a new folder under runs/ beside it "
+        "(default: %(default)s)",
+    )
     add_tokenizer_flags(parser, required=False)
     add_overwrite_flag(parser)
     return parser

@@ -69,10 +69,10 @@ def draft(arguments: argparse.Namespace, run_folder: Path) -> tuple[list[KeyGrou
     config = config.updated(train_batch_size=batch, **training.keys)
     layout, seconds = _fastest_layout(config, vocab_size, hardware)
 
-    passes = f"{tokens / available:,.2f}"
+    passes = f"{tokens / available:{',.2f' if tokens > available else '.2g'}}"
     shape = (
         f"Model: a Qwen3 of {parameters:,} parameters, with a vocabulary of {vocab_size:,}. muP "
-        "keeps the best rate the same at every size. "
+        "keeps the best learning rate the same at every size. "
         "`max_position_embeddings` is also the length of a sample."
     )
     length = (

@@ -100,23 +100,24 @@ def optimizer(steps: int, with_muon: bool = True) -> KeyGroup:
         "gradient_clipping": 1.0,
     }
     comment = (
-        "Optimizer. The rate warms up, stays, and then falls to 0. It is the first thing to tune: "
-        "under muP, `deepy sweep` can find it on a narrower model."
+        "Optimizer. The learning rate warms up, stays level, and then decays to 0. Tune it first: "
+        "with muP, `deepy sweep` can find it on a narrower model."
     )
     return KeyGroup(comment, keys)
 
 
 def intervals(steps: int, step_seconds: float, valid_tokens: int) -> KeyGroup:
     """The keys for saving, validating and logging."""
-    period = _rounded_down(min(steps / 10, _SECONDS_BETWEEN_SAVES / step_seconds))
+    period = _rounded_down(min(max(steps / 10, 10), _SECONDS_BETWEEN_SAVES / step_seconds))
     keys = {
         "checkpoint_factor": period,
         "keep_last_n_checkpoints": 3,
         "eval_interval": period,
         **({"valid_tokens": valid_tokens} if valid_tokens else {"eval_iters": 0}),
-        "log_interval": min(_rounded_down(period / 10), 10),
+        "log_interval": min(period, 10) if steps >= 100 else 1,
+        "neox_log_lines": False,
     }
-    return KeyGroup("Steps between checkpoints, validations and lines of the log.", keys)
+    return KeyGroup("How often to save, validate and log, in steps, and the log's format.", keys)
 
 
 def _rounded_down(steps: float) -> int:
