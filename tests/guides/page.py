@@ -99,5 +99,6 @@ def run_page(page, folder, environment, start=start_here):
     print(transcript)
     assert bash.wait() == 0, f"a command of {page.name} failed; its output is the last one shown"
     shown = "".join(block.text for block in blocks if block.language == "text")
-    assert transcript.lacks(shown) == []
+    lacking = transcript.lacks(shown)
+    assert not lacking, f"{page.name} shows lines that no command printed: {lacking}"
     return transcript
