@@ -15,6 +15,7 @@ from megatron.config.root import check_before_loading
 from megatron.installation import shipped_configs
 from megatron.launch import cli
 from megatron.launch.commands import TOOLS
+from tests.guides.page import blocks_of
 from tests.support.harness import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
@@ -27,7 +28,10 @@ class Parsed(Exception):
 
 
 def blocks(page, *languages):
-    return [body for kind, body in BLOCK.findall(page.read_text("utf-8")) if kind in languages]
+    """Of the tutorial and the guides, only the blocks that tests/guides/ does not run."""
+    is_run = page.name == "tutorial.md" or page.parent.name == "guides"
+    found = blocks_of(page, not_run=True) if is_run else BLOCK.findall(page.read_text("utf-8"))
+    return [body for kind, body in found if kind in languages]
 
 
 def prose(page):
@@ -110,8 +114,8 @@ def test_the_commands_parse(page, tmp_path, monkeypatch):
 
 
 def test_the_commands_are_found():
-    found = [words[0] for words in commands(ROOT / "docs/reference/installing.md")]
-    assert found[:4] == ["train-tokenizer", "preprocess", "init", "train"]
+    found = [words[0] for words in commands(ROOT / "docs/reference/sweeps.md")]
+    assert found == ["sweep", "sweep"]
     assert tool_of("tools/ckpts/convert_neox_to_hf.py") == "export"
 
 

@@ -67,14 +67,19 @@ def _without_numbers(text):
     return re.sub(r"[ \t]", "", _NUMBER.sub("0", text))
 
 
+def blocks_of(page, not_run=False):
+    """The blocks that are run, or else those that are left out."""
+    found = _BLOCK.findall(page.read_text("utf-8"))
+    return [Block(language, text) for mark, language, text in found if bool(mark) == not_run]
+
+
 def start_here(*command, **options):
     return subprocess.Popen(command, stdin=subprocess.DEVNULL, **options)
 
 
 def run_page(page, folder, environment, start=start_here):
     """Run the page in `folder`. `start` starts bash, and takes the options of `Popen`."""
-    found = _BLOCK.findall(page.read_text("utf-8"))
-    blocks = [Block(language, text) for not_run, language, text in found if not not_run]
+    blocks = blocks_of(page)
     records = folder.with_name(f"{folder.name}-output")
     records.mkdir()
     script = "set -eo pipefail\n"
