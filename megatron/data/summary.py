@@ -54,15 +54,24 @@ def _tables(plan: DataPlan, split: SplitName) -> Iterator[str]:
     blends = last_stages(stages)
     for stage, epochs in zip(blends, expected_epochs(stages), strict=True):
         until = f", up to step {stage.steps.stop - 1:,}" * (len(blends) > 1)
+        if len(stage.sources) == 1:
+            [source], [key] = stage.sources, corpus_keys(stage.sources)
+            yield (
+                f"{SPLIT_TITLES[split]} data{until}: {source.prefix}; {source.tokens:,} tokens, "
+                f"{epochs[key]:,.2f} epochs"
+            )
+            yield from _document_counts(source, stage.seq_length, plan, indent=2)
+            continue
         yield f"{'tokens':>19} {'share':>9} {'epochs':>9}  {SPLIT_TITLES[split]} data{until}"
         for key, source in zip(corpus_keys(stage.sources), stage.sources, strict=True):
             yield f"{source.tokens:19,} {source.weight:9.3%} {epochs[key]:9,.2f}  {source.prefix}"
-            if any(source.losses) or (source.labels and plan.pack_impl != "packed"):
-                yield f"{'':41}{_document_counts(source, stage.seq_length)}"
+            yield from _document_counts(source, stage.seq_length, plan, indent=41)
 
 
-def _document_counts(source: SourcePlan, seq_length: int) -> str:
+def _document_counts(source: SourcePlan, seq_length: int, plan: DataPlan, indent: int) -> list[str]:
     """The counts of a source's documents that are cut or skipped."""
+    if not (any(source.losses) or (source.labels and plan.pack_impl != "packed")):
+        return []
     cut, too_long, unanswered = source.losses
     text = (
         f"{len(range(*source.documents)):,} documents: {cut:,} cut to {seq_length + 1:,} tokens, "
@@ -70,4 +79,4 @@ def _document_counts(source: SourcePlan, seq_length: int) -> str:
     )
     if source.labels:
         text += f", {unanswered:,} skipped with no answer; labels from {source.labels}"
-    return text
+    return [" " * indent + text]

@@ -143,7 +143,7 @@ def test_the_table_gives_the_epochs_that_are_read(tmp_path, pack_impl):
     keys = {"pack_impl": pack_impl, "seq_length": 16, "train_iters": 1, "batch_size": 1000}
     plan = make_plan(data_path=write(tmp_path / "a", documents), **keys)
     read_share = len({ids[0] for ids in documents} & set(inputs_of(batches(plan)))) / 2000
-    assert float(list(describe_data(plan))[1].split()[2]) == pytest.approx(read_share, abs=0.03)
+    assert float(next(iter(describe_data(plan))).split()[-2]) == pytest.approx(read_share, abs=0.03)
 
 
 def test_the_length_of_a_run_costs_no_memory_or_is_refused(tmp_path):
