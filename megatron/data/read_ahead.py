@@ -10,6 +10,7 @@ the corpus does fit in the cache, each file is copied whole once its ranges have
 """
 
 import json
+import math
 import os
 import threading
 from collections import Counter, deque
@@ -17,6 +18,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
+from itertools import count
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -28,10 +30,11 @@ from megatron.errors import UserError
 from megatron.runtime.threads import in_background
 from megatron.storage.fetcher import fetch_in_helper
 from megatron.storage.object_cache import ObjectCache
-from megatron.storage.objects import Ranges, RemoteObject, contiguous, read_ranges
+from megatron.storage.objects import GAP_BYTES, Ranges, RemoteObject, contiguous, read_ranges
 from megatron.storage.retries import wait_for
 
 WINDOWS_AHEAD = 4
+BATCHES_PLANNED_AT_ONCE = 8  # so that planning a large window does not hold up one step
 FIRST_WINDOW_BYTES, LARGEST_WINDOW_BYTES = 1 << 16, 1 << 26
 BYTES_OF_A_PIECE = 256  # its Python objects, which count towards a window's size
 SHARE_FOR_COPIES = 0.75  # of the cache
@@ -46,21 +49,18 @@ class _Window(Generic[_BatchT]):
     """Consecutive batches, and their pieces that are in a store."""
 
     def __init__(self) -> None:
-        self.batches: deque[tuple[_BatchT, Sequence[Passage], int]] = deque()
+        self.batches: deque[tuple[_BatchT, Sequence[Passage]]] = deque()
         self.pieces: list[RemoteArray] = []
         self.size = 0
         self.loaded: Future[Iterator[tuple[memoryview, int]]] | None = None
 
-    def add(self, batch: _BatchT, passages: Sequence[Passage]) -> int:
-        size = 0
+    def add(self, batch: _BatchT, passages: Sequence[Passage]) -> None:
         for passage in passages:
             for piece in passage:
-                size += piece.nbytes + BYTES_OF_A_PIECE
+                self.size += piece.nbytes + BYTES_OF_A_PIECE
                 if isinstance(piece, RemoteArray):
                     self.pieces.append(piece)
-        self.batches.append((batch, passages, size))
-        self.size += size
-        return size
+        self.batches.append((batch, passages))
 
 
 class ReadAhead:
@@ -73,33 +73,38 @@ class ReadAhead:
         self._costs: Counter[RemoteObject] = Counter()
 
     def fill(self, batches: Iterable[tuple[_BatchT, Sequence[Passage]]]) -> Iterator[_BatchT]:
-        """Yield the batches, filled. The reach grows with each, so the first ones come at once."""
-        largest = min(LARGEST_WINDOW_BYTES, self._cache.limit // WINDOWS_AHEAD)
+        """Yield the batches, filled. The first windows are small, so that training starts soon."""
         windows: deque[_Window[_BatchT]] = deque([_Window()])
-        batches, taken, ahead = iter(batches), 0, 0
+        batches, size, pieces, has_ended = iter(batches), 0, 0, False
         while True:
-            size = min(FIRST_WINDOW_BYTES + taken // WINDOWS_AHEAD, largest)
-            while ahead <= size * WINDOWS_AHEAD:
-                if coming := next(batches, None):
-                    ahead += windows[-1].add(*coming)
-                if windows[-1].batches and (windows[-1].size >= size or not coming):
-                    self._start(windows[-1])
-                    windows.append(_Window())
-                if not coming:
+            for planned in count():
+                is_enough = len(windows) > WINDOWS_AHEAD or planned >= BATCHES_PLANNED_AT_ONCE
+                if has_ended or (is_enough and len(windows) > 1):
                     break
-            if not (window := windows[0]).batches:
+                last, coming = windows[-1], next(batches, None)
+                if coming:
+                    last.add(*coming)
+                has_ended = coming is None
+                if has_ended or last.size >= self._window_size(size, pieces):
+                    last.loaded = in_background(self._load, last.pieces) if last.pieces else None
+                    size, pieces = size + last.size, pieces + len(last.pieces)
+                    windows.append(_Window())
+            if not (first := windows[0]).batches:
                 return
-            batch, passages, used = window.batches.popleft()
-            if window.loaded:
-                _replace_pieces(passages, wait_for(window.pieces[0].source.url, window.loaded))
-            if not window.batches:
+            batch, passages = first.batches.popleft()
+            if first.loaded:
+                _replace_pieces(passages, wait_for(first.pieces[0].source.url, first.loaded))
+            if not first.batches:
                 windows.popleft()
-            taken, ahead = taken + used, ahead - used
             yield batch
 
-    def _start(self, window: _Window[_BatchT]) -> None:
-        if window.pieces:
-            window.loaded = in_background(self._load, window.pieces)
+    def _window_size(self, size: int, pieces: int) -> int:
+        """The next window's size, after windows of this size with this many pieces in all."""
+        # Once the requests have cost as much as reading the corpus through, no window can cost
+        # more than they did. Large windows then share each request among more pieces.
+        has_paid_for_scan = pieces * GAP_BYTES >= (self.corpus_bytes or math.inf)
+        grown = size * 2 if has_paid_for_scan and not self._copies_fit else size // WINDOWS_AHEAD
+        return min(max(grown, FIRST_WINDOW_BYTES), LARGEST_WINDOW_BYTES, self._cache.limit // 2)
 
     def _load(self, pieces: Sequence[RemoteArray]) -> Iterator[tuple[memoryview, int]]:
         """For each piece that is not empty, a buffer and the piece's offset in it."""

@@ -15,7 +15,7 @@ from megatron.storage.retries import retrying, wait_for
 
 REQUESTS_AT_ONCE = 64
 REQUEST_BYTES = 1 << 22
-GAP_BYTES = 1 << 16
+GAP_BYTES = 1 << 17
 """Ranges this close share a request: fetching the bytes between them is cheaper than another."""
 _HASH_FIELDS = ("md5hash", "etag", "blob_id")
 _TIME_FIELDS = ("lastmodified", "last_modified", "last-modified", "mtime", "updated", "created")

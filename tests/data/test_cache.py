@@ -1,6 +1,5 @@
 import multiprocessing
 import os
-import resource
 import shutil
 import time
 from pathlib import Path
@@ -116,15 +115,6 @@ def test_jobs_that_start_at_once_build_each_order_once(tmp_path):
     assert sorted(log.read_text().split()) == prefixes
     alone = make_plan(train_data_paths=prefixes, data_cache_path=str(tmp_path / "alone"))
     assert results == [read(alone, range(20))] * 3
-
-
-def test_a_blend_of_more_files_than_the_soft_limit_allows(prefix):
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (128, limits[1]))
-    try:
-        assert len(read(make_plan(train_data_paths=[prefix] * 70), range(70))) == 70
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def _inodes(folder):

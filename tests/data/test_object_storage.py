@@ -115,7 +115,6 @@ def test_a_corpus_16_times_the_cache(s3, tmp_path, monkeypatch):
     monkeypatch.setattr(fetcher, "HELPER_COST", 0)
     monkeypatch.setattr(fetcher, "_idle", helpers := [])
     monkeypatch.setattr(read_ahead, "WINDOWS_AHEAD", 1)
-    monkeypatch.setattr(read_ahead, "LARGEST_WINDOW_BYTES", 1 << 16)
     monkeypatch.setattr(fetcher, "fetch", None)
     write_large(s3.path / "a")
     remote, local = (make_plan(data_path=f"{at}/a", seq_length=256) for at in (s3.url, s3.path))

@@ -17,7 +17,6 @@ import xxhash
 from megatron.data.cache import Arrays, cache_beside
 from megatron.data.files.content import (
     Content,
-    chunks,  # noqa: F401
     exists,
     load_all,
     open_content,
