@@ -1,5 +1,6 @@
 """Cutting a file into blocks of unparsed bytes, so that other processes can do the parsing."""
 
+import codecs
 import io
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
@@ -18,7 +19,7 @@ from megatron.preprocessing.formats import (
 )
 from megatron.preprocessing.formats.archives import Member, tar_members, zip_members
 from megatron.preprocessing.members import members_to_read
-from megatron.preprocessing.records import InputBlock, parse
+from megatron.preprocessing.records import InputBlock, as_text, parse
 from megatron.preprocessing.skips import Skip, too_large
 
 BLOCK_BYTES = 1 << 19  # at most the smallest limit, so only a block's last line can pass that
@@ -149,9 +150,9 @@ class BlockReader(NamedTuple):
         parts, size = [], 0
         while part := stream.read1(_BUFFER_BYTES):  # each call allocates that much
             parts.append(part)
+            if form.may_be_binary and len(parts) == 2 and _is_binary(parts[0]):
+                return _block_of(Skip(skips.BINARY, source))  # without reading all of it
             if (size := size + len(part)) > self.max_mib << 20:
-                if form.may_be_binary and b"\0" in parts[0]:
-                    return _block_of(Skip(skips.BINARY, source))
                 return self._oversized(source, form.kind == "unknown")
         block = InputBlock("text", source, b"".join(parts), may_be_binary=form.may_be_binary)
         if form.kind == "unknown" and self._is_json_lines(block):
@@ -204,6 +205,14 @@ class BlockReader(NamedTuple):
                 number += rows
         except Exception as error:
             yield _corruption(f"{source}, row {number}", error)
+
+
+def _is_binary(start: bytes) -> bool:
+    try:
+        as_text(codecs.getincrementaldecoder("utf-8")().decode(start), "")
+    except ValueError:
+        return True
+    return False
 
 
 def _corruption(place: str, error: Exception) -> InputBlock:

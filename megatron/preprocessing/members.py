@@ -69,7 +69,7 @@ def members_to_read(
 
     try:
         for member in members:
-            if isinstance(entry := described(member), _Held):
+            if isinstance(entry := described(member), _Held) and member.size:
                 tree.add(entry.file)
             if entry:
                 size = _MEMBER_COST + (member.size if isinstance(entry, _Held) else 0)

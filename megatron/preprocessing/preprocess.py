@@ -253,12 +253,16 @@ def print_remarks(remarks: Mapping[str, Remark]) -> None:
 
 
 def _unnamed_texts(corpus: TextCorpus) -> dict[str, Remark]:
-    """A remark on the files that were taken for plain text although their names do not say so."""
+    """A remark on the files that were taken for text because their endings name no format."""
     texts = [p for p in corpus.paths if (form := corpus.format_of(p)) and form.kind == "unknown"]
     if not texts:
         return {}
     first = str(texts[0]).encode(errors="backslashreplace").decode()
-    return {"files of unknown format were read as plain text": Remark(len(texts), first)}
+    return {
+        "files were taken as source code or plain text, one document each": Remark(
+            len(texts), first
+        )
+    }
 
 
 def run_job(

@@ -2,6 +2,9 @@
 
 A command never replaces its own input. It replaces other work only under `--overwrite`, repeats
 the same work without complaint, and deletes only what it wrote.
+
+Each command decides what makes its work the same: it hashes those facts into a `Receipt`. Where the
+receipt is missing or out of date, the command does the work and compares the results.
 """
 
 import argparse

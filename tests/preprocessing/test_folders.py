@@ -49,6 +49,13 @@ def test_a_checkout_gives_its_text_files_and_counts_the_rest():
     refused(f"{PREPROCESS} corpus/src/old.c", "old.c, line 1: the text is not UTF-8")
 
 
+def test_a_large_binary_is_skipped_and_a_large_text_is_not():
+    write({"a.py": (text := "x" + "\xe9" * 2**17), "model.pt": PNG * 2**18})
+    assert read("corpus --max-line-mib 1") == ([text], {"files": 1})
+    write({"0.py": "x" * 2**21})
+    refused(f"{PREPROCESS} corpus --max-line-mib 1", "0.py: the document is over 1 MiB")
+
+
 def test_a_broken_link_is_an_error_only_if_it_is_named_as_data():
     write({"a.py": "pass"})
     Path("corpus/build").symlink_to("gone")

@@ -124,10 +124,13 @@ def test_other_work_is_refused_before_the_corpus_is_parsed():
     refused(f"{TRAIN} bad.jsonl --output t.json", "t.json holds other work")
 
 
-def test_a_tokenizer_in_its_corpus_folder_is_not_read_by_the_rerun():
-    write_texts("corpus/a.jsonl", TEXTS)
+@pytest.mark.parametrize(
+    ("name", "cause"), [("a.json", "earlier outputs"), ("a.jsonl", "other files")]
+)
+def test_a_tokenizer_in_its_corpus_folder_is_not_read_by_the_rerun(name, cause):
+    write_texts(f"corpus/{name}", TEXTS)
     deepy(f"{TRAIN} corpus --output corpus/t.json")
-    assert "1 earlier outputs of this command" in deepy(f"{TRAIN} corpus --output corpus/t.json")
+    assert f"1 {cause}" in deepy(f"{TRAIN} corpus --output corpus/t.json")
 
 
 @pytest.fixture

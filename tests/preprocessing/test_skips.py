@@ -106,7 +106,7 @@ def test_a_file_of_unknown_format_is_a_document_in_a_folder_and_in_its_archive()
     write_tree(names := ["enwik8", "src/main.py", "wiki.train.raw"])
     for source in forms():
         assert read(source) == (names, {})
-    assert "3 files of unknown format were read as plain text" in deepy(f"{PREPROCESS} corpus")
+    assert "3 files were taken as source code or plain text" in deepy(f"{PREPROCESS} corpus")
 
 
 @pytest.mark.parametrize("name", ["a.xlsx", "a.jsonl.1", "text/part-00000"])

@@ -1,5 +1,6 @@
 """Folders of examples that earlier releases read differently."""
 
+import csv
 import shutil
 from pathlib import Path
 
@@ -58,6 +59,18 @@ def test_an_archive_gives_its_hidden_examples_to_a_run_that_began_with_them(tmp_
 def test_a_readme_in_a_folder_of_its_own_is_no_example(tmp_path):
     write_files(tmp_path, ["a.jsonl", "docs/README.md"])
     assert example_files([str(tmp_path)], None) == [tmp_path / "a.jsonl"]
+
+
+@pytest.mark.parametrize("kind", ["single", "value", "values"])
+def test_a_run_plans_the_same_examples_from_a_csv_in_a_store(small, tmp_path, s3, kind):
+    records = examples(kind, 9)
+    with (s3.path / "a.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file).writerows([("Text", "Label"), *(each.values() for each in records)])
+    fingerprints = set()
+    for path in (write_lines(tmp_path / "a.jsonl", records), s3.url):
+        plan = planned(small | {"task": "classification", "train_data_paths": [path]}).data_plan
+        fingerprints.add(plan.sets["train"].sources[0].fingerprint)
+    assert len(fingerprints) == 1
 
 
 def test_a_csv_gives_the_labels_that_json_gives(tmp_path):
