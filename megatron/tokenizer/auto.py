@@ -12,6 +12,7 @@ import tokenizers
 from megatron.storage.atomic import replacing, user_cache
 from megatron.tokenizer.hub import repository_of
 from megatron.tokenizer.rules import TokenizerRules, digest
+from megatron.tokenizer.serialized import SerializedTokenizer
 
 CONFIG_FILE = "config.json"
 _CACHE_FORMAT = 1
@@ -48,7 +49,9 @@ def resolve(
         raise ValueError(f"its class, {type(theirs).__name__}, does not run on `tokenizers`")
     special = {k: v for k, v in theirs.special_tokens_map.items() if isinstance(v, str)}
     resolved = Resolved(
-        theirs.backend_tokenizer.to_str(), special, alone and TokenizerRules.of(alone)
+        theirs.backend_tokenizer.to_str(),
+        special,
+        alone and TokenizerRules.of(SerializedTokenizer(alone)),
     )
     with suppress(OSError):  # a read-only home costs only time
         cached.parent.mkdir(parents=True, exist_ok=True)

@@ -4,7 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import repeat
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -16,8 +18,51 @@ from megatron.tokenizer.rules import RuleDigests
 END_OF_TEXT = "<|endoftext|>"
 # GPT-2's alphabet: printable bytes stand for themselves, and the others follow from U+0100.
 _STAND_INS = {byte: 256 + n for n, byte in enumerate([*range(33), *range(127, 161), 173])}
+MARK = "\u2581"
+"""SentencePiece's sign for a space."""
+# A library takes about as long over this much text as an accelerated encoder takes to build.
+CHARACTERS_BEFORE_ACCELERATING = 1 << 20
 
-ArrayEncoder = Callable[[str], np.ndarray]
+Surrounding = tuple[Sequence[int], Sequence[int]]
+
+
+class TokenOffsets(NamedTuple):
+    """A text's ids, with no beginning or end token, and each one's place in its UTF-8 bytes."""
+
+    ids: np.ndarray
+    starts: np.ndarray
+    ends: np.ndarray
+
+
+class ArrayEncoder:
+    """A function that gives a text's ids as an array. `accelerated` has faster subclasses.
+
+    `reference` is the library's own encoder, and `surrounding` the ids that it puts around a text.
+    """
+
+    def __init__(
+        self, reference: Callable[[str], np.ndarray], surrounding: Surrounding = ((), ())
+    ) -> None:
+        self._reference = reference
+        self._prefix, self._suffix = (np.array(ids, np.uint32) for ids in surrounding)
+
+    def __call__(self, text: str) -> np.ndarray:
+        return self._reference(text)
+
+    def batch(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return list(map(self, texts))
+
+    def with_offsets(self, text: str) -> TokenOffsets | None:
+        """None unless this encoder knows the offsets faster than the tokenizer's library."""
+        return None
+
+    @property
+    def is_accelerated(self) -> bool:
+        return type(self) is not ArrayEncoder
+
+    def _surrounded(self, ids: np.ndarray) -> np.ndarray:
+        has_any = len(self._prefix) or len(self._suffix)
+        return np.concatenate([self._prefix, ids, self._suffix]) if has_any else ids
 
 
 class Tokenizer(ABC):
@@ -27,6 +72,7 @@ class Tokenizer(ABC):
         self.name = name
         self.vocab_size = vocab_size
         self._eod = eod
+        self._characters_batched = 0
 
     @property
     def eod(self) -> int:
@@ -65,11 +111,22 @@ class Tokenizer(ABC):
         return self.leading_ids + self.tokenize_plain(text)
 
     def tokenize_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        self._characters_batched += sum(map(len, texts))
+        if self._characters_batched > CHARACTERS_BEFORE_ACCELERATING and self._for_batches:
+            return [ids.tolist() for ids in self._for_batches.batch(texts)]
+        return self._batch_by_library(texts)
+
+    def _batch_by_library(self, texts: Sequence[str]) -> list[list[int]]:
         return [self.tokenize(text) for text in texts]
+
+    @cached_property
+    def _for_batches(self) -> ArrayEncoder | None:
+        encoder = self.array_encoder()
+        return encoder if encoder.is_accelerated else None
 
     def array_encoder(self) -> ArrayEncoder:
         """`tokenize` for a whole corpus: it may be slow to build, and gives arrays."""
-        return lambda text: np.array(self.tokenize(text), np.uint32)
+        return ArrayEncoder(lambda text: np.array(self.tokenize(text), np.uint32))
 
     @abstractmethod
     def detokenize(self, ids: Sequence[int]) -> str: ...
@@ -96,8 +153,9 @@ class Tokenizer(ABC):
     def _spelled_vocabulary(self) -> tuple[bytes, np.ndarray]:
         pieces = self.pieces()
         # 0xFF is never valid UTF-8, so it separates any pieces.
-        entries = [pieces.get(token, "").encode() + b"\xff" for token in range(self.vocab_size)]
-        return b"".join(entries), np.cumsum(list(map(len, entries)))
+        entries = map(str.encode, map(pieces.get, range(self.vocab_size), repeat("")))
+        spelled = b"\xff".join([*entries, b""])
+        return spelled, np.flatnonzero(np.frombuffer(spelled, np.uint8) == 0xFF) + 1
 
     @abstractmethod
     def save(self, folder: Path) -> TokenizerConfig:
@@ -142,7 +200,7 @@ class ByteTokenizer(Tokenizer):
         return list(text.encode())
 
     def array_encoder(self) -> ArrayEncoder:
-        return lambda text: np.frombuffer(text.encode(), np.uint8)
+        return ArrayEncoder(lambda text: np.frombuffer(text.encode(), np.uint8))
 
     def detokenize(self, ids: Sequence[int]) -> str:
         # A model can sample the unused upper half of the vocabulary. 0xFF is never valid UTF-8.

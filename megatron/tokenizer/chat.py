@@ -2,7 +2,6 @@
 
 import copy
 import json
-import unicodedata
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import cached_property, lru_cache, partial
@@ -38,7 +37,8 @@ class ChatTemplate:
         if not (isinstance(tokenizer, HuggingFaceTokenizer) and (sources := _sources(tokenizer))):
             raise UserError(
                 f"the tokenizer {tokenizer.name} has no chat template. Use an instruction-tuned "
-                f"model's, or put a {CHAT_TEMPLATE_FILE} into the tokenizer's folder"
+                f"model's, put a {CHAT_TEMPLATE_FILE} into the tokenizer's folder, or pass "
+                "--chat-template to preprocess-chat"
             )
         try:
             self._templates = {name: CompiledTemplate(text) for name, text in sources.items()}
@@ -145,36 +145,27 @@ class SpanEncoder:
 
     def __init__(self, tokenizer: HuggingFaceTokenizer) -> None:
         self._tokenizer = tokenizer
-        self._normalizes = tokenizer.backend.normalizer is not None
 
     def __call__(self, text: str, spans: Sequence[Span]) -> tuple[np.ndarray, np.ndarray]:
-        ids, runs = self._by_lengths(text, spans) or self._by_offsets(text, spans)
+        ids, runs = self._by_bytes(text, spans) or self._by_offsets(text, spans)
         overlaps = np.zeros(len(ids), bool)
         for first, stop in runs:
             overlaps[first:stop] = True
         return ids, overlaps
 
-    def _by_lengths(self, text: str, spans: Sequence[Span]) -> tuple[np.ndarray, list[Span]] | None:
-        """Find the spans from the tokens' byte lengths, since `Accelerated` gives no offsets."""
-        if not (self._accelerated and text):
+    def _by_bytes(self, text: str, spans: Sequence[Span]) -> tuple[np.ndarray, list[Span]] | None:
+        """Find the spans by an accelerated encoder, whose offsets count bytes."""
+        if (found := self._encoder.with_offsets(text)) is None:
             return None
-        edges, size = list(chain.from_iterable(spans)), len(text)
+        edges = list(chain.from_iterable(span for span in spans if span[0] < span[1]))
         if not text.isascii():
-            if self._normalizes and not unicodedata.is_normalized("NFC", text):
-                return None
-            points = sorted({0, size, *edges})
+            points = sorted({0, *edges})
             sizes = (len(text[start:stop].encode()) for start, stop in pairwise(points))
             in_bytes = dict(zip(points, accumulate(sizes, initial=0), strict=True))
-            edges, size = [in_bytes[edge] for edge in edges], in_bytes[size]
-        encode, lengths = self._accelerated
-        ids = encode(text)
-        ends = np.add.accumulate(lengths.take(ids))
-        if not len(ids) or ends[-1] != size:  # the vocabulary lacks one of the bytes
-            return None
-        edges[1::2] = [stop - 1 for stop in edges[1::2]]
-        holders = ends.searchsorted(edges, "right").tolist()
-        runs = zip(spans, holders[::2], holders[1::2], strict=True)
-        return ids, [(first, last + 1) for (start, stop), first, last in runs if start < stop]
+            edges = [in_bytes[edge] for edge in edges]
+        firsts = found.ends.searchsorted(edges[::2], "right").tolist()
+        stops = found.starts.searchsorted(edges[1::2]).tolist()
+        return found.ids, list(zip(firsts, stops, strict=True))
 
     def _by_offsets(self, text: str, spans: Sequence[Span]) -> tuple[np.ndarray, list[Span]]:
         encoding = self._backend.encode(text)
@@ -197,16 +188,5 @@ class SpanEncoder:
         return backend
 
     @cached_property
-    def _accelerated(self) -> tuple[ArrayEncoder, np.ndarray] | None:
-        """The encoder, and the length of each token in bytes."""
-        from megatron.tokenizer.accelerated import Accelerated  # slow to import
-
-        if not isinstance(encode := self._tokenizer.array_encoder(), Accelerated):
-            return None
-        backend = self._tokenizer.backend
-        vocabulary = backend.get_vocab()
-        lengths = np.zeros(max(vocabulary.values()) + 1, np.int64)
-        lengths[list(vocabulary.values())] = list(map(len, vocabulary))  # a character for each byte
-        for number, token in backend.get_added_tokens_decoder().items():
-            lengths[number] = len(token.content.encode())
-        return encode.plain, lengths
+    def _encoder(self) -> ArrayEncoder:
+        return self._tokenizer.array_encoder()

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NoReturn
 
+import numpy as np
 import tokenizers
 from tokenizers import decoders, models
 
@@ -18,6 +19,7 @@ from megatron.tokenizer.base import END_OF_TEXT, ArrayEncoder, Tokenizer, existi
 from megatron.tokenizer.bpe_training import byte_level_backend
 from megatron.tokenizer.hub import HubRepository
 from megatron.tokenizer.rules import RuleDigests, TokenizerRules, digest, surrounding_ids
+from megatron.tokenizer.serialized import SerializedTokenizer
 
 TOKENIZER_FILE = "tokenizer.json"
 SETTINGS_FILE = "tokenizer_config.json"
@@ -38,8 +40,6 @@ GPT2_MODEL = "openai-community/gpt2"
 PADDING = "<|padding|>"
 # A bare tokenizer.json does not say which token is its EOS. These are Llama's and Gemma's.
 USUAL_EOS_TOKENS = ("<|end_of_text|>", "<eos>", "</s>")
-# `tokenizers` takes about as long over this much text as the fast encoder takes to build.
-CHARACTERS_BEFORE_ACCELERATING = 1 << 19
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -56,11 +56,11 @@ class HuggingFaceTokenizer(Tokenizer):
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
-        vocabulary = backend.get_vocab()
+        self._serialized = SerializedTokenizer(backend)
+        vocabulary = self._serialized.vocabulary
         eod_token = next((token for token in eod_candidates if token in vocabulary), None)
         eos_token = token_named(settings, "eos_token")
         self.backend = backend
-        self._characters_batched = 0
         self._rules_in_file = rules_in_file
         self.settings = {key: value for key, value in settings.items() if key != _OWN_KEY}
         self.settings["eos_token"] = eos_token if eos_token in vocabulary else eod_token
@@ -87,31 +87,20 @@ class HuggingFaceTokenizer(Tokenizer):
     def tokenize_plain(self, text: str) -> list[int]:
         return self.backend.encode(text, add_special_tokens=False).ids
 
-    def tokenize_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        self._characters_batched += sum(map(len, texts))
-        if self._characters_batched > CHARACTERS_BEFORE_ACCELERATING and self._accelerated:
-            return [self._accelerated(text).tolist() for text in texts]
+    def _batch_by_library(self, texts: Sequence[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self.backend.encode_batch_fast(list(texts))]
 
     def array_encoder(self) -> ArrayEncoder:
-        from megatron.tokenizer.accelerated import fastest_encoder  # pretraining has no use for it
+        from megatron.tokenizer import accelerated  # pretraining has no use for it
 
-        if self.backend.encode_special_tokens:  # which tokenizer.json does not record
-            return super().array_encoder()
-        return fastest_encoder(self.backend)
-
-    @cached_property
-    def _accelerated(self) -> ArrayEncoder | None:
-        from megatron.tokenizer.accelerated import Accelerated
-
-        encoder = self.array_encoder()
-        return encoder if isinstance(encoder, Accelerated) else None
+        plain = ArrayEncoder(lambda text: np.array(self._batch_by_library([text])[0], np.uint32))
+        return accelerated.for_hugging_face(plain, self._serialized)
 
     def detokenize(self, ids: Sequence[int]) -> str:
         return self.backend.decode(list(ids), skip_special_tokens=False)
 
     def pieces(self) -> dict[int, str]:
-        return {token: piece for piece, token in self.backend.get_vocab().items()}
+        return {token: piece for piece, token in self._serialized.vocabulary.items()}
 
     def rule_digests(self, size: int) -> RuleDigests:
         # GPT-2's vocabulary and merges are its tokenizer.json, but for this one added token.
@@ -123,7 +112,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
     @cached_property
     def _rules(self) -> TokenizerRules:
-        return TokenizerRules.of(self.backend)
+        return TokenizerRules.of(self._serialized)
 
     def inherit_settings(self, source: "HuggingFaceTokenizer") -> None:
         """Take a missing template, and a bare file's special tokens, from a model's tokenizer."""
@@ -169,7 +158,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def write(self, folder: Path, settings: dict[str, Any]) -> None:
         """Write tokenizer.json, and `settings` as tokenizer_config.json."""
-        content = self.backend.to_str().encode()
+        content = self._serialized.text
         own = {
             "digest": _digest_of_saved(content, settings),
             "end_of_document": None if self._eod is None else self.backend.id_to_token(self._eod),

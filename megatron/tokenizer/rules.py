@@ -1,11 +1,12 @@
 """The rules by which a tokenizer splits text, as digests that two tokenizers are compared by."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import orjson
 import tokenizers
 import xxhash
+
+from megatron.tokenizer.serialized import SerializedTokenizer
 
 RuleDigests = dict[str, list[str]]
 """Each rule's digest, followed by that of the rule in tokenizer.json where the two differ.
@@ -23,16 +24,18 @@ class TokenizerRules(NamedTuple):
     """Each added token's id, text and matching flags."""
 
     @classmethod
-    def of(cls, backend: tokenizers.Tokenizer) -> "TokenizerRules":
-        spec = orjson.loads(backend.to_str())
-        model = {k: v for k, v in spec["model"].items() if v and k not in _IGNORED_MODEL_KEYS}
+    def of(cls, serialized: SerializedTokenizer) -> "TokenizerRules":
+        spec = serialized.spec
+        model = {
+            k: v for k, v in serialized.whole_model().items() if v and k not in _IGNORED_MODEL_KEYS
+        }
         if model["type"] == "Unigram":
             model["scores"] = [round(score, 5) for _, score in spec["model"]["vocab"]]
         parts = {
             "merges": model,
-            "normalizer": list(_steps(spec["normalizer"])),
-            "pre-tokenizer": list(_steps(spec["pre_tokenizer"])),
-            "beginning and end tokens": surrounding_ids(backend),
+            "normalizer": serialized.normalizers,
+            "pre-tokenizer": serialized.pre_tokenizers,
+            "beginning and end tokens": surrounding_ids(serialized.backend),
         }
         flags = ["lstrip", "rstrip", "single_word", *["normalized"] * bool(parts["normalizer"])]
         added = [
@@ -69,12 +72,3 @@ def digest(value: Any) -> str:
     if not isinstance(value, bytes):
         value = orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
     return xxhash.xxh3_128_hexdigest(value)
-
-
-def _steps(spec: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
-    """A normalizer or pre-tokenizer as a flat sequence, without the option that moves no id."""
-    if spec and spec["type"] == "Sequence":
-        for step in spec.get("normalizers", []) + spec.get("pretokenizers", []):
-            yield from _steps(step)
-    elif spec:
-        yield {key: value for key, value in spec.items() if key != "trim_offsets"}

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from megatron.config.data import TokenizerConfig
 from megatron.errors import import_optional
-from megatron.tokenizer.base import END_OF_TEXT, Tokenizer, existing_file, loading
+from megatron.tokenizer.base import END_OF_TEXT, ArrayEncoder, Tokenizer, existing_file, loading
 from megatron.tokenizer.rules import RuleDigests, digest
 
 SAVED_FILE = "tokenizer.model"
@@ -24,6 +26,12 @@ class SentencePieceTokenizer(Tokenizer):
 
     def tokenize(self, text: str) -> list[int]:
         return self.model.encode(text)
+
+    def array_encoder(self) -> ArrayEncoder:
+        from megatron.tokenizer import accelerated  # pretraining has no use for it
+
+        plain = ArrayEncoder(lambda text: self.model.encode_as_numpy(text).astype(np.uint32))
+        return accelerated.for_sentencepiece(plain, self.model)
 
     def detokenize(self, ids: Sequence[int]) -> str:
         return self.model.decode([int(token) for token in ids])

@@ -6,7 +6,14 @@ from pathlib import Path
 
 from megatron.config.data import TokenizerConfig
 from megatron.errors import UserError, import_optional
-from megatron.tokenizer.base import END_OF_TEXT, Tokenizer, existing_file, loading, spell_bytes
+from megatron.tokenizer.base import (
+    END_OF_TEXT,
+    ArrayEncoder,
+    Tokenizer,
+    existing_file,
+    loading,
+    spell_bytes,
+)
 from megatron.tokenizer.rules import RuleDigests, digest
 
 SAVED_FILE = "tiktoken.json"
@@ -30,6 +37,11 @@ class TiktokenTokenizer(Tokenizer):
 
     def tokenize(self, text: str) -> list[int]:
         return self.encoding.encode(text, allowed_special="all")
+
+    def array_encoder(self) -> ArrayEncoder:
+        from megatron.tokenizer import accelerated  # pretraining has no use for it
+
+        return accelerated.for_tiktoken(super().array_encoder(), self.encoding)
 
     def detokenize(self, ids: Sequence[int]) -> str:
         return self.encoding.decode(list(ids))

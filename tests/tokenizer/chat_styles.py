@@ -4,6 +4,7 @@ Each style marks its answers, so `transformers` gives the reference mask. Its `U
 write the same text without marks.
 """
 
+import json
 import re
 
 import tokenizers
@@ -100,9 +101,9 @@ UNMARKED["the next role ends an answer"] = [
 
 
 def backend(kind="bytes"):
-    """`bytes` runs on the accelerated encoder and `pieces` does not. Both would add a BOS."""
-    made = tokenizers.Tokenizer(models.BPE(unk_token="<s>" if kind == "pieces" else None))
-    if kind == "pieces":
+    """Only `pieces` has no accelerated offsets. `fallback` is like Llama 2. All add a BOS."""
+    made = tokenizers.Tokenizer(models.BPE(unk_token=None if kind == "bytes" else "<s>"))
+    if kind != "bytes":
         made.pre_tokenizer, made.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     else:
         made.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -114,6 +115,12 @@ def backend(kind="bytes"):
         show_progress=False,
     )
     made.train_from_iterator(["assistant\n\n user\n \n high tide 潮 é\n  a"] * 3, trainer)
+    if kind == "fallback":
+        spec = json.loads(made.to_str())
+        vocab = spec["model"]["vocab"]
+        vocab |= {f"<0x{byte:02X}>": len(vocab) + byte for byte in range(256)}
+        spec["model"]["byte_fallback"] = True
+        made = tokenizers.Tokenizer.from_str(json.dumps(spec))
     made.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     return made
 

@@ -76,7 +76,7 @@ def texts(template, *messages, answers=None, **record):
     return ours.detokenize(ids.tolist()), ours.detokenize(ids[is_scored].tolist())
 
 
-@pytest.mark.parametrize("kind", ["bytes", "pieces"])
+@pytest.mark.parametrize("kind", ["bytes", "pieces", "fallback"])
 @pytest.mark.parametrize("style", STYLES)
 def test_drawn_conversations_get_the_ids_and_masks_of_transformers(style, kind):
     from transformers import PreTrainedTokenizerFast
@@ -85,7 +85,7 @@ def test_drawn_conversations_get_the_ids_and_masks_of_transformers(style, kind):
     theirs.chat_template = STYLES[style]
     sources = [STYLES[style], *UNMARKED[style]]
     ours = [ChatTemplate(styles.tokenizer(source, backend(kind))) for source in sources]
-    assert (ours[0]._encoder._accelerated is not None) == (kind == "bytes")
+    assert bool(ours[0]._encoder._encoder.with_offsets("a")) == (kind != "pieces")
 
     @settings(max_examples=25, derandomize=True, phases=[Phase.generate])
     @given(records(with_reasoning="reasoning" in style))
