@@ -1,147 +1,152 @@
-"""Measure preprocess_data.py as a user runs it: speed, memory, and ids against `tokenizers`."""
+"""Measure `deepy preprocess` on one core, start-up included, for each style of tokenizer.
+
+Each row is the real command in a fresh process. Its peer is a plain loop over the tokenizer's own
+library, on a sample of the documents, with no start-up and no writing. The sample's ids must be
+those in the token file. The default prose is that of Debian's dict-gcide, dict-wn, linux-doc,
+python3-doc and debian-handbook, and the default code is the Python that is installed.
+"""
 
 import argparse
 import gzip
 import json
-import multiprocessing
 import os
-import shutil
+import re
 import subprocess
 import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import tokenizers
-from huggingface_hub import hf_hub_download
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from allocator import use_fastest_allocator
+from tokenizer_styles import Style, Styles
 
+from megatron.config.data import TokenizerConfig
 from megatron.data.files.token_file import TokenFile
 from megatron.preprocessing.files import matching
+from megatron.tokenizer import build_tokenizer
 
-TOOL = Path(__file__).resolve().parents[1] / "tools/datasets/preprocess_data.py"
-MODELS = {"GPT-2": "openai-community/gpt2", "Pythia": "EleutherAI/pythia-14m"}
+DEEPY = Path(__file__).resolve().parents[1] / "deepy.py"
+PROSE = ("dictd/*.dz", "doc/**/*.rst.txt", "doc/debian-handbook/**/*.html")
 DOCUMENT_CHARACTERS = 4000  # about a web page
+TRAINING_EVERY = 12  # tokenizers are trained on one document in so many
 
-# Runs a script, then prints its own process's CPU time, and the peak KiB of it or any worker.
-# Its own ru_maxrss would count the memory of this benchmark.
+# Runs a script, then prints its memory. Its ru_maxrss would count that of this benchmark.
 _MEASURED = """
-import re, resource, runpy, sys, time
+import atexit, runpy, sys
 del sys.argv[0]
+atexit.register(lambda: print(open("/proc/self/status").read()))
 runpy.run_path(sys.argv[0], run_name="__main__")
-own = int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
-print(time.process_time(), max(own, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss))
 """
 
 
-class Cost(NamedTuple):
-    seconds: float
-    main_cpu_seconds: float
-    peak_mb: float
+class Corpus(NamedTuple):
+    path: Path
+    megabytes: float
+    texts: list[str]
 
 
 def documents(patterns: list[str]) -> Iterator[str]:
-    for path in (path for pattern in patterns for path in matching(pattern)):
-        opener = gzip.open if path.suffix in (".gz", ".dz") else open
-        with opener(path, "rt", encoding="utf-8", errors="replace") as file:
+    for name in (name for pattern in patterns for name in matching(pattern)):
+        opener = gzip.open if name.suffix in (".gz", ".dz") else open
+        with opener(name, "rt", encoding="utf-8", errors="replace") as file:
             while lines := file.readlines(DOCUMENT_CHARACTERS):
                 if text := "".join(lines).strip():
                     yield text
 
 
-def write_corpus(patterns: list[str], path: Path, every: int) -> tuple[float, list[str]]:
-    """The megabytes of text, and a sample of the lines."""
-    size, sample = 0, []
+def write_corpus(patterns: list[str], path: Path, megabytes: float) -> Corpus:
+    """At most so much text, with no document twice."""
+    size = 0
+    texts: dict[str, None] = {}
+    for text in documents(patterns):
+        if size >= megabytes * 1e6:
+            break
+        size += 0 if text in texts else len(text.encode())
+        texts[text] = None
     with path.open("w", encoding="utf-8") as file:
-        for number, text in enumerate(documents(patterns)):
-            line = json.dumps({"id": number, "text": text}, ensure_ascii=False)
-            print(line, file=file)
-            size += len(text.encode())
-            sample += [line] if number % every == 0 else []
-    return size / 1e6, sample
+        file.writelines(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts)
+    return Corpus(path, size / 1e6, list(texts))
 
 
-def preprocess(inputs: list[Path], tokenizer_file: str, workers: int) -> Cost:
-    """From the start of the interpreter until the files are on the disk."""
-    command = [TOOL, "--input", *inputs]
-    command += ["--output-prefix", inputs[0].parent / "out", "--append-eod", "--workers", workers]
-    command += ["--overwrite"]
-    command += ["--tokenizer-type", "HFTokenizer", "--vocab-file", tokenizer_file]
+def preprocess(corpus: Corpus, style: Style, prefix: Path) -> tuple[float, float]:
+    """The seconds from the interpreter's start until the files are on the disk, and the peak MB."""
+    command = [str(DEEPY), "preprocess", f"--input={corpus.path}", f"--output-prefix={prefix}"]
+    command += ["--tokenizer-type", style.tokenizer_type, "--vocab-file", style.vocab_file]
     started = time.perf_counter()
-    output = subprocess.check_output([sys.executable, "-c", _MEASURED, *map(str, command)])
-    cpu_seconds, peak_kib = map(float, output.split()[-2:])
-    return Cost(time.perf_counter() - started, cpu_seconds, peak_kib * 1024 / 1e6)
+    output = subprocess.check_output([sys.executable, "-c", _MEASURED, *command, "--workers", "1"])
+    seconds = time.perf_counter() - started
+    return seconds, int(re.findall(rb"VmHWM:\s*(\d+)", output)[0]) * 1024 / 1e6
 
 
-_reference: tokenizers.Tokenizer
+def plain_encoder(style: Style) -> Callable[[str], list[int]]:
+    """The `encode` of the tokenizer's own library."""
+    if style.tokenizer_type == "HFTokenizer" and style.vocab_file.endswith(".json"):
+        backend = tokenizers.Tokenizer.from_file(style.vocab_file)
+        return lambda text: backend.encode(text).ids
+    return build_tokenizer(TokenizerConfig(**style._asdict())).tokenize
 
 
-def _encode_line(line: str) -> list[int]:
-    return _reference.encode(json.loads(line)["text"]).ids
+def measure(name: str, style: Style, corpora: dict[str, Corpus], every: int) -> None:
+    encode = plain_encoder(style)
+    for kind, corpus in corpora.items():
+        with tempfile.TemporaryDirectory() as folder:
+            seconds, peak = preprocess(corpus, style, Path(folder, "out"))
+            sample, started = corpus.texts[::every], time.perf_counter()
+            expected = [encode(text) for text in sample]
+            plain = len("".join(sample).encode()) / 1e6 / (time.perf_counter() - started)
+            written = TokenFile(Path(folder, "out_text_document"))
+            if expected != [written[n].tolist() for n in range(0, len(written), every)]:
+                sys.exit(f"{name}, {kind}: the ids differ from those of the plain loop")
+        speed = corpus.megabytes / seconds
+        cells = name, kind, f"{speed:.1f}", f"{plain:.2f}", f"{speed / plain:.1f}", f"{peak:.0f}"
+        print("|", " | ".join(cells), "|", flush=True)
 
 
-def one_at_a_time(lines: list[str], tokenizer_file: str) -> tuple[float, list[list[int]]]:
-    """GPT-NeoX's way, less its start-up and its writing: the seconds, and the ids."""
-    global _reference
-    _reference = tokenizers.Tokenizer.from_file(tokenizer_file)
-    with multiprocessing.get_context("fork").Pool(1) as pool:
-        started = time.perf_counter()
-        ids = list(pool.imap(_encode_line, lines, chunksize=25))
-        return time.perf_counter() - started, ids
-
-
-def copies(corpus: Path, count: int) -> list[Path]:
-    """A file that is named twice is read once."""
-    return [shutil.copyfile(corpus, corpus.with_stem(f"copy{n}")) for n in range(count)]
-
-
-def report(title: str, megabytes: float, cost: Cost) -> None:
-    print(
-        f"{title}: {megabytes:,.0f} MB in {cost.seconds:.1f} s, {megabytes / cost.seconds:.1f} "
-        f"MB/s, largest process {cost.peak_mb:.0f} MB",
-        flush=True,
-    )
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--share", default="/usr/share", help="the folder that holds the default prose")
+    add("--prose", nargs="+", help="globs of text files, plain or gzipped")
+    add("--code", nargs="+", default=[f"{sysconfig.get_path('purelib')}/**/*.py"], help="the same")
+    add("--megabytes", type=float, default=180, help="the most text of each kind")
+    add("--styles", nargs="+", help="the names of rows; all by default")
+    add("--tokenizer", nargs=2, metavar=("TYPE", "VOCAB_FILE"), help="measure this one instead")
+    add("--trained", type=Path, help="a folder that keeps the trained tokenizers between runs")
+    add("--compare-every", type=int, default=50, help="the plain loop does one document in so many")
+    return parser.parse_args()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    sources = [f"{sysconfig.get_path('purelib')}/{name}/**/*.py" for name in ("torch", "sympy")]
-    add("--text", nargs="+", default=sources, help="globs of text files, plain or gzipped")
-    add("--compare-every", type=int, default=40, help="`tokenizers` does one document in so many")
-    arguments = parser.parse_args()
-    cores = os.sched_getaffinity(0)
-    files = {name: hf_hub_download(model, "tokenizer.json") for name, model in MODELS.items()}
+    options = parse_arguments()
+    prose = options.prose or [f"{options.share}/{pattern}" for pattern in PROSE]
     with tempfile.TemporaryDirectory() as folder:
-        corpus, every = Path(folder, "corpus.jsonl"), arguments.compare_every
-        megabytes, sample = write_corpus(arguments.text, corpus, every)
-        sampled = sum(len(json.loads(line)["text"].encode()) for line in sample) / 1e6
-        os.sched_setaffinity(0, [min(cores)])
-        for name, file in files.items():
-            cost = preprocess([corpus], file, workers=1)
-            report(f"{name}, one core", megabytes, cost)
-            seconds, expected = one_at_a_time(sample, file)
-            written = TokenFile(Path(folder, "out_text_document"))
-            if expected != [written[n][:-1].tolist() for n in range(0, len(written), every)]:
-                sys.exit(f"{name}: the ids differ from those of tokenizers")
-            print(
-                f"  tokenizers {tokenizers.__version__}, a document at a time: {sampled:.1f} MB at "
-                f"{sampled / seconds:.2f} MB/s, the same ids; we are "
-                f"{megabytes / cost.seconds / (sampled / seconds):.0f} times as fast"
-            )
-            report(
-                "  the text twice", 2 * megabytes, preprocess(copies(corpus, 2), file, workers=1)
-            )
-        os.sched_setaffinity(0, cores)
-        cost = preprocess(copies(corpus, 10), files["GPT-2"], workers=len(cores))
-        report(f"GPT-2, {len(cores)} cores, the text ten times", 10 * megabytes, cost)
-        print(f"  the main process: {10 * megabytes / cost.main_cpu_seconds:.0f} MB a CPU second")
+        corpora = {
+            kind: write_corpus(patterns, Path(folder, f"{kind}.jsonl"), options.megabytes)
+            for kind, patterns in (("prose", prose), ("code", options.code))
+        }
+        print(", ".join(f"{corpus.megabytes:.0f} MB of {kind}" for kind, corpus in corpora.items()))
+        corpora = {kind: corpus for kind, corpus in corpora.items() if corpus.texts}
+        texts = cache(lambda: [t for c in corpora.values() for t in c.texts[1::TRAINING_EVERY]])
+        trained = options.trained or Path(folder)
+        trained.mkdir(parents=True, exist_ok=True)
+        if options.tokenizer:
+            styles = {options.tokenizer[1]: Style(*options.tokenizer)}
+        else:
+            known = Styles(trained, texts).by_name
+            styles = {name: known[name]() for name in options.styles or known}
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+        print("| Tokenizer | Text | MB/s | Plain loop, MB/s | Ratio | Memory, MB |")
+        print("|---" * 6 + "|")
+        for name, style in styles.items():
+            measure(name, style, corpora, options.compare_every)
 
 
 if __name__ == "__main__":
