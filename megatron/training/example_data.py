@@ -150,4 +150,4 @@ def check_example_keys(config: Config) -> None:
     if clashes:
         raise UserError(f"task: {task} does not work with {', '.join(clashes)}. Switch that off.")
     if not (config.data.train_data_paths or config.task.pos_train_data_paths):
-        raise UserError(f"task: {task} needs JSON Lines or Parquet files in train_data_paths")
+        raise UserError(f"task: {task} needs files of examples in train_data_paths")

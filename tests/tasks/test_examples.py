@@ -100,7 +100,7 @@ def test_short_lists_of_0_and_1_are_numbers_of_labels(plan):
         (["a", "b"], [], {"logit_z_loss": 1, "char_level_ppl": True}, "z_loss, char_level_ppl"),
         (["a"], [], {"train_data_paths": ["a", "b"], "train_data_weights": [1, 2]}, "_weights"),
         (["a", "b"], [], {"data_phases": [{"step": 2, "seq_length": 8}]}, "seq_length in data_"),
-        ([], [], {}, "needs JSON Lines or Parquet files in train_data_paths"),
+        ([], [], {}, "needs files of examples in train_data_paths"),
     ],
 )
 def test_a_bad_example_is_named_by_its_file_and_line(plan, train, valid, keys, message):
