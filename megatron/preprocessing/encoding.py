@@ -63,7 +63,7 @@ class BlockEncoder:
         if options.labelling:
             self._read = options.labelling.labeller(tokenizer, self._suffix, self._clean)
         else:
-            self._encode = tokenizer.array_encoder()
+            self._encoder = tokenizer.array_encoder()
         if options.joins_lists:
             self._read = joining_lists(self._read)
 
@@ -102,7 +102,7 @@ class BlockEncoder:
         return Encoded(group[0][0].file, group[-1][0], outputs, skips, remarks)
 
     def _documents(self, texts: Sequence[str]) -> Documents:
-        encoded = map(self._encode, map(self._clean, filter(is_document, texts)))
+        encoded = self._encoder.batch(list(map(self._clean, filter(is_document, texts))))
         documents = [ids for ids in encoded if len(ids)]
         lengths = np.fromiter(map(len, documents), np.int64, len(documents)) + len(self._suffix)
         parts = [self._suffix[:0], *(part for ids in documents for part in (ids, self._suffix))]
