@@ -23,9 +23,13 @@ class Sampling:
     top_k: int = 0
     top_p: float = 0.0
 
+    @property
+    def is_greedy(self) -> bool:
+        return not (self.temperature or self.top_k or self.top_p)
+
     def choose(self, logits: Tensor, keys: Tensor) -> Tensor:
         """A token for each row of fp32 `logits`. A row's draw depends on its key alone."""
-        if not (self.temperature or self.top_k or self.top_p):
+        if self.is_greedy:
             return argmax(logits)
         scores, width = self._log_probabilities(logits), logits.shape[-1]
         if not logits.is_cpu:  # picking the candidates out would stall the device
@@ -170,13 +174,16 @@ class _Decoder:
 
     def step(self) -> tuple[Tensor, Tensor | None]:
         """Each row's next token and, on the last stage, the logits that it was chosen from."""
-        mesh = self._model.mesh
-        logits = self._model.model.forward(self._context())
+        model, mesh, context = self._model.model, self._model.mesh, self._context()
+        # Inference mode makes each call cheaper. Gloo's threads and ZeRO cannot write its tensors.
+        with torch.inference_mode(context.continues and mesh.world.size == 1 and not model.zero):
+            logits = model.forward(context)
         if logits is None:
             chosen = torch.empty_like(self._keys)
         else:
             logits = self._gather_logits(logits.flatten(0, -2))
-            chosen = self._sampling.choose(logits, fold(self._keys, self._steps))
+            keys = self._keys if self._sampling.is_greedy else fold(self._keys, self._steps)
+            chosen = self._sampling.choose(logits, keys)
             mesh.tensor.broadcast_(chosen, 0)  # a GPU's running sums differ from call to call
         mesh.pipe.broadcast_(chosen, mesh.head_rank)
         # A row at the length limit stays there while others go on.

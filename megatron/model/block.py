@@ -139,7 +139,9 @@ class TransformerBlock(Block):
         return super().after_mlp(x, _normed(self.mlp_output_norm, output), context)
 
     def compute(self, x: Tensor, mixer_context: Context, mlp_context: Context) -> Tensor:
-        if not self.shares_all_reduce or mixer_context.dropout_keys is not None:
+        # One rank that decodes has no all-reduce to save, and its matmuls can add the biases.
+        decodes_alone = mixer_context.continues and self.parallel.axis.size == 1
+        if not self.shares_all_reduce or mixer_context.dropout_keys is not None or decodes_alone:
             return super().compute(x, mixer_context, mlp_context)
         normed = _normed(self.input_layernorm, x)
         first, second = self.attention.output_layer, self.mlp.output_layer

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -143,6 +144,21 @@ class Rotary(nn.Module):
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         return rotate(x, cos, sin, self.fused)
+
+    def in_few_calls(self, query: Tensor, key: Tensor, context: Context) -> Sequence[Tensor]:
+        """Rotate both in five kernels, since a decoding step's time goes into launching them."""
+        cos, sin = context.shared(_whole_width_angles, self.settings, self.length)
+        both = torch.cat([query, key], 2)
+        part = both[..., : cos.shape[-1]]
+        part.copy_(torch.addcmul(part * cos, part.roll(cos.shape[-1] // 2, -1), sin))
+        return both.split_with_sizes([query.shape[2], key.shape[2]], 2)
+
+
+def _whole_width_angles(
+    context: Context, rotary: RotarySettings, length: int
+) -> tuple[Tensor, Tensor]:
+    cos, sin = context.shared(_token_angles, rotary, length)
+    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
 
 def _token_angles(context: Context, rotary: RotarySettings, length: int) -> tuple[Tensor, Tensor]:

@@ -71,7 +71,7 @@ class ParallelLinear(WeightedLayer):
 
     def matmul(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """This rank's matmul, with no collective."""
-        if self.active_sink or self._is_fp8(len(x)):
+        if self.active_sink or (self.fp8 and self._is_fp8(len(x))):
             output = self._linear(x, bias, len(x))
         else:
             output = F.linear(x, self.weight, bias)

@@ -77,9 +77,8 @@ class Attention(SoftmaxAttention):
             query, key = self.query_norm(query), self.key_norm(key)
         if self.clip:
             query, key, value = (part.clamp(-self.clip, self.clip) for part in (query, key, value))
-        if angles is not None and context.continues:  # Decoding is bound by the number of calls.
-            both = self.rotary(torch.cat([query, key], 2), *angles)
-            query, key = both.split([query.shape[2], key.shape[2]], 2)
+        if angles is not None and context.continues:
+            query, key = self.rotary.in_few_calls(query, key, context)
         elif angles is not None:
             query, key = self.rotary(query, *angles), self.rotary(key, *angles)
             if self.training and self.copies_value and ulysses is None:
