@@ -50,7 +50,8 @@ def _parser() -> argparse.ArgumentParser:
         "--data",
         nargs="+",
         required=True,
-        help="token files to train on, as prefixes, folders or globs; several are blended by size",
+        help="token files to train on: prefixes, folders, globs or URLs; "
+        "several are blended by size",
     )
     add(
         "--valid",
