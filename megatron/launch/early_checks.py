@@ -53,7 +53,8 @@ def check_early(
             _check_token_files(settings)
         if saving.hf_config:
             _check_model(saving.hf_config, _NO_CONFIG, asks_hub)
-        if saving.load and not may_resume and not _is_same(saving.load, saving.save):
+        is_own = any(_is_same(saving.load, own) for own in (saving.save, saving.s3_path))
+        if saving.load and not may_resume and not is_own:
             _check_model(saving.load, _NO_CHECKPOINT, asks_hub)
     starts_afresh = not may_resume and (saving.finetune or saving.load in (None, saving.save))
     _check_layout(settings, launch, hosts, keeps_batch=command.needs_data and starts_afresh)
@@ -67,7 +68,8 @@ def _check_layout(
     settings: Settings, launch: LaunchConfig, hosts: list[Host], keeps_batch: bool
 ) -> None:
     """Check the layout, and the config's batch if the run `keeps_batch`, given a count of ranks."""
-    if all(launch.ranks_per_host or host.slots for host in hosts):
+    # What `exclude` leaves of a host without a slot count depends on its devices.
+    if all(host.slots or (launch.ranks_per_host and not host.excluded) for host in hosts):
         parallel = build_section(ParallelConfig, settings)
         slots = assign_slots(hosts, [None] * len(hosts), launch, parallel)
         if keeps_batch:
@@ -75,8 +77,8 @@ def _check_layout(
             build_section(TrainingConfig, settings).batching(data_ranks)
 
 
-def _is_same(path: str, other: str | None) -> bool:
-    return other is not None and Path(path).resolve() == Path(other).resolve()
+def _is_same(path: str | None, other: str | None) -> bool:
+    return bool(path and other and Path(path).resolve() == Path(other).resolve())
 
 
 def _check_model(location: str, problem: str, asks_hub: bool) -> None:
