@@ -50,6 +50,10 @@ def export(checkpoint: Checkpoint, output: Path, options: ExportOptions) -> str:
     architecture.add_keys(writer, model)
     stops = stop_tokens(checkpoint, source.tokenizer)
     warnings = add_vocabulary(writer, source.tokenizer, size, stops)
+    if options.pad_token_id is not None:
+        if options.pad_token_id not in range(size):
+            raise UserError(f"--pad-token-id must be an id from 0 to {size - 1}")
+        writer.add_pad_token_id(options.pad_token_id)
     with file.replacing() as draft:
         dtype = _write(draft, writer, source, _parts(source, architecture, size))
     written = f"a GGUF {architecture.name} model in {str(dtype).removeprefix('torch.')}"

@@ -6,6 +6,7 @@ chosen here from the rule itself, so a newly trained vocabulary works as well as
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import orjson
@@ -13,6 +14,7 @@ from gguf import GGUFWriter, TokenType
 
 from megatron.errors import UserError
 from megatron.tokenizer import HuggingFaceTokenizer
+from megatron.tokenizer.chat import ChatTemplate
 from megatron.tokenizer.huggingface import token_named
 
 _Json = dict[str, Any]
@@ -41,6 +43,7 @@ def add_vocabulary(
     writer: GGUFWriter, tokenizer: HuggingFaceTokenizer, size: int, stops: Sequence[int]
 ) -> list[str]:
     """Add the first `size` tokens. Returns warnings about what llama.cpp will do differently."""
+    tokenizer.tokenize_plain("")  # refuses a tokenizer whose rules need `transformers` to resolve
     spec = orjson.loads(tokenizer.backend.to_str())
     model = spec["model"]
     steps = (*_steps(spec["normalizer"]), *_steps(spec["pre_tokenizer"]))
@@ -98,7 +101,7 @@ def _add_special_tokens(
         )
     named = backend.token_to_id(token_named(tokenizer.settings, "bos_token") or "")
     bos = leading[0] if leading else tokenizer.eod if named is None else named
-    eos, *others = dict.fromkeys([*tokenizer.end_ids, *stops])
+    eos, *others = dict.fromkeys([*tokenizer.end_ids, *stops] or [tokenizer.eod])
     writer.add_bos_token_id(bos)
     writer.add_add_bos_token(bool(leading))
     writer.add_eos_token_id(eos)
@@ -116,6 +119,18 @@ def _add_special_tokens(
         if isinstance(template, dict):
             template = [{"name": name, "template": text} for name, text in template.items()]
         writer.add_chat_template(template)
+        if leading and _chat_omits(tokenizer, bos):
+            yield (
+                f"llama.cpp puts {given['bos_token']} before every prompt, but the chat template "
+                "does not. For chats that match deepy's, start llama-server with "
+                "--override-kv tokenizer.ggml.add_bos_token=bool:false"
+            )
+
+
+def _chat_omits(tokenizer: HuggingFaceTokenizer, bos: int) -> bool:
+    with suppress(UserError, ValueError):  # the template may refuse a plain conversation
+        return ChatTemplate(tokenizer).prompt([{"role": "user", "content": "Hi"}])[:1] != [bos]
+    return False
 
 
 def _steps(spec: _Json | None) -> Iterator[str]:

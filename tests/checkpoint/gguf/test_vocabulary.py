@@ -6,13 +6,15 @@ from pydoc_data.topics import topics
 import pytest
 import sentencepiece
 import tokenizers
+from gguf import GGUFReader
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Regex, normalizers, pre_tokenizers, processors
 
 from megatron.config import TokenizerConfig
-from megatron.tokenizer import build_tokenizer
+from megatron.tokenizer import auto, build_tokenizer
 from megatron.tokenizer.bpe_training import byte_level_backend
+from megatron.tokenizer.chat import ChatTemplate
 from tests.checkpoint.gguf.helpers import exported, refused
 from tests.checkpoint.huggingface.helpers import random_model
 from tests.support.harness import write_config
@@ -118,13 +120,15 @@ def keys_of(style, folder):
 def export_with(tmp_path_factory):
     """Exports a small model with the tokenizer that these keys name."""
 
-    def export(keys, rows=ROWS):
+    def export(keys, *flags, rows=ROWS, **generation):
         folder = tmp_path_factory.mktemp("model")
         model = random_model("llama")
         model.resize_token_embeddings(rows, mean_resizing=False)
+        for stored in (model.config, model.generation_config):
+            vars(stored).update(generation)
         model.save_pretrained(folder / "model")
         config = write_config(folder / "config.yml", keys)
-        return exported(folder / "model", folder / "model.gguf", "--config_file", config)
+        return exported(folder / "model", folder / "model.gguf", "--config_file", config, *flags)
 
     return export
 
@@ -170,17 +174,65 @@ def test_a_published_vocabulary_gives_the_same_ids(export_with, name):
 
 @needs_llama_cpp
 def test_a_template_renders_with_the_tokenizers_own_special_tokens(export_with, tmp_path):
-    byte_level("gpt2").save(str(tmp_path / "tokenizer.json"))
     template = (
         "{{ bos_token }}{% for m in messages %}{{ pad_token }}{{ m.role }}: {% generation %}"
         "{{ m.content }}{{ eos_token }}{% endgeneration %}{% endfor %}"
     )
     named = {"eos_token": "<|endoftext|>", "pad_token": "<|begin|>", "chat_template": template}
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps(named))
-    keys = {"tokenizer_type": "HFTokenizer", "vocab_file": str(tmp_path / "tokenizer.json")}
-    with serving(export_with(keys)) as server:
+    with serving(export_with(folder_with("gpt2", tmp_path, **named))) as server:
         rendered = server.ask("apply-template", messages=[{"role": "user", "content": "Hi"}])
     assert rendered["prompt"] == "<|begin|>user: Hi<|endoftext|>"
+
+
+def folder_with(style, folder, **settings):
+    byte_level(style).save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return {"tokenizer_type": "HFTokenizer", "vocab_file": str(folder / "tokenizer.json")}
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("opening", ["{{ bos_token }}", ""])
+def test_a_bos_token_that_only_llama_cpp_puts_before_a_chat_is_reported(
+    export_with, tmp_path, capsys, opening
+):
+    template = opening + "{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}"
+    keys = folder_with("llama3", tmp_path, bos_token="<|begin|>", chat_template=template)
+    messages = [{"role": "user", "content": "Hi"}]
+    ours = ChatTemplate(build_tokenizer(TokenizerConfig(**keys))).prompt(messages)
+    file = export_with(keys)
+    advice = capsys.readouterr().out.partition("start llama-server with ")[2].split()
+    assert bool(advice) == (not opening)
+    with serving(file, *advice) as server:  # the grammar keeps a random model to valid UTF-8
+        reply = server.ask("v1/chat/completions", messages=messages, grammar='root ::= "a"')
+    assert reply["usage"]["prompt_tokens"] == len(ours)
+
+
+def test_a_tokenizer_whose_settings_cannot_be_applied_is_refused(
+    export_with, tmp_path, monkeypatch
+):
+    def without_transformers(*_):
+        raise ImportError("No module named 'transformers'")
+
+    monkeypatch.setattr(auto, "resolve", without_transformers)
+    keys = folder_with("gpt2", tmp_path, add_prefix_space=True) | {"vocab_file": str(tmp_path)}
+    with refused("needs transformers"):
+        export_with(keys)
+
+
+def test_a_tokenizer_without_an_end_token_is_refused(export_with, tmp_path):
+    keys = folder_with("llama3", tmp_path)
+    file = tmp_path / "tokenizer.json"
+    file.write_text(file.read_text().replace("<|endoftext|>", "<|other|>"))
+    with refused("no end-of-document token"):
+        export_with(keys, eos_token_id=None)
+
+
+def test_the_padding_token_is_recorded(export_with, corpus):
+    keys = {key: corpus[key] for key in ("tokenizer_type", "vocab_file")}
+    fields = GGUFReader(export_with(keys, "--pad-token-id", 5)).fields
+    assert fields["tokenizer.ggml.padding_token_id"].contents() == 5
+    with refused("--pad-token-id must be an id from 0 to 300"):
+        export_with(keys, "--pad-token-id", 301)
 
 
 @pytest.mark.parametrize(
