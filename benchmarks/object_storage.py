@@ -84,8 +84,8 @@ def train(folder: Path, proxy: Proxy, size: int, steps: int, rounds: int) -> Non
     print("the losses are", "identical" if len(losses) == 1 else "DIFFERENT")
 
 
-def read(keys: dict[str, Any], steps: int) -> str:
-    """Read a rank's batches as fast as they come, from an empty cache."""
+def read(keys: dict[str, Any], steps: int, pace: float | None) -> str:
+    """Read a rank's batches from an empty cache, and sleep as if each were trained on."""
     data = DataConfig(split="1", **keys)
     plan = plan_data(
         data,
@@ -96,16 +96,24 @@ def read(keys: dict[str, Any], steps: int) -> str:
     samples.prepare(0)
     began, own = time.perf_counter(), time.process_time()
     numbers = (step * RANK_SAMPLES + np.arange(RANK_SAMPLES) for step in range(steps))
-    tokens = sum(rows.tokens.size for rows in samples.read_each(numbers))
+    tokens, waited, due = 0, 0.0, 0.0
+    for rows in samples.read_each(numbers):
+        # As in training, a batch is read while the device works on the one before.
+        now = time.perf_counter()
+        waited += max(now - due, 0) if tokens else 0
+        time.sleep(max(due - now, 0))
+        due = max(now, due) + (rows.tokens.size / pace if pace else 0)
+        tokens += rows.tokens.size
     seconds, own = time.perf_counter() - began, time.process_time() - own
     helpers = sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children())
+    kept = f", {tokens / pace / (tokens / pace + waited):.3f} of the pace" if pace else ""
     return (
-        f"{tokens / seconds / 1e6:.2f}M tokens/s; CPU seconds a million tokens: "
+        f"{tokens / seconds / 1e6:.2f}M tokens/s{kept}; CPU seconds a million tokens: "
         f"{own / tokens * 1e6:.3f} in the rank, {helpers / tokens * 1e6:.3f} in its helpers"
     )
 
 
-def loader(folder: Path, proxy: Proxy, size: int, steps: int) -> None:
+def loader(folder: Path, proxy: Proxy, size: int, steps: int, pace: float | None) -> None:
     write_corpus(folder / BUCKET / "web", size, with_tokens=True)
     write_corpus(folder / BUCKET / "vast", 30 * size, with_tokens=False)
     cache = {"object_cache_gib": size / 10 / 2**30}
@@ -120,7 +128,7 @@ def loader(folder: Path, proxy: Proxy, size: int, steps: int) -> None:
         proxy.requests, proxy.body_sizes = [], []
         count = steps // 5 if "300x" in name else steps  # every piece takes a request there
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as rank:
-            result = rank.submit(read, keys, count).result()
+            result = rank.submit(read, keys, count, pace).result()
         print(f"{name}: {result}; {traffic(proxy, count * RANK_SAMPLES * SEQ_LENGTH)}", flush=True)
 
 
@@ -131,6 +139,7 @@ def main() -> None:
     parser.add_argument("--corpus-mib", type=int, default=640, help="the size of the corpus")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--rounds", type=int, default=2, help="runs of each case of `train`")
+    parser.add_argument("--pace", type=float, help="tokens/s that `loader` consumes (no limit)")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder, size = Path(scratch), arguments.corpus_mib << 20
@@ -143,7 +152,7 @@ def main() -> None:
             if arguments.part == "train":
                 train(folder, proxy, size, arguments.steps, arguments.rounds)
             else:
-                loader(folder, proxy, size, arguments.steps)
+                loader(folder, proxy, size, arguments.steps, arguments.pace)
 
 
 if __name__ == "__main__":

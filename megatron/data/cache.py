@@ -18,7 +18,7 @@ import xxhash
 
 from megatron.data.mapping import map_file
 from megatron.runtime import heartbeat
-from megatron.storage.atomic import sync, user_cache
+from megatron.storage.atomic import user_cache
 from megatron.storage.paths import is_url
 
 Arrays = dict[str, np.ndarray]
@@ -113,12 +113,14 @@ def _publish_listing(folder: Path, name: str, listing: bytes) -> None:
 def _publish(
     path: Path, write: Callable[[BinaryIO], object], is_right: Callable[[Path], bool]
 ) -> None:
-    """Create a file, or replace a wrong one. On NFS, a replaced file goes stale for its readers."""
+    """Create a file, or replace a wrong one. On NFS, a replaced file goes stale for its readers.
+
+    It is not synced, which would be most of a large blend's start. The checksums cover a power cut.
+    """
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with scratch.open("wb") as file:
             write(file)
-        sync(scratch)
         try:
             os.link(scratch, path)  # the server decides whether the name is free
         except OSError:  # it is taken, or the file system has no hard links

@@ -9,7 +9,8 @@ import pickle
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+import threading
+from contextlib import nullcontext, suppress
 from typing import IO
 
 from megatron.errors import SAVING_SIGNALS, UserError
@@ -19,20 +20,29 @@ from megatron.storage.objects import Fetched, Ranges, fetch, open_store
 
 HELPER_COST = 1 << 23
 """Work below this `Ranges.costs` is not worth a helper's start."""
+PARALLEL_COST = 1 << 25
+"""Work below this is done one job at a time, so that a slow consumer needs only one helper."""
 # It imports from where the rank does, which need not be the working directory.
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 _idle: list[subprocess.Popen[bytes]] = []
+_one_at_a_time = threading.Lock()
 os.register_at_fork(after_in_child=_idle.clear)
 
 
 def fetch_in_helper(ranges: Ranges, outlasts_outages: bool) -> Fetched:
     """`fetch`, in an idle helper or a new one. Small jobs stay in this process."""
-    from fsspec import config
-
     # Stores without an asynchronous client, such as memory://, may live in this process.
     stores = (open_store(each.url)[0] for each in ranges.objects)
-    if ranges.costs().sum() < HELPER_COST or not all(store.async_impl for store in stores):
+    cost = ranges.costs().sum()
+    if cost < HELPER_COST or not all(store.async_impl for store in stores):
         return fetch(ranges, outlasts_outages)
+    with _one_at_a_time if cost < PARALLEL_COST else nullcontext():
+        return _delegate(ranges, outlasts_outages)
+
+
+def _delegate(ranges: Ranges, outlasts_outages: bool) -> Fetched:
+    from fsspec import config
+
     try:
         helper = _idle.pop()
     except IndexError:

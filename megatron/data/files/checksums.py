@@ -1,6 +1,7 @@
 """Checksums and verification of whole token files."""
 
 import logging
+import random
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -43,7 +44,11 @@ class Checksums:
 
     def of(self, documents: Documents, is_needed: bool = False) -> int | None:
         """The checksum. With `is_needed`, an object that has none is read for it."""
-        checksums = [self._of_file(file, is_needed) for file in documents.parts]
+        files = documents.parts
+        # Ranks take the files in different orders, and so share the work of reading them.
+        shuffled = random.SystemRandom().sample(files, len(files))
+        by_file = {file: self._of_file(file, is_needed) for file in shuffled}
+        checksums = [by_file[file] for file in files]
         if len(checksums) == 1:
             return checksums[0]
         return None if None in checksums else zlib.crc32(np.array(checksums, "<u4").data)

@@ -10,6 +10,7 @@ from megatron.config import Config
 from megatron.config.data import SplitName
 from megatron.data.files.token_file import TokenFile
 from megatron.errors import UserError
+from megatron.storage.paths import is_url
 from megatron.tasks.preferences.examples import Preference
 from megatron.tasks.preferences.records import Answered
 
@@ -33,6 +34,8 @@ def token_files(
         return [(Path(each[0]), _pairs(each[:2], each[2:], config, check)) for each in sides]
     if len(rewards := keys.reward_paths(split)) != len(paths):
         raise UserError(f"{split}_reward_data_paths needs an entry for each of {split}_data_paths")
+    if urls := list(filter(is_url, paths + config.data.label_paths(split))):
+        raise UserError(f"{urls[0]}: token files with rewards must be on a disk. Copy them there")
     sources = zip_longest(paths, config.data.label_paths(split), rewards)
     return [(Path(each[0]), _rewarded(*each, check)) for each in sources]
 
