@@ -76,9 +76,7 @@ def cuts_of(serialized: SerializedTokenizer) -> Cuts | None:
     if model := _unigram_of(serialized, normalize, added):
         in_words = _pairs(_PRINTABLE, _PRINTABLE) & ~model.may_join
         return Cuts(between_words, in_words, UnigramParts(serialized.backend, model))
-    signs = set(string.punctuation) - set("".join(added)) if _isolates_signs(serialized) else set()
-    around_signs = _pairs("".join(signs), None) | _pairs(None, "".join(signs))
-    return Cuts(between_words, around_signs & ~_pairs(_SPACES, None))
+    return Cuts(between_words, _around_signs(serialized, normalize))
 
 
 def _between_words(serialized: SerializedTokenizer, normalize: Normalize) -> np.ndarray | None:
@@ -142,13 +140,22 @@ def _unigram_of(
     return Unigram(model["vocab"], model["unk_id"], [*added, *as_bytes])
 
 
-def _isolates_signs(serialized: SerializedTokenizer) -> bool:
-    """Whether each ASCII punctuation mark is a word of its own, as for BERT."""
-    return (
-        serialized.pre_tokenizers == [{"type": "BertPreTokenizer"}]
-        and all(step["type"] == "BertNormalizer" for step in serialized.normalizers)
-        and not any(token["single_word"] for token in serialized.added_tokens)
-    )
+def _around_signs(serialized: SerializedTokenizer, normalize: Normalize) -> np.ndarray:
+    """The cuts on both sides of spaces and ASCII punctuation, if BERT's pipeline makes them."""
+    added = serialized.added_tokens
+    if (
+        serialized.pre_tokenizers != [{"type": "BertPreTokenizer"}]
+        or any(step["type"] != "BertNormalizer" for step in serialized.normalizers)
+        or any(token["single_word"] for token in added)
+    ):
+        return _pairs("", "")
+    # A normalized token matches in many spellings, so its signs are never cut off.
+    kept = "".join(normalize(token["content"]) for token in added if token["normalized"])
+    signs = "".join(set(string.punctuation + _SPACES) - set(kept))
+    cuts = (_pairs(signs, None) | _pairs(None, signs)) & ~_pairs(_SPACES, _SPACES)
+    raw = np.frombuffer(" ".join(token["content"] for token in added).encode(), np.uint8)
+    cuts[raw[:-1], raw[1:]] = False
+    return cuts
 
 
 def _normalizer_of(backend: tokenizers.Tokenizer) -> Normalize:
