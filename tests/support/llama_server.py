@@ -49,11 +49,11 @@ def free_port():
 
 
 @contextmanager
-def serving(model, *more_flags):
+def serving(model):
     port, log = free_port(), model.with_suffix(".log")
     command = ["llama-server", "--model", model, "--host", "127.0.0.1", "--port", str(port)]
     with log.open("w") as output:
-        flags = ["--offline", *_EXACT, *_SMALL, *more_flags]
+        flags = ["--offline", *_EXACT, *_SMALL]
         process = subprocess.Popen([*command, *flags], stdout=output, stderr=output)
     try:
         server, deadline = Server(port), time.monotonic() + TIMEOUT

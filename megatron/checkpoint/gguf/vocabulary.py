@@ -103,7 +103,9 @@ def _add_special_tokens(
     bos = leading[0] if leading else tokenizer.eod if named is None else named
     eos, *others = dict.fromkeys([*tokenizer.end_ids, *stops] or [tokenizer.eod])
     writer.add_bos_token_id(bos)
-    writer.add_add_bos_token(bool(leading))
+    # llama.cpp has one setting for chats and plain prompts. A chat model is served by its template.
+    omits_bos = bool(leading and tokenizer.chat_settings) and _chat_omits(tokenizer, bos)
+    writer.add_add_bos_token(bool(leading) and not omits_bos)
     writer.add_eos_token_id(eos)
     writer.add_add_eos_token(False)
     for add, token in zip((writer.add_eot_token_id, writer.add_eom_token_id), others, strict=False):
@@ -119,12 +121,11 @@ def _add_special_tokens(
         if isinstance(template, dict):
             template = [{"name": name, "template": text} for name, text in template.items()]
         writer.add_chat_template(template)
-        if leading and _chat_omits(tokenizer, bos):
-            yield (
-                f"llama.cpp puts {given['bos_token']} before every prompt, but the chat template "
-                "does not. For chats that match deepy's, start llama-server with "
-                "--override-kv tokenizer.ggml.add_bos_token=bool:false"
-            )
+    if omits_bos:
+        yield (
+            f"the chat template does not begin with {backend.id_to_token(bos)}, so llama.cpp will "
+            "not add that token. Write it yourself at the start of a prompt that is not a chat"
+        )
 
 
 def _chat_omits(tokenizer: HuggingFaceTokenizer, bos: int) -> bool:

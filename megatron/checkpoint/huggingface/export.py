@@ -289,7 +289,8 @@ def _tokenizer(config: Config, checkpoint: Checkpoint) -> HuggingFaceTokenizer:
         return as_huggingface(build_tokenizer(config.tokenizer))
     except UserError as error:
         raise UserError(
-            f"{error}. Name the tokenizer in a --config_file, or pass --no_save_tokenizer."
+            f"{error}. Name the tokenizer in a --config_file, or export to a folder with "
+            "--no_save_tokenizer."
         ) from None
 
 

@@ -192,7 +192,7 @@ def folder_with(style, folder, **settings):
 
 @needs_llama_cpp
 @pytest.mark.parametrize("opening", ["{{ bos_token }}", ""])
-def test_a_bos_token_that_only_llama_cpp_puts_before_a_chat_is_reported(
+def test_a_served_chat_has_a_bos_token_only_if_its_template_has(
     export_with, tmp_path, capsys, opening
 ):
     template = opening + "{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}"
@@ -200,9 +200,8 @@ def test_a_bos_token_that_only_llama_cpp_puts_before_a_chat_is_reported(
     messages = [{"role": "user", "content": "Hi"}]
     ours = ChatTemplate(build_tokenizer(TokenizerConfig(**keys))).prompt(messages)
     file = export_with(keys)
-    advice = capsys.readouterr().out.partition("start llama-server with ")[2].split()
-    assert bool(advice) == (not opening)
-    with serving(file, *advice) as server:  # the grammar keeps a random model to valid UTF-8
+    assert ("will not add that token" in capsys.readouterr().out) == (not opening)
+    with serving(file) as server:  # the grammar keeps a random model to valid UTF-8
         reply = server.ask("v1/chat/completions", messages=messages, grammar='root ::= "a"')
     assert reply["usage"]["prompt_tokens"] == len(ours)
 
