@@ -60,15 +60,17 @@ class BlockReader(NamedTuple):
             message = f"{source} holds no documents{only}. Leave it out"
             yield _error_block(skips.EMPTY_FILE, source, message)
 
-    def has_keys(self, source: str, form: Format | None, file: IO[bytes]) -> bool:
-        """Whether the file's first record has a text or a list under each key."""
+    def has_keys(self, source: str, form: Format | None, file: IO[bytes]) -> bool | None:
+        """Whether the first record has a text or a list under each key. None if it is no record."""
         for block in self._blocks(source, form, file):
             if block.kind != "ignored" and not block.holds_nothing:
                 if block.kind in ("lines", "cells", "items"):
                     block = block._replace(data=block.data.lstrip().partition(b"\n")[0])
-                records = parse(block, self.keys, self.max_mib, lambda value, *_: value).records
-                return bool(records) and all(isinstance(v, str | bytes | list) for v in records[0])
-        return False
+                records, _, bad = parse(block, self.keys, self.max_mib, lambda value, *_: value)
+                if records:
+                    return all(isinstance(value, str | bytes | list) for value in records[0])
+                return False if bad and bad[0].cause == skips.MISSING_KEY else None
+        return None
 
     def _blocks(self, source: str, form: Format | None, file: IO[bytes]) -> Iterator[InputBlock]:
         if form is None:
@@ -132,8 +134,10 @@ class BlockReader(NamedTuple):
             for number, record in enumerate(records, 1):
                 if isinstance(record, Skip) or len(record) > limit:
                     yield gathered(number - 1)
-                    is_skip = isinstance(record, Skip)
-                    yield _block_of(record) if is_skip else self._oversized(block.place(number))
+                    if isinstance(record, Skip):
+                        yield _block_of(record)
+                    else:
+                        yield self._oversized(block.place(number))
                     lines, size = [], 0
                     continue
                 lines.append(record)

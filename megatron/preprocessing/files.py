@@ -76,6 +76,7 @@ def list_inputs(arguments: Iterable[str], reader: BlockReader | None = None) -> 
                 tree.add(each)
             if tree is not named:  # the shell makes `repo/*` a list of files and folders
                 named.counts += tree.counts
+                named.spare_bytes += tree.spare_bytes
             inputs.append((name, tree, described, ignored))
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}") from None
@@ -115,7 +116,7 @@ def _tree_file(path: Source, reader: BlockReader | None) -> TreeFile:
     return TreeFile(folder, path.name, form, lambda: status_of(path).size, has_keys)
 
 
-def _has_keys(reader: BlockReader | None, path: Source, form: Format | None) -> bool:
+def _has_keys(reader: BlockReader | None, path: Source, form: Format | None) -> bool | None:
     if not (reader and path.is_file()):
         return True
     with open_source(path) as file:

@@ -27,7 +27,7 @@ def members_to_read(
     members: Iterator[Member],
     stated: NamedKind | None,
     reads_hidden_lines: bool,
-    has_keys: Callable[[str, Format | None, IO[bytes]], bool],
+    has_keys: Callable[[str, Format | None, IO[bytes]], bool | None],
 ) -> Iterator[Readable | Skip]:
     """Yield the members in order. A tar has no listing, so each waits for `SMALL_BYTES` more."""
     # In a.jsonl.zst.tar, members need no ending of their own.
@@ -61,8 +61,8 @@ def members_to_read(
             form = usual
         opened = CopiedMember(content).open if member.size <= SMALL_BYTES else lambda: content
 
-        def probe() -> bool:  # an archive in an archive is never opened, however deep they go
-            return not (form and form.is_archive) and has_keys(place, form, opened())
+        def probe() -> bool | None:  # an archive in an archive is never opened
+            return None if form and form.is_archive else has_keys(place, form, opened())
 
         file = TreeFile("/".join(folders), name, form, lambda: member.size, probe)
         return _Held(place, file, opened)

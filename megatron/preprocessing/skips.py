@@ -7,13 +7,14 @@ from typing import NamedTuple
 HIDDEN = "hidden files or folders"
 BACKUP = "backups that end in ~"
 SYSTEM = "system files, such as Thumbs.db or _SUCCESS"
+SECRET = "files named like private keys or credentials"
 TOKEN_FILE = "token files or unfinished outputs"
 DESCRIPTION = "READMEs or licences of a data set"
 BESIDE_RECORDS = "other files beside a data set's records"
 NOT_IN_STATE = "files that a saved data set's state.json does not name"
 TEST_DATA = "data files among source code that lack the key"
 BINARY = "files that are binary or not UTF-8"
-TITLE_ROW = "rows above a table's header"
+AFTER_QUOTE = "lines after a quotation mark that is never closed"
 REPEATED = "repeated names of a file, or links"
 OWN_OUTPUT = "earlier outputs of this command"
 EMPTY_FILE = "files with no documents"
@@ -30,6 +31,9 @@ BAD_VALUE = "records with an unusable value"
 WORK_FOLDER_ENDING = "_preprocess.partial"
 _OUTPUT_ENDINGS = (".bin", ".idx", ".meta.json", ".partial")
 _SYSTEM_FILES = ("desktop.ini", "thumbs.db", "_success", "_metadata", "_common_metadata")
+_SECRET_ENDINGS = (".pem", ".key", ".ppk", ".env", ".tfstate", ".tfstate.backup")
+_SECRET_FILES = {"id_rsa", "id_dsa", "id_ecdsa", "id_ed25519", "credentials", "credentials.json"}
+_SECRET_FILES |= {f"secrets.{ending}" for ending in ("json", "yaml", "yml", "toml")}
 _COMMIT_MARKERS = ("_started_", "_committed_")  # which Spark writes on Databricks
 
 
@@ -51,6 +55,8 @@ def cause_to_ignore(name: str, is_folder: bool) -> str | None:
         return SYSTEM if lower in ("__macosx", "lost+found") else None
     if lower.endswith(_OUTPUT_ENDINGS):
         return TOKEN_FILE
+    if lower in _SECRET_FILES or lower.endswith(_SECRET_ENDINGS):
+        return SECRET
     if name.endswith("~"):
         return BACKUP
     is_marker = name.startswith(_COMMIT_MARKERS) and name.rpartition("_")[2].isdecimal()

@@ -32,8 +32,8 @@ class TreeFile:
     name: str
     form: Format | None
     size: Callable[[], int]
-    has_keys: Callable[[], bool]
-    """A function that reads the file's first record, and says whether it has the keys."""
+    has_keys: Callable[[], bool | None]
+    """A function that says whether the first record has the keys, or None if it is no record."""
     is_keyless: bool = False
 
     def is_small(self) -> bool:
@@ -47,6 +47,8 @@ class Tree:
         """`is_named` is for the files that `--input` names one by one."""
         self.counts: Counter[str] = Counter()
         self.is_named = is_named
+        self.spare_bytes = 0
+        """The size of the files that are not data, less that of the data that lacks the keys."""
         self._unsettled: list[TreeFile] = []
         self._above_json: set[str] = set()
         self._above_data: set[str] = set()
@@ -55,7 +57,9 @@ class Tree:
         if file.form and not file.form.is_text:
             self._unsettled.append(file)
             self.counts["json" if file.form == _JSON else "data"] += 1
-        elif is_description(file.name) or endings_of(file.name)[1] in _MEDIA:
+            return
+        self.spare_bytes += min(file.size(), SMALL_BYTES)
+        if is_description(file.name) or endings_of(file.name)[1] in _MEDIA:
             self.counts["other"] += 1
         elif file.form:
             self.counts["text"] += 1
@@ -97,7 +101,11 @@ class Tree:
                 is_in_doubt = is_json and is_source_tree
             else:
                 is_in_doubt = is_source_tree or (is_json and file.folder in self._above_data)
-            file.is_keyless = is_in_doubt and file.is_small() and not file.has_keys()
+            if is_in_doubt and file.is_small() and not (has_keys := file.has_keys()):
+                # Records that outweigh the source code are the corpus, and must not be skipped.
+                is_data = is_source_tree and (has_keys is False or not is_json)
+                file.is_keyless = not is_data or file.size() <= self.spare_bytes
+                self.spare_bytes -= file.size() * (is_data and file.is_keyless)
             folder, folders = file.folder, self._above_json if is_json else self._above_data
             while not file.is_keyless and folder not in folders:
                 folders.add(folder)

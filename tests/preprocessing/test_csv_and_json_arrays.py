@@ -39,8 +39,7 @@ SAVED = {
     "all quoted": table(quoting=csv.QUOTE_ALL),
     "sep line": "sep=;\n" + table(delimiter=";"),
     "unusual sep": "\ufeffsep=^\r\n" + table(delimiter="^"),
-    "title": "Our texts,,\n,,\n" + table(),
-    "empty rows": "\n" + table().replace("\n1,", "\n,,\n \n\n1,") + ",,\n\n",
+    "empty rows": "\n,,\n" + table().replace("\n1,", "\n,,\n \n\n1,") + ",,\n\n",
     "header case": table(header=("ID", "Text ", "Note")),
     "two-line name": table(header=("id", "text", "a\nnote")),
     "no last newline": table().rstrip("\n"),
@@ -52,10 +51,6 @@ def test_a_csv_gives_the_same_texts_however_it_was_saved(way):
     assert texts_of("a.csv", SAVED[way].encode()) == TEXTS
 
 
-def test_a_space_after_each_separator_is_no_part_of_a_text():
-    assert texts_of("a.csv", b'id, text\n1, one\n2, "two, three"\n') == ["one", "two, three"]
-
-
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -63,6 +58,9 @@ def test_a_space_after_each_separator_is_no_part_of_a_text():
         (table().encode("utf-16"), "is probably UTF-16"),
         (table().encode("utf-16-be"), "is probably UTF-16"),
         (b"id,body\n1,a\n", r"""no column "text": its first row is \['id', 'body'\]"""),
+        (b",body\n0,text\n1,b\n", 'no column "text"'),
+        (b"Our texts,\nid,text\n1,a\n", "Our texts.* put the header first"),
+        (b"id, text\n1, a\n", r"its first row is \['id', ' text'\]"),
         (b",type,body\n0,text,a\n1,text,b\n", 'no column "text"'),
         (b"text,text\na,b\n", 'several columns named "text"'),
         (b"id,text\n1,a\n2,b, c\n", "row 3: the header has 2 cells, and this row has 3"),
@@ -73,7 +71,7 @@ def test_a_space_after_each_separator_is_no_part_of_a_text():
         (b"id,text\n", "holds no documents"),
         (b"", "holds no documents"),
     ],
-    ids=range(13),
+    ids=range(16),
 )
 def test_a_bad_csv_is_named(content, message):
     with pytest.raises(UserError, match=f"a.csv.*{message}"):
@@ -85,6 +83,13 @@ def test_bad_rows_are_skipped_one_by_one_and_a_cut_row_is_not_read():
     errors = []
     assert texts_of("a.csv.gz", gzip.compress(content, 0)[:-11], skip=errors.append) == ["a", "f"]
     assert [error.split(":")[0] for error in errors] == [f"a.csv.gz, row {n}" for n in (3, 4, 5, 7)]
+
+
+def test_the_rows_that_an_open_quotation_mark_swallows_are_counted():
+    Path("a.csv").write_text('id,text\n1,a\n2,"b\n' + "3,c\n" * 50 + '4,"d"\n5,e\n6,f,g\n')
+    said = deepy(f"preprocess {BYTES} --input a.csv --output-prefix p --skip-bad")
+    assert documents("p_text_document") == ["a", "e"]
+    assert "51 lines after a quotation mark" in said and "row 56: the header has 2" in said
 
 
 def test_a_tsv_without_quoting_has_a_format_of_its_own():

@@ -1,5 +1,6 @@
 """Source trees, data sets with their side files, and the folders of `save_to_disk`."""
 
+import io
 import json
 import os
 import shutil
@@ -79,6 +80,31 @@ def test_a_data_set_gives_only_its_records_and_a_wrong_key_is_an_error():
         assert read(source) == (["a"], {"READMEs": 1, "other": 4})
         refused(f"{PREPROCESS} {source} --jsonl-keys body", 'a.csv has no column "body"')
     assert read("'corpus/*.py' corpus/data")[0] == ["a", "pass"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "body\n" + "words\n" * 9, 'a.csv has no column "text"'),
+        ("a.json", json.dumps([{"body": "words"}] * 9), 'item 1: there is no key "text"'),
+        ("a.jsonl", '{"text": null}\n' + '{"text": "a"}\n' * 9, 'line 1: "text" is null'),
+    ],
+    ids=["csv", "json", "jsonl"],
+)
+def test_a_data_set_with_scripts_is_not_taken_for_test_data(name, content, message):
+    write({name: content, "load.py": "pass", "fetch.sh": "true"})
+    for source in forms():
+        with pytest.raises(SystemExit, match="2"):
+            deepy(f"{PREPROCESS} {source}", said := io.StringIO())
+        assert message in said.getvalue()
+
+
+def test_keys_and_credentials_in_a_checkout_are_read_only_if_named():
+    secrets = ["deploy/id_rsa", "tls/server.key", "a.pem", "prod.env", "credentials.json"]
+    write({"a.py": "pass", "credentials.py": "import os"} | dict.fromkeys(secrets, "hush"))
+    for source in forms():
+        assert read(source) == (["import os", "pass"], {"files": 5})
+    assert read("corpus/a.pem")[0] == ["hush"]
 
 
 def test_format_names_files_without_an_ending_and_pipes():

@@ -7,9 +7,9 @@ accepts a quotation mark that is never closed.
 import csv
 import io
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from typing import IO, Any, NamedTuple
 
 import orjson
@@ -18,8 +18,6 @@ from megatron.preprocessing import skips
 from megatron.preprocessing.formats import Kind
 from megatron.preprocessing.skips import Skip
 
-HEADER_LINES = 30
-"""The header must be among this many lines at the top."""
 _LONGEST_HEADER = 1 << 20
 _UTF16_MARKS = ("\udcff\udcfe", "\udcfe\udcff")
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\W*', re.IGNORECASE)  # Excel's convention
@@ -27,8 +25,6 @@ _SAVE_AS_UTF8 = 'Save the file as "CSV UTF-8", or convert it with `iconv -f {} -
 
 
 class _Header(NamedTuple):
-    above: list[str]
-    line: str
     columns: dict[str, int]
     dialect: dict[str, Any]
 
@@ -46,28 +42,42 @@ def rows_as_json(
     csv.field_size_limit(min(2 * max_bytes, 2**31 - 1))
     text = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
     lines = iter(partial(text.readline, 4 * max_bytes), "")
-    header = _find_header(source, islice(lines, HEADER_LINES), kind, keys, optional_keys)
-    if not isinstance(header, _Header):
-        yield from filter(None, [header])
+    separators, blank = ",;\t|" if kind == "csv" else "\t,;|", 0
+    for line in lines:
+        if line.count("\0") > 1 or line.startswith(_UTF16_MARKS):
+            message = f"{source} is probably UTF-16. {_SAVE_AS_UTF8.format('UTF-16')}"
+            yield Skip(skips.NOT_UTF8, source, message)
+            return
+        if stated := _SEPARATOR_LINE.fullmatch(line):
+            separators = stated[1].strip('"') or separators
+        elif line.strip(f'{separators}" \n'):
+            break
+        blank += 1
+        yield b""
+    else:
         return
-    for number, line in enumerate(header.above, 1):
-        yield Skip(skips.TITLE_ROW, f"{source}, row {number}") if re.search(r"\w", line) else b""
-    rows = csv.reader(chain([header.line], lines), strict=True, **header.dialect)
-    yield from _rows(source, rows, header, kind)
+    header = _header_in(source, line, separators, kind, keys, optional_keys)
+    if isinstance(header, Skip):
+        yield header
+    else:
+        rows = csv.reader(chain([line], lines), strict=True, **header.dialect)
+        yield from _rows(source, rows, header, kind, blank)
 
 
-def _rows(source: str, rows: Any, header: _Header, kind: Kind) -> Iterator[bytes | Skip]:
-    number, width, columns = len(header.above), 0, list(header.columns.items())
+def _rows(
+    source: str, rows: Any, header: _Header, kind: Kind, blank: int
+) -> Iterator[bytes | Skip]:
+    number, width, columns = blank, 0, list(header.columns.items())
 
     def error(cause: str, problem: str) -> Skip:
         place = f"{source}, row {number}"
         return Skip(cause, place, f"{place}: {problem}")
 
     while True:
-        number += 1
+        number, first_line = number + 1, rows.line_num + 1
         try:
             cells = next(rows)
-            if number == len(header.above) + 1:
+            if number == blank + 1:
                 width = len(cells)
                 yield b""
             elif not any(map(str.strip, cells)):
@@ -91,6 +101,9 @@ def _rows(source: str, rows: Any, header: _Header, kind: Kind) -> Iterator[bytes
                 remedy += ". If the file does not quote its cells, use --format raw-tsv"
             problem = f"a quotation mark is out of place or never closed ({str(reason)!r:.60})"
             yield error(skips.BAD_ROW, f"{problem}. {remedy}")
+            for _ in range(rows.line_num - first_line):  # each of them may have been a row
+                number += 1
+                yield Skip(skips.AFTER_QUOTE, f"{source}, row {number}")
 
 
 def _wrong_width(cells: int, width: int, header: _Header) -> str:
@@ -101,39 +114,27 @@ def _wrong_width(cells: int, width: int, header: _Header) -> str:
     return f"{problem}. {remedy}"
 
 
-def _find_header(
-    source: str, lines: Iterable[str], kind: Kind, keys: Sequence[str], optional_keys: Sequence[str]
-) -> _Header | Skip | None:
-    """Find the first line that names the keys, between separators that spreadsheets use."""
+def _header_in(
+    source: str,
+    line: str,
+    separators: str,
+    kind: Kind,
+    keys: Sequence[str],
+    optional_keys: Sequence[str],
+) -> _Header | Skip:
+    """The keys' columns. The separator is the first one that leaves the keys as whole cells."""
     quoting = csv.QUOTE_NONE if kind == "raw-tsv" else csv.QUOTE_MINIMAL
-    delimiters, wanted = ",;\t|" if kind == "csv" else "\t,;|", [*keys, *optional_keys]
-    above: list[str] = []
-    for line in lines:
-        if not above and (line.count("\0") > 1 or line.startswith(_UTF16_MARKS)):
-            message = f"{source} is probably UTF-16. {_SAVE_AS_UTF8.format('UTF-16')}"
-            return Skip(skips.NOT_UTF8, source, message)
-        if not above and (stated := _SEPARATOR_LINE.fullmatch(line)):
-            line, delimiters = "", stated[1].strip('"') or delimiters
-        for delimiter in delimiters:
-            # As in `id, text`. In other files, a cell's leading spaces belong to its text.
-            is_spaced = 0 < line.count(delimiter) == line.count(f"{delimiter} ")
-            dialect = {"delimiter": delimiter, "quoting": quoting, "skipinitialspace": is_spaced}
-            names = _cells(line, **dialect)
-            found = {key: _columns_named(key, names) for key in wanted}
-            if not (all(found[key] for key in keys) and any(found.values())):
-                continue
-            # A title has far fewer cells than the header. A row of data may hold a key's name too.
-            if any(sum(map(bool, _cells(each, **dialect))) > len(names) // 2 for each in above):
-                continue
+    wanted = [*keys, *optional_keys]
+    for separator in separators:
+        dialect = {"delimiter": separator, "quoting": quoting}
+        names = _cells(line, **dialect)
+        found = {key: _columns_named(key, names) for key in wanted}
+        if all(found[key] for key in keys) and any(found.values()):
             if repeated := next((key for key, columns in found.items() if columns[1:]), None):
                 message = f'{source} has several columns named "{repeated}". Rename the others'
                 return Skip(skips.MISSING_KEY, source, message)
-            columns = {key: columns[0] for key, columns in found.items() if columns}
-            return _Header(above, line, columns, dialect)
-        above.append(line[:_LONGEST_HEADER])
-    if not (first := next(filter(str.strip, above), None)):
-        return None
-    names = max((_cells(first, delimiter=each) for each in delimiters), key=len)
+            return _Header({key: columns[0] for key, columns in found.items() if columns}, dialect)
+    names = max((_cells(line, delimiter=each) for each in separators), key=len)
     missing = next((key for key in wanted if not _columns_named(key, names)), wanted[0])
     message = (
         f'{source} has no column "{missing}": its first row is {names!s:.200}. If that is not the '
@@ -143,10 +144,11 @@ def _find_header(
 
 
 def _cells(line: str, **dialect: Any) -> list[str]:
-    return [cell.strip() for cell in next(csv.reader([line[:_LONGEST_HEADER]], **dialect))]
+    # A name keeps its leading space, as in `id, text`, since each text below it would have one too.
+    return [cell.rstrip() for cell in next(csv.reader([line[:_LONGEST_HEADER]], **dialect))]
 
 
 def _columns_named(key: str, names: list[str]) -> list[int]:
-    exact = [column for column, name in enumerate(names) if name == key.strip()]
-    folded = key.strip().casefold()
+    exact = [column for column, name in enumerate(names) if name == key.rstrip()]
+    folded = key.rstrip().casefold()
     return exact or [column for column, name in enumerate(names) if name.casefold() == folded]
