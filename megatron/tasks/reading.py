@@ -26,6 +26,7 @@ from megatron.tokenizer import Tokenizer
 _STARTS = ("readme", "license", "_success", "__macosx")
 _ENDINGS = ("~", ".bin", ".idx", ".meta.json", ".partial")
 _FORMATS = "Examples need JSON Lines, a JSON array, CSV, TSV, Parquet or Arrow"
+_PYTHON_MESSAGES = re.compile(r"\[?\{'(role|content|from|value)': ")
 _FLAG_REMEDY = re.compile(r", or (raise|set) --[\w-]+( json)?|\. [^.]*, (set|use) --format [\w-]+")
 
 logger = logging.getLogger(__name__)
@@ -50,7 +51,19 @@ def read_whole_records(paths: Sequence[Source], wanted: Sequence[str]) -> Iterat
     """Like `read_records`, but a record has those of the `wanted` fields that its file gives it."""
     for _, block in read_files(BlockReader((), MAX_LINE_MIB, optional_keys=wanted), paths):
         if records := _records_in(block, ()):
+            for record in records if block.kind == "cells" else ():
+                _refuse_python_messages(record)
             yield records
+
+
+def _refuse_python_messages(record: Record) -> None:
+    """`to_csv` of pandas and `datasets` writes lists as Python does, which would pass for text."""
+    for key, cell in record.values.items():
+        if _PYTHON_MESSAGES.match(cell):
+            raise UserError(
+                f'{record.place}: "{key}" holds messages in Python\'s notation, which is not JSON. '
+                "Save the examples as JSON Lines or Parquet"
+            )
 
 
 def _label_in(cell: str) -> Any:
@@ -130,7 +143,10 @@ def _text_of(record: Record, key: str) -> str:
 
 def example_files(paths: Sequence[str], count_before: int | None) -> list[Source]:
     """List the files. A resumed run had `count_before`, and its data plan checks their content."""
-    files = list_inputs(paths).of_examples()
+    listing = list_inputs(paths)
+    for warning in listing.warnings:
+        logger.warning("warning: %s", warning)
+    files = listing.of_examples()
     if count_before in (None, len(files)):
         return files
     earlier = [file for name in split_names(paths) for file in _as_in_earlier_releases(name)]

@@ -8,7 +8,7 @@ import pytest
 
 from megatron.config import Settings
 from megatron.errors import UserError
-from megatron.tasks.reading import example_files, records_in
+from megatron.tasks.reading import example_files, read_whole_records, records_in
 from megatron.training.loop import train
 from tests.support.harness import run_ranks
 from tests.tasks.helpers import examples, planned, write_lines
@@ -71,6 +71,20 @@ def test_a_run_plans_the_same_examples_from_a_csv_in_a_store(small, tmp_path, s3
         plan = planned(small | {"task": "classification", "train_data_paths": [path]}).data_plan
         fingerprints.add(plan.sets["train"].sources[0].fingerprint)
     assert len(fingerprints) == 1
+
+
+def test_messages_that_pandas_wrote_to_a_csv_are_not_taken_for_text(tmp_path):
+    messages = [{"role": "user", "content": "Hi"}]
+    with (path := tmp_path / "a.csv").open("w") as file:
+        csv.writer(file).writerows([("chosen", "rejected"), ("a", "b"), (messages, messages)])
+    with pytest.raises(UserError, match='row 3: "chosen" holds messages in Python'):
+        list(read_whole_records([path], ["chosen", "rejected"]))
+
+
+def test_a_folder_with_a_held_out_split_gets_a_warning(tmp_path, caplog):
+    write_files(tmp_path, ["train.jsonl", "test.jsonl"])
+    example_files([str(tmp_path)], None)
+    assert "several splits" in caplog.text
 
 
 def test_a_csv_gives_the_labels_that_json_gives(tmp_path):
