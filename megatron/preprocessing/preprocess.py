@@ -77,7 +77,12 @@ def preprocess(
     """Write each output and its record."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # there is a process for each core already
     tokenizer = build_tokenizer(job.tokenizer)
-    if job.chat_template and isinstance(tokenizer, HuggingFaceTokenizer):
+    if job.chat_template:
+        if not isinstance(tokenizer, HuggingFaceTokenizer):
+            raise UserError(
+                f"--chat-template needs a tokenizer with a tokenizer.json, and {tokenizer.name} "
+                "has only a SentencePiece model. Convert it with `transformers`"
+            )
         tokenizer.take_chat_template({"chat_template": job.chat_template})
     tokenizer.tokenize_plain("")  # one that takes no text says so here, under its own name
     eod, outputs = tokenizer.eod if job.append_eod else None, job.outputs

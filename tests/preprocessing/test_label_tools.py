@@ -22,6 +22,7 @@ from megatron.tokenizer import build_tokenizer
 from megatron.tokenizer.chat import ChatTemplate
 from megatron.tokenizer.messages import Conversation
 from tests.support.harness import run_script
+from tests.tokenizer.test_tokenizers import train_sentencepiece
 
 CHATML = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
@@ -294,6 +295,16 @@ def test_a_template_file_that_is_no_text_is_refused(capsys, content, message):
     with pytest.raises(SystemExit):
         run_chat("--chat-template", "own.jinja")
     assert message in capsys.readouterr().err
+
+
+def test_a_template_file_for_a_bare_sentencepiece_model_is_refused(capsys):
+    Path("pieces").mkdir()
+    train_sentencepiece("pieces/tokenizer", vocab_size=100)
+    Path("own.jinja").write_text(CHATML)
+    write_lines([chat("q", "a")])
+    with pytest.raises(SystemExit):
+        run_chat("--chat-template", "own.jinja", "--tokenizer-path", "pieces")
+    assert "has only a SentencePiece model" in capsys.readouterr().err
 
 
 def test_a_job_carries_on_with_its_labels_and_counts(capsys):
