@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from megatron.errors import UserError
+from megatron.preprocessing.formats import format_of
 from megatron.storage.objects import open_store, version_of
 from megatron.storage.outputs import file_checksum
 from megatron.storage.paths import RemotePath
@@ -62,14 +63,19 @@ class RemoteFile:
                 raise self._changed()
             return content
         with store.open(self.path.key, "rb", cache_type="none") as file:
-            self._versions_read.add(version_of(getattr(file, "details", {})))
-            if len(self._versions_read) > 1 or getattr(file, "size", self.size) != self.size:
+            if getattr(file, "size", self.size) != self.size:
                 raise self._changed()
             try:
                 file.seek(start)
                 content = file.read(size)
             except ValueError:
                 raise UserError(f"{self}: the server sends no byte ranges. Download it") from None
+            version = version_of(getattr(file, "details", {}))
+        if self.version and not version:  # fsspec's HTTP files do not keep their ETag
+            version = version_of(store.info(self.path.key))
+        self._versions_read.add(version)
+        if len(self._versions_read) > 1:
+            raise self._changed()
         if len(content) != size:
             raise OSError(f"it sent {len(content):,} bytes for a range of {size:,}")
         return content
@@ -116,7 +122,7 @@ def list_remote(url: str) -> RemoteFile | list[tuple[list[str], RemoteFile]]:
     def listed(store: Any) -> dict[str, dict[str, Any]]:
         store.invalidate_cache()
         with suppress(FileNotFoundError):
-            if (info := store.info(named.key))["type"] == "file":
+            if (info := retrying(url, partial(store.info, named.key)))["type"] == "file":
                 return {named.key: info}
             return store.find(named.key, detail=True)
         found: dict[str, dict[str, Any]] = {}
@@ -124,7 +130,8 @@ def list_remote(url: str) -> RemoteFile | list[tuple[list[str], RemoteFile]]:
             matches = store.glob(named.key, detail=True) if glob.has_magic(named.key) else {}
             for key, info in matches.items():
                 if info["type"] == "file":
-                    found[key] = info
+                    # A web server's index gives no sizes.
+                    found[key] = store.info(key) if info.get("size") is None else info
                 elif key.rpartition("/")[0] not in matches:  # `**` matches all below a folder too
                     found |= store.find(key, detail=True)
         return found
@@ -143,6 +150,9 @@ def list_remote(url: str) -> RemoteFile | list[tuple[list[str], RemoteFile]]:
 
 
 def _file_of(path: RemotePath, info: dict[str, Any]) -> RemoteFile:
+    is_named_as_file = format_of(path.name) or path.name.lower().endswith((".html", ".htm"))
+    if info.get("mimetype") == "text/html" and not is_named_as_file:  # such as a folder's index
+        raise UserError(f"{path} is a web page. Name a file, or a glob such as {path}/*.jsonl")
     if info.get("size") is None:
         raise UserError(f"{path}: the server does not give the file's size. Download the file")
     return RemoteFile(path, info["size"], version_of(info))
