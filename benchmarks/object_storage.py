@@ -89,8 +89,13 @@ def read(keys: dict[str, Any], steps: int, pace: float | None) -> str:
     data = DataConfig(split="1", **keys)
     plan = plan_data(
         data,
-        **{"seed": 1, "seq_length": SEQ_LENGTH, "batch_size": RANK_SAMPLES, "train_iters": steps},
-        **{"train_epochs": None, "eval_interval": 0, "eval_iters": 0},
+        seed=1,
+        seq_length=SEQ_LENGTH,
+        batch_size=RANK_SAMPLES,
+        train_iters=steps,
+        train_epochs=None,
+        eval_interval=0,
+        eval_iters=0,
     )
     samples = Samples(plan, "train", 512, cache=object_cache(data))
     samples.prepare(0)
@@ -117,7 +122,7 @@ def loader(folder: Path, proxy: Proxy, size: int, steps: int, pace: float | None
     write_corpus(folder / BUCKET / "web", size, with_tokens=True)
     write_corpus(folder / BUCKET / "vast", 30 * size, with_tokens=False)
     cache = {"object_cache_gib": size / 10 / 2**30}
-    cases = {
+    cases: dict[str, dict[str, Any]] = {
         "disk": {"data_path": str(folder / BUCKET / "web")},
         "store, the corpus fits in the cache": {"data_path": f"s3://{BUCKET}/web"},
         "store, the corpus is 10x the cache": {"data_path": f"s3://{BUCKET}/web", **cache},

@@ -182,7 +182,8 @@ class DataConfig(Section):
     data_source: SerializeAsAny[DataSource] | None = None
     """Where samples come from: `token_files`, `example_files`, `synthetic`, or a plugin's source,
     written as `NAME` or `{type: NAME, key: value}`. By default a language model reads token files,
-    and the other tasks read example files."""
+    and the other tasks read example files. A generated source is endless, so it needs `train_iters`
+    or `train_tokens`; a resume compares only its keys and its first four samples."""
     data_path: DataPath | None = None
     """One corpus, which `split` divides into training, validation and test sets. It is the prefix
     of a `.bin`/`.idx` pair, a datatrove `.ds` file, or a folder or glob of those, on a disk or at

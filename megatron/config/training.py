@@ -153,13 +153,17 @@ class TrainingConfig(Section):
     seq_length: PositiveInt | None = None
     """Tokens in a sample. By default `max_position_embeddings`."""
     train_iters: PositiveInt | None = None
-    """Number of optimizer steps."""
+    """The number of optimizer steps. Set only one of `train_iters`, `train_tokens`,
+    `tokens_per_parameter` and `train_epochs`. One given with `--set` replaces the one in a file."""
     train_tokens: Count | None = None
-    """Tokens to train on, such as `300B`, in place of `train_iters`. Rounded up to a whole step."""
+    """The number of tokens to train on, such as `300B`, rounded up to a whole step. Padding counts,
+    and so do changes of the batch size and the sequence length."""
     tokens_per_parameter: Annotated[PositiveFloat, Field(le=1e9)] | None = None
-    """`train_tokens` as a multiple of all the model's parameters."""
+    """The tokens to train on, as a multiple of the number of parameters. The embeddings and all
+    experts count as parameters."""
     train_epochs: PositiveInt | None = None
-    """Number of passes over the data, in place of `train_iters`."""
+    """The number of passes over the data. For token files it needs `pack_impl: packed` or
+    `best_fit`, and no unequal `train_data_weights`."""
     cooldown_from: PositiveInt | None = None
     """Start a new run from this step in `save`, with a linear learning rate decay to `min_lr`."""
     cooldown_steps: PositiveInt | None = None
@@ -167,7 +171,8 @@ class TrainingConfig(Section):
     train_batch_size: PositiveInt | None = None
     """Samples in a step, over all ranks."""
     train_batch_ramp: BatchRamp | None = None
-    """Smaller batches early in the run."""
+    """Begin with smaller batches, which grow to `train_batch_size`. Each size must be a multiple of
+    the number of data-parallel ranks. A resumed run cannot change the ramp."""
     train_micro_batch_size_per_gpu: PositiveInt | Literal["auto"] | None = None
     """Samples in one forward pass of one data rank. `auto` takes the most that fit in memory."""
     memory_per_rank_gib: PositiveFloat | None = None
@@ -191,9 +196,12 @@ class TrainingConfig(Section):
     """Global batches in a validation or test, unless `valid_tokens` is set. 0 turns both off.
     Tasks on examples, such as classification, always score every example."""
     valid_tokens: Count | None = None
-    """The size of the validation set, which is the same at every step, and of the test set."""
+    """The number of tokens in the validation set and in the test set, rounded up to whole samples.
+    A smaller corpus is repeated. The default is `eval_iters` of the first step's batches, and stays
+    fixed on resume; set this key to compare runs with different batch sizes."""
     eval_iters_per_dataset: NonNegativeInt = 0
-    """Also score each validation or test data set separately, on this many global batches."""
+    """Also score each validation or test corpus separately, on this many global batches. Without
+    `valid_data_names`, a corpus is logged under its path, less the folders that all share."""
     exit_interval: PositiveInt | None = None
     """Save and stop at the next step that is a multiple of this."""
 

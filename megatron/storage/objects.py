@@ -102,7 +102,12 @@ def find_object(url: str) -> RemoteObject | None:
 
 def _describe(url: str, store: Any, key: str) -> RemoteObject:
     store.invalidate_cache(key)
-    info = store.info(key)
+    try:
+        info = store.info(key)
+    except FileNotFoundError as error:  # the HTTP client reports every failure as this
+        if "http" not in store.protocol or getattr(error.__cause__, "status", None) == 404:
+            raise
+        raise OSError(str(error.__cause__)) from None
     if info["type"] != "file":
         raise FileNotFoundError(url)
     if info["size"] is None:

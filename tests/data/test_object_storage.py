@@ -17,6 +17,7 @@ from megatron.errors import UserError
 from megatron.runtime import heartbeat
 from megatron.storage import fetcher, retries
 from megatron.storage.object_cache import ObjectCache
+from megatron.storage.objects import find_object
 from tests.data.helpers import VOCAB_SIZE, make_plan, write
 from tests.data.test_changed_files import DOCUMENTS, preprocess_again, write_pair
 from tests.data.test_phases import resumed
@@ -190,6 +191,14 @@ def test_a_missing_object_and_a_credential_are_refused(s3):
         make_plan(data_path=f"{s3.url}/a")
     with pytest.raises(ValueError, match="must not hold a password"):
         make_plan(data_path="s3://key:hidden@bucket/a")
+
+
+def test_a_failing_web_server_is_not_taken_for_a_missing_file(s3, monkeypatch):
+    monkeypatch.setattr(retries, "RETRY_SECONDS", 0)
+    s3.proxy.fault = lambda request: request.path[1:]
+    assert find_object(f"{s3.proxy.url}/404") is None
+    with pytest.raises(UserError, match="cannot read"):
+        find_object(f"{s3.proxy.url}/503")
 
 
 @pytest.mark.parametrize("new_size", [4000, 1])
