@@ -102,12 +102,7 @@ def find_object(url: str) -> RemoteObject | None:
 
 def _describe(url: str, store: Any, key: str) -> RemoteObject:
     store.invalidate_cache(key)
-    try:
-        info = store.info(key)
-    except FileNotFoundError as error:  # the HTTP client reports every failure as this
-        if "http" not in store.protocol or getattr(error.__cause__, "status", None) == 404:
-            raise
-        raise OSError(str(error.__cause__)) from None
+    info = store.info(key)
     if info["type"] != "file":
         raise FileNotFoundError(url)
     if info["size"] is None:

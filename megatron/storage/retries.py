@@ -36,7 +36,8 @@ def retrying(url: str, call: Callable[[], _T], outlasts_outages: bool = False) -
             return call()
         except UserError:
             raise
-        except Exception as error:  # each store's client has errors of its own
+        except Exception as caught:  # each store's client has errors of its own
+            error = _real_cause(caught)
             if isinstance(error, FileNotFoundError) and not outlasts_outages:
                 raise
             reason = without_credentials(f"{type(error).__name__}: {error}")
@@ -50,9 +51,17 @@ def retrying(url: str, call: Callable[[], _T], outlasts_outages: bool = False) -
         pause = min(2 * pause, _LONGEST_PAUSE)
 
 
-def _is_refusal(error: Exception) -> bool:
+def _real_cause(error: Exception) -> BaseException:
+    """fsspec's HTTP client reports any failed look-up as a missing file, even an outage."""
+    is_hidden = isinstance(error, FileNotFoundError) and str(error).startswith("http")
+    cause = error.__cause__ if is_hidden else None
+    return cause if cause and getattr(cause, "status", None) != 404 else error
+
+
+def _is_refusal(error: BaseException) -> bool:
     names = type(error).__name__, type(error.__cause__).__name__
     is_about_login = any("Credentials" in name or "ParamValidation" in name for name in names)
+    is_about_login |= getattr(error, "status", None) in (401, 403)
     return isinstance(error, FileNotFoundError | PermissionError) or is_about_login
 
 
