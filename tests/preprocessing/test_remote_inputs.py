@@ -1,6 +1,7 @@
-"""Inputs behind URLs: a real S3 server, and a stand-in for the Hub's API."""
+"""Inputs behind URLs: a real S3 server, a web server, and a stand-in for the Hub's API."""
 
 import gzip
+import io
 import itertools
 import json
 import os
@@ -9,7 +10,7 @@ import shutil
 import subprocess
 import sys
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
@@ -134,6 +135,54 @@ def test_small_files_are_requested_ahead_but_not_without_bound(s3):
     assert next(texts) == "0" and not together.broken
     assert len(s3.proxy.requests) <= remote.AHEAD_REQUESTS
     assert list(texts) == list(map(str, range(1, 60))) and len(s3.proxy.requests) == 60
+
+
+class Web(SimpleHTTPRequestHandler):
+    """The working folder, with byte ranges. The server's `errors` are answered first."""
+
+    def send_head(self):
+        if status := next(self.server.errors, None):
+            return self.send_error(status)
+        if "Range" not in self.headers:
+            return super().send_head()
+        start, last = map(int, re.findall(r"\d+", self.headers["Range"]))
+        content = Path(self.translate_path(self.path)).read_bytes()[start : last + 1]
+        self.send_response(206)
+        self.send_header("Content-Length", len(content))
+        self.end_headers()
+        return io.BytesIO(content)
+
+
+@pytest.fixture
+def web():
+    pytest.importorskip("aiohttp")
+    write_texts("web/a.jsonl", TEXTS)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Web) as server:
+        server.errors, server.url = iter([]), f"http://127.0.0.1:{server.server_port}/web"
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_web_server_gives_files_and_globs_and_its_index_is_no_corpus(web):
+    write_texts("web/b.jsonl", ["b"])
+    assert read(f"{web.url}/a.jsonl")[0] == TEXTS
+    assert read(f"'{web.url}/*.jsonl'")[0] == [*TEXTS, "b"]
+    refused(f"{PREPROCESS} {web.url}/", "is a web page")
+    refused(f"{PREPROCESS} {web.url}/gone.jsonl", "there is no file")
+    web.errors = itertools.repeat(403)
+    refused(f"{PREPROCESS} {web.url}/a.jsonl", "cannot read .*403")
+
+
+def test_a_web_servers_outage_is_retried_and_a_replaced_file_is_noticed(web):
+    web.errors = iter([503] * 2)
+    (file,) = input_files([f"{web.url}/a.jsonl"])
+    web.errors = iter([503] * 2)
+    assert file.read_range(0) == Path("web/a.jsonl").read_bytes()[:4000]
+    write_texts("web/a.jsonl", TEXTS[::-1])
+    os.utime("web/a.jsonl", (1, 1))
+    with pytest.raises(UserError, match="changed while it was being read"):
+        file.read_range(1)
 
 
 class Hub(BaseHTTPRequestHandler):
