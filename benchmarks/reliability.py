@@ -1,4 +1,4 @@
-"""Every figure of docs/reference/reliability.md, from real jobs on this machine's CPU.
+"""The figures on failures and saving in docs/design/, from real jobs on this machine's CPU.
 
     python benchmarks/reliability.py [kills recovery memory damage cost] [--kills 100] [--seed 0]
 

@@ -58,7 +58,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         choices=["auto", "fp16", "bf16", "fp32"],
         default="auto",
         help="the weights' dtype. auto (the default) is the dtype that the run computed in, or "
-        "that a Hugging Face model is stored in",
+        "that a Hugging Face model is stored in. It is fp32 for an adapter, and where muP "
+        "shrinks a zero-centered norm gain too far for 16 bits",
     )
     add(
         "--architecture",

@@ -34,7 +34,8 @@ class CallbackConfig(Section):
     """Callbacks"""
 
     callbacks: list[SerializeAsAny[CallbackSpec]] = []
-    """Plugins' callbacks, each as `name` or `{type: name, key: value}`, in the order they run."""
+    """The plugins' callbacks, in the order in which they run. Write each as `name` or `{type: name,
+    key: value}`."""
     discard_callback_state: list[str] = []
     """Callbacks that were removed from the run, and whose saved state a resume may drop."""
 
@@ -60,12 +61,14 @@ class GuardConfig(Section):
     max_skipped_steps: PositiveInt = 50
     """Stop after this many steps in a row whose loss or gradients are not finite."""
     divergence_threshold: NonNegativeFloat = 0.5
-    """A run has diverged if its last 10 losses are this far above its best 32 steps, and it fails
-    if it ends so. The margin grows in proportion for losses above 5. A data phase with a new blend
-    or length resets the baseline. Set 0 for a run whose loss is meant to rise."""
+    """A run has diverged if its last 10 losses are all this far above its baseline, which is the
+    highest loss in its best 32 consecutive steps. The threshold grows in proportion for a baseline
+    above 5. A data phase with another blend or length resets the baseline, and so does a resume
+    with another dropout. Set 0 for a run whose loss is meant to rise."""
     spike_threshold: PositiveFloat | None = None
-    """Roll back and skip batches when the loss stays this far above the running mean of about the
-    last 20 good steps, or is not finite. The run saves its starting state for this."""
+    """Roll back and skip batches when the loss is not finite, or stays this far above the running
+    mean of about the last 20 good steps. With this key, the run also saves before its first step,
+    so that it can always roll back."""
     spike_steps: PositiveInt = 3
     """How many losses in a row must exceed `spike_threshold` to make a spike."""
     spike_margin: PositiveInt = 20

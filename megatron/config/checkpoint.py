@@ -20,39 +20,46 @@ class CheckpointConfig(Section):
     load: PathOrUrl | None = None
     """What to start from: a deepy or GPT-NeoX checkpoint, or a Hugging Face folder or name."""
     hf_config: PathOrUrl | None = None
-    """A Hugging Face `config.json`, folder or name, whose model keys fill in those not set here.
-    It also supplies the folder's tokenizer, a `seq_length` of up to 4,096, and an `init_method_std`
-    from `initializer_range`, capped at the larger of 0.02 and 1 / sqrt(`hidden_size`). Experts
-    without a balancing bias get a balancing loss of 0.01 if the file's is 0 or above 0.1."""
+    """A Hugging Face `config.json`, folder or name, whose model keys fill in those that you do not
+    set. A smaller `num_layers` keeps the first layers, and the vocabulary size always comes from
+    the tokenizer. It also supplies the folder's tokenizer, a `seq_length` of up to 4,096, and an
+    `init_method_std` from `initializer_range`, capped at the larger of 0.02 and 1 /
+    sqrt(`hidden_size`). Experts without a balancing bias get a balancing loss of 0.01 if the file's
+    is 0 or above 0.1."""
     export_architecture: str | None = None
     """The family that `deepy export` tries first. By default that of `hf_config` or of `load`."""
     iteration: NonNegativeInt | None = None
     """Load this step instead of the latest: from `load`, or from `save` if `load` is unset."""
     finetune: bool = False
-    """Take only the weights from `load`, and start at step 0."""
+    """Load only the weights from `load`, and start at step 0 with a new optimizer."""
     checkpoint_factor: PositiveFloat | None = None
-    """Save every this many steps. The last step is always saved. If no interval is set, in steps or
-    in minutes, a job saves after 1, 2, 4, ... hours."""
+    """The number of steps between checkpoints. The last step is always saved. If no interval is
+    set, in steps or in minutes, a job saves after 1, 2, 4, ... hours."""
     checkpoint_scale: Literal["linear", "log"] = "linear"
     """`log` saves at the powers of `checkpoint_factor` instead of its multiples."""
     extra_save_iters: list[NonNegativeInt] = []
-    """Extra steps to save at. Step 0 is the initial weights. These are never deleted."""
+    """More steps at which to save, where step 0 is the initial weights. These checkpoints are never
+    deleted."""
     keep_last_n_checkpoints: PositiveInt | None = None
-    """Delete this run's older checkpoints once there are more than this many."""
+    """Delete this run's older checkpoints once there are more than this many. Allow disk space for
+    a few more: one that is being written, and those that deepy keeps from before the loss went bad.
+    GPT-NeoX's own checkpoints are never deleted."""
     milestone_factor: PositiveInt | None = None
-    """Also save every this many steps, and keep those weights forever in `<save>/milestones`.
-    Milestones have no optimizer state. `load` takes that folder as it takes a run."""
+    """Also save at the multiples of this step, and keep those weights forever in
+    `<save>/milestones`. You can `load` that folder like a run, but it has no optimizer state."""
     max_failed_saves: NonNegativeInt = 2
     """How many saves in a row may fail with only a warning. The next failure stops the run."""
     no_save_optim: bool = False
-    """Leave the optimizer's state out. Such a run resumes only with `no_load_optim`."""
+    """Leave the optimizer's state out of checkpoints. Such a run resumes only with `no_load_optim`,
+    which gives it a new optimizer at its place in the learning rate schedule."""
     no_load_optim: bool = False
-    """Keep the step of `load`, but start the optimizer and the schedule afresh."""
+    """Keep the step and the data position of `load`, but start a new optimizer and a new learning
+    rate schedule."""
     checkpoint_validation_with_forward_pass: bool = False
     """Store the loss on a fixed input, and check after loading that the model still gives it."""
     s3_path: str | None = None
-    """Also upload each checkpoint under this `s3://` prefix. A failed upload is a warning, and no
-    intact checkpoint is deleted after it."""
+    """Also upload each checkpoint under this URL, such as `s3://bucket/run`. If an upload fails,
+    deepy warns and deletes no intact checkpoint."""
 
     @property
     def has_interval(self) -> bool:

@@ -61,8 +61,10 @@ class LaunchConfig(Section):
     forward_env: list[str] = []
     """More environment variables to send to the other hosts, as in `[HTTPS_PROXY, MY_*]`. These are
     always sent: `NCCL_*`, `OFI_NCCL_*`, `NVSHMEM_*`, `FI_*`, `GLOO_*`, `UCX_*`, `TORCH*`,
-    `PYTORCH_*`, `TRITON_*`, `CUBLAS*`, `CUDNN_*`, `NEURON_*`, `XLA_*`, `AWS_*`, `AZURE_*`,
-    `GCSFS_*`, `FSSPEC_*`, `HF_*` and the search paths."""
+    `PYTORCH_*`, `TRITON_*`, `CUBLAS*`, `CUDNN_*`, `CUDA_DEVICE_MAX_CONNECTIONS`, `OMP_NUM_THREADS`,
+    `NEURON_*`, `NKI_*`, `CCOM_*`, `XLA_*`, `AWS_*`, `AZURE_*`, `GCSFS_*`,
+    `GOOGLE_APPLICATION_CREDENTIALS`, `FSSPEC_*`, `HF_*`, `TIKTOKEN_CACHE_DIR` and the search
+    paths."""
     account: str | None = None
     """The Slurm account. It is used when `launcher: slurm` has to request the hosts of a
     hostfile."""

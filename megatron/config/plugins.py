@@ -27,9 +27,10 @@ class PluginConfig(Section):
     """Plugins"""
 
     plugins: list[LocalPath] = []
-    """Your own modules or `.py` files, which every rank imports before the config is checked.
-    Paths are relative to the working folder. A file becomes the module of its own name, so it
-    cannot be called `json.py`."""
+    """Your own modules or `.py` files, which every rank imports before the config is checked. Paths
+    are relative to the working folder. A file becomes the module of its own name, so it cannot be
+    called `json.py`. You may move or rename a plugin between runs, because a checkpoint needs only
+    the names that it registers."""
 
     @field_validator(PLUGINS, mode="before")
     @classmethod

@@ -12,7 +12,7 @@ from typing import Any
 from megatron.config.model import MixerSpec, ModelConfig
 from megatron.config.optim import OptimConfig, ParamGroup
 from megatron.config.parsing.as_typed import OVERRIDES
-from megatron.config.parsing.neox_keys import REFUSED, WITHOUT_EFFECT
+from megatron.config.parsing.neox_keys import REFUSED, SHADOWS, WITHOUT_EFFECT
 from megatron.config.schema import SECTIONS
 from megatron.config.section import Section
 
@@ -60,7 +60,12 @@ def markdown() -> str:
         lines.append(f"| {keys} | {reason} |")
     idle = ", ".join(f"`{key}`" for key in sorted(WITHOUT_EFFECT))
     lines += ["", "## Accepted without effect", "", *textwrap.wrap(f"{idle}.", 100), ""]
-    return "\n".join(lines)
+    shadows = ", ".join(f"`{key}` (`{real}`)" for key, (_, real) in SHADOWS.items())
+    note = (
+        "Some of these look like real settings. Each is refused if it has a value other than its "
+        f"default while the key in brackets is unset: {shadows}."
+    )
+    return "\n".join([*lines, *textwrap.wrap(note, 100), ""])
 
 
 def _tables() -> Iterator[tuple[str, type[Section]]]:

@@ -33,7 +33,7 @@ class ReportingConfig(Section):
     log_gradient_noise_scale: bool = False
     """Log `gradient_noise_scale`, the batch size above which a larger batch saves few steps. Each
     logged step takes three times as long. It does not work with `engine: deepspeed`, or with tasks
-    that train on packed examples."""
+    that train on packed examples. A router's auxiliary losses count twice in the estimate."""
     log_param_norm: bool = False
     """Send each parameter's norm to the trackers, as `parameter_norms/NAME`."""
     log_grad_norm: bool = False

@@ -94,7 +94,8 @@ SWEEP = {
     ),
     "--maximize": _switch("rank the highest value of the metric first"),
     "--predict": _flag(
-        "predict the loss of a larger run with these keys, from a scaling law",
+        "predict the loss of a larger run with these keys, from a scaling law. The loss is that "
+        "at the end of the learning rate decay",
         "KEY=VALUE",
         nargs="+",
         action="append",

@@ -62,9 +62,7 @@ PartitionName=urgent Nodes=ALL PriorityTier=2
 
 def need(*programs):
     if missing := [name for name in programs if not shutil.which(name, path=PATH)]:
-        pytest.skip(
-            f"{', '.join(missing)} is not installed; docs/reference/clusters.md names the packages"
-        )
+        pytest.skip(f"{', '.join(missing)} is not installed; .ci/run names the packages")
 
 
 def wait_until(condition, seconds=120):

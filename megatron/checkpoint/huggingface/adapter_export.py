@@ -1,4 +1,8 @@
-"""Writing a LoRA run's adapters in the form that `peft` loads."""
+"""Writing a LoRA run's adapters in the form that `peft` loads.
+
+An adapter leaves out the layers of multi-token prediction. An embedding model's adapter belongs on
+`AutoModel`.
+"""
 
 import math
 from collections import Counter, defaultdict

@@ -1,4 +1,7 @@
-"""Each tensor rank's stored weights, the names that GPT-NeoX has given them, and ours for them."""
+"""Each tensor rank's stored weights, the names that GPT-NeoX has given them, and ours for them.
+
+Under Transformer Engine's names, a gated `fc1` is read as values and then gates, like `linear1`.
+"""
 
 import math
 import re

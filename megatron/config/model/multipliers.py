@@ -12,7 +12,8 @@ class MultiplierKeys(ShapeKeys):
     """Layers read the properties, which include muP's factors, and not the keys."""
 
     embedding_multiplier: PositiveFloat = 1.0
-    """Multiply the token embeddings by this factor (Gemma, Granite)."""
+    """Multiply the token embeddings by this factor (Gemma, Granite). Gemma's is
+    sqrt(`hidden_size`), and does not follow when you override the `hidden_size` of `hf_config`."""
     residual_multiplier: PositiveFloat = 1.0
     """Multiply the output of each mixer and feed-forward layer by this factor, just before it is
     added to the residual stream (Granite)."""

@@ -40,7 +40,8 @@ class ShapeKeys(Section):
     """Number of query heads. It must divide `hidden_size` unless `head_dim` is set. A model without
     attention layers does not need it."""
     max_position_embeddings: PositiveInt
-    """The longest sequence that the model accepts, and the size of a learned position table."""
+    """The longest sequence that the model accepts, and the size of a learned position table. A
+    Hugging Face `mamba2` model states none, and gets 2,048."""
     num_kv_heads: PositiveInt | None = None
     """Number of key/value heads, for grouped-query attention. It must divide `num_attention_heads`,
     which is also its default."""

@@ -187,24 +187,26 @@ class TaskConfig(DistillKeys, PreferenceKeys):
     """Task"""
 
     task: Objective = Field(default="lm", validate_default=True)
-    """`lm`, `classification`, `embedding`, `dpo`, `kto`, `reward`, `distill`, or a plugin's
-    objective. By default that of `load`."""
+    """What the model is trained for: `lm`, `classification`, `embedding`, `dpo`, `kto`, `reward`,
+    `distill`, or a plugin's objective. By default the task of the model in `load`."""
     problem_type: ProblemType | None = None
     """The kind of `classification`. By default it is inferred from the training labels."""
     label_names: Annotated[list[str], Field(min_length=1)] | None = None
     """A name for each output of `classification`. By default the training labels, sorted. Labels
     that are whole numbers index this list from 0, unless the names are numerals themselves."""
     text_key: str = "text"
-    """The field or column that holds an example's text."""
+    """The field or column that holds an example's text. Classification and embedding tasks add no
+    end-of-text token to it."""
     label_key: str = "label"
     """The field or column that holds an example's label, for `classification` and `kto`."""
     positive_key: str = "positive"
-    """The field or column that holds an example's matching text, for `embedding`."""
+    """The field or column that holds an example's matching text, for `embedding`. Pairs that share
+    a matching text still count as each other's negatives, so remove such duplicates."""
     long_examples: Literal["cut", "skip", "refuse"] = "cut"
     """What to do with a text of over `seq_length` tokens: `cut` its end, or `refuse` it and stop.
     Preference tasks can also `skip` it, which is their default. Cuts and skips are counted."""
     embedding_temperature: PositiveFloat = 0.05
-    """The contrastive loss divides the cosines by this."""
+    """`embedding`'s contrastive loss divides the cosine similarities by this."""
 
     @property
     def objective(self) -> Objective:

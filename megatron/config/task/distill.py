@@ -17,22 +17,27 @@ class DistillKeys(Section):
     """The distillation keys of `TaskConfig`."""
 
     teacher: PathOrUrl | None = None
-    """The model that `task: distill` learns from: anything that `load` takes. It needs as many
-    positions as the student. If its own run is still training, name one step's folder. Beside a
-    running teacher, a micro-batch size of `auto` needs `memory_per_rank_gib`."""
+    """The model that `task: distill` learns from, written like `load`. It runs in the student's
+    precision and needs as many positions as the student. Embedding rows that the student lacks are
+    left out of its distribution. If its own run is still training, name one step's folder. Unless
+    `teacher_log_probs` is set, a micro-batch size of `auto` needs `memory_per_rank_gib`, and a
+    pipeline's last stage holds the teacher's final hidden states for a whole step."""
     teacher_settings: dict[str, Any] | None = None
     """Model and tokenizer keys that the teacher's checkpoint lacks, and its own
     `expert_parallel_size`, `zero_optimization` or `pipeline_blocks`."""
     teacher_log_probs: LocalPath | None = None
-    """A folder, shared by all hosts, in which the teacher's top-k is stored before training. A run
-    that finds all its samples there needs no `teacher`, unless `spike_threshold` skips batches.
-    `deepy bench` and `deepy verify` use synthetic values instead."""
+    """A folder in which the teacher's top-k log-probabilities are stored before training. All hosts
+    must share it, and it cannot be a URL. A run that finds all its samples there needs no
+    `teacher`, unless `spike_threshold` skips batches. `deepy bench` and `deepy verify` use
+    synthetic values instead."""
     teacher_top_k: PositiveInt | None = None
     """How many tokens' log-probabilities are stored. By default as many as in the folder, or 32."""
     distill_temperature: PositiveFloat = 1.0
-    """The teacher's and the student's logits are divided by this in the KL divergence."""
+    """The teacher's and the student's logits are divided by this in the KL divergence, which is
+    then multiplied by its square. TRL's `GKDTrainer` leaves that factor out."""
     distill_weight: Annotated[float, Field(gt=0, le=1)] = 0.5
-    """The weight of the KL divergence. The next-token loss gets 1 minus this."""
+    """The weight of the KL divergence. The next-token loss gets 1 minus this. The two terms are
+    logged as `kl` and `cross_entropy`."""
 
     @property
     def runs_teacher(self) -> bool:

@@ -2,6 +2,10 @@
 
 The baseline is the highest loss in the run's best 32 consecutive steps. It grows with the noise
 of the batches, so no distribution needs to be assumed.
+
+A run has diverged while its last 10 losses are one margin above the baseline, or three margins
+above the highest loss of its first steps. It has also diverged while its last 3 losses are three
+margins above both its first loss and a uniform guess.
 """
 
 import math

@@ -1,4 +1,7 @@
-"""GPT-2, whose matrices are stored transposed."""
+"""GPT-2, whose matrices are stored transposed.
+
+`hidden_dropout` is its `resid_pdrop`, and also stands in for `embd_pdrop`.
+"""
 
 from megatron.checkpoint.huggingface.config_rules import (
     PLAIN_DECODER,

@@ -37,7 +37,8 @@ class PositionKeys(ShapeKeys):
     pos_emb: Literal["learned", "rotary", "sinusoidal", "rpe", "alibi", "none"] = "learned"
     """The position embedding. `alibi` adds -slope x distance to each attention logit, with a slope
     for each head. `rpe` adds sqrt(head width) times a learned value for each head and distance
-    bucket, from one table that all layers share."""
+    bucket, from one table that all layers share. A model without attention layers defaults to
+    `none`."""
     opt_pos_emb_offset: NonNegativeInt = 0
     """With `pos_emb: learned`, add this offset to each position before the table look-up."""
     rotary_pct: Annotated[float, Field(gt=0, le=1)] = 1.0
