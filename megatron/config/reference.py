@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from megatron.config.data import DataConfig, DataPhase
 from megatron.config.model import MixerSpec, ModelConfig
 from megatron.config.optim import OptimConfig, ParamGroup
 from megatron.config.parsing.as_typed import OVERRIDES
@@ -76,6 +77,8 @@ def _tables() -> Iterator[tuple[str, type[Section]]]:
             for name, spec in sorted(MixerSpec.registry.items()):
                 if spec.is_built_in() and len(spec.model_fields) > 1:
                     yield f"### Mixer `{name}`", spec
+        if section is DataConfig:
+            yield "### An entry of `data_phases`", DataPhase
         if section is OptimConfig:
             yield "### An entry of `param_groups`", ParamGroup
 
