@@ -48,9 +48,10 @@ class BatchRamp(Section):
     start: PositiveInt
     """The first batch size, in samples."""
     tokens: Count
-    """The tokens after which the batch is `train_batch_size`. Each size gets an equal share."""
+    """The number of tokens after which the batch size is `train_batch_size`. Each smaller size
+    trains on an equal share of them."""
     increment: PositiveInt | None = None
-    """Samples by which the batch grows. By default it doubles."""
+    """The number of samples by which the batch size grows each time. By default it doubles."""
 
     def sizes(self, last: int) -> list[int]:
         """The batch sizes below `last`."""
@@ -71,28 +72,29 @@ class CurriculumSchedule(Section):
     difficulty_step: PositiveInt = 1
     """Lengths are rounded down to a multiple of this."""
     root_degree: PositiveFloat = 2
-    """`fixed_root`: the length grows as this root of the step."""
+    """With `fixed_root`, the length grows as this root of the step number."""
     difficulty: list[PositiveInt] = []
-    """`fixed_discrete`: the lengths, in order."""
+    """With `fixed_discrete`, the sequence lengths, in order."""
     max_step: list[PositiveInt] = []
-    """`fixed_discrete`: the last step of each length."""
+    """With `fixed_discrete`, the last step that uses each length."""
 
 
 class Curriculum(DeepSpeedBlock):
     """DeepSpeed's `curriculum_learning` block."""
 
     enabled: bool = False
-    """Train on the start of each sample only, on more of it as the run goes on."""
+    """Train on only the start of each sample, and lengthen that part as the run goes on. The rest
+    of the sample is not used."""
     curriculum_type: Literal["seqlen"] = "seqlen"
-    """What grows."""
+    """The quantity that grows. Only the sequence length is supported."""
     min_difficulty: PositiveInt = 1
-    """The first length."""
+    """The first sequence length."""
     max_difficulty: PositiveInt | None = None
-    """The last length. By default `seq_length`."""
+    """The final sequence length. By default `seq_length`."""
     schedule_type: Literal["fixed_linear", "fixed_root", "fixed_discrete"] = "fixed_linear"
     """How the length grows."""
     schedule_config: CurriculumSchedule = CurriculumSchedule()
-    """The numbers of that schedule."""
+    """The settings of `schedule_type`."""
 
     @property
     def steps(self) -> int:
@@ -149,7 +151,7 @@ class TrainingConfig(Section):
     """Training"""
 
     seed: Annotated[int, Field(gt=0, lt=2**32)] = 1234
-    """Fixes the initial weights, the order of the data and dropout."""
+    """The random seed for the initial weights, the order of the data and dropout."""
     seq_length: PositiveInt | None = None
     """Tokens in a sample. By default `max_position_embeddings`."""
     train_iters: PositiveInt | None = None
@@ -169,20 +171,24 @@ class TrainingConfig(Section):
     cooldown_steps: PositiveInt | None = None
     """The number of steps in that cool-down. By default a quarter of `cooldown_from`."""
     train_batch_size: PositiveInt | None = None
-    """Samples in a step, over all ranks."""
+    """The global batch size: the number of samples in a step, over all ranks."""
     train_batch_ramp: BatchRamp | None = None
     """Begin with smaller batches, which grow to `train_batch_size`. Each size must be a multiple of
     the number of data-parallel ranks. A resumed run cannot change the ramp."""
     train_micro_batch_size_per_gpu: PositiveInt | Literal["auto"] | None = None
-    """Samples in one forward pass of one data rank. `auto` takes the most that fit in memory."""
+    """The number of samples in one forward pass on one data-parallel rank. `auto` chooses the
+    largest number that is estimated to fit in memory, and needs `train_batch_size`."""
     memory_per_rank_gib: PositiveFloat | None = None
-    """The memory that `auto` and `deepy plan` may fill. By default the device's."""
+    """The memory of one rank that `deepy plan` and a micro-batch size of `auto` assume. By default
+    the device's."""
     gradient_accumulation_steps: PositiveInt | None = None
-    """Micro-batches in a step. Derived where the two batch sizes are given, else 1."""
+    """The number of micro-batches in a step. By default it follows from the two batch sizes, or is
+    1 if only one of them is set."""
     curriculum_learning: Curriculum = Curriculum()
-    """Shorter sequences early in the run."""
+    """DeepSpeed's block for training on shorter sequences early in the run."""
     logit_z_loss: NonNegativeFloat = 0.0
-    """Weight of a penalty on the squared log of the softmax's sum. Logged losses leave it out."""
+    """The weight of the z-loss, which is the squared log-sum-exp of the output logits. Logged
+    losses leave it out."""
     mtp_num_layers: NonNegativeInt = 0
     """The number of extra layers for multi-token prediction. Each is a block of the last layer's
     kind, and shares the embedding and the output layer. Under LoRA they train in full. `finetune`
