@@ -127,12 +127,12 @@ def rows_without_peers(n: int) -> Iterator[Row]:
     yield row("10,000 texts", f"prepare-data ./data_set -d out --workers 1 {tokenizer}")
     yield row("10,000 steps", "report logs -o out")
     cluster = f"--device h100 --world-size {64 * n}"
-    yield row("64 GPUs", f"init --data shards/0 {TOKENIZER} --size 7B {cluster} -o out")
-    yield row("64 GPUs", f"plan 6-7B {cluster} --vocab-size 50304")
+    yield row("64 GPUs", f"init --data shards/0 {TOKENIZER} --size 7B {cluster} --overwrite")
+    yield row("64 GPUs", f"plan llama-7B {cluster} --vocab-size 32000")
     yield row("any", "configs")
     yield row("1,000 steps", f"text --step {1000 * n} {config}")
     yield row("2 steps", f"bench {config} bench_warmup_steps=1 bench_steps={2 * n}")
-    yield row("1 step", f"verify --steps {n} {config} num_gpus=2")
+    yield row("1 step", f"verify --steps {n} {config} model_parallel_size=2")
     yield row(
         "1 step",
         f"coord-check --widths 64 128 --depths 2 4 --steps {n} {config} "

@@ -21,12 +21,12 @@ from megatron.data.files.token_file import writing_token_file
 
 MODELS = {"14M": "EleutherAI/pythia-14m", "135M": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 VOCABULARY = 49_000
-ONE_OF_FOUR = {
+ONE_OF_FOUR: dict[str, Any] = {
     "output_type": "multiple_choice",
     "doc_to_target": "label",
     "metric_list": [{"metric": "acc"}],
 }
-TASKS = {
+TASKS: dict[str, dict[str, Any]] = {
     "endings": ONE_OF_FOUR | {"doc_to_choice": "endings"},
     "few_shot": ONE_OF_FOUR | {"doc_to_choice": "answers", "num_fewshot": 5},
     "free_form": {
