@@ -169,7 +169,7 @@ def _import_for_forking(modules: Sequence[str]) -> bool:
         return False
     finally:
         gc.freeze()  # a collection would make every rank copy these pages
-        atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
+        atexit.register(_thaw_for_triton)
         gc.enable()
     if sys.platform != "linux" or "torch_xla" in sys.modules:  # it reads a rank's own variables
         return False
@@ -179,3 +179,9 @@ def _import_for_forking(modules: Sequence[str]) -> bool:
     files = [str(link.resolve()) for link in Path("/proc/self/fd").iterdir()]
     devices = [f for f in files if f.startswith("/dev/") and not f.startswith(_HARMLESS_DEVICES)]
     return not devices and len(list(Path("/proc/self/task").iterdir())) == 1
+
+
+def _thaw_for_triton() -> None:
+    """Triton reports frozen objects as leaked. Collecting them all delays each rank's exit."""
+    if "triton" in sys.modules:
+        gc.unfreeze()
