@@ -9,9 +9,10 @@ from megatron.config.data import SplitName
 from megatron.engines import TorchEngine
 from megatron.inference.evaluation import Tasks, metrics_of
 from megatron.inference.language_model import LanguageModel, Leader, lead
-from megatron.training.held_out import held_out_set
+from megatron.training.held_out import ExampleSet, held_out_set
 from megatron.training.logging.records import Evaluation
 from megatron.training.run import Run
+from megatron.training.token_set import TokenSet
 from megatron.training.trainer import Callback, Trainer
 
 
@@ -24,7 +25,7 @@ class Evaluator(Callback):
 
     def __init__(self, run: Run, engine: TorchEngine) -> None:
         self._interval = run.config.training.eval_interval
-        self._sets = {
+        self._sets: dict[SplitName, TokenSet | ExampleSet] = {
             split: held_out_set(run, engine, split)
             for split in run.data_plan.sets
             if split != "train"
