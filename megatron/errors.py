@@ -1,6 +1,8 @@
 """Errors that the user can fix, and that end in one message instead of a traceback."""
 
 import importlib
+import os
+import select
 import signal
 import sys
 from collections.abc import Iterator
@@ -31,6 +33,21 @@ def exit_on_user_error() -> Iterator[None]:
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(USER_ERROR_STATUS) from None
+
+
+@contextmanager
+def exit_on_closed_pipe() -> Iterator[None]:
+    """Exit quietly, as Unix tools do, when a reader such as `head` has closed standard output."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        poll = select.poll()
+        poll.register(sys.stdout, select.POLLERR)
+        if not poll.poll(0):
+            raise  # another pipe broke
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
+        sys.exit(128 + signal.SIGPIPE)
 
 
 def import_optional(module: str, needed_for: str, extra: str) -> ModuleType:

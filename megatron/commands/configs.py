@@ -1,7 +1,6 @@
 """List the configs that come with deepy, or print one. Any command takes them by these names."""
 
 import argparse
-import signal
 from collections.abc import Sequence
 
 from megatron.installation import shipped_configs
@@ -11,7 +10,6 @@ def main(argv: Sequence[str]) -> None:
     configs = shipped_configs()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", nargs="?", choices=configs, metavar="NAME", help="the one to print")
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # for `| head`
     if chosen := parser.parse_args(argv).name:
         print(configs[chosen].read_text("utf-8"), end="")
         return

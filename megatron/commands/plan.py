@@ -1,5 +1,6 @@
 """`deepy plan`: check a config, and estimate and rank layouts, without data or an accelerator."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,12 +22,16 @@ from megatron.planner.search import Choice, Estimate, Search
 from megatron.runtime.trainium import host
 from megatron.storage.outputs import OutputFile
 from megatron.training.budget import in_steps
+from megatron.training.start_point import find_start_point
 from megatron.training.summary import describe, likely_vocab_size
 
 MOST_RANKS = 2**20
 _ACCELERATORS = GPUS | TRAINIUM
 _USUAL_DEVICES = {"auto": "h100", "cuda": "h100", "neuron": "trn2", "xla": "cpu", "cpu": "cpu"}
 _HEADING = "# Written by deepy plan"
+_LEGEND = """\
+pipeline: its ranks, its schedule, and xN for N stages on each rank
+ZeRO: the stage, and `in N` if it shards within groups of N ranks"""
 
 
 def print_plan(
@@ -43,6 +48,7 @@ def print_plan(
     _check_options(world_size, gpus_per_host, vocab_size, top)
     file = _plan_file(Path(output), settings, overwrite) if output else None
     config, vocab_size = _model_of(settings, vocab_size)
+    config = _with_resumed_batch(config)
     training = config.training
     world_size = world_size or planned_world_size(settings) or config.parallel.ranks_per_model
     name = (device or likely_device(config.parallel.device)).lower()
@@ -60,7 +66,7 @@ def print_plan(
         own = own_job(config, vocab_size, world_size, hardware)
     except UserError as error:
         if not (device or output):
-            raise
+            raise UserError(f"{error} To list other layouts, add --device.") from None
         if not training.train_batch_size:
             raise UserError(f"{error} Or set train_batch_size, to plan other layouts.") from None
         print(f"model: {count_parameters(config, vocab_size):,} parameters")
@@ -118,6 +124,22 @@ def _model_of(settings: Settings, tokens: int | None) -> tuple[Config, int]:
     return config, checkpoint.vocab_size if checkpoint else likely_vocab_size(config)
 
 
+def _with_resumed_batch(config: Config) -> Config:
+    """The config with the global batch that a resume will keep, if its checkpoint is on a disk."""
+    saving, training = config.checkpoint, config.training
+    local = {key: getattr(saving, key) for key in ("save", "load")}
+    local = {key: path if path and Path(path).is_dir() else None for key, path in local.items()}
+    size = None
+    if any(local.values()) and not training.train_batch_size:
+        with suppress(UserError):  # `deepy train` reports a checkpoint that does not open
+            size = find_start_point(saving.model_copy(update=local), {}).batch_size
+    if not size:
+        return config
+    if training.train_micro_batch_size_per_gpu:
+        return config.updated(train_batch_size=size, gradient_accumulation_steps=None)
+    return config.updated(train_batch_size=size)
+
+
 def likely_device(key: str) -> str:
     if key in ("auto", "xla", "neuron") and host.has_trainium():
         return "trn1" if host.core().chip.family == "trn1" else "trn2"
@@ -155,11 +177,11 @@ def _print_choices(choices: list[Choice], goal: str, output: OutputFile | None) 
         print(f"\n{message[0].upper()}{message[1:]}")
         return
     print(f"\nThe fastest layouts that fit {goal}:")
-    print(*ranking([choice.estimate for choice in choices]), sep="\n")
+    print(*ranking([choice.estimate for choice in choices]), _LEGEND, sep="\n")
     print("\nThe first of them:", *describe_estimate(choices[0].estimate), sep="\n")
     if output:
         _write(choices[0], goal, output)
-        print(f"\nwrote {output.path}; to use it, list it after the same configs when you train")
+        print(f"\nwrote {output.path}; to use it, list it after the same configs and --set keys")
 
 
 def _write(choice: Choice, goal: str, output: OutputFile) -> None:

@@ -1,7 +1,6 @@
 """`deepy text`: print what a step of a run trains on."""
 
 import json
-import signal
 
 from megatron.config import ParallelConfig, Settings, build_section
 from megatron.errors import UserError
@@ -11,7 +10,6 @@ from megatron.training.run import Run, plan_run
 
 def print_step(settings: Settings, step: int, world_size: int | None, as_json: bool) -> None:
     samples = list(_plan(settings, world_size).show_step(step))
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # so that `| head` ends it quietly
     for number, sample in enumerate(samples, 1):
         if as_json:
             print(json.dumps(sample))

@@ -82,7 +82,10 @@ class Config(Sections):
     def keys_without_effect(self) -> list[str]:
         given = {key: value for key, value in self.settings.values.items() if value is not None}
         keys = [key for key in given if key in neox_keys.WITHOUT_EFFECT and given[key] != {}]
-        keys += [key for key in MUP_KEYS if key in given and not self.model.use_mup]
+        if not self.model.use_mup:  # a checkpoint's settings give these keys with the value 1
+            keys += [key for key in MUP_KEYS if given.get(key, 1) != 1]
+        if "split" in given and "train_data_paths" in given:
+            keys.append("split")
         sent = self.precision.communication_data_type
         in_use = self.precision.gradients(self.parallel.zero_optimization.stage)
         if sent and short_name(sent) != in_use:

@@ -244,12 +244,13 @@ class TrainingConfig(Section):
         accumulation = accumulation or max(per_rank // micro, 1)
         if micro * accumulation * data_ranks == size:
             return Batching(size, micro, accumulation)
+        stated = self.gradient_accumulation_steps and not kept_size
         whose = "the resumed run's batch" if kept_size else "train_batch_size"
         remedy = (
             f"The number of data ranks must be one of {_listed_divisors(size)}."
             if size % data_ranks
-            else f"Micro-batch sizes that fit, with the accumulation left to be derived: "
-            f"{_listed_divisors(per_rank)}."
+            else f"Set train_micro_batch_size_per_gpu to one of {_listed_divisors(per_rank)}"
+            + (", and remove gradient_accumulation_steps." if stated else ".")
         )
         raise UserError(
             f"{whose} ({size}) is not train_micro_batch_size_per_gpu ({micro}) x "

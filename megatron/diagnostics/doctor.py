@@ -146,7 +146,7 @@ def _compiler(backend: Backend) -> str:
     if backend.name == "xla":
         return "XLA's, which compiles whole passes"
     if backend.can_compile():
-        return "installed, so blocks are compiled"
+        return "installed, so blocks can be compiled"
     return f"missing, so blocks run eagerly; install {backend.compiler_needs}"
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
-from megatron.errors import UserError, exit_on_user_error
+from megatron.errors import UserError, exit_on_closed_pipe, exit_on_user_error
 from megatron.installation import VERSION
 from megatron.launch.commands import COMMANDS, GROUPS, TOOLS, USERS_SCRIPT, Command, Tool
 from megatron.launch.entry import PACKAGE_PARENT
@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if argv is None else argv)
     is_debugging = _DEBUG in words
     rest = [word for word in words if word != _DEBUG]
-    with exit_on_user_error():
+    with exit_on_user_error(), exit_on_closed_pipe():
         if words and words[0] in TOOLS:
             sys.argv = [f"deepy {words[0]}", *words[1:]]  # argparse's messages show the first
             resolve_name(TOOLS[words[0]].main)(words[1:])

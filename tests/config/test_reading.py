@@ -212,6 +212,8 @@ def test_keys_without_effect_are_listed():
     keys = {"rope_fusion": True, "zero_optimization": {"stage": 1, "overlap_comm": True}, "seed": 3}
     idle = Config.from_values(MODEL | keys).keys_without_effect()
     assert idle == ["rope_fusion", "zero_optimization.overlap_comm"]
+    blend = {"train_data_paths": ["a"], "split": "80,20", "mup_attn_temp": 1.0}
+    assert Config.from_values(MODEL | blend).keys_without_effect() == ["split"]
 
 
 @given(*[st.integers(1, 12)] * 3, st.sampled_from([(0, 1), (0, 2), (1, 2), (0, 1, 2)]))

@@ -24,6 +24,15 @@ def assert_one_message(result, pattern, status=2):
     assert re.fullmatch(rf"error: .*{pattern}.*\n", result.stderr), result.stderr
 
 
+def test_a_closed_pipe_ends_a_command_quietly():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, ROOT / "deepy.py", "configs"]
+    with os.fdopen(writer, "w") as output:
+        result = subprocess.run(command, stdout=output, stderr=subprocess.PIPE, text=True)
+    assert (result.returncode, result.stderr) == (141, "")
+
+
 def test_train_stop_and_resume_on_another_layout(tiny, config, tmp_path):
     expected = train(tiny | {"log_dir": str(tmp_path / "expected")})
     command = ["train.py", config, "--set", "save=the $run", "peak_theoretical_tflops=1"]

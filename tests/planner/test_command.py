@@ -74,6 +74,17 @@ def test_the_written_plan_replaces_the_hardware_that_the_config_names(tiny, tmp_
     assert (planned["device"], planned["num_nodes"], planned["num_gpus"]) == ("cuda", 2, 4)
 
 
+def test_a_plan_keeps_the_batch_of_the_run_that_will_resume(tiny, tmp_path):
+    values = tiny | {"train_iters": 2, "train_batch_size": None, "gradient_accumulation_steps": 2}
+    values |= {"save": str(tmp_path / "run"), "exit_interval": 1}
+    train(values)
+    files = [write_config(tmp_path / "run.json", values), tmp_path / "plan.yml"]
+    print_plan(read_files(files[:1]), 2, output=str(files[1]))
+    planned = read_files(files).values
+    assert planned["train_batch_size"] == 4
+    assert column(train(planned, 2), "tokens")[-1] == 2 * 4 * 16
+
+
 def gib_for(micro):
     """Just enough memory for that micro-batch, of 24 samples on each of two ranks."""
     batch = {"train_micro_batch_size_per_gpu": micro, "gradient_accumulation_steps": 24 // micro}

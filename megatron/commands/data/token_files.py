@@ -1,7 +1,6 @@
 """The commands that inspect, verify and merge token files."""
 
 import argparse
-import signal
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -13,7 +12,7 @@ from megatron.data.files.content import chunks
 from megatron.data.files.labels import holds_labels, scored_runs
 from megatron.data.files.token_file import TokenFile
 from megatron.data.files.token_record import TokenRecord, check_ids, check_token_file, read_record
-from megatron.errors import UserError, exit_on_user_error
+from megatron.errors import UserError, exit_on_closed_pipe, exit_on_user_error
 from megatron.preprocessing.merge import choose_inputs, find_prefixes, merge
 from megatron.storage.outputs import add_overwrite_flag
 from megatron.tokenizer import Tokenizer, build_tokenizer
@@ -106,8 +105,7 @@ def inspect_data(argv: Sequence[str] | None = None) -> None:
     )
     add_tokenizer_flags(parser, required=False)
     arguments = parser.parse_args(argv)
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # for `| head`
-    with exit_on_user_error():
+    with exit_on_user_error(), exit_on_closed_pipe():
         for prefix in find_prefixes(arguments.input):
             inspect(TokenFile(prefix), arguments)
 

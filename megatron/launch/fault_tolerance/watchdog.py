@@ -205,7 +205,10 @@ class Attempt:
                         raise JobFailed(failure)
                     if not self.signalled:
                         agents.send(messages.Signal(failure.signal), links)
-                        self._alerts.log("stopping after this step; a second Ctrl-C exits at once")
+                        again = "; a second Ctrl-C exits at once" * (
+                            failure.signal == signal.SIGINT
+                        )
+                        self._alerts.log(f"stopping after this step{again}")
                     if not (self.signalled and link):
                         self.signalled = failure
                 case AgentLink() as link, messages.Finished():

@@ -100,7 +100,7 @@ class Reporter:
         if not steps:
             line += "; there was nothing left to train"
         else:
-            line += f"; the last {steps:,} steps took {took}" if self._start_step else f" in {took}"
+            line += f"; {steps:,} of them took {took}" if self._start_step else f" in {took}"
         self.print(line)
         if self._log:
             self._log.note_finished()

@@ -137,4 +137,4 @@ def test_time_left_leaves_out_compilation_and_counts_pauses_and_later_phases(
     end = clock.at_step[-1] + 7 + 3  # the last step's validation and save
     for step in (14, 16, 18, 20):
         assert left[step] == end - clock.at_step[step - 1]
-    assert re.search(r"finished: 20 steps, 3,328 tokens; the last 10 steps took \d+s\n$", output)
+    assert re.search(r"finished: 20 steps, 3,328 tokens; 10 of them took \d+s\n$", output)
