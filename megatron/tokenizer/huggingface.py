@@ -53,8 +53,6 @@ class HuggingFaceTokenizer(Tokenizer):
         eod_candidates: Iterable[str | None],
         rules_in_file: TokenizerRules | None = None,
     ) -> None:
-        backend.no_truncation()
-        backend.no_padding()
         backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
         self._serialized = SerializedTokenizer(backend)
         vocabulary = self._serialized.vocabulary

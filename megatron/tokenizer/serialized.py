@@ -11,9 +11,14 @@ _MERGES = b'},"merges":['
 
 
 class SerializedTokenizer:
-    """A `tokenizers` object as `backend`, and its JSON as `spec`, without the `merges`."""
+    """A `tokenizers` object as `backend`, and its JSON as `spec`, without the `merges`.
+
+    The object's truncation and padding are turned off.
+    """
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        backend.no_truncation()
+        backend.no_padding()
         self.backend, self._text = backend, backend.to_str().encode()
         # The merges come last. A quote inside a string is escaped, so no token can look like this.
         self._merges_at = self._text.find(_MERGES)

@@ -100,6 +100,15 @@ def test_a_folder_and_its_saved_copy_give_the_ids_of_transformers(tmp_path, monk
     agree()
 
 
+def test_a_folder_whose_file_pads_to_a_fixed_length(tmp_path):
+    folder = write_folder(tmp_path / "folder", "json", GENERIC)
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    expected = backend.encode("the fox").ids
+    backend.enable_padding(length=64)
+    backend.save(str(folder / "tokenizer.json"))
+    assert build("HFTokenizer", folder).tokenize("the fox") == expected
+
+
 def test_a_saved_copy_that_is_edited_is_resolved_again(tmp_path):
     folder = tmp_path / "saved"
     build("HFTokenizer", write_folder(tmp_path / "folder", "json", GENERIC)).save(folder)
