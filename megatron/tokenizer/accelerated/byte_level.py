@@ -179,8 +179,11 @@ def for_hugging_face(
 ) -> Accelerated | None:
     model, splits = serialized.model, _splits_of(serialized.pre_tokenizers)
     normalized = (token["content"] for token in serialized.added_tokens if token["normalized"])
+    # gigatoken would take the space that it adds, with the word after it, for such a token.
+    has_spaced_token = any(token["content"].startswith(" ") for token in serialized.added_tokens)
     if not (
         splits
+        and not (splits.pre_tokenizer.get("add_prefix_space") and has_spaced_token)
         and has_plain_merges(model)
         and not model["byte_fallback"]
         and set(_lacking_bytes(model["vocab"])).isdisjoint(printable.encode())

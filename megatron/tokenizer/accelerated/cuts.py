@@ -69,7 +69,7 @@ def cuts_of(serialized: SerializedTokenizer) -> Cuts | None:
     normalize = _normalizer_of(serialized.backend)
     added = [token["content"] for token in serialized.added_tokens]
     added += [normalize(t["content"]) for t in serialized.added_tokens if t["normalized"]]
-    if serialized.model.get("dropout") or set(_SPACES) & set("".join(added)):
+    if serialized.model.get("dropout") or any(map(str.isspace, "".join(added))):
         return None
     if (between_words := _between_words(serialized, normalize)) is None:
         return None

@@ -226,6 +226,11 @@ def test_text_that_python_calls_normalized_is_left_alone_by_tokenizers():
     assert normalizers.NFC().normalize_str(text) == text
 
 
+def test_an_added_token_does_not_match_the_space_put_before_a_text():
+    backend = changed(pre_tokenizers.ByteLevel(add_prefix_space=True), [" xyz"])
+    assert_same_ids(fastest_encoder(backend), lambda t: backend.encode(t).ids, ["xyz", "a xyz"])
+
+
 def test_the_cache_is_dropped_as_the_corpus_goes_by(monkeypatch):
     monkeypatch.setattr(accelerated, "CACHE_TOKENS", 50)
     backend = small()

@@ -155,9 +155,10 @@ def test_the_solver_sees_a_short_string_once():
         lambda b: setattr(b, "normalizer", normalizers.Replace("a b", "c")),
         lambda b: setattr(b, "normalizer", normalizers.Strip()),
         lambda b: b.add_tokens(["a b"]),
+        lambda b: b.add_tokens(["a\xa0"]),
         lambda b: b.add_tokens([AddedToken("<K>", rstrip=True)]),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_any_other_tokenizer_is_left_to_tokenizers(change):
     change(backend := tied(byte_fallback=False))
