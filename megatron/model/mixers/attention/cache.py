@@ -16,6 +16,7 @@ class KeyValueCache:
     """
 
     slots: Tensor
+    """[parts, batch, slots, heads, width]. In memory, each head's slots lie together."""
 
     def __init__(self, window: int | None = None) -> None:
         self.length = 0
@@ -41,11 +42,12 @@ class KeyValueCache:
             if used < self.length:
                 held = _ring_positions(context.lengths[:, None] - 1, used).clamp(min=0)
                 kept = tuple(part[context.shared(_row_numbers), held] for part in parts)
-            self.slots = torch.stack(kept)
+            self.slots = torch.stack([part.transpose(1, 2) for part in kept]).transpose(2, 3)
             return parts
         if used > self.slots.shape[2]:
             size = min(used * 3 // 2, ring or 2 * used)
-            self.slots = F.pad(self.slots, (0, 0, 0, 0, 0, size - self.slots.shape[2]))
+            by_head = self.slots.transpose(2, 3)
+            self.slots = F.pad(by_head, (0, 0, 0, size - by_head.shape[3])).transpose(2, 3)
         places = positions % used if used < self.length else positions
         self.slots[:, context.shared(_row_numbers), places] = torch.stack(parts)
         return self.slots[:, :, :used].unbind()
