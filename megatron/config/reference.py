@@ -3,11 +3,16 @@
 `make reference` rewrites both.
 """
 
+import ast
+import inspect
 import json
 import textwrap
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema
 
 from megatron.config.data import DataConfig, DataPhase
 from megatron.config.model import MixerSpec, ModelConfig
@@ -18,12 +23,34 @@ from megatron.config.schema import SECTIONS
 from megatron.config.section import Section
 
 
+class _WithDocstrings(GenerateJsonSchema):
+    """Describes each key by the docstring below its field.
+
+    Pydantic's `use_attribute_docstrings` would parse the source at the start of every command.
+    """
+
+    def model_schema(self, schema: Any) -> dict[str, Any]:
+        result = super().model_schema(schema)
+        for base in reversed(schema["cls"].__mro__):
+            for key, text in _docstrings(base) if issubclass(base, Section) else ():
+                if key in result["properties"]:
+                    result["properties"][key]["description"] = inspect.cleandoc(text)
+        return result
+
+
+def _docstrings(section: type) -> Iterator[tuple[str, str]]:
+    for pair in pairwise(ast.iter_child_nodes(ast.parse(inspect.getsource(section)).body[0])):
+        match pair:
+            case ast.AnnAssign(ast.Name(key)), ast.Expr(ast.Constant(str(text))):
+                yield key, text
+
+
 def json_schema() -> dict[str, Any]:
     """The schema of one config file. No key is required, since files are merged."""
     properties: dict[str, Any] = {}
     definitions: dict[str, Any] = {}
     for section in SECTIONS.values():
-        schema = section.model_json_schema()
+        schema = section.model_json_schema(schema_generator=_WithDocstrings)
         properties |= schema["properties"]
         definitions |= schema.get("$defs", {})
     properties[OVERRIDES] = {"type": "object", "description": "Keys that replace other files'."}
@@ -50,7 +77,7 @@ def markdown() -> str:
     ]
     listed: dict[str, str] = {}
     for heading, section in _tables():
-        schema = section.model_json_schema()
+        schema = section.model_json_schema(schema_generator=_WithDocstrings)
         if issubclass(section, MixerSpec):
             del schema["properties"]["type"]  # The heading names it.
         lines += ["", heading, "", "| Key | Type | Default | Meaning |", "|---|---|---|---|"]
