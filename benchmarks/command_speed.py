@@ -91,8 +91,8 @@ def rows_with_peers(n: int) -> Iterator[Row]:
     tune = f"deepy train {TRAINING} finetune=true"
     ours = f"{tune} load={sized} {TOKENS} train_iters=1"
     yield Row("train, one step", "14M parameters", ours, "Trainer", f"job peer_train {sized} 1")
-    ours = f"{tune} load={small} {TOKENS} train_iters=1 --set compile=true compile_cache=out/cache"
-    yield Row("train, first compile", "any", ours, "Trainer", f"job peer_train {small} 1")
+    ours = f"{tune} load={small} {TOKENS} train_iters=1 --set compile=null compile_cache=out/cache"
+    yield Row("train, default compile", "any", ours, "Trainer", f"job peer_train {small} 1")
     ours = f"{tune} load={small} {TOKENS} train_iters={3 * n} lora_rank=16"
     yield Row("train, LoRA", "3 steps", ours, "peft", f"job peer_train {small} {3 * n} 16")
     examples = "task=classification train_data_paths=[corpus.jsonl]"

@@ -30,6 +30,7 @@ BASE: Keys = {
     "save": "checkpoints",
     "log_dir": "logs",
     "max_restarts": 0,
+    "compile": True,  # as on a GPU, also where a short run on a CPU would not be
 }
 PLAIN: Keys = {"precision": "fp32", "compile": False}
 """With `device: cpu` and one rank, these make the run that a case is compared with."""

@@ -146,7 +146,8 @@ class ParallelConfig(PipelineConfig):
     plain PyTorch, as `deterministic` does."""
     compile: bool | None = None
     """Compile the blocks with `torch.compile`. It is on by default if the device's compiler is
-    installed, and has no effect on XLA."""
+    installed, except in a CPU run of under 4e12 FLOPs in all, which is a minute or two. It has no
+    effect on XLA."""
     compile_cache: LocalPath | None = None
     """A folder that keeps compiled code, so that the next start need not compile. By default the
     cache is in the host's temporary folder. deepy runs the cached code, so only you should be able

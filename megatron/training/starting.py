@@ -15,6 +15,7 @@ from megatron.config import Settings
 from megatron.data import DataPlan
 from megatron.engines import ShardedModel, TorchEngine, engine_for
 from megatron.errors import UserError
+from megatron.model import flops_per_token
 from megatron.mpu.consistency_checks import check_shared_folder, first_difference
 from megatron.mpu.startup import join_job, world_size
 from megatron.planner import fit_micro_batch, fit_zero_stage
@@ -25,6 +26,9 @@ from megatron.training.logging.log_folder import LogFolder
 from megatron.training.out_of_memory import explaining_out_of_memory
 from megatron.training.run import Run, plan_run
 from megatron.training.saver import check_probe_loss
+
+_FLOPS_WORTH_COMPILING = 4e12
+"""A minute or two of one CPU core. Compiling takes up to a minute, and saves a part of the rest."""
 
 
 class _CorruptOnOtherRanksError(Exception):
@@ -44,7 +48,7 @@ def start_run(settings: Settings, model: ShardedModel | None = None) -> tuple[Ru
         run = with_fitted_micro_batch(run)
         try:
             with explaining_out_of_memory(run):
-                model = _join_with_model(run, model)
+                model = _join_with_model(_eager_if_short(run), model)
                 engine = build_engine(run, model)
                 with failing_together(model.mesh.host, UserError):
                     states = read_states(run.source, run.start, model)
@@ -66,6 +70,20 @@ def with_fitted_micro_batch(run: Run) -> Run:
         return run
     batching = fit_micro_batch(run.config, run.vocab_size, run.batching, *join_job(run.config))
     return replace(run, batching=batching)
+
+
+def _eager_if_short(run: Run) -> Run:
+    """Turn the default compilation off where it would cost a run on a CPU more than it saves.
+
+    The whole run counts, and not the steps that are left, so that a resume rounds the same way.
+    """
+    config = run.config
+    if config.parallel.compile is not None or join_job(config)[1].type != "cpu":
+        return run
+    tokens = sum(len(stage.steps) * stage.batch_size * stage.seq_length for stage in run.stages)
+    if tokens * flops_per_token(config, run.vocab_size, config.seq_length) > _FLOPS_WORTH_COMPILING:
+        return run
+    return replace(run, config=config.updated(compile=False))
 
 
 def _join_with_model(run: Run, model: ShardedModel | None) -> ShardedModel:

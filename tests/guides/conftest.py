@@ -18,11 +18,9 @@ def follow(tmp_path, tmp_path_factory, monkeypatch):
     folder.mkdir()
     monkeypatch.chdir(folder)
 
-    def run(page, compiles=False, start=start_here, **variables):
+    def run(page, start=start_here, **variables):
         path = f"{installed_wheel(tmp_path_factory)}{os.pathsep}{os.environ['PATH']}"
         environment = without_checkout() | {"PATH": path, "CUDA_VISIBLE_DEVICES": ""}
-        if not compiles:  # as on a machine without a C++ compiler
-            environment["CXX"] = "absent"
         return run_page(ROOT / "docs" / page, folder, environment | variables, start)
 
     return run

@@ -6,7 +6,7 @@ from tests.support.harness import column, read_metrics
 
 
 def test_the_tutorial_trains_a_model_that_transformers_runs(follow):
-    printed = follow("tutorial.md", compiles=True)
+    printed = follow("tutorial.md")
     metrics = read_metrics("runs/config/logs")
     steps = [line["step"] for line in metrics if "loss" in line]
     assert steps[:29] == list(range(10, 300, 10))

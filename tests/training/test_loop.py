@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from megatron.checkpoint import open_checkpoint
+from megatron.config import Settings
 from megatron.errors import UserError
+from megatron.training.starting import start_run
 from tests.support.checkpoints import assert_bit_equal, named, stored
 from tests.support.harness import column, run_ranks, train
 from tests.support.probes import PYTHIA, layout, start
@@ -164,3 +166,19 @@ def test_an_uploaded_checkpoint_opens(tiny, tmp_path):
     values = named(tiny, tmp_path, "save") | {"s3_path": f"file://{tmp_path}/bucket/run/"}
     train(values | layout(tensor=2))
     assert_bit_equal(stored(str(tmp_path / "bucket/run")), stored(values["save"]))
+
+
+def _is_compiled(values):
+    return start_run(Settings().updated(values, "the test"))[1].model.compiled
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"compile": None}, False),
+        ({"compile": True}, True),
+        ({"compile": None, "train_iters": 10**6}, True),
+    ],
+)
+def test_a_short_run_on_a_cpu_is_not_compiled_by_default(tiny, keys, expected):
+    assert run_ranks(1, _is_compiled, tiny | keys) == [expected]

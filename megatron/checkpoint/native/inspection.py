@@ -18,6 +18,7 @@ from megatron.checkpoint.lora import merged
 from megatron.checkpoint.native.callback_state import PREFIX
 from megatron.checkpoint.native.contents import TokenizerFiles, write_description, write_shard
 from megatron.checkpoint.native.format import (
+    INDEX,
     LATEST,
     MILESTONES,
     Lineage,
@@ -41,7 +42,8 @@ from megatron.storage.outputs import OtherWorkError
 from megatron.storage.paths import Location, names_in
 from megatron.tokenizer import build_tokenizer
 
-BYTES_IN_A_FILE = 2**29
+BYTES_IN_A_FILE = 2**27
+_VALUES_IN_CACHE = 2**16
 
 
 def show(paths: list[Location], verify: bool) -> None:
@@ -141,7 +143,8 @@ def _average(
     for other in checkpoints[:-1]:
         try:
             check_same_model(config, other, tokenizer.vocab_size, weights_only=False)
-            tokenizer_for(config, other)
+            if not last.manifest.files or _tokenizer_of(other) != _tokenizer_of(last):
+                tokenizer_for(config, other)
         except UserError as error:
             raise UserError(f"cannot average with the config of {last.location}: {error}") from None
         heads = [head_defaults({}, each.settings) for each in (last, other)]
@@ -183,6 +186,14 @@ def _average(
     finally:
         folder.discard(name)
     return output / name
+
+
+def _tokenizer_of(checkpoint: NativeCheckpoint) -> object:
+    """The stored tokenizer's keys and checksums, which compare without loading it."""
+    manifest = checkpoint.manifest
+    return manifest.tokenizer, {
+        name: file for name, file in manifest.files.items() if name != INDEX
+    }
 
 
 def _earlier_averages(
@@ -230,7 +241,11 @@ def _means(
         if is_weight(name):
             total = torch.zeros(shape, dtype=torch.float64)
             for source in sources:
-                total += source.read(name, whole(shape))
+                # In parts, since adding fp32 to fp64 first converts all of it.
+                values = source.read(name, whole(shape)).reshape(-1)
+                parts = total.view(-1).split(_VALUES_IN_CACHE), values.split(_VALUES_IN_CACHE)
+                for part, addend in zip(*parts, strict=True):
+                    part.add_(addend)
             yield name, total.div_(len(sources)).float()
 
 

@@ -183,7 +183,7 @@ def test_any_block_of_a_merged_matrix(letters, rows, columns):
 
 @pytest.mark.slow
 def test_the_commands_train_generate_and_export(tuning, saved, tmp_path):
-    values = tuning("run", **LORA, compile=None)
+    values = tuning("run", **LORA, compile=True)
     config = write_config(tmp_path / "lora.yml", values)
     result = run_script("deepy.py", "train.py", config)
     assert result.returncode == 0, result.stderr
