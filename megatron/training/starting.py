@@ -78,7 +78,8 @@ def _eager_if_short(run: Run) -> Run:
     The whole run counts, and not the steps that are left, so that a resume rounds the same way.
     """
     config = run.config
-    if config.parallel.compile is not None or join_job(config)[1].type != "cpu":
+    backend = backend_of(join_job(config)[1].type)
+    if config.parallel.compile is not None or backend.name != "cpu":
         return run
     tokens = sum(len(stage.steps) * stage.batch_size * stage.seq_length for stage in run.stages)
     if tokens * flops_per_token(config, run.vocab_size, config.seq_length) > _FLOPS_WORTH_COMPILING:
