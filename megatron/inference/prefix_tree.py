@@ -4,7 +4,7 @@ The distinct tokens lie in one row without padding, which is all that the matmul
 attention gathers each sequence's keys from it. `SharedPrefixes` does that for pairs in training.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -20,6 +20,8 @@ TAIL_SHARE = 0.25
 
 That takes a dense mask, so the others compute their prefix's scores again in the causal kernel.
 """
+MAX_TAIL_SCORES = 2**21
+"""The most scores of one head in a call with a dense mask: 512 MiB for 64 heads in fp32."""
 
 
 def can_share_prefixes(model: ModelConfig) -> bool:
@@ -39,6 +41,23 @@ def shared_lengths(rows: Sequence[Sequence[int]]) -> list[int]:
     return counts
 
 
+def is_tail(length: int, shared: int) -> bool:
+    """Whether a sequence attends with only the queries after its `shared` first tokens."""
+    return length - shared <= min(TAIL_SHARE * length, MAX_TAIL_SCORES / length)
+
+
+def _calls(lengths: Sequence[int], shared: Sequence[int]) -> Iterator[tuple[list[int], bool]]:
+    """The sequences of each attention call, and whether they are tails."""
+    are_tails = np.array(list(map(is_tail, lengths, shared)))
+    yield np.flatnonzero(~are_tails).tolist(), False
+    tails = sorted(np.flatnonzero(are_tails).tolist(), key=lambda n: shared[n] - lengths[n])
+    while tails:  # the first has the most queries
+        scores = (lengths[tails[0]] - shared[tails[0]]) * max(lengths[n] for n in tails)
+        count = max(MAX_TAIL_SCORES // scores, 1)
+        yield tails[:count], True
+        del tails[:count]
+
+
 def tree_context(
     rows: Sequence[Sequence[int]], shared: Sequence[int], device: torch.device
 ) -> tuple[Context, Indices]:
@@ -48,11 +67,8 @@ def tree_context(
     is_new = (columns >= firsts[:, None]) & (columns < lengths[:, None])
     # A shared token has the index of the nearest new token above it. So does padding, if any.
     places = np.maximum.accumulate(np.where(is_new, is_new.cumsum().reshape(is_new.shape) - 1, 0))
-    is_tail = lengths - firsts <= TAIL_SHARE * lengths
     groups, outputs = [], []
-    for members, are_tails in ((~is_tail, False), (is_tail, True)):
-        if not members.any():
-            continue
+    for members, are_tails in _calls(lengths.tolist(), shared):
         keys, stops = places[members, : lengths[members].max()], lengths[members, None]
         starts = firsts[members, None] * are_tails
         positions = starts + np.arange((stops - starts).max())

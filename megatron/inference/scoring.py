@@ -16,6 +16,7 @@ from megatron.inference.language_model import LanguageModel, argmax, longest_fir
 from megatron.inference.prefix_tree import (
     TAIL_SHARE,
     can_share_prefixes,
+    is_tail,
     shared_lengths,
     tree_context,
 )
@@ -101,10 +102,10 @@ def _families(rows: list[_Row], shares_prefixes: bool) -> list[list[tuple[int, f
     order = sorted(range(len(rows)), key=lambda index: rows[index].tokens)
     families: list[list[tuple[int, float]]] = []
     for index, shared in zip(order, shared_lengths([rows[n].tokens for n in order]), strict=True):
-        new_share = 1 - shared / len(rows[index].tokens)
-        if new_share > _MOST_NEW_SHARE:
+        length = len(rows[index].tokens)
+        if 1 - shared / length > _MOST_NEW_SHARE:
             families.append([])
-        families[-1].append((index, TAIL_SHARE if new_share <= TAIL_SHARE else 1))
+        families[-1].append((index, TAIL_SHARE if is_tail(length, shared) else 1))
     lengths = [max(len(rows[index].tokens) for index, _ in family) for family in families]
     return [families[number] for number in longest_first(lengths)]
 

@@ -3,6 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from megatron.inference import prefix_tree
 from megatron.inference.prefix_tree import shared_lengths, tree_context
 from megatron.inference.scoring import score_continuations
 from megatron.model import Context
@@ -63,6 +64,25 @@ def test_a_pass_has_no_more_tokens_than_a_batch_of_whole_rows(batch_size):
     scores = score_continuations(model, pairs)
     assert max(shape.numel() for shape in shapes) <= batch_size * 22
     assert scores[-1].log_probability == pytest.approx(by_a_full_pass(model, *pairs[-1]), rel=1e-5)
+
+
+def test_no_dense_mask_exceeds_the_limit(monkeypatch):
+    """With grouped heads, a bias, a cap or sinks, every head gets a matrix of that size."""
+    monkeypatch.setattr(prefix_tree, "MAX_TAIL_SCORES", 100)
+    model, sizes = random_model(num_kv_heads=2), []
+
+    def record(_, inputs, options):
+        query, key, _ = inputs
+        if options.get("positions"):
+            sizes.append(len(query) * query.shape[2] * key.shape[2])
+
+    model.model.module.blocks[0].attention.core.register_forward_pre_hook(record, with_kwargs=True)
+    pairs = [([*EXAMPLES, *[first] * (1 + first % 6)], [3]) for first in range(30, 50)]
+    scores = score_continuations(model, pairs)
+    assert sizes
+    assert max(sizes) <= 100
+    expected = [by_a_full_pass(model, *pair) for pair in pairs]
+    assert [score.log_probability for score in scores] == pytest.approx(expected, rel=1e-4)
 
 
 MODEL = random_model(pos_emb="alibi", sliding_window_width=4)

@@ -96,7 +96,8 @@ class AttentionCore(nn.Module):
                 return at_one_width(causal_attention, query, key, value, *options)
             return causal_attention(query, key, value, *options)
         if metadata is None:
-            metadata = self.prepare(masks_without_documents(query.shape[2], query.device))
+            length = query.shape[2] if positions is None else 1  # those need no tiles listed
+            metadata = self.prepare(masks_without_documents(length, query.device))
         table = None
         if self.bucket_of_distance is not None:
             if bias_table is None:
