@@ -198,8 +198,8 @@ def test_a_cuda_step_reads_no_value_and_reaches_the_kernels(student):
 
 
 @pytest.mark.slow
-def test_the_commands_with_the_default_compile(student, stored, tmp_path):
-    more = {"compile": None, "num_layers": 1, "mtp_num_layers": 1, "bench_steps": 2}
+def test_the_commands_with_a_compiled_teacher_and_student(student, stored, tmp_path):
+    more = {"compile": True, "num_layers": 1, "mtp_num_layers": 1, "bench_steps": 2}
     live = write_config(tmp_path / "live.yml", student | more)
     read = write_config(tmp_path / "read.yml", stored | more | {"log_dir": str(tmp_path / "read")})
     eager = ("--set", "compile=false")
