@@ -2,7 +2,7 @@
 
 Both start from the same weights, and take batches of one size from the same file, in fp32 with
 AdamW and clipping. Each runs in a process of its own, with its default settings and the
-fastest allocator.
+fastest allocator. deepy compiles, as it would in a longer run.
 """
 
 import argparse
@@ -28,6 +28,7 @@ def deepy_seconds(job: argparse.Namespace, folder: Path) -> list[float]:
         "load": job.model,
         "finetune": True,
         "num_gpus": 1,
+        "compile": True,  # the default, except for a run as short as this one
         "train_data_paths": [job.data],
         "seq_length": job.seq_length,
         "train_batch_size": job.batch_size,

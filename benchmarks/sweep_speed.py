@@ -1,6 +1,7 @@
 """Tiny runs at several learning rates: `deepy sweep` against a shell loop over `deepy train`.
 
-Both find the compile cache warm, and no run is stopped early. The losses must agree.
+On a CPU these runs are too short to be compiled by default. With `--set compile=true`, both find
+the compile cache warm. No run is stopped early, and the losses must agree.
 """
 
 import argparse
@@ -29,7 +30,7 @@ def main() -> None:
     parser.add_argument("data", help="a config that names the data, as real_text.py writes it")
     parser.add_argument("--runs", type=int, default=16)
     parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--set", nargs="+", default=[], help="such as compile=false")
+    parser.add_argument("--set", nargs="+", default=[], help="such as compile=true")
     options = parser.parse_args()
     config = [options.data, "--set", *MODEL, f"train_iters={options.steps}", "--set", "seed=1"]
     config += options.set
