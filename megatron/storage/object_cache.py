@@ -2,8 +2,10 @@
 
 An entry is written under another name while its writer holds a lock on it, and is then renamed.
 The cache is only a shortcut: where it is full, read-only or corrupt, the data is fetched again.
+Entries are private to a user, even in a folder that others can use.
 """
 
+import errno
 import fcntl
 import logging
 import os
@@ -59,7 +61,8 @@ class ObjectCache:
         """The entry's file, if it is there and has that size. This counts as a use."""
         path = self._path(key)
         with suppress(OSError):
-            if path.stat().st_size == size:
+            status = path.stat()
+            if (status.st_size, status.st_uid) == (size, os.geteuid()):
                 os.utime(path)
                 return path.open("rb", buffering=0)
             path.unlink()
@@ -93,9 +96,10 @@ class ObjectCache:
     def _draft(self, key: str, waits: bool) -> Iterator[BinaryIO]:
         """The entry's unfinished file, locked. It is removed unless it has been renamed."""
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
-        path = self.folder / f"{key}.partial"
+        with _private_file(self.folder / "lock"):  # fail before leaving a draft behind
+            path = self.folder / f"{key}.partial"
         while True:
-            with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:  # noqa: PTH123
+            with _private_file(path) as file:
                 fcntl.flock(file, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
                 if not _is_at(file, path):  # the lock's last holder renamed or removed it
                     continue
@@ -115,7 +119,7 @@ class ObjectCache:
         is_synced: bool,
     ) -> None:
         draft.truncate(0)
-        with (self.folder / "lock").open("ab") as lock:
+        with _private_file(self.folder / "lock") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not self._make_room(size):
                 return
@@ -154,6 +158,19 @@ class ObjectCache:
                         entries.append((used_at, status.st_size, now.name))
                         break
         return entries
+
+
+@contextmanager
+def _private_file(path: Path) -> Iterator[BinaryIO]:
+    """Open or create a file that no other user can read."""
+    file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b")
+    try:
+        if os.fstat(file.fileno()).st_uid != os.geteuid():
+            raise PermissionError(errno.EACCES, "another user has files there")
+        yield file
+    finally:
+        with suppress(OSError):  # closing repeats a write that a full disk has refused
+            file.close()
 
 
 def _is_at(file: BinaryIO, path: Path) -> bool:

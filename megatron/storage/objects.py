@@ -18,7 +18,10 @@ REQUEST_BYTES = 1 << 22
 GAP_BYTES = 1 << 17
 """Ranges this close share a request: fetching the bytes between them is cheaper than another."""
 _HASH_FIELDS = ("md5hash", "etag", "blob_id")
-_TIME_FIELDS = ("lastmodified", "last_modified", "last-modified", "mtime", "updated", "created")
+_TIME_FIELDS = (
+    *("lastmodified", "last_modified", "last-modified", "mtime", "modificationtime", "modify"),
+    *("updated", "created"),
+)
 _T = TypeVar("_T")
 
 
@@ -107,7 +110,12 @@ def _describe(url: str, store: Any, key: str) -> RemoteObject:
         raise FileNotFoundError(url)
     if info["size"] is None:
         raise UserError(f"the server of {url} does not give its size. Copy it to a disk")
-    return RemoteObject(url, info["size"], version_of(info), _first_of(info, _TIME_FIELDS))
+    if not (version := version_of(info)):
+        raise UserError(
+            f"the server of {url} does not give an ETag or a time, so a change to the file would "
+            "go unnoticed. Copy it to a disk"
+        )
+    return RemoteObject(url, info["size"], version, _first_of(info, _TIME_FIELDS))
 
 
 def read_ranges(

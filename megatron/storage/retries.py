@@ -30,7 +30,7 @@ def retrying(url: str, call: Callable[[], _T], outlasts_outages: bool = False) -
     A missing object (`FileNotFoundError`) and refused credentials are not retried. A run that is
     training sets `outlasts_outages`: then those two get that time, and other errors have no limit.
     """
-    began, pause = time.monotonic(), _FIRST_PAUSE
+    began, pause, was_refusal = time.monotonic(), _FIRST_PAUSE, False
     while True:
         try:
             return call()
@@ -42,7 +42,10 @@ def retrying(url: str, call: Callable[[], _T], outlasts_outages: bool = False) -
                 raise
             reason = without_credentials(f"{type(error).__name__}: {error}")
             limits = (RETRY_SECONDS, math.inf) if outlasts_outages else (0, RETRY_SECONDS)
-            if time.monotonic() - began >= limits[0 if _is_refusal(error) else 1]:
+            if (is_refusal := _is_refusal(error)) and not was_refusal:
+                began = time.monotonic()  # a store that is coming back may refuse at first
+            was_refusal = is_refusal
+            if time.monotonic() - began >= limits[0 if is_refusal else 1]:
                 raise UserError(
                     f"cannot read {url} ({reason}). Check the URL, the network and the credentials"
                 ) from None

@@ -5,6 +5,7 @@ import random
 import shutil
 import threading
 from typing import get_args
+from unittest.mock import Mock
 
 import fsspec
 import numpy as np
@@ -184,6 +185,18 @@ def test_an_outage_ends_a_start_but_not_a_run(s3, monkeypatch, caplog):
         s3.proxy.fault = lambda request, status=status: status
         with pytest.raises(UserError, match=f"data_path: cannot read {s3.url}/a.idx"):
             make_plan(data_path=f"{s3.url}/a")
+
+
+def test_a_refusal_at_the_end_of_a_long_outage_gets_its_own_minute(monkeypatch):
+    def answer(*errors):
+        clock = Mock(monotonic=Mock(return_value=0))
+        clock.sleep = lambda _: setattr(clock.monotonic, "return_value", clock.monotonic() + 25)
+        monkeypatch.setattr(retries, "time", clock)
+        return retries.retrying("s3://a", Mock(side_effect=[*errors, 7]), outlasts_outages=True)
+
+    assert answer(*[OSError] * 9, PermissionError, FileNotFoundError) == 7
+    with pytest.raises(UserError, match="PermissionError"):
+        answer(OSError, *[PermissionError] * 4)
 
 
 def test_a_missing_object_and_a_credential_are_refused(s3):

@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import resource
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
@@ -10,6 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from megatron.errors import UserError
 from megatron.storage import objects
 from megatron.storage.object_cache import ObjectCache
 
@@ -48,6 +50,41 @@ def test_a_folder_that_cannot_be_written_only_costs_a_warning(tmp_path, caplog):
     (tmp_path / "file").touch()
     assert ObjectCache(tmp_path / "file", 999).get(KEYS[0], 256, lambda: CONTENT) == CONTENT
     assert "Set object_cache_path" in caplog.text
+
+
+def test_a_disk_that_fills_up_during_a_write_only_costs_a_warning(tmp_path, monkeypatch, caplog):
+    fill, limits = ObjectCache._fill, resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def on_a_full_disk(blocks):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+        yield from blocks
+
+    def failing_fill(cache, key, draft, size, blocks, is_synced):
+        fill(cache, key, draft, size, on_a_full_disk(blocks), is_synced)
+
+    monkeypatch.setattr(ObjectCache, "_fill", failing_fill)
+    try:
+        content = ObjectCache(tmp_path, 999).get(KEYS[0], 256, lambda: CONTENT)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert content == CONTENT and "cannot write" in caplog.text
+    assert [path.name for path in tmp_path.iterdir()] == ["lock"]
+
+
+def test_users_who_share_a_folder_share_no_entries(tmp_path, monkeypatch):
+    cache = ObjectCache(tmp_path, 999)
+    cache.get(KEYS[0], 256, lambda: CONTENT)
+    assert {path.stat().st_mode & 0o077 for path in tmp_path.iterdir()} == {0}
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    assert cache.get(KEYS[0], 256, lambda: CONTENT[::-1]) == CONTENT[::-1]
+
+
+def test_an_object_without_a_version_is_refused(monkeypatch):
+    """The caches would go on serving it after it was replaced."""
+    store = fsspec.filesystem("memory")
+    monkeypatch.setattr(type(store), "info", lambda *_: {"type": "file", "size": 9})
+    with pytest.raises(UserError, match="an ETag or a time"):
+        objects.find_object("memory://a.bin")
 
 
 def _die_while_writing(folder):
