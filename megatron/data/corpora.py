@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, pairwise, zip_longest
 
@@ -29,7 +29,7 @@ class Corpora:
         data: DataConfig,
         check: FileCheck | None,
         checksums: Checksums,
-        planned: Container[str] = (),
+        planned: Collection[str] = (),
     ) -> None:
         """`planned` has the fingerprints in a resumed run's plan."""
         if not (data.data_path or data.train_data_paths):

@@ -101,7 +101,8 @@ class Source:
     def _open(self) -> Documents:
         plan, planned = self._plan, self.planned
         checksums = Checksums(plan.data_cache_path, plan.checksums)
-        file = open_tokens(planned.prefix, planned.labels, checksums, [planned.fingerprint])
+        known, by_sequence = [planned.fingerprint], plan.sample_order == "neox"
+        file = open_tokens(planned.prefix, planned.labels, checksums, known, by_sequence)
         if (file.fingerprint, checksums.of(file)) != (planned.fingerprint, planned.checksum):
             raise UserError(
                 f"{planned.name} is not the data that this run was planned on. "

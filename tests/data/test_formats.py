@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron.data import IGNORED_LABEL, Samples, TokenFile
+from megatron.data import IGNORED_LABEL, Samples, TokenFile, write_token_file
 from megatron.data.files import token_file
 from megatron.data.files.joined import open_documents, prefixes_at
 from megatron.errors import UserError
@@ -92,6 +92,56 @@ def test_a_run_that_read_sentences_goes_on_reading_them(tmp_path):
     assert samples(prefix, sample_order="neox") == samples(apart, sample_order="neox")
     earlier = make_plan(data_path=apart)
     assert read(resumed(earlier, 5, data_path=prefix), range(30)) == samples(apart)
+
+
+@pytest.mark.parametrize("order", ["neox", "whole_epochs"])
+def test_a_run_that_read_sentences_keeps_labels_that_mark_no_documents(tmp_path, order):
+    sentences = [ids for document in in_sentences(TEXTS) for ids in document]
+    prefix = write_megatron(tmp_path / "a", in_sentences(TEXTS))
+    keys = {"train_label_data_paths": [write(tmp_path / "l", sentences)], "sample_order": order}
+    earlier = make_plan(train_data_paths=[write(tmp_path / "apart", sentences)], **keys)
+    later = resumed(earlier, 5, train_data_paths=[prefix], **keys)
+    assert read(later, range(30)) == read(earlier, range(30))
+
+
+def test_gpt_neox_order_reads_sentences_from_a_folder_too(tmp_path):
+    (tmp_path / "d").mkdir()
+    write_megatron(tmp_path / "d/a", in_sentences(TEXTS[:5]))
+    write_megatron(tmp_path / "d/b", in_sentences(TEXTS[5:]))
+    whole = write_megatron(tmp_path / "whole", in_sentences(TEXTS))
+    plans = [make_plan(data_path=name, sample_order="neox") for name in (whole, f"{tmp_path}/d")]
+    assert read(plans[0], range(30)) == read(plans[1], range(30))
+
+
+def test_a_folder_named_for_labels_gives_its_label_files(tmp_path):
+    for name, texts in [("a", TEXTS[:5]), ("b", TEXTS[5:])]:
+        write(tmp_path / f"d/{name}_text_document", texts)
+        odd = [[token if token % 2 else IGNORED_LABEL for token in ids] for ids in texts]
+        write_token_file(tmp_path / f"d/{name}_label_document", odd, 1 << 20)
+    plan = make_plan(train_data_paths=[f"{tmp_path}/d"], train_label_data_paths=[f"{tmp_path}/d"])
+    labels = Samples(plan, "train", VOCAB_SIZE).read(np.arange(9)).labels
+    assert set(labels[labels != IGNORED_LABEL] % 2) == {1}
+
+
+def test_a_folder_with_both_parts_and_their_merge_is_refused(tmp_path):
+    texts = numbered_documents([40] * 6)
+    write(tmp_path / "a", texts[:2])
+    write(tmp_path / "b", [texts[0], *texts[2:]])  # it only begins alike
+    assert len(documents_of(tmp_path)) == 7
+    write(tmp_path / "all", documents_of(tmp_path))
+    with pytest.raises(UserError, match=r"all begins with the documents of .*/a,"):
+        documents_of(tmp_path)
+
+
+@pytest.mark.parametrize("place", ["disk", "store"])
+def test_a_last_slash_tells_a_folder_from_a_prefix_of_its_name(request, tmp_path, place):
+    url, folder = request.getfixturevalue("s3")[:2] if place == "store" else [tmp_path] * 2
+    for name, texts in [("web", TEXTS[:4]), ("web/a", TEXTS[4:9]), ("web/b", TEXTS[9:])]:
+        write(folder / name, texts)
+    write(folder / "web/empty", [])
+    assert documents_of(f"{url}/web") == TEXTS[:4]
+    [source] = make_plan(data_path=f"{url}/web/").sets["train"].sources
+    assert documents_of(source.prefix) == TEXTS[4:]
 
 
 @pytest.mark.parametrize("metadata", [None, "gpt2", "gpt2|{0}", "Unknown Tokenizer|{0}|{0}"])

@@ -85,7 +85,9 @@ def chunks(values: Content) -> Iterator[np.ndarray]:
 
 def resolved(name: str | Path) -> str:
     """The name, with a `file://` URL as a path. A URL with a credential is refused."""
-    return str(locate(name)) if isinstance(name, str) and is_url(name) else str(name)
+    if isinstance(name, str) and is_url(name):
+        return str(locate(name)) + "/" * name.endswith("/")  # a folder, never a prefix
+    return str(name)
 
 
 def exists(name: str) -> bool:

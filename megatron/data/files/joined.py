@@ -20,6 +20,7 @@ from megatron.runtime.threads import map_in_threads
 from megatron.storage.paths import is_url
 
 LABEL_ENDING = "_label_document"
+_COMPARED_TOKENS = 32
 _SIDE_FILE = re.compile(r"\.(bin|idx|meta\.json)$|(?<=\.ds)\.(index|loss|metadata)$")
 
 
@@ -82,7 +83,7 @@ def prefixes_at(name: str) -> list[str]:
         if not is_pattern and exists(prefix + format_of(prefix).index_ending):
             return [prefix]
     if is_url(name) and not glob.has_magic(name):
-        stem = f"{name}/*"
+        stem = f"{name.rstrip('/')}/*"
     elif _is_folder(name):
         stem = f"{glob.escape(name.rstrip('/'))}/*"
     found, pattern = set(), stem.rpartition("/")[2]
@@ -101,19 +102,40 @@ def _is_folder(name: str) -> bool:
     return not is_url(name) and exists(f"{name}/.")
 
 
-def corpus_prefixes(name: str) -> list[str]:
-    """The token files of a data path, without the label files that lie among them."""
+def corpus_prefixes(name: str, as_labels: bool = False) -> list[str]:
+    """The files of a data path. Where it has both token and label files, only one kind counts."""
     prefixes = prefixes_at(name)
-    return [prefix for prefix in prefixes if not prefix.endswith(LABEL_ENDING)] or prefixes
+    return [each for each in prefixes if each.endswith(LABEL_ENDING) == as_labels] or prefixes
 
 
-def open_documents(name: str, cache_path: str | None, by_sequence: bool = False) -> Documents:
-    """Open a data path. `by_sequence` applies to a single file."""
-    prefixes = corpus_prefixes(name)
+def open_documents(
+    name: str, cache_path: str | None, by_sequence: bool = False, as_labels: bool = False
+) -> Documents:
+    """Open a data path. With `by_sequence`, sentences are not joined into documents."""
+    prefixes = corpus_prefixes(name, as_labels)
     if not prefixes and (glob.has_magic(name) or _is_folder(name)):
         raise UserError(f"there is no .bin/.idx pair or .ds file at {name}")
+    opened = partial(TokenFile, cache_path=cache_path, by_sequence=by_sequence)
     if len(prefixes) <= 1:
-        return TokenFile(next(iter(prefixes), name), cache_path, by_sequence)
-    threads = OPENED_AT_ONCE if is_url(prefixes[0]) else 1
-    parts = map_in_threads(partial(TokenFile, cache_path=cache_path), prefixes, threads)
+        return opened(next(iter(prefixes), name))
+    parts = map_in_threads(opened, prefixes, OPENED_AT_ONCE if is_url(prefixes[0]) else 1)
+    if not as_labels:
+        _refuse_merge_among(parts)
     return JoinedFiles(resolved(name), parts, cache_path)
+
+
+def _refuse_merge_among(parts: Sequence[TokenFile]) -> None:
+    """Refuse the output of `deepy merge-data` beside its inputs. It begins with the first input."""
+    longest: dict[tuple[int, ...], TokenFile] = {}
+    for part in sorted(filter(len, parts), key=len, reverse=True):
+        whole = longest.setdefault(tuple(part.first_tokens(_COMPARED_TOKENS).tolist()), part)
+        last = len(part) - 1
+        if (
+            len(part) < len(whole)
+            and np.array_equal(part.lengths, whole.lengths[: len(part)])
+            and np.array_equal(part[last], whole[last])
+        ):
+            raise UserError(
+                f"{whole.prefix} begins with the documents of {part.prefix}, which would come "
+                "twice. Name only the merged file, or a glob that leaves it out"
+            )

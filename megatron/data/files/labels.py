@@ -1,6 +1,6 @@
 """GPT-NeoX's label files: a label for each token of a token file, negative where none is scored."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import groupby
 
@@ -121,7 +121,7 @@ def open_tokens(
     name: str,
     label_name: str | None,
     checksums: Checksums,
-    planned: Container[str] = (),
+    planned: Iterable[str] = (),
     by_sequence: bool = False,
 ) -> Documents:
     """Open a data path and its labels.
@@ -129,20 +129,20 @@ def open_tokens(
     A file of sentences is read by document, unless `by_sequence` is set or the run's `planned`
     fingerprints show that it has read the file by sentence, as earlier releases did.
     """
+    text = open_documents(name, checksums.cache_path, by_sequence)
+    hashes = {fingerprint.partition("+")[0] for fingerprint in planned} if _joins(text) else ()
+    if hashes and text.sampled_hash not in hashes:
+        sentences = open_documents(name, checksums.cache_path, by_sequence=True)
+        text = sentences if sentences.sampled_hash in hashes else text
+    if not label_name:
+        return text
+    labels = open_documents(label_name, checksums.cache_path, not _joins(text), as_labels=True)
+    return LabelledFile(text, labels, checksums)
 
-    def opened(by_sequence: bool) -> Documents:
-        text = open_documents(name, checksums.cache_path, by_sequence)
-        if not label_name:
-            return text
-        labels = open_documents(label_name, checksums.cache_path, by_sequence)
-        return LabelledFile(text, labels, checksums)
 
-    file = opened(by_sequence)
-    is_joined = file.parts[0].index.sequences > len(file.parts[0])
-    if is_joined and planned and file.fingerprint not in planned:
-        sentences = opened(by_sequence=True)
-        return sentences if sentences.fingerprint in planned else file
-    return file
+def _joins(file: Documents) -> bool:
+    """Whether the file's documents are joined from sentences."""
+    return any(part.index.sequences > len(part) for part in file.parts)
 
 
 def labels_beside(prefix: str) -> str:

@@ -133,6 +133,11 @@ class TokenFile(Documents):
         """Runs of tokens from all over the file."""
         return _probe(self.tokens) if self._fetched_probe is None else self._fetched_probe
 
+    def first_tokens(self, count: int) -> np.ndarray:
+        """Up to `PROBE_TOKENS` tokens. They cost no request to a store."""
+        start = self.probe() if self.is_remote else self.tokens
+        return np.asarray(start[: min(count, len(self.tokens))])
+
     def _stamp(self) -> list[tuple[object, ...]] | None:
         """The files' sizes, and versions or times. A tool can reset the mtime but not the ctime."""
         if self.is_remote:
