@@ -78,12 +78,18 @@ _INITIAL_KEYS = (
 
 
 def changes_since(checkpoint: Checkpoint, config: Config, keys: Iterable[str]) -> list[str]:
-    """Describe how `keys` differ. Only native checkpoints store every key's resolved value."""
+    return describe_differences(*values_now_and_stored(checkpoint, config, keys))
+
+
+def values_now_and_stored(
+    checkpoint: Checkpoint, config: Config, keys: Iterable[str]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The values of `keys` on both sides. Only native checkpoints store every resolved value."""
     if not isinstance(checkpoint, NativeCheckpoint):
-        return []
+        return {}, {}
     resolved = config.resolved()
     wanted = {key: resolved[key] for key in keys if key in resolved}
-    return describe_differences(wanted, {key: _stored(checkpoint, key) for key in wanted})
+    return wanted, {key: _stored(checkpoint, key) for key in wanted}
 
 
 def check_fixed_keys(source: Checkpoint, config: Config, is_rerun: bool) -> None:
