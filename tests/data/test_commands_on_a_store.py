@@ -13,8 +13,7 @@ from tests.support.harness import column, read_metrics, run_script, train, write
 from tests.support.s3 import SECRET_KEY
 
 
-def test_inspect_and_verify_say_what_they_say_of_a_disk(s3, capsys, monkeypatch):
-    monkeypatch.setattr(token_files.signal, "signal", lambda *_: None)
+def test_inspect_and_verify_say_what_they_say_of_a_disk(s3, capsys):
     write_pair(s3.path / "a", DOCUMENTS, has_record=True)
     write_datatrove(s3.path / "b.ds", DOCUMENTS, 4, "gpt2|4", lambda ids: ids > 9)
     said = []
