@@ -73,6 +73,8 @@ class GuardConfig(Section):
     """How many losses in a row must exceed `spike_threshold` to make a spike."""
     spike_margin: PositiveInt = 20
     """A rollback also skips the batches of this many steps before and after the spike. It never
-    reaches back past a data phase or an earlier rollback."""
+    reaches back past a data phase, an earlier rollback, or a resume that changed how the model is
+    trained, such as its learning rate."""
     max_rollbacks: PositiveInt = 20
-    """Stop at a spike once the run has rolled back this often."""
+    """Stop at a spike once the run has rolled back this often. A run also stops where it would
+    skip batches at the same step for the third time."""

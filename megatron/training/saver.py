@@ -105,14 +105,17 @@ class Saver:
         self._collect(wait=False)
         return [self._messages.popleft() for _ in range(len(self._messages))]
 
+    def newest_step(self, since: int, matches: Callable[[NativeCheckpoint], bool]) -> int | None:
+        """The run's newest checkpoint that `matches`, of step `since` or later."""
+        self._finish_saves()
+        return self.store.newest_step(since, matches) if self.store else None
+
     def rewind(self, step: int, amend: Amendment | None = None) -> int | None:
         """Make the newest intact checkpoint up to `step` the one to resume from. Return its step.
 
         `amend` changes its progress. Later checkpoints are set aside. None means there is none.
         """
-        with suppress(NotFiniteError):  # which is what the run goes back from
-            self._collect(wait=True)
-        self._collect(wait=True)
+        self._finish_saves()
         found = self.store.rewind(step, amend) if self.store else None
         if found is not None:
             self._unsaved = None
@@ -123,6 +126,11 @@ class Saver:
         self._thread.shutdown()
         if self.store:
             self.store.close()
+
+    def _finish_saves(self) -> None:
+        with suppress(NotFiniteError):  # which is what the run goes back from
+            self._collect(wait=True)
+        self._collect(wait=True)
 
     def _submit(self, job: Callable[[], None]) -> None:
         self._jobs.append(self._thread.submit(job))

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 from megatron.checkpoint.base import Progress, is_weight
-from megatron.checkpoint.corruption import CorruptCheckpoints
+from megatron.checkpoint.corruption import CorruptCheckpoints, CorruptionError
 from megatron.checkpoint.native.callback_state import REFERENCE_PREFIX
 from megatron.checkpoint.native.contents import TokenizerFiles, write_description, write_shard
 from megatron.checkpoint.native.format import MANIFEST, Manifest, step_name
@@ -16,6 +16,7 @@ from megatron.checkpoint.native.lock import (
     unless_unreachable,
 )
 from megatron.checkpoint.native.lookup import check_upload, own_progress
+from megatron.checkpoint.native.reader import NativeCheckpoint
 from megatron.checkpoint.native.retention import Retention
 from megatron.checkpoint.native.save_folder import SaveFolder, save_folder
 from megatron.checkpoint.native.snapshot import HostBlock
@@ -119,6 +120,19 @@ class RunStore:
             with self._warning("older checkpoints were not deleted"), _as_save_error(0):
                 self.lock.confirm()
                 self.retention.delete_surplus()
+
+    def newest_step(self, since: int, matches: Callable[[NativeCheckpoint], bool]) -> int | None:
+        """The run's newest checkpoint that `matches`, of step `since` or later."""
+
+        def search() -> int | None:
+            steps = [m.step for m in self._folder.manifests_of(self._run_id) if m.step >= since]
+            for step in reversed(steps):
+                with suppress(CorruptionError):
+                    if matches(NativeCheckpoint(self._folder.root / step_name(step))):
+                        return step
+            return None
+
+        return from_first(self.ranks, search)
 
     def rewind(self, step: int, amend: Amendment | None) -> int | None:
         def saved_steps() -> list[int]:

@@ -5,19 +5,22 @@ make it at the same step, and a resume makes it again.
 """
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NoReturn
 
-from megatron.checkpoint import Counters, Progress
+from megatron.checkpoint import Counters, NativeCheckpoint, Progress
+from megatron.checkpoint.native.run_store import Amendment
 from megatron.config.data import DataPhase
 from megatron.errors import UserError
 from megatron.training.callbacks import health
 from megatron.training.logging.records import Evaluation
-from megatron.training.rerun import changes_since
+from megatron.training.rerun import ADJUSTABLE_KEYS, changes_since
 from megatron.training.run import Run
 from megatron.training.trainer import Callback, Rollback, Trainer
 
 _NEWEST_LOSS_WEIGHT = 0.05
+_MOST_SKIPS_AT_A_STEP = 2
 _KEYS_THAT_SHIFT_THE_LOSS = ("embedding_temperature", "hidden_dropout", "attention_dropout")
 _LOWER_RATE = "a lower learning rate, with spike_threshold, or in bf16 if this is fp16"
 
@@ -40,15 +43,7 @@ class Guards(Callback):
             trainer.reporter.event(step, "diverged", detail)
             trainer.reporter.print(f"warning: the run has diverged by step {step}: {detail}")
         if config.spike_threshold and counters.bad_losses_in_a_row >= config.spike_steps:
-            spike = range(step - counters.bad_losses_in_a_row + 1, step + 1)
-            if (count := len(run.data_plan.rollbacks)) < config.max_rollbacks:
-                _roll_back(trainer, spike)
-            _fail(
-                trainer,
-                f"the loss spiked in steps {spike.start} to {step}. The run has rolled back "
-                f"{count} times (max_rollbacks).",
-                "a lower learning rate, or a higher spike_margin and max_rollbacks",
-            )
+            _roll_back(trainer, range(step - counters.bad_losses_in_a_row + 1, step + 1))
         if counters.skips_in_a_row >= config.max_skipped_steps:
             _fail(
                 trainer,
@@ -80,12 +75,12 @@ def judge(run: Run, before: Counters, loss: float, skipped: bool) -> dict[str, A
     """Return the guards' counters after one more step."""
     stage = run.stage_at(before.step + 1)
     has_new_data = stage.blend != run.stage_at(max(before.step, 1)).blend
-    usual = None if has_new_data else before.usual_loss
+    is_new_loss = has_new_data or _is_first_step_of_changed_loss(run, before)
+    usual = None if is_new_loss else before.usual_loss
     highest = math.inf if usual is None else usual + (run.config.guards.spike_threshold or math.inf)
     is_good = math.isfinite(loss) and loss <= highest
     if is_good:
         usual = loss if usual is None else usual + _NEWEST_LOSS_WEIGHT * (loss - usual)
-    is_new_loss = has_new_data or _is_first_step_of_changed_loss(run, before)
     return {
         "skips_in_a_row": before.skips_in_a_row + 1 if skipped else 0,
         "bad_losses_in_a_row": 0 if is_good else before.bad_losses_in_a_row + 1,
@@ -129,11 +124,24 @@ def _check_last_steps(trainer: Trainer, tolerated: int) -> None:
         _fail(trainer, f"the run has diverged: {detail}.")
 
 
-def _fail(trainer: Trainer, cause: str, remedy: str = _LOWER_RATE) -> NoReturn:
-    """Make the last good checkpoint the one to resume from, and stop the run."""
+def _fail(
+    trainer: Trainer,
+    cause: str,
+    remedy: str = _LOWER_RATE,
+    suspects: Sequence[int] = (),
+    amend: Amendment | None = None,
+) -> NoReturn:
+    """Make the last good checkpoint the one to resume from, and stop the run.
+
+    After a spike, it is from before the first of the steps `suspects` that has one before it.
+    """
     run, saver, counters = trainer.run, trainer.saver, trainer.meter.last_read
-    last = trusted_step(run, counters)
-    good = saver.rewind(min(last, counters.health.before_limit) if counters.health else last)
+    lasts = [step - 1 for step in suspects]
+    last = lasts[0] if lasts else max(counters.step - counters.bad_losses_in_a_row - 1, 0)
+    if counters.health:
+        last = min(last, counters.health.before_limit)
+    found = (saver.rewind(step, amend) for step in (last, *lasts))
+    good = next((step for step in found if step is not None), None)
     trainer.reporter.print(*saver.messages())
     if good is None:
         where = " in a new save and log_dir," * (run.is_saved or saver.has_saved)
@@ -161,26 +169,67 @@ def _roll_back(trainer: Trainer, spike: range) -> NoReturn:
 
     Which batches are skipped does not depend on which checkpoint the run goes back to.
     """
-    run, margin = trainer.run, trainer.config.guards.spike_margin
-    last = spike[-1] + margin
-    # Across a phase or an earlier skip, steps and batches no longer count alike.
-    wanted = max(spike.start - margin, run.stage_at(spike.start).steps[0])
+    run, config = trainer.run, trainer.config.guards
+    cause = f"the loss spiked in steps {spike.start} to {spike[-1]}"
+    last = spike[-1] + config.spike_margin
     # A run that was just given spike_threshold may have no checkpoint older than its start.
-    for first in (wanted, min(run.start.counters.step + 1, spike.start)):
-        skip = DataPhase(step=first, skip_steps=last + 1 - first)
-        plan = run.data_plan.model_copy(update={"rollbacks": (*run.data_plan.rollbacks, skip)})
-        amend = partial(
-            Progress.model_copy, update={"data_plan": plan, "schedule": run.start.schedule}
+    firsts = (_first_suspect_step(trainer, spike), min(run.start.counters.step + 1, spike.start))
+    skips = run.data_plan.rollbacks
+    if (tries := sum(skip.step == firsts[0] for skip in skips)) >= _MOST_SKIPS_AT_A_STEP:
+        _fail(
+            trainer,
+            f"{cause}. Skipping batches at step {firsts[0]} has failed {tries} times.",
+            "a lower learning rate, or a higher spike_margin if a long stretch of the data is bad",
+            firsts,
+            partial(_without_skips_at, firsts[0]),
         )
+    if len(skips) >= config.max_rollbacks:
+        _fail(
+            trainer,
+            f"{cause}. The run has rolled back {len(skips)} times (max_rollbacks).",
+            "a lower learning rate, or a higher spike_margin and max_rollbacks",
+            firsts,
+        )
+    # An override applies again, and without it the checkpoint keeps the schedule that was good.
+    schedule = {} if run.config.optim.override_lr_scheduler else {"schedule": run.start.schedule}
+    for first in firsts:
+        skip = DataPhase(step=first, skip_steps=last + 1 - first)
+        plan = run.data_plan.model_copy(update={"rollbacks": (*skips, skip)})
+        amend = partial(Progress.model_copy, update={"data_plan": plan, **schedule})
         if (step := trainer.saver.rewind(first - 1, amend)) is not None:
-            detail = (
-                f"the loss spiked in steps {spike.start} to {spike[-1]}: back to step {step}, "
-                f"and on without the batches of steps {first} to {last}"
-            )
+            batches = f"the batches of steps {first} to {last}"
+            if tries:
+                batches = f"{skip.skip_steps} more batches from step {first}"
+            detail = f"{cause}: back to step {step}, and on without {batches}"
             trainer.reporter.event(first, "rolled_back", detail)
             trainer.reporter.print(f"warning: {detail}", *trainer.saver.messages())
             raise Rollback
     raise UserError(
-        f"the loss spiked in steps {spike.start} to {spike[-1]}, and save has no intact checkpoint "
-        "from before them to roll back to. Remove spike_threshold to continue as it is."
+        f"{cause}, and save has no intact checkpoint from before them to roll back to. Remove "
+        "spike_threshold to continue as it is."
     )
+
+
+def _first_suspect_step(trainer: Trainer, spike: range) -> int:
+    """The first step that a rollback undoes."""
+    run = trainer.run
+
+    def was_trained_otherwise(saved: NativeCheckpoint) -> bool:
+        has_other_schedule = saved.manifest.progress.schedule != run.start.schedule
+        return has_other_schedule or bool(changes_since(saved, run.config, ADJUSTABLE_KEYS))
+
+    # Across a phase or an earlier skip, steps and batches no longer count alike.
+    first = max(spike.start - run.config.guards.spike_margin, run.stage_at(spike.start).steps[0])
+    # The steps before a change of config cannot be repeated as they were. They stay, if the next
+    # loss showed their weights to be good. Rotation keeps every checkpoint within the margin.
+    changed = trainer.saver.newest_step(first, was_trained_otherwise)
+    return changed + 1 if changed is not None and changed + 1 < spike.start else first
+
+
+def _without_skips_at(step: int, progress: Progress) -> Progress:
+    """Give back the batches that were skipped in vain, unless the checkpoint is past that step."""
+    if progress.data_plan is None or progress.counters.step >= step:
+        return progress
+    skips = tuple(skip for skip in progress.data_plan.rollbacks if skip.step != step)
+    plan = progress.data_plan.model_copy(update={"rollbacks": skips})
+    return progress.model_copy(update={"data_plan": plan})

@@ -151,6 +151,43 @@ def test_spikes_without_end_stop_the_run_at_a_sound_checkpoint(spiky, tmp_path):
     assert open_checkpoint(values["save"]).progress.counters.step == 15
 
 
+def _at_rate(values, lr):
+    return values | {"optimizer": {"type": "Adam", "params": {"lr": lr}}}
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_rate_that_is_too_high_costs_neither_checkpoints_nor_batches(spiky, tmp_path, ranks):
+    spiky |= {"train_iters": 18, "checkpoint_factor": 4, "keep_last_n_checkpoints": 3}
+    values = named(spiky, tmp_path, "save")
+    train(values | {"exit_interval": 12}, ranks)
+    keys = {"spike_threshold": 1.0, "spike_margin": 8, "override_lr_scheduler": True}
+    with pytest.raises(UserError, match=r"at step 13 has failed.* Resume from step 12,"):
+        train(_at_rate(values, 30) | keys, ranks)
+    assert [step for event, step in events(values) if event == "rolled_back"] == [13, 13]
+    assert list(step_folders(Path(values["save"]))) == [4, 8, 12]
+    [console] = Path(values["log_dir"]).glob("*_stdout.txt")
+    assert "\noptimizer.params.lr changed from 0.02 to 30\n" in console.read_text()
+    unbroken = train(named(spiky, tmp_path, "unbroken"), ranks)
+    assert repeatable(train(values, ranks)) == repeatable(unbroken)
+
+
+def test_a_rollback_keeps_the_steps_before_a_change_that_an_earlier_job_made(spiky, tmp_path):
+    values = named(spiky, tmp_path, "save") | ROLLBACK | {"checkpoint_factor": 6}
+    train(values | {"exit_interval": 18})
+    values = _at_rate(values, 1e-2)
+    train(values | {"exit_interval": 20, "override_lr_scheduler": True})
+    train(values)
+    assert events(values)[-2:] == [("rolled_back", 19), ("resumed", 18)]
+
+
+def test_a_failure_names_a_checkpoint_that_is_within_the_margin(spiky, tmp_path):
+    values = named(spiky, tmp_path, "save") | {"keep_last_n_checkpoints": 1}
+    train(values | {"exit_interval": 19})
+    keys = {"spike_steps": 1, "spike_margin": 1, "max_rollbacks": 1}
+    with pytest.raises(UserError, match=r"\(max_rollbacks\)\. Resume from step 19,"):
+        train(values | ROLLBACK | keys)
+
+
 def test_rolling_back_needs_checkpoints(tiny):
     with pytest.raises(UserError, match="spike_threshold rolls back to a checkpoint"):
         plan(tiny | ROLLBACK)
