@@ -1,5 +1,6 @@
 """The keys that a config takes from a checkpoint, and the check that the two agree."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from megatron.checkpoint.base import Checkpoint, is_weight
@@ -13,6 +14,7 @@ from megatron.tokenizer import build_tokenizer
 
 # The keys that fine-tuning for longer contexts changes.
 _CONTEXT_KEYS = ("rotary_emb_base", "rope_scaling", "sliding_window_width")
+_UNSET = "not set"
 
 
 def config_of_checkpoint(settings: Settings, checkpoint: Checkpoint) -> Config:
@@ -64,11 +66,28 @@ def check_same_model(
 
 
 def describe_differences(wanted: dict[str, Any], stored: dict[str, Any]) -> list[str]:
-    return [
-        f"{key} is {value}, but {stored[key]} there"
-        for key, value in wanted.items()
-        if key in stored and stored[key] != value
-    ]
+    return [f"{key} is {new}, but {old} there" for key, new, old in changed_entries(wanted, stored)]
+
+
+def changed_entries(
+    wanted: dict[str, Any], stored: dict[str, Any]
+) -> Iterator[tuple[str, Any, Any]]:
+    """The path and both values of each innermost entry that differs, under the keys of both."""
+    for key, new in wanted.items():
+        if key not in stored or (old := stored[key]) == new:
+            continue
+        if isinstance(new, dict) and isinstance(old, dict):
+            sides = ({f"{key}.{k}": side.get(k, _UNSET) for k in new | old} for side in (new, old))
+            yield from changed_entries(*sides)
+        elif _holds_mappings(new) and _holds_mappings(old) and len(new) == len(old):
+            sides = ({f"{key}[{i}]": each for i, each in enumerate(side)} for side in (new, old))
+            yield from changed_entries(*sides)
+        else:
+            yield key, new, old
+
+
+def _holds_mappings(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(each, dict) for each in value)
 
 
 def _is_published_so(config: Config, checkpoint: Checkpoint) -> bool:

@@ -1,6 +1,7 @@
 """A run: its config, checked against the tokenizer, the data and the checkpoint."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -51,6 +52,8 @@ class Run:
     """The corrupt checkpoints that were skipped."""
     callback_states: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The callbacks' saved state, once `start_run` has read it. Each callback takes its own out."""
+    follows_rollback: bool = False
+    """Whether this process has trained the same model already."""
 
     @property
     def source(self) -> Checkpoint | None:
@@ -139,7 +142,8 @@ def plan_run(settings: Settings, world_size: int, faults: CorruptCheckpoints | N
     """Check the config against the tokenizer, the data and the checkpoint."""
     saving = build_section(CheckpointConfig, settings)
     faults = {} if faults is None else faults
-    found = find_start_point(saving, faults)
+    with blaming("cooldown_from") if settings.values.get("cooldown_from") else nullcontext():
+        found = find_start_point(saving, faults)
     config = config_with(settings, found.checkpoint)
     layout = config.parallel.layout(world_size)
     batch_size = found.batch_size or config.training.batching(layout.data).size

@@ -17,7 +17,7 @@ from megatron.checkpoint import (
     own_progress,
     starting_point,
 )
-from megatron.checkpoint.compatibility import describe_differences
+from megatron.checkpoint.compatibility import changed_entries, describe_differences
 from megatron.checkpoint.lora import stored_lora
 from megatron.checkpoint.mtp import missing_mtp_layers
 from megatron.checkpoint.native.lookup import as_own_upload, is_inside
@@ -30,11 +30,11 @@ from megatron.optim.optimizer import learning_rate
 from megatron.training.example_data import check_same_head
 from megatron.training.rerun import (
     ADJUSTABLE_KEYS,
-    changes_since,
     check_fixed_keys,
     check_load,
     check_optimizer_was_saved,
     check_steps_are_left,
+    values_now_and_stored,
 )
 from megatron.training.run_data import RunData, open_data
 
@@ -167,8 +167,9 @@ class Resume(FromWeights):
             return
         fresh = "" if start.optimizer_steps else ", with a fresh optimizer"
         yield f"resuming from {self.checkpoint.location} at step {start.counters.step}{fresh}"
-        if changes := changes_since(self.checkpoint, config, ADJUSTABLE_KEYS):
-            yield f"changed since the checkpoint: {'; '.join(changes)}"
+        values = values_now_and_stored(self.checkpoint, config, ADJUSTABLE_KEYS)
+        for key, new, old in changed_entries(*values):
+            yield f"{key} changed from {old} to {new}"
 
     def _continued(self, fresh: Progress, config: Config) -> Progress:
         stored, location = self.stored, self.checkpoint.location

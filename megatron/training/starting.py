@@ -41,6 +41,7 @@ def start_run(settings: Settings, model: ShardedModel | None = None) -> tuple[Ru
     A run that starts again in one process fills its old `model`, whose hooks never let it be freed.
     """
     faults: CorruptCheckpoints = {}
+    follows_rollback = model is not None
     while True:
         run = plan_run(settings, world_size(), faults)
         announce(run)
@@ -54,7 +55,8 @@ def start_run(settings: Settings, model: ShardedModel | None = None) -> tuple[Ru
                     states = read_states(run.source, run.start, model)
                 # On XLA the state is only traced so far, and each later read would compile a graph.
                 backend_of(model.device.type).synchronize()
-                return replace(run, callback_states=states), engine
+                run = replace(run, callback_states=states, follows_rollback=follows_rollback)
+                return run, engine
         except _CorruptOnOtherRanksError as found:
             faults |= found.args[0]
         except CorruptionError as error:

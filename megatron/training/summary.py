@@ -103,6 +103,9 @@ def opening_lines(run: Run, model: ShardedModel) -> Iterator[str]:
         )
     if not run.config.checkpoint.save:
         yield "warning: save is not set, so this run will write no checkpoint"
+    is_compiled = model.compiled or model.device.type == "xla"
+    if is_compiled and not run.follows_rollback and run.start.counters.step < run.train_iters:
+        yield "compiling the model: the first step can take a few minutes"
 
 
 def _schedule(run: Run) -> str:

@@ -30,7 +30,7 @@ def test_a_token_loss_trains_a_plain_language_model(tiny, tmp_path):
         assert column(resumed, key) == column(expected, key) != []
 
     changed = parts | {"task": {"type": "everything", "smoothing": 0.5}}
-    with pytest.raises(UserError, match=r"task is .*0\.5.*, but .*0\.1.* there"):
+    with pytest.raises(UserError, match=r"task\.smoothing is 0\.5, but 0\.1 there"):
         run_ranks(1, planned, changed)
     # This process has not loaded the plugin.
     run = planned(tiny | {"load": whole["save"], "finetune": True})

@@ -125,6 +125,9 @@ def test_a_cool_down_is_the_run_that_was_planned_to_end_there(base, tmp_path):
     early = parse_settings([str(tmp_path / "a.yml"), "--set", "cooldown_from=2"])
     with pytest.raises(UserError, match="a cool-down falls from the config's peak"):
         plan(early.values)
+    late = run_script(*command, "cooldown_from=20")
+    assert late.returncode == 2 and "iteration" not in late.stderr
+    assert f"error: cooldown_from: {trunk['save']} has no checkpoint of step 20" in late.stderr
 
 
 def test_a_cool_down_falls_in_a_run_whose_schedule_began_late(base, tmp_path):

@@ -52,7 +52,11 @@ def chosen_step(
     if iteration is not None:
         if iteration not in steps:
             found = ", ".join(map(str, steps)) or "none"
-            raise UserError(f"iteration: {root} has no step {iteration}. Its steps are: {found}.")
+            # It names no key, since `iteration` may come from a flag or from `cooldown_from`.
+            raise UserError(
+                f"{root} has no checkpoint of step {iteration}. Its steps are: {found}. To keep a "
+                "step for later, list it in extra_save_iters before the run reaches it."
+            )
         return steps[iteration]
     folders = [*steps.values()]
     latest = _latest(root, folders, faults)

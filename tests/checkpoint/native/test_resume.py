@@ -184,7 +184,7 @@ def test_another_runs_lines_do_not_join_the_log(halfway, tmp_path):
     train(halfway | {"save": None, "seed": 5})
     assert len(column(train(halfway | {"weight_decay": 0}), "loss")) == 5
     [console] = Path(halfway["log_dir"]).glob("*_stdout.txt")
-    assert "changed since the checkpoint: weight_decay is 0.0, but 0.1 there" in console.read_text()
+    assert "weight_decay changed from 0.1 to 0.0" in console.read_text()
 
 
 def test_a_validation_that_a_kill_cut_off_is_made_up_for(halfway):
