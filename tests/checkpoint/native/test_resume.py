@@ -100,7 +100,7 @@ def test_a_changed_run_is_refused_by_key(halfway, tmp_path):
         ({"min_lr": 1e-4}, "min_lr is 0.0001, but 0.0 there.*override_lr_scheduler"),
         ({"train_iters": 20}, "lr_decay_iters is 20, but 10 there"),
         ({"train_batch_size": 16}, "train_batch_size is 16, but the run being resumed has 8"),
-        ({"train_batch_size": None, "train_micro_batch_size_per_gpu": 3}, "fit.*: 1, 2, 4, 8"),
+        ({"train_batch_size": None, "train_micro_batch_size_per_gpu": 3}, "one of 1, 2, 4, 8"),
         ({"optimizer": {"type": "Lion", "params": {"lr": 3e-3}}}, "optimizer.type is lion"),
         ({"load": halfway["save"], "iteration": 2}, "set save to a new folder"),
         ({"load": halfway["save"], "iteration": 3, "save": None}, "Its steps are: 2, 4, 5"),
