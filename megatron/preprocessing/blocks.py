@@ -16,6 +16,7 @@ from megatron.preprocessing.formats import (
     NamedKind,
     delimited,
     json_array,
+    uncompressed_name,
 )
 from megatron.preprocessing.formats.archives import Member, tar_members, zip_members
 from megatron.preprocessing.members import members_to_read
@@ -25,6 +26,7 @@ from megatron.preprocessing.skips import Skip, too_large
 BLOCK_BYTES = 1 << 19  # at most the smallest limit, so only a block's last line can pass that
 BLOCK_COST = 1 << 10  # in bytes, so that no number of empty files counts as nothing
 _BUFFER_BYTES = 1 << 16
+_TAKEN_AS_TEXT = "files were taken as source code or plain text, one document each"
 
 
 def _block_of(skip: Skip) -> InputBlock:
@@ -158,7 +160,8 @@ class BlockReader(NamedTuple):
                 return _block_of(Skip(skips.BINARY, source))  # without reading all of it
             if (size := size + len(part)) > self.max_mib << 20:
                 return self._oversized(source, form.kind == "unknown")
-        block = InputBlock("text", source, b"".join(parts), may_be_binary=form.may_be_binary)
+        cause = _TAKEN_AS_TEXT if form.kind == "unknown" else ""
+        block = InputBlock("text", source, b"".join(parts), 1, cause, form.may_be_binary)
         if form.kind == "unknown" and self._is_json_lines(block):
             message = f"{source} holds JSON Lines. Rename it to .jsonl, or set --format jsonl"
             return _error_block(skips.UNSUPPORTED_FILE, source, message)
@@ -169,7 +172,8 @@ class BlockReader(NamedTuple):
         if not block.data.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"{"):
             return False
         line = InputBlock("lines", "", block.data.lstrip().partition(b"\n")[0])
-        has_ending = block.source.rpartition(".")[2].isalpha() and "." in block.source
+        name = uncompressed_name(block.source)
+        has_ending = name.rpartition(".")[2].isalpha() and "." in name
         keys = self.keys if has_ending else ()  # a notebook or a lock file is source code
         return bool(parse(line, keys, self.max_mib).records)
 

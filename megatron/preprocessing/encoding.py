@@ -90,6 +90,9 @@ class BlockEncoder:
             parsed = parse(block, self._keys, self._max_line_mib, self._read)
             records += parsed.records
             skips += parsed.skips
+            if block.cause and parsed.records and block.data.strip():
+                place = block.source.encode(errors="backslashreplace").decode()
+                remarks = add_remarks(remarks, {block.cause: Remark(1, place)})
             if self._is_labelled:
                 for number, record in zip(parsed.numbers, parsed.records, strict=True):
                     for remark in filter(None, (example.remark for example in record)):

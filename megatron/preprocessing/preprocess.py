@@ -257,19 +257,6 @@ def print_remarks(remarks: Mapping[str, Remark]) -> None:
         print(f"{remark.examples:,} {text}; the first is {remark.first_place}")
 
 
-def _unnamed_texts(corpus: TextCorpus) -> dict[str, Remark]:
-    """A remark on the files that were taken for text because their endings name no format."""
-    texts = [p for p in corpus.paths if (form := corpus.format_of(p)) and form.kind == "unknown"]
-    if not texts:
-        return {}
-    first = str(texts[0]).encode(errors="backslashreplace").decode()
-    return {
-        "files were taken as source code or plain text, one document each": Remark(
-            len(texts), first
-        )
-    }
-
-
 def run_job(
     job: PreprocessingJob, total_documents: int | None = None, log_interval: int = 1
 ) -> None:
@@ -305,7 +292,6 @@ def run_job(
         size = f"{counts.documents:,} documents, {counts.tokens:,} tokens"
         written = "the labels" if output.holds_labels else f"{size}, {empty:,} empty texts skipped"
         print(f"wrote {output.prefix}.bin and .idx: {written}")
-    print_remarks(_unnamed_texts(job.corpus))
     print_remarks(add_skips(progress.remarks, job.corpus.ignored))
     print(
         f"read {len(job.corpus.paths):,} files of {starts[-1] / 1e6:,.1f} MB in "

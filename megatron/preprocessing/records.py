@@ -29,7 +29,7 @@ class InputBlock(NamedTuple):
     first: int = 1
     """The number of its first line, row or item."""
     cause: str = ""
-    """The summary's heading for an error or an ignored file."""
+    """The summary's heading for an error, an ignored file, or a text of no known format."""
     may_be_binary: bool = False
 
     @property

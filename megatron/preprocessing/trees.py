@@ -11,15 +11,18 @@ from dataclasses import dataclass
 from megatron.preprocessing import skips
 from megatron.preprocessing.formats import (
     Format,
+    compression_of,
     endings_of,
     is_description,
     is_named_as_data,
+    uncompressed_name,
 )
 
 SMALL_BYTES = 16 << 20
 """A larger file of data is never skipped as test data or as a script: it may be the corpus."""
 
 _JSON = Format("json")
+_BINARY_TABLES = (Format("arrow"), Format("parquet"))
 _SOURCE = Format("unknown", may_be_binary=True)
 _TEXT = Format("text", may_be_binary=True)
 # Data sets have these as often as source trees do, so they say nothing about an input.
@@ -35,6 +38,8 @@ class TreeFile:
     has_keys: Callable[[], bool | None]
     """A function that says whether the first record has the keys, or None if it is no record."""
     is_keyless: bool = False
+    is_misnamed: bool = False
+    """Whether it has a binary table's ending and is no such table, as inputrc.arrows is not."""
 
     def is_small(self) -> bool:
         return self.size() <= SMALL_BYTES
@@ -75,7 +80,7 @@ class Tree:
         is_above_data = file.folder in self._above_data and not self.is_named
         if file.is_keyless:
             if form != _JSON:
-                return skips.TEST_DATA
+                return _SOURCE if file.is_misnamed else skips.TEST_DATA
             return _TEXT if is_source_tree else skips.BESIDE_RECORDS
         if form and (form.may_be_binary or not form.is_text):
             # Under --format, a README has the stated format too.
@@ -87,11 +92,16 @@ class Tree:
         if form:
             is_mostly_source = is_source_tree and self.counts["source"] > self.counts["text"]
             return form._replace(may_be_binary=True) if is_mostly_source else form
-        if is_named_as_data(file.name):
+        # NEWS.gz is read as NEWS would be. But beside records, or if large, it may be records too.
+        compression = compression_of(file.name)
+        is_beside_records = is_above_data or file.folder in self._above_json
+        if is_named_as_data(uncompressed_name(file.name)):
             return _SOURCE if is_source_tree and file.is_small() and not self.is_named else None
+        if compression and (not file.is_small() or (is_beside_records and not is_source_tree)):
+            return None
         if is_above_data and not is_source_tree:
             return skips.BESIDE_RECORDS if file.is_small() else None
-        return _SOURCE if not self.is_named or self.counts.total() > 1 else Format("unknown")
+        return Format("unknown", compression, not self.is_named or self.counts.total() > 1)
 
     def _settle(self, is_source_tree: bool) -> None:
         """Find out which of the files that are named as data hold records."""
@@ -106,6 +116,7 @@ class Tree:
                 is_data = is_source_tree and (has_keys is False or not is_json)
                 file.is_keyless = not is_data or file.size() <= self.spare_bytes
                 self.spare_bytes -= file.size() * (is_data and file.is_keyless)
+                file.is_misnamed = has_keys is None and file.form in _BINARY_TABLES
             folder, folders = file.folder, self._above_json if is_json else self._above_data
             while not file.is_keyless and folder not in folders:
                 folders.add(folder)

@@ -1,8 +1,10 @@
 """Source trees, data sets with their side files, and the folders of `save_to_disk`."""
 
+import gzip
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -48,6 +50,30 @@ def test_a_checkout_gives_its_text_files_and_counts_the_rest():
     assert read("'corpus/**/*.py' 'corpus/**/*.html'")[0] == ["<p>", "assert 1", "pass"]
     assert read("corpus --format text")[0] == sorted([*SOURCES.values(), "a,b\n1,2\n"])
     refused(f"{PREPROCESS} corpus/src/old.c", "old.c, line 1: the text is not UTF-8")
+
+
+@pytest.mark.parametrize("sources", [{}, SOURCES], ids=["alone", "among source code"])
+def test_a_compressed_text_needs_no_other_ending(sources):
+    write(sources | {"NEWS.Debian.gz": gzip.compress(b"news"), "a.o.GZ": gzip.compress(PNG)})
+    for source in forms():
+        assert read(source) == (sorted([*sources.values(), "news"]), {"files": 1})
+    assert read("corpus/NEWS.Debian.gz") == (["news"], {})
+    write({"00000.gz": gzip.compress(b'{"body": "a"}\n{"body": "b"}\n')})
+    refused(f"{PREPROCESS} corpus", "00000.gz holds JSON Lines")
+
+
+def test_a_compressed_file_beside_records_is_neither_text_nor_skipped():
+    write({"a.csv": "text\na\n", "b.gz": gzip.compress(b"text\nb\n")})
+    refused(f"{PREPROCESS} corpus", "b.gz is in an unsupported format")
+
+
+def test_the_summary_counts_a_file_as_taken_only_if_it_gave_a_document():
+    write({"a.pyc": PNG, "__init__.py": "", "b.py": "pass", "inputrc.arrows": "# keys"})
+    for source in forms():
+        assert read(source) == (["# keys", "pass"], {"files": 1})
+        assert re.search(
+            r"\n2 files were taken .*(b\.py|arrows)\n", deepy(f"{PREPROCESS} {source}")
+        )
 
 
 def test_a_large_binary_is_skipped_and_a_large_text_is_not():

@@ -95,13 +95,23 @@ def format_of(name: str, stated: NamedKind | None = None) -> Format | None:
         form = Format(_STREAMS[inner], last)
     if not stated or (form and form.is_archive):
         return form
-    is_compressed = last in DECOMPRESSORS and stated != "parquet"
-    return Format(stated, last if is_compressed else "", may_be_binary=stated == "text")
+    compression = "" if stated == "parquet" else compression_of(name)
+    return Format(stated, compression, may_be_binary=stated == "text")
 
 
 def is_named_as_data(name: str) -> bool:
     """Whether one of its last two endings is a table's or an archive's, as in a.jsonl.1."""
     return not _DATA_ENDINGS.isdisjoint(endings_of(name))
+
+
+def compression_of(name: str) -> str:
+    """The ending that names a file's compression, as it is spelled in `DECOMPRESSORS`, or ""."""
+    last = endings_of(name)[1]
+    return last if last in DECOMPRESSORS else ""
+
+
+def uncompressed_name(name: str) -> str:
+    return name[: len(name) - len(compression_of(name))]
 
 
 def is_description(name: str) -> bool:
