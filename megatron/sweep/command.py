@@ -30,6 +30,7 @@ _SLURM_SEARCH_JOBS = 4
 def sweep(
     settings: Settings,
     *,
+    assignments: Sequence[str],
     over: list[list[str]] | None,
     listed: Path | None,
     search: list[str] | None,
@@ -51,8 +52,10 @@ def sweep(
     runs = Runs(planner, _grid(settings, over, listed, seeds, search), search, trials)
     _check_validation(runs.examples, metric)
     targets = [planner.plan(space.assignments(words, "--predict")) for words in predict or ()]
-    print(runs.describe(), flush=True)
+    again = ("failed",) if stop_early else ("failed", "stopped")
     if dry_run:
+        folder = _folder_at(output)
+        print(runs.describe(folder, folder.named_as_recorded(runs.planned(folder)), again))
         for trial in runs.examples:
             print(f"{trial.name}: {trial.parameters:,} parameters, {trial.tokens:,} tokens")
         return
@@ -62,9 +65,7 @@ def sweep(
     named = [Path(text) for text in texts if os.path.lexists(text)]
     _check_output(output, inputs, overwrite)
     with locked(output / _LOCK_FOLDER, output):
-        folder = (
-            SweepFolder.read(output) if (output / RECORD_FILE).exists() else SweepFolder(output)
-        )
+        folder = _folder_at(output)
         runner: LocalRunner | SlurmRunner
         if slurm is None:
             runner = LocalRunner(settings, folder, runs.examples * runs.rounds, jobs, stop_early)
@@ -78,14 +79,14 @@ def sweep(
                 f"run: scancel {' '.join(folder.record.slurm_jobs)}"
             )
         folder.keep_only(planned, overwrite, inputs + named)
+        print(runs.describe(folder, planned, again), flush=True)
         folder.record.metric, folder.record.maximize = metric, maximize
         folder.add(planned)
-        again = ("failed",) if stop_early else ("failed", "stopped")
         for trial in planned:
             if (outcome := folder.outcome(trial)) and outcome.status in again:
                 folder.set_outcome(trial, None)
         failure = runner.run(runs.to_train(folder), lambda trial: _print_end(folder, trial))
-        results = summarize(folder, settings, targets)
+        results = summarize(folder, settings, assignments, targets)
     result = JobResult()
     if failure:
         text = f"{failure.text}. The same command carries on."
@@ -117,9 +118,24 @@ class Runs:
         self.examples = checked[-1]
         """One run for each point of the grid and each seed."""
 
-    def describe(self) -> str:
+    def describe(self, folder: SweepFolder, planned: Sequence[Trial], again: Sequence[str]) -> str:
+        """The work that is left. A run that ended with a status in `again` trains once more."""
+        recorded = {trial.name: trial.keys for trial in folder.record.trials}
+        ended = [
+            trial
+            for trial in planned
+            if recorded.get(trial.name) == trial.keys
+            and (outcome := folder.outcome(trial))
+            and outcome.status not in again
+        ]
+        count = self.rounds * len(self.examples)
         flops = self.rounds * sum(trial.flops for trial in self.examples)
-        return f"{self.rounds * len(self.examples)} runs, {flops:.2e} FLOPs in all"
+        if not ended:
+            return f"{count} runs, {flops:.2e} FLOPs in all"
+        if len(ended) >= count:
+            return f"all {len(ended)} runs ended earlier"
+        flops -= sum(trial.flops for trial in ended)
+        return f"{count - len(ended)} of {count} runs are left to train, {flops:.2e} FLOPs in all"
 
     def planned(self, folder: SweepFolder) -> list[Trial]:
         """The runs that are known before any result is. A search's are those drawn earlier."""
@@ -185,6 +201,10 @@ class Runs:
     def _plan(self, points: Sequence[Point], drawn: Point) -> list[Trial]:
         trials = (self._planner.plan(space.combined([point, drawn])) for point in points)
         return list({trial.name: trial for trial in trials}.values())
+
+
+def _folder_at(output: Path) -> SweepFolder:
+    return SweepFolder.read(output) if (output / RECORD_FILE).exists() else SweepFolder(output)
 
 
 def _grid(

@@ -1,7 +1,9 @@
 """A sweep's results: its points, ranked by the mean over their seeds."""
 
 import math
+import shutil
 import statistics
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,6 +20,7 @@ from megatron.sweep.space import MOST_RUNS, as_text, name_of, without_seed
 
 _STATUSES = ("finished", "unfinished", "stopped", "diverged", "failed")
 _LONGEST_DETAIL = 200
+_INDENT = " " * len("rank  ")
 
 
 @dataclass(frozen=True)
@@ -88,9 +91,9 @@ def result_of(folder: SweepFolder, trials: Sequence[Trial]) -> Result:
     )
 
 
-def rows(results: Sequence[Result], metric: str) -> list[list[str]]:
+def rows(results: Sequence[Result], metric: str, with_keys: bool = True) -> list[list[str]]:
     """The ranking's cells, under a row of headings."""
-    keys = list(dict.fromkeys(key for result in results for key in result.values))
+    keys = list(dict.fromkeys(key for result in results for key in result.values)) * with_keys
     has_sizes = len({(result.parameters, result.tokens) for result in results}) > 1
     table = [["rank", *keys, metric, *["parameters", "tokens", "FLOPs"] * has_sizes, "status"]]
     for rank, result in enumerate(results, 1):
@@ -111,11 +114,31 @@ def summary(status: str, detail: str) -> str:
 
 
 def table(results: Sequence[Result], metric: str) -> str:
-    cells = rows(results, metric)
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    """The ranking. If the terminal is too narrow for the swept keys, they go below each row."""
+    lines = _aligned(rows(results, metric))
+    needed = lines[0].rindex("status") + max((len(r.status) + 1 for r in results), default=0)
+    if needed > shutil.get_terminal_size().columns:
+        heading, *scores = _aligned(rows(results, metric, with_keys=False))
+        lines = [heading]
+        for line, result in zip(scores, results, strict=True):
+            words = (f"{key}={as_text(value)}" for key, value in result.values.items())
+            lines += [line, _INDENT + " ".join(words)]
     counts = Counter(result.status for result in results)
-    return "\n".join([*lines, ", ".join(f"{count} {status}" for status, count in counts.items())])
+    lines.append(", ".join(f"{count} {status}" for status, count in counts.items()))
+    return "\n".join(map(wrapped, lines))
+
+
+def _aligned(cells: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def wrapped(line: str) -> str:
+    """The line, broken between words. A terminal would break it anywhere."""
+    width = shutil.get_terminal_size().columns
+    return textwrap.fill(
+        line, width, subsequent_indent=_INDENT, break_long_words=False, break_on_hyphens=False
+    )
 
 
 def notes(results: Sequence[Result]) -> list[str]:

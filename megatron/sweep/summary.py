@@ -6,26 +6,28 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-import yaml
-
 from megatron.config import Settings
+from megatron.sweep.best import best_config
 from megatron.sweep.folder import SweepFolder, Trial
-from megatron.sweep.results import Result, notes, ranked, table
+from megatron.sweep.results import Result, notes, ranked, table, wrapped
 from megatron.sweep.scaling_law import ScalingLaw, Size
 
 RESULTS_FILE, BEST_FILE = "results.json", "best.yml"
+_OPTIMAL = "compute-optimal"
 _COMPUTE_FACTORS = (4, 16, 64)
 _INCOMPARABLE = ("the data's checksum", "task")
 
 
-def summarize(folder: SweepFolder, settings: Settings, targets: Sequence[Trial]) -> list[Result]:
+def summarize(
+    folder: SweepFolder, settings: Settings, assignments: Sequence[str], targets: Sequence[Trial]
+) -> list[Result]:
     """Print and write the results. `targets` are the runs whose losses are to be predicted."""
     results, record = ranked(folder), folder.record
     print("", table(results, record.metric), *notes(results), sep="\n")
     scaling = None
     if law := fitted_law(folder, results):
         scaling = _scaling(law, targets)
-        print("", *_describe(scaling, record.metric), sep="\n")
+        print("", *map(wrapped, _describe(scaling, record.metric, law.sizes)), sep="\n")
     elif targets:
         print(
             "\nno prediction: a scaling law needs finished runs on the same data, of 3 sizes and "
@@ -35,8 +37,7 @@ def summarize(folder: SweepFolder, settings: Settings, targets: Sequence[Trial])
     folder.write(RESULTS_FILE, json.dumps({"version": 1} | content, indent=1))
     written = [RESULTS_FILE]
     if results and results[0].mean is not None:
-        best = {settings.full_key(key): value for key, value in results[0].values.items()}
-        folder.write(BEST_FILE, yaml.safe_dump({"overrides": best}, sort_keys=False).rstrip())
+        folder.write(BEST_FILE, best_config(settings, assignments, results[0].values))
         written.append(BEST_FILE)
     else:
         (folder.path / BEST_FILE).unlink(missing_ok=True)
@@ -66,10 +67,10 @@ def _scaling(law: ScalingLaw, targets: Sequence[Trial]) -> dict[str, Any]:
         wanted.append((target.name, size if law.covers(size) else None))
         if not law.covers(size):
             print(f"note: to predict {target.name}, sweep sizes and budgets separately")
-        wanted.append(("compute-optimal for those FLOPs", law.optimal(target.flops)))
+        wanted.append((f"{_OPTIMAL} for those FLOPs", law.optimal(target.flops)))
     for factor in () if targets else _COMPUTE_FACTORS:
         flops = factor * largest.flops
-        wanted.append((f"compute-optimal at {factor}x the largest run", law.optimal(flops)))
+        wanted.append((f"{_OPTIMAL} at {factor}x the largest run", law.optimal(flops)))
     sizes = [(name, size) for name, size in wanted if size]
     predictions = law.predict([size for _, size in sizes]) if sizes else []
     return {
@@ -85,20 +86,31 @@ def _scaling(law: ScalingLaw, targets: Sequence[Trial]) -> dict[str, Any]:
     }
 
 
-def _describe(scaling: dict[str, Any], metric: str) -> list[str]:
+def _describe(scaling: dict[str, Any], metric: str, runs: Sequence[Size]) -> list[str]:
     floor, *rest = scaling["constants"].values()
     names = scaling["variables"]
     terms = zip(rest, names, rest[len(names) :], strict=False)
     formula = "".join(f" + {factor:.4g} / {name}^{power:.3f}" for factor, name, power in terms)
     lines = [f"scaling law: {metric} = {floor:.4g}{formula}"]
-    lines.append(f"  its {scaling['points']} points deviate by {scaling['error']:.2%}")
+    lines.append(f"  The {scaling['points']} points deviate from it by {scaling['error']:.2%}.")
     if (missed := scaling["backtest_error"]) is not None:
-        lines[-1] += f"; fitted to the smaller ones, it misses the largest by {missed:+.2%}"
+        lines.append(f"  A fit without the largest run predicts that run {abs(missed):.1%} off.")
     for each in scaling["predictions"]:
-        lines.append(
-            "{name}: {parameters:,.0f} parameters, {tokens:,.0f} tokens, {flops:.2e} FLOPs\n"
-            "  predicted {metric} {loss:.4f}, 90% interval {low:.4f} to {high:.4f}".format(
-                metric=metric, **each
-            )
-        )
+        lines += [
+            f"{each['name']}:",
+            f"  {each['parameters']:,.0f} parameters, {each['tokens']:,.0f} tokens, "
+            f"{each['flops']:.2e} FLOPs",
+            f"  predicted {metric} {each['loss']:.4f}, "
+            f"90% interval {each['low']:.4f} to {each['high']:.4f}",
+        ]
+    optimal = [each for each in scaling["predictions"] if each["name"].startswith(_OPTIMAL)]
+    return lines + _explain_optimal(optimal, runs) if optimal else lines
+
+
+def _explain_optimal(optimal: Sequence[dict[str, Any]], runs: Sequence[Size]) -> list[str]:
+    lines = [f"note: {_OPTIMAL} is the size and budget with the lowest predicted loss."]
+    for name in ("parameters", "tokens"):
+        low, high = (end(getattr(run, name) for run in runs) for end in (min, max))
+        if not all(low <= each[name] <= high for each in optimal):
+            lines.append(f"  It extrapolates: the runs had {low:,.0f} to {high:,.0f} {name}.")
     return lines

@@ -77,16 +77,22 @@ def test_too_few_sizes_give_no_law(sizes):
 
 
 @pytest.mark.usefixtures("in_scratch_folder")
-def test_a_sweep_fits_the_best_rate_of_each_size(capsys):
+def test_a_sweep_fits_the_best_rate_of_each_size(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
     points = [s._asdict() | {"lr": lr} for s in GRID for lr in (1, 2)]
     folder = recorded([*points, LARGER._asdict()])
     target = folder.record.trials.pop()
     for trial in folder.record.trials:
         penalty = (trial.values["lr"] == 2) == (trial.parameters > 3 * 10**7)
         write(folder, trial, [{"step": 1, "valid_loss": chinchilla(trial) + penalty}])
-    summarize(folder, Settings(), [target])
+    summarize(folder, Settings(), [], [target])
     scaling = json.loads((folder.path / "results.json").read_text())["scaling"]
     asked, optimal = scaling["predictions"]
     assert asked["loss"] == pytest.approx(chinchilla(LARGER), rel=1e-4)
     assert optimal["flops"] == asked["flops"] and optimal["loss"] < asked["loss"]
-    assert "valid_loss = 1.69 + 406.4 / parameters^0.340 + 410.7 /" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "valid_loss = 1.69 + 406.4 / parameters^0.340 + 410.7 /" in said
+    assert "A fit without the largest run predicts that run 0.0% off." in said
+    assert f"It extrapolates: the runs had {GRID[0].tokens:,} to {GRID[-1].tokens:,} tokens" in said
+    assert max(len(line) for line in said.splitlines() if " " in line) <= 80
+    assert said.count(" lr=1\n") == len(GRID)
