@@ -12,6 +12,7 @@ import xxhash
 from megatron.data.files.checksums import checked_tokens
 from megatron.data.files.content import chunks
 from megatron.data.files.joined import prefixes_at
+from megatron.data.files.suggestion import suggestion_for
 from megatron.data.files.token_file import TokenCounts, TokenFile, TokenWriter
 from megatron.data.files.token_record import TokenRecord, read_record
 from megatron.errors import UserError
@@ -33,7 +34,7 @@ def find_prefixes(arguments: Iterable[str]) -> list[str]:
     for name in split_names(arguments):
         if not (found := prefixes_at(name)):
             raise UserError(
-                f"there is no .bin/.idx pair at {name}, and no .ds file. "
+                f"there is no .bin/.idx pair at {name}, and no .ds file{suggestion_for(name)}. "
                 "Name a prefix, folder or glob"
             )
         prefixes += found

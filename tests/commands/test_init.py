@@ -1,5 +1,6 @@
 """`deepy init`. No GPU is at hand, so a stand-in gives the properties of one."""
 
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -41,11 +42,12 @@ def token_file(name, *lengths):
     return name
 
 
-def test_the_config_trains_as_written(init, corpus):
+def test_the_config_trains_as_written(init, corpus, capsys):
     name = "a: b #c 'é'"
     for ending in (".bin", ".idx"):
         Path(name + ending).symlink_to(corpus["data_path"] + ending)
-    written = init("--size", "100k", "--tokens", "20k", "--seq-length", "32", data=[name])
+    flags = "--size", "100k", "--tokens", "20k", "--seq-length", "32"
+    written = init(*flags, data=[name])
     assert Config.from_settings(written).keys_without_effect() == []
     metrics = train(written.values | {"compile": False})
     assert 20_000 <= column(metrics, "tokens")[-1] < 21_000
@@ -60,8 +62,12 @@ def test_the_config_trains_as_written(init, corpus):
     log_prob = -exported(ids, labels=ids).loss.item() * (ids.numel() - 1)
     assert ours.score(text)["log_probability"] == pytest.approx(log_prob, abs=1e-3)
 
-    Path("config.yml").unlink()
-    assert init().values["save"] == str(Path("runs/config-2/checkpoints").absolute())
+    with pytest.raises(UserError, match=r"config\.yml exists.* -o NAME\.yml, or pass --overwrite"):
+        init("--size", "200k")
+    assert init(*flags, data=[name]) == written
+    second = Path("runs/config-2").absolute()
+    assert init("--overwrite").values["save"] == f"{second}/checkpoints"
+    assert f"logs in {second}\n" in capsys.readouterr().out
 
 
 @settings(max_examples=25)
@@ -84,6 +90,15 @@ def test_a_cluster_gets_a_layout_that_the_planner_finds_to_fit(init, capsys):
     own_layout = capsys.readouterr().out.partition("The fastest")[0]
     assert "64 x h100" in own_layout
     assert "\nfits: " in own_layout
+
+
+@pytest.mark.parametrize("device", ["cpu", "b200"])
+def test_the_plan_gives_the_memory_that_the_config_states(init, capsys, device):
+    written = init("--size", "50M", "--device", device)
+    stated = re.search(r"estimated ([\d.]+) GiB", Path("config.yml").read_text())[1]
+    print_plan(written, None, device, top=1)
+    planned = re.search(r"each rank .* ([\d.]+)\nfits: ", capsys.readouterr().out)[1]
+    assert float(planned) == pytest.approx(float(stated), abs=0.06)
 
 
 def test_trainium_gets_an_optimizer_that_it_runs(init):
@@ -131,6 +146,7 @@ def test_several_files_are_blended_by_size(init):
     ("flags", "message"),
     [
         (["--data", "notes.yml"], "then `deepy preprocess`"),
+        (["--data", "shorts"], r"did you mean short\?"),
         (["--data", "short"], "too few for one sample"),
         (["-o", "notes.yml"], "notes.yml exists"),
         (["-o", "dangling.yml"], "dangling.yml exists"),

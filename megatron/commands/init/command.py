@@ -16,7 +16,7 @@ from megatron.commands.init.recipe import KeyGroup
 from megatron.config import read_files
 from megatron.config.section import parse_count
 from megatron.errors import UserError
-from megatron.storage.outputs import OutputFile, add_overwrite_flag
+from megatron.storage.outputs import OtherWorkError, OutputFile, add_overwrite_flag
 
 _HEADING = "A starting point from `deepy init`."
 
@@ -36,10 +36,19 @@ def main(argv: Sequence[str]) -> None:
     from megatron.commands.init.draft import draft
 
     earlier = None if arguments.overwrite else _run_folder_in(path)
-    groups, summary = draft(arguments, earlier or _new_run_folder(path))
+    run_folder = earlier or _new_run_folder(path)
+    groups, summary = draft(arguments, run_folder, is_new=not earlier)
     heading = KeyGroup(f"{_HEADING} Edit it, or add --set KEY=VALUE to a run.", {})
-    output.write(["\n".join(map(_as_yaml, [heading, *groups])).removesuffix("\n")])
-    print(f"wrote {path}: {summary}\nTo train: {shlex.join(['deepy', 'train', str(path)])}")
+    try:
+        output.write(["\n".join(map(_as_yaml, [heading, *groups])).removesuffix("\n")])
+    except OtherWorkError:
+        raise UserError(
+            f"{path} exists, and holds another config. Name a new file with -o NAME.yml, or pass "
+            "--overwrite to replace it."
+        ) from None
+    print(f"wrote {path}: {summary}")
+    print(f"The run will save its checkpoints and logs in {run_folder}")
+    print(f"To train: {shlex.join(['deepy', 'train', str(path)])}")
 
 
 def _parser() -> argparse.ArgumentParser:

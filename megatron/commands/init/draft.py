@@ -39,8 +39,10 @@ class Hardware(NamedTuple):
         return "fp32" if self.name == "cpu" else "bf16" if self.has_bf16 else "fp16"
 
 
-def draft(arguments: argparse.Namespace, run_folder: Path) -> tuple[list[KeyGroup], str]:
-    """The config, and a sentence about it."""
+def draft(
+    arguments: argparse.Namespace, run_folder: Path, is_new: bool
+) -> tuple[list[KeyGroup], str]:
+    """The config, and a sentence about it. Only a new one is checked against `run_folder`."""
     for key, most in _LIMITS.items():
         if (getattr(arguments, key) or 0) > most:
             raise UserError(f"--{key.replace('_', '-')} can be at most {most:,}")
@@ -66,7 +68,9 @@ def draft(arguments: argparse.Namespace, run_folder: Path) -> tuple[list[KeyGrou
     step_tokens = batch * seq_length
     steps = math.ceil(tokens / step_tokens)
     training = recipe.optimizer(steps, with_muon=not hardware.name.startswith("trn"))
-    config = config.updated(train_batch_size=batch, **training.keys)
+    places = {"save": f"{run_folder}/checkpoints", "log_dir": f"{run_folder}/logs"}
+    # `save` counts too: a CPU rank needs memory for the copy that is being saved.
+    config = config.updated(train_batch_size=batch, **training.keys, **places)
     layout, seconds = _fastest_layout(config, vocab_size, hardware)
 
     passes = f"{tokens / available:{',.2f' if tokens > available else '.2g'}}"
@@ -88,11 +92,12 @@ def draft(arguments: argparse.Namespace, run_folder: Path) -> tuple[list[KeyGrou
         KeyGroup(length, {"train_tokens": tokens, "train_batch_size": batch}),
         training,
         layout,
-        KeyGroup(outputs, {"save": f"{run_folder}/checkpoints", "log_dir": f"{run_folder}/logs"}),
+        KeyGroup(outputs, places),
         recipe.intervals(steps, seconds, min(data.valid_tokens, _VALID_BATCHES * step_tokens)),
     ]
     values = {key: value for group in groups for key, value in group.keys.items()}
-    plan_run(Settings().updated(values, "deepy init"), hardware.world_size)
+    if is_new:
+        plan_run(Settings().updated(values, "deepy init"), hardware.world_size)
     duration = timedelta(seconds=min(math.ceil(steps * seconds), _MOST_SECONDS))
     return groups, (
         f"{parameters:,} parameters, {steps:,} steps, {passes} passes over the data.\n"
@@ -146,7 +151,8 @@ def _fastest_layout(config: Config, vocab_size: int, hardware: Hardware) -> tupl
     comment = (
         f"Hardware: the fastest layout that fits {ranks:,} x {hardware.name}, at an estimated "
         f"{estimate.memory.total / GIB:,.1f} GiB for each rank. `num_gpus` counts the processes on "
-        "a host. On other hardware, `deepy plan` finds another layout for the same run."
+        f"a host. `deepy plan --device {hardware.name}` shows the estimate, and with another "
+        "device it finds another layout for the same run."
     )
     if hosts > 1:
         comment += " Start it in a Slurm allocation, or add a `hostfile`."
