@@ -10,6 +10,8 @@ suppress_warnings = ["ref.python"]  # the builtin `type` has the name of a field
 
 html_theme = "furo"
 html_title = f"deepy {VERSION}"
+html_static_path = ["site.css"]
+html_css_files = ["site.css"]
 html_show_copyright = False
 html_show_sourcelink = False
 

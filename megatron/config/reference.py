@@ -80,8 +80,8 @@ def markdown() -> str:
         schema = section.model_json_schema(schema_generator=_WithDocstrings)
         if issubclass(section, MixerSpec):
             del schema["properties"]["type"]  # The heading names it.
-        lines += ["", heading, "", "| Key | Type | Default | Meaning |", "|---|---|---|---|"]
-        lines += _rows(schema, schema.get("$defs", {}), listed, prefix="")
+        lines += ["", heading, ""]
+        lines += _entries(schema, schema.get("$defs", {}), listed, prefix="")
     lines += ["", "## Refused when switched on", "", "| Keys | Why |", "|---|---|"]
     for reason in dict.fromkeys(why for _, why in REFUSED.values()):
         keys = ", ".join(f"`{key}`" for key, (_, why) in REFUSED.items() if why == reason)
@@ -110,24 +110,24 @@ def _tables() -> Iterator[tuple[str, type[Section]]]:
             yield "### An entry of `param_groups`", ParamGroup
 
 
-def _rows(
+def _entries(
     schema: dict[str, Any], definitions: dict[str, Any], listed: dict[str, str], prefix: str
 ) -> Iterator[str]:
-    """A row for each key. `listed` has the key under which each kind of block was first listed."""
+    """A list item for each key. `listed` has the key under which each block was first listed."""
     for key, field in schema["properties"].items():
         options = [option for option in field.get("anyOf", [field]) if option.get("type") != "null"]
         block = definitions.get(options[0].get("$ref", "").rpartition("/")[2])
         default = field.get("default")
-        shown = "" if block or default is None else f"`{json.dumps(default)}`"
+        shown = "" if block or default is None else f"; default `{json.dumps(default)}`"
         if key in schema.get("required", ()):
-            shown = "required"
+            shown = "; required"
         kind = "block" if block else " or ".join(map(_type_name, options))
         if block and block["title"] in listed:
             kind, block = f"block, as for `{listed[block['title']]}` above", None
-        yield f"| `{prefix}{key}` | {kind} | {shown} | {' '.join(field['description'].split())} |"
+        yield f"- **`{prefix}{key}`** ({kind}{shown}): {' '.join(field['description'].split())}"
         if block:
             listed[block["title"]] = prefix + key
-            yield from _rows(block, definitions, listed, f"{prefix}{key}.")
+            yield from _entries(block, definitions, listed, f"{prefix}{key}.")
 
 
 def _type_name(option: dict[str, Any]) -> str:
