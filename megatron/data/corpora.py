@@ -10,6 +10,7 @@ from megatron.config.data import SPLITS, DataConfig, SplitName
 from megatron.data.files.checksums import Checksums
 from megatron.data.files.joined import open_documents
 from megatron.data.files.labels import LabelledFile, labels_beside, open_tokens
+from megatron.data.files.suggestion import suggestion_for
 from megatron.data.files.token_file import OPENED_AT_ONCE, Documents
 from megatron.data.packing import Corpus, Packing, pack
 from megatron.data.packing.base import REVISIONS
@@ -82,6 +83,8 @@ class Corpora:
 
     def _opened(self, pair: tuple[str, str | None]) -> Documents:
         name, labels = pair
+        if suggestion := suggestion_for(name):
+            raise UserError(f"there is no .bin/.idx pair or .ds file at {name}{suggestion}")
         if self._data.instruction_tuning and not labels:
             # A mistyped prefix fails first.
             labels = labels_beside(open_documents(name, self.checksums.cache_path).prefix)

@@ -59,6 +59,9 @@ def test_a_wrong_offset_gives_no_tokens(tmp_path, offset):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(UserError, match=f"data_path: cannot read {tmp_path}/a.idx"):
         make_plan(data_path=str(tmp_path / "a"))
+    prefix = write(tmp_path / "a_body_document", DOCUMENTS)
+    with pytest.raises(UserError, match=f"did you mean {prefix}"):
+        make_plan(data_path=str(tmp_path / "a_text_document"))
 
 
 def test_a_failed_write_leaves_the_old_pair(tmp_path):
