@@ -73,10 +73,6 @@ def _run_with_config(script: str, arguments: list[str], is_debugging: bool) -> N
     parsed = parser.parse_intermixed_args(arguments)
     options = {key: getattr(parsed, key) for key in keys}
     settings = _checked_settings(command, parsed)
-    if command.takes_assignments:
-        from megatron.config.parsing.command_line import assignments_in
-
-        options["assignments"] = assignments_in(parsed)
     if command.before_launch and not resolve_name(command.before_launch)(settings, options):
         return
     if not command.on_ranks:

@@ -45,8 +45,6 @@ class Command:
     needs_data: bool = False
     reads_load: bool = False
     """Whether it always needs the checkpoint that `load` names."""
-    takes_assignments: bool = False
-    """It also gets the words of `--set`, as the option `assignments`."""
     checks_own_config: bool = False
     """Whether its flags may add keys, without which the config is not whole."""
     cpu_ranks: int = 1
@@ -171,7 +169,6 @@ COMMANDS = {
         details="The runs form a grid, a list or a search. A sweep over model sizes also fits a "
         "scaling law. Run the same command again to continue an interrupted sweep.",
         options=flags.SWEEP,
-        takes_assignments=True,
         on_ranks=False,
         checks_own_config=True,
     ),

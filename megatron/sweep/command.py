@@ -30,7 +30,6 @@ _SLURM_SEARCH_JOBS = 4
 def sweep(
     settings: Settings,
     *,
-    assignments: Sequence[str],
     over: list[list[str]] | None,
     listed: Path | None,
     search: list[str] | None,
@@ -86,7 +85,7 @@ def sweep(
             if (outcome := folder.outcome(trial)) and outcome.status in again:
                 folder.set_outcome(trial, None)
         failure = runner.run(runs.to_train(folder), lambda trial: _print_end(folder, trial))
-        results = summarize(folder, settings, assignments, targets)
+        results = summarize(folder, settings, targets)
     result = JobResult()
     if failure:
         text = f"{failure.text}. The same command carries on."

@@ -37,17 +37,15 @@ def assignments(words: Iterable[str], flag: str) -> Point:
         first, *rest = path.strip().split(".")
         if (first := normalise(first)) in _PLACES:
             raise UserError(f"{flag}: the sweep sets {first} for each run. Use --output.")
-        if may_be_secret([first, *rest], text):
+        if (
+            first in FREE_FORM_KEYS
+            or any(map(is_secret_name, rest))
+            or without_secrets(text) != text
+        ):
             raise UserError(f"{flag}: {path} {_MAY_BE_SECRET}")
         key = ".".join([first, *rest])
         point = combined([point, {_short(key): text.strip()}])
     return point
-
-
-def may_be_secret(names: Sequence[str], value: Any) -> bool:
-    """`names` are the parts of the value's dotted key."""
-    is_named_so = names[0] in FREE_FORM_KEYS or any(map(is_secret_name, names))
-    return is_named_so or bool(without_secrets(value) != value)
 
 
 def combined(parts: Iterable[Point]) -> Point:

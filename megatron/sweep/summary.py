@@ -6,21 +6,21 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+import yaml
+
 from megatron.config import Settings
-from megatron.sweep.best import best_config
 from megatron.sweep.folder import SweepFolder, Trial
 from megatron.sweep.results import Result, notes, ranked, table, wrapped
 from megatron.sweep.scaling_law import ScalingLaw, Size
 
 RESULTS_FILE, BEST_FILE = "results.json", "best.yml"
 _OPTIMAL = "compute-optimal"
+_BATCH_SPLIT_KEYS = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _COMPUTE_FACTORS = (4, 16, 64)
 _INCOMPARABLE = ("the data's checksum", "task")
 
 
-def summarize(
-    folder: SweepFolder, settings: Settings, assignments: Sequence[str], targets: Sequence[Trial]
-) -> list[Result]:
+def summarize(folder: SweepFolder, settings: Settings, targets: Sequence[Trial]) -> list[Result]:
     """Print and write the results. `targets` are the runs whose losses are to be predicted."""
     results, record = ranked(folder), folder.record
     print("", table(results, record.metric), *notes(results), sep="\n")
@@ -37,7 +37,10 @@ def summarize(
     folder.write(RESULTS_FILE, json.dumps({"version": 1} | content, indent=1))
     written = [RESULTS_FILE]
     if results and results[0].mean is not None:
-        folder.write(BEST_FILE, best_config(settings, assignments, results[0].values))
+        best = {settings.full_key(key): value for key, value in results[0].values.items()}
+        if "train_batch_size" in best:  # the config's own split may not divide the best batch
+            best = {key: settings.values.get(key) for key in _BATCH_SPLIT_KEYS} | best
+        folder.write(BEST_FILE, yaml.safe_dump({"overrides": best}, sort_keys=False).rstrip())
         written.append(BEST_FILE)
     else:
         (folder.path / BEST_FILE).unlink(missing_ok=True)

@@ -9,9 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from megatron.config import read_files
-from megatron.config.parsing.reader import with_assignments
-from megatron.sweep.best import best_config
+from megatron.config import Config, read_files
 from megatron.sweep.folder import SweepFolder
 from megatron.sweep.search import Search
 from tests.launch.cluster import wait_until
@@ -120,19 +118,13 @@ def test_a_sweep_outlives_bad_runs_carries_on_and_refuses_another(config, tiny, 
     assert "update_size" not in Path("sweep/lr=0.003/logs/metrics.jsonl").read_text()
 
 
-def test_the_best_file_gives_the_best_run_without_its_secrets(config, capfd):
-    given = ["train-micro-batch-size-per-gpu=auto", "lr=2e-3", "callbacks.0.kind_of=calm"]
-    given += ["valid_tokens=64", "train_batch_size=16", "train_iters=2"]
-    secrets = ["callbacks.0.api_key=hunter3", "on_finish=true hunter3"]
-    status, said = sweep(capfd, config, "--over", "train_batch_size=2", "--set", *given, *secrets)
+def test_the_best_batch_comes_with_its_split_but_not_with_a_shortened_run(config, capfd):
+    given = ["train_micro_batch_size_per_gpu=auto", "train_iters=2"]
+    status, said = sweep(capfd, config, "--over", "train_batch_size=2", "--set", *given)
     assert status == 0, said
-    best = with_assignments(read_files([config]), [*given, "train_batch_size=2"])
-    assert read_files([config, "sweep/best.yml"]).values == best.values
-    text = Path("sweep/best.yml").read_text()
-    assert "hunter" not in text and "secret: --set 'on_finish'" in text
-    secrets = ["optimizer.params.login=hunter3", "load=https://me:hunter3@example.org/a"]
-    text = best_config(best, [*secrets, "param_groups={names: head.weight, lr: 0.5}"], {})
-    assert "hunter" not in text and "lr: 0.5" in text
+    training = Config.from_settings(read_files([config, "sweep/best.yml"])).training
+    assert training.batching(1).size == 2
+    assert training.train_iters == read_files([config]).values["train_iters"] != 2
 
 
 def test_a_teacher_and_files_of_the_users_are_never_replaced(config, tiny, capfd):

@@ -85,7 +85,7 @@ def test_a_sweep_fits_the_best_rate_of_each_size(capsys, monkeypatch):
     for trial in folder.record.trials:
         penalty = (trial.values["lr"] == 2) == (trial.parameters > 3 * 10**7)
         write(folder, trial, [{"step": 1, "valid_loss": chinchilla(trial) + penalty}])
-    summarize(folder, Settings(), [], [target])
+    summarize(folder, Settings(), [target])
     scaling = json.loads((folder.path / "results.json").read_text())["scaling"]
     asked, optimal = scaling["predictions"]
     assert asked["loss"] == pytest.approx(chinchilla(LARGER), rel=1e-4)

@@ -27,8 +27,9 @@ def settings_from(
     # Files may follow `--set key=value`, which takes every word up to the next flag.
     for group in arguments.set:
         _refuse_repeated_keys(group)
-    assignments = assignments_in(arguments)
-    names = [*arguments.configs, *filter(_is_file_name, chain.from_iterable(arguments.set))]
+    words = list(chain.from_iterable(arguments.set))
+    assignments = [word for word in words if not _is_file_name(word)]
+    names = [*arguments.configs, *filter(_is_file_name, words)]
     flags = {key: value for key in KEY_FLAGS if (value := getattr(arguments, key)) is not None}
     # The plugins come first, since their keys' types decide how the other values are read.
     plugins = [word for word in assignments if normalise(word).startswith(f"{PLUGINS}=")]
@@ -41,11 +42,6 @@ def settings_from(
     return completed(
         read_files(paths, overriding=first, before_plugins=lambda s: before_plugins(completed(s)))
     )
-
-
-def assignments_in(arguments: argparse.Namespace) -> list[str]:
-    """The `key=value` words of every `--set`."""
-    return [word for word in chain.from_iterable(arguments.set) if not _is_file_name(word)]
 
 
 def parse_settings(argv: Sequence[str] | None) -> Settings:

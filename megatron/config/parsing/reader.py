@@ -48,22 +48,19 @@ def with_assignments(settings: Settings, assignments: Iterable[str]) -> Settings
     Values are YAML, but a top-level key that takes text gets it as typed, unless null or quoted.
     """
     for number, assignment in enumerate(assignments, 1):
-        settings = settings.with_entry(*read_assignment(settings, assignment, number), "--set")
+        path, equals, text = assignment.partition("=")
+        if not equals or not path.strip():
+            # After another, it may be the rest of an unquoted command that holds a token.
+            word = assignment.partition(" ")[0] if number == 1 else f"(word {number})"
+            raise UserError(f"--set {word}: write it as key=value, in quotes if it has spaces")
+        names = path.strip().split(".")
+        key = Key.at(names[:MAX_NESTING], settings.values)
+        if Key.at(names[:1]).takes_raw_text and not _NULL_OR_QUOTED.fullmatch(text):
+            value = expanded(text, key, "--set") if key.is_path else text
+        else:
+            value = _parse(text, f"--set {path}", key)[0]
+        settings = settings.with_entry(names, value, "--set")
     return settings
-
-
-def read_assignment(settings: Settings, assignment: str, number: int = 1) -> tuple[list[str], Any]:
-    """The parts of a word's dotted key, and its value. `number` is its place among the words."""
-    path, equals, text = assignment.partition("=")
-    if not equals or not path.strip():
-        # After another, it may be the rest of an unquoted command that holds a token.
-        word = assignment.partition(" ")[0] if number == 1 else f"(word {number})"
-        raise UserError(f"--set {word}: write it as key=value, in quotes if it has spaces")
-    names = path.strip().split(".")
-    key = Key.at(names[:MAX_NESTING], settings.values)
-    if Key.at(names[:1]).takes_raw_text and not _NULL_OR_QUOTED.fullmatch(text):
-        return names, expanded(text, key, "--set") if key.is_path else text
-    return names, _parse(text, f"--set {path}", key)[0]
 
 
 def _merged(files: list[tuple[str, bytes]], as_neox: bool) -> Settings:
