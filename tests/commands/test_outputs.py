@@ -136,7 +136,7 @@ def test_init(corpus):
     Path("runs/config").mkdir(parents=True)  # its run has begun
     deepy(init)
     assert Path("config.yml").read_text() == first
-    refused(f"{init} --size 2M", "config.yml holds other work")
+    refused(f"{init} --size 2M", "config.yml exists, and holds another config")
     deepy(f"{init} --size 2M --overwrite")
     assert "runs/config-2/checkpoints" in Path("config.yml").read_text()
 

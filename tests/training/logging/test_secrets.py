@@ -63,8 +63,9 @@ def test_free_form_entries_are_compared_but_not_stored(tiny, key):
     for settings in (stored, in_clear):
         checkpoint = mock.Mock(NativeCheckpoint, settings=settings)
         assert changes_since(checkpoint, config(918273645.0), [key]) == []
-        [change] = changes_since(checkpoint, config(7), [key])
-        assert SECRET not in change and "918273645" not in change
+        changes = changes_since(checkpoint, config(7), [key])
+        assert changes and all(".pin " in change for change in changes)
+        assert SECRET not in str(changes) and "918273645" not in str(changes)
 
 
 def test_optimizer_params_of_the_wrong_shape_are_not_echoed(tiny):
