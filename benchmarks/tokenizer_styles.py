@@ -16,23 +16,15 @@ import tokenizers
 from huggingface_hub import hf_hub_download
 from tokenizers import Regex, models, normalizers, pre_tokenizers, processors, trainers
 
-from megatron.tokenizer.accelerated.patterns import DEEPSEEK, LLAMA_3, O200K, QWEN_2, TEKKEN
-from megatron.tokenizer.base import END_OF_TEXT, spell_bytes
+from megatron.tokenizer.base import END_OF_TEXT, MARK, every_merge, spell_bytes
+from megatron.tokenizer.patterns import DEEPSEEK, LLAMA_3, O200K, QWEN_2, TEKKEN
 
-MARK = "\u2581"
 BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 
 
 class Style(NamedTuple):
     tokenizer_type: str
     vocab_file: str
-
-
-def every_merge(pieces: Sequence[str]) -> list[tuple[str, str]]:
-    """Every way to make each piece from two others, as in a converted tokenizer."""
-    known = set(pieces)
-    ways = ((piece[:at], piece[at:]) for piece in pieces for at in range(1, len(piece)))
-    return [way for way in ways if known.issuperset(way)]
 
 
 def numbered(pieces: Sequence[str]) -> dict[str, int]:

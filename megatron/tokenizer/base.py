@@ -1,7 +1,7 @@
 """The base class of tokenizers, and the byte tokenizer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import repeat
@@ -160,6 +160,21 @@ class Tokenizer(ABC):
     @abstractmethod
     def save(self, folder: Path) -> TokenizerConfig:
         """Write the tokenizer's files. `TokenizerConfig.inside(folder)` resolves the result."""
+
+
+def every_merge(pieces: Iterable[str]) -> list[tuple[str, str]]:
+    """Each way to make each piece from two others, in the pieces' order.
+
+    `tiktoken` and `sentencepiece` rank pieces, not merges. The order among a piece's merges does
+    not matter, since its text can come down to two parts in one way only.
+    """
+    known = dict.fromkeys(pieces)
+    return [
+        (left, right)
+        for piece in known
+        for at in range(1, len(piece))
+        if (right := piece[at:]) in known and (left := piece[:at]) in known
+    ]
 
 
 def spell_bytes(piece: bytes) -> str:

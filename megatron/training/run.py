@@ -76,6 +76,11 @@ class Run:
     def stages(self) -> list[Stage]:
         return self.data_plan.stages()
 
+    @property
+    def tokens(self) -> int:
+        """The whole run's tokens, counting every sample at its full length."""
+        return sum(len(stage.steps) * stage.batch_size * stage.seq_length for stage in self.stages)
+
     def stage_at(self, step: int) -> Stage:
         return stage_at(self.stages, step)
 

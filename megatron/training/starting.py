@@ -83,8 +83,8 @@ def _eager_if_short(run: Run) -> Run:
     backend = backend_of(join_job(config)[1].type)
     if config.parallel.compile is not None or backend.name != "cpu" or config.task.teacher:
         return run
-    tokens = sum(len(stage.steps) * stage.batch_size * stage.seq_length for stage in run.stages)
-    if tokens * flops_per_token(config, run.vocab_size, config.seq_length) > _FLOPS_WORTH_COMPILING:
+    flops = run.tokens * flops_per_token(config, run.vocab_size, config.seq_length)
+    if flops > _FLOPS_WORTH_COMPILING:
         return run
     return replace(run, config=config.updated(compile=False))
 

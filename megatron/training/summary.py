@@ -111,6 +111,6 @@ def opening_lines(run: Run, model: ShardedModel) -> Iterator[str]:
 def _schedule(run: Run) -> str:
     text = f"schedule: {run.train_iters:,} steps"
     if not run.config.task.objective.reads_examples:
-        tokens = sum(len(stage.steps) * stage.batch_size * stage.seq_length for stage in run.stages)
-        text += f", {'up to ' * run.config.training.curriculum_learning.enabled}{tokens:,} tokens"
+        bound = "up to " * run.config.training.curriculum_learning.enabled
+        text += f", {bound}{run.tokens:,} tokens"
     return text

@@ -16,19 +16,15 @@ from megatron.errors import UserError
 from megatron.tokenizer import HuggingFaceTokenizer
 from megatron.tokenizer.chat import ChatTemplate
 from megatron.tokenizer.huggingface import token_named
+from megatron.tokenizer.patterns import LLAMA_3, QWEN_2
 
 _Json = dict[str, Any]
-_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_LLAMA3, _QWEN2 = (_WORDS.replace("DIGITS", digits) for digits in (r"\p{N}{1,3}", r"\p{N}"))
 _BYTE_LEVEL = {
     (("GPT-2's pattern", "bytes"), False): "gpt-2",
     (("digits", "GPT-2's pattern", "bytes"), False): "smollm",
-    ((_LLAMA3, "bytes"), True): "llama-bpe",
-    ((_LLAMA3, "bytes"), False): "dbrx",
-    ((_QWEN2, "bytes"), False): "qwen2",
+    ((LLAMA_3, "bytes"), True): "llama-bpe",
+    ((LLAMA_3, "bytes"), False): "dbrx",
+    ((QWEN_2, "bytes"), False): "qwen2",
 }
 """llama.cpp's name for a tokenizer's `_steps`, and for whether it looks whole words up first."""
 _SENTENCEPIECE = {

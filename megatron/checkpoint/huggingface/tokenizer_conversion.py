@@ -1,7 +1,7 @@
 """Converting a tokenizer to the `tokenizers` library, and writing it for `AutoTokenizer`."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from megatron.checkpoint.huggingface.config_rules import Keys
 from megatron.checkpoint.huggingface.model_folder import SPECIAL_IDS
 from megatron.errors import UserError, import_optional
 from megatron.tokenizer import HuggingFaceTokenizer, Tokenizer
-from megatron.tokenizer.base import spell_bytes
+from megatron.tokenizer.base import every_merge, spell_bytes
 from megatron.tokenizer.sentencepiece import SentencePieceTokenizer
 from megatron.tokenizer.tiktoken import TiktokenTokenizer
 
@@ -45,19 +45,14 @@ def as_huggingface(tokenizer: Tokenizer) -> HuggingFaceTokenizer:
     return HuggingFaceTokenizer(tokenizer.name, backend, {}, [backend.id_to_token(tokenizer.eod)])
 
 
-def _merges(pieces: Iterable[str]) -> list[tuple[str, str]]:
-    """BPE merges for pieces given best first. Both libraries merge into the best piece first."""
-    known = dict.fromkeys(pieces)
-    splits = ((piece[:at], piece[at:]) for piece in known for at in range(1, len(piece)))
-    return [(left, right) for left, right in splits if left in known and right in known]
-
-
 def _from_ranks(
     ranks: Mapping[bytes, int], special_tokens: Mapping[str, int], pattern: str
 ) -> tokenizers.Tokenizer:
     in_order = sorted(ranks, key=ranks.__getitem__)
     vocabulary = {spell_bytes(piece): ranks[piece] for piece in in_order}
-    model = models.BPE(vocabulary | dict(special_tokens), _merges(vocabulary), ignore_merges=True)
+    model = models.BPE(
+        vocabulary | dict(special_tokens), every_merge(vocabulary), ignore_merges=True
+    )
     backend = tokenizers.Tokenizer(model)
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [
@@ -90,7 +85,7 @@ def _from_sentencepiece(serialized: bytes) -> tokenizers.Tokenizer:
     if trained.model_type == trained.BPE:
         model = models.BPE(
             {piece.piece: index for index, piece in enumerate(proto.pieces)},
-            _merges(pieces_of(kinds.NORMAL)),
+            every_merge(pieces_of(kinds.NORMAL)),
             unk_token=trained.unk_piece,
             fuse_unk=True,
             byte_fallback=trained.byte_fallback,

@@ -85,21 +85,6 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str] | None:
     return re.compile(pattern) if pattern else None
 
 
-def every_merge(pieces: Iterable[str]) -> list[tuple[str, str]]:
-    """Each way to make each piece from two others, in the pieces' order.
-
-    `tiktoken` and `sentencepiece` rank pieces, not merges. The order among a piece's merges does
-    not matter, since its text can come down to two parts in one way only.
-    """
-    known = dict.fromkeys(pieces)
-    return [
-        (left, right)
-        for piece in known
-        for at in range(1, len(piece))
-        if (right := piece[at:]) in known and (left := piece[:at]) in known
-    ]
-
-
 def token_lengths(
     vocabulary: dict[str, int], lengths: Iterable[int], added: list[Json]
 ) -> np.ndarray:

@@ -13,7 +13,7 @@ import numpy as np
 import orjson
 import tokenizers
 
-from megatron.tokenizer.accelerated import patterns
+from megatron.tokenizer import patterns
 from megatron.tokenizer.accelerated.base import (
     ASCII,
     IN_UTF8,
@@ -21,11 +21,16 @@ from megatron.tokenizer.accelerated.base import (
     added_token,
     any_of,
     differently_matched,
-    every_merge,
     has_plain_merges,
     token_lengths,
 )
-from megatron.tokenizer.base import ArrayEncoder, Surrounding, TokenOffsets, spell_bytes
+from megatron.tokenizer.base import (
+    ArrayEncoder,
+    Surrounding,
+    TokenOffsets,
+    every_merge,
+    spell_bytes,
+)
 from megatron.tokenizer.rules import surrounding_ids
 from megatron.tokenizer.serialized import Json, SerializedTokenizer
 

@@ -18,11 +18,10 @@ from megatron.tokenizer.accelerated.base import (
     added_token,
     any_of,
     differently_matched,
-    every_merge,
     has_plain_merges,
     token_lengths,
 )
-from megatron.tokenizer.base import MARK, ArrayEncoder, TokenOffsets
+from megatron.tokenizer.base import MARK, ArrayEncoder, TokenOffsets, every_merge
 from megatron.tokenizer.rules import surrounding_ids
 from megatron.tokenizer.serialized import Json, SerializedTokenizer
 

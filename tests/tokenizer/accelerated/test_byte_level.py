@@ -16,10 +16,10 @@ from megatron.tokenizer import (
     HuggingFaceTokenizer,
     base,
     build_tokenizer,
+    patterns,
     train_byte_level_bpe,
 )
 from megatron.tokenizer.accelerated import base as accelerated
-from megatron.tokenizer.accelerated import patterns
 from megatron.tokenizer.base import spell_bytes
 from megatron.tokenizer.tiktoken import TiktokenTokenizer
 from tests.tokenizer.accelerated import odd_text
